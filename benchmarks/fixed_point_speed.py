@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 
 import snn_deploy
-from snn_deploy.engine.fixed import FixedEngine
-from snn_deploy.passes.quantise import quantise
 from snn_deploy.targets import Job
 from snn_exporters.lava import LavaTarget
+from snn_exporters.loihi.engine import FixedEngine
+from snn_exporters.loihi.quantise import quantise
 
 DEMO = files("snn_deploy") / "demo_files"
 LAVA_SAMPLES = 32
@@ -36,7 +36,7 @@ def seconds_in_lava(job, images, expected):
 def main():
     images = np.load(DEMO / "images.npz")["x"].reshape(-1, 1, 28, 28).astype(np.float32) / 255
     graph = snn_deploy.load(str(DEMO / "demo.safetensors"))
-    network = quantise(graph, images[:256]).network
+    network = quantise(graph, images[:256])
     engine, many = FixedEngine(network), np.tile(images, (10, 1, 1, 1))
     started = time.perf_counter()
     expected = engine.trace(many).output

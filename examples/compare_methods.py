@@ -11,7 +11,7 @@ from statistics import mean, stdev
 
 import snn_deploy
 from snn_deploy.api.training import train
-from snn_deploy.frontends.data import open_samples
+from snn_deploy.data import open_samples
 
 METHODS, SEEDS = ("tet", "at", "trades", "rte"), (0, 1, 2)
 OPTIONS = {"shift": "none", "width": 0.5, "epochs": 3, "learning_rate": 0.01, "attack_steps": 3, "gamma": 6}

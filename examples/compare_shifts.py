@@ -12,7 +12,7 @@ from statistics import mean, stdev
 
 import snn_deploy
 from snn_deploy.api.training import train
-from snn_deploy.frontends.data import open_samples
+from snn_deploy.data import open_samples
 
 SHIFTS, SEEDS = ("none", "paper", "past"), (0, 1, 2)
 EVENTS = {"temporal": True, "width": 0.5, "epochs": 10, "batch_size": 32, "learning_rate": 0.01}

@@ -1,46 +1,49 @@
 """What an export target is, and how targets are found."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Mapping
 from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import numpy as np
+
+from snn_deploy import ir
 from snn_deploy.errors import Blocker, DeployError
+from snn_deploy.integers import IntegerNetwork, QuantisedLayer, Rounding
+from snn_deploy.passes.pipeline import Pass
+from snn_deploy.registry import ENTRY_POINTS, target_names
 
-if TYPE_CHECKING:  # the command line lists targets, and must start quickly
-    import numpy as np
+__all__ = ["Blocker", "IntegerNetwork", "Job", "Pass", "QuantisedLayer", "Rounding", "Target", "Written"]
 
-    from snn_deploy import ir
-    from snn_deploy.ir.fixed import FixedNetwork
-
-__all__ = ["Blocker", "Job", "Target", "Written"]
-
-ENTRY_POINTS = "snn_deploy.targets"
+DEFAULT_INTEGERS = "loihi2"  # the target that quantises for one that has no integers of its own
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """What to deploy. `graph` is as captured: a target runs the passes that it needs."""
+    """What to deploy. `graph` is not lowered: a target runs its own `passes`."""
 
     graph: ir.Graph
     examples: np.ndarray  # a few samples of the user's data, sample-first
-    fixed: FixedNetwork | None = None  # the quantised network, in fixed precision
+    fixed: IntegerNetwork | None = None  # what `Target.quantise` gave, in any precision but float
     streaming: bool = False
     stock: bool = False  # use only the simulator's own models
     chip: Path | None = None  # a chip description in place of the default one
     dt: float | None = None
+    name: str | None = None  # the prefix of generated code
 
 
 @dataclass(frozen=True)
 class Written:
-    """What the user should know about an artefact. `details` goes into the JSON result as it is."""
+    """What the user should know about an artefact. `details` goes into the JSON result as it is.
+
+    `notes` are facts; `warnings` are what makes a figure doubtful, and name their layer.
+    """
 
     notes: tuple[str, ...] = ()
     details: Mapping[str, Any] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
 
 
 class Target(ABC):
@@ -49,9 +52,42 @@ class Target(ABC):
     precisions: tuple[str, ...] = ("float",)  # the first is the default
     options: tuple[str, ...] = ()  # the optional fields of `Job` that the target heeds
 
+    operations: tuple[type[ir.Node], ...] = (
+        *(
+            ir.Input,
+            ir.Valid,
+            ir.Neuron,
+            ir.Integrator,
+            ir.Conv,
+            ir.Linear,
+            ir.MatMul,
+            ir.MaxPool,
+            ir.AvgPool,
+        ),
+        *(ir.Affine, ir.Add, ir.Product, ir.Reshape, ir.Gather, ir.Shift, ir.Delay, ir.Window),
+    )
+    """The kinds of node that it is shown. Any other is a blocker, and never reaches its methods."""
+
+    passes: tuple[Pass, ...] = ()
+    """What `write` runs on `job.graph`. The core checks each result, so that a fault gets its name."""
+
+    holds_head = False
+    """Whether the artefact computes `graph.head`. If not, it gets a graph without, and the host does that."""
+
+    bounded_input = False
+    """Whether it relies on `graph.input.levels`, which are then those of the data, and are enforced."""
+
     @abstractmethod
     def blockers(self, graph: ir.Graph) -> list[Blocker]:
         """Every layer that the target cannot express, with the reason and the way out."""
+
+    def float_form(self, graph: ir.Graph) -> ir.Source | None:
+        """A form of its own between the graph and a float artefact, which the core then checks too."""
+        return None
+
+    def quantise(self, graph: ir.Graph, calibration: np.ndarray, precision: str) -> IntegerNetwork:
+        """The network in integers, with scales from a sample-first batch. By default they are Loihi's."""
+        return load_target(DEFAULT_INTEGERS).quantise(graph, calibration, precision)
 
     @abstractmethod
     def write(self, job: Job, path: Path) -> Written:
@@ -62,10 +98,6 @@ class Target(ABC):
         self, job: Job, path: Path, batches: Iterable[np.ndarray], record: bool
     ) -> Generator[ir.Trace, None, None]:
         """Read the artefact back and run it, giving one trace a batch, with spikes if `record`."""
-
-
-def target_names() -> list[str]:
-    return sorted(entry_points(group=ENTRY_POINTS).names)
 
 
 def load_target(name: str) -> Target:

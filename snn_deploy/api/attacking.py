@@ -10,22 +10,23 @@ import torch
 from torch import Tensor
 
 from snn_deploy import distributed, ir
-from snn_deploy.api.preparing import CALIBRATION_SAMPLES, checked_batches
+from snn_deploy.api.preparing import CALIBRATION_SAMPLES, in_integers
 from snn_deploy.api.profiling import cost_table
+from snn_deploy.data import Samples, open_samples
+from snn_deploy.data.feeding import checked_batches
 from snn_deploy.engine.batching import default_batch_size, samples_to_keep
 from snn_deploy.engine.sequence import SequenceEngine, choose_device
 from snn_deploy.errors import DeployError
-from snn_deploy.frontends.data import Samples, open_samples
-from snn_deploy.passes.quantise import quantise
 from snn_deploy.profiler.meter import Meter
 from snn_deploy.profiler.structure import Structure
 from snn_deploy.profiler.summary import Summary
 from snn_deploy.progress import log, track
-from snn_deploy.training.attacks import Attack, Predict
-from snn_deploy.training.deployed import FixedJudge, FixedSpikes
-from snn_deploy.training.findings import MASKING_WARNING, Robustness, summarise
+from snn_deploy.robustness.attacker import Attacker, Plan
+from snn_deploy.robustness.attacks import Attack, Predict
+from snn_deploy.robustness.deployed import FixedJudge, FixedSpikes
+from snn_deploy.robustness.findings import MASKING_WARNING, Robustness, summarise
+from snn_deploy.targets import DEFAULT_INTEGERS
 from snn_deploy.training.perturb import Threat
-from snn_deploy.training.robustness import Attacker, Plan
 from snn_deploy.training.seeding import seeded
 from snn_energy import DEFAULT_TABLE
 
@@ -105,7 +106,8 @@ def _deployed(
     if precision == "float":
         return SequenceEngine(graph, device).run, SequenceEngine(structure.folded, device)
     first = next(checked_batches(graph, samples, samples_to_keep(graph, CALIBRATION_SAMPLES)))
-    network = quantise(graph, prepare(torch.from_numpy(first.x).to(device)).cpu().numpy()).network
+    calibration = prepare(torch.from_numpy(first.x).to(device)).cpu().numpy()
+    network = in_integers(graph, DEFAULT_INTEGERS, samples, calibration)
     return FixedJudge(network), FixedSpikes(structure.folded, network)
 
 

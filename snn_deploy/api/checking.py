@@ -4,12 +4,11 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import numpy as np
-
 from snn_deploy import ir
+from snn_deploy.api.admitting import as_given_to, blockers_of
 from snn_deploy.errors import Blocker
 from snn_deploy.passes.lower_shifts import buffer_bits, lags_of, lower_shifts
-from snn_deploy.targets import load_target, target_names
+from snn_deploy.targets import Target, load_target, target_names
 
 SCHEMA_VERSION = 1
 
@@ -57,7 +56,7 @@ def check(graph: ir.Graph, target: str | None = None) -> Check:
             inputs=node.inputs,
             signal=graph.signals[node.name].value,
             lag=lags[node.name] + node.lag,
-            detail=_detail(node),
+            detail=node.describe(),
         )
         for node in graph.nodes
     )
@@ -69,54 +68,14 @@ def check(graph: ir.Graph, target: str | None = None) -> Check:
         latency_steps=lowered.latency,
         buffer_bits=sum(buffer_bits(lowered).values()),
         layers=layers,
-        blockers={name: tuple(dict.fromkeys(load_target(name).blockers(graph))) for name in names},
+        blockers={name: _blockers(load_target(name), graph) for name in names},
         notes=graph.notes,
     )
 
 
+def _blockers(target: Target, graph: ir.Graph) -> tuple[Blocker, ...]:
+    return tuple(blockers_of(target, as_given_to(target, graph)))
+
+
 def _kind(node: ir.Node) -> str:
     return "batchnorm" if isinstance(node, ir.Affine) and node.batch_norm else type(node).__name__.lower()
-
-
-def _detail(node: ir.Node) -> str:
-    match node:
-        case ir.Dynamics():
-            return ", ".join(_dynamics(node))
-        case ir.Conv():
-            grouped = f", {node.groups} groups" * (node.groups > 1)
-            return f"{_by(node.weight.shape[2:])}, stride {_by(node.stride)}{grouped}"
-        case ir.Pool():
-            return f"{_by(node.kernel)}, stride {_by(node.stride)}"
-        case ir.Shift():
-            return "reads " + ", ".join(f"t{offset:+}" if offset else "t" for offset in node.offsets)
-        case ir.Delay():
-            return f"reads t-{node.steps}"
-        case ir.Affine() if node.per_step:
-            return "differs by step"
-    return ""
-
-
-def _dynamics(node: ir.Dynamics) -> list[str]:
-    parts = [f"decay {_span(node.decay)}"]
-    if node.synapse_decay is not None:
-        parts.append(f"synaptic decay {_span(node.synapse_decay)}")
-    if (node.gain != 1).any():
-        parts.append(f"gain {_span(node.gain)}")
-    if isinstance(node, ir.Neuron):
-        value = _span(node.reset_value)
-        resets = {
-            ir.Reset.TO_VALUE: f"reset to {value}",
-            ir.Reset.SUBTRACT: f"subtracts {value}",
-            ir.Reset.SUBTRACT_NEXT: f"subtracts {value} a step later",
-            ir.Reset.NONE: "no reset",
-        }
-        parts += [f"{'>=' if node.inclusive else '>'} {_span(node.threshold)}", resets[node.reset]]
-    return parts
-
-
-def _span(values: np.ndarray) -> str:
-    return f"{values.min():.4g}" + f" to {values.max():.4g}" * bool(values.max() > values.min())
-
-
-def _by(sizes: ir.Shape) -> str:
-    return "x".join(map(str, sizes))

@@ -9,11 +9,12 @@ import numpy as np
 
 from snn_deploy.api.capturing import load
 from snn_deploy.api.exporting import export
-from snn_deploy.api.preparing import checked_batches, predictions
 from snn_deploy.api.profiling import profile
 from snn_deploy.api.simulation import simulate
+from snn_deploy.data import open_samples
+from snn_deploy.data.feeding import checked_batches
+from snn_deploy.data.scoring import predictions
 from snn_deploy.errors import DeployError
-from snn_deploy.frontends.data import open_samples
 from snn_deploy.profiler.result import Profile
 from snn_deploy.progress import log
 

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.api.preparing import Approximation, predictions, prepare
+from snn_deploy.api.preparing import Approximation, prepare
+from snn_deploy.data import open_samples
+from snn_deploy.data.scoring import predictions
 from snn_deploy.engine.batching import samples_to_keep
-from snn_deploy.engine.fixed import FixedEngine
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.engine.verify import find_mismatch, require_equal
 from snn_deploy.errors import VerificationError
 from snn_deploy.files import atomic_output
-from snn_deploy.frontends.data import open_samples
-from snn_deploy.passes.quantise.report import QuantisedLayer
+from snn_deploy.integers import QuantisedLayer
 from snn_deploy.progress import log
 from snn_deploy.targets import Job, load_target
 
@@ -110,7 +110,7 @@ def _checked_source(graph: ir.Graph, batch: np.ndarray) -> ir.Trace:
 
 def _check_artefact(job: Job, batch: np.ndarray, artefact: ir.Trace, failure: str) -> None:
     if job.fixed:
-        mismatch = require_equal(job.graph, FixedEngine(job.fixed).trace(batch, record=True), artefact)
+        mismatch = require_equal(job.graph, job.fixed.trace(batch, record=True), artefact)
     else:
         mismatch = find_mismatch(SequenceEngine(job.graph), batch, artefact)
     if mismatch:

@@ -1,22 +1,23 @@
 """What simulation and export share: the user's data, and the network as a target will get it."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from math import prod
+from math import ceil, floor
 from typing import Any
 
 import numpy as np
 
 from snn_deploy import ir
+from snn_deploy.api.admitting import as_given_to, blockers_of
+from snn_deploy.data import Batch, Samples
+from snn_deploy.data.feeding import checked_batches
+from snn_deploy.data.scoring import predictions
 from snn_deploy.engine.batching import default_batch_size, samples_to_keep
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.errors import DeployError, Refusal
-from snn_deploy.frontends.data import Batch, Samples, check_labels
+from snn_deploy.integers import IntegerNetwork, QuantisedLayer
 from snn_deploy.passes.approximate import approximate
-from snn_deploy.passes.quantise import quantise
-from snn_deploy.passes.quantise.report import QuantisedLayer
 from snn_deploy.progress import log
-from snn_deploy.targets import Job, Target
+from snn_deploy.targets import DEFAULT_INTEGERS, Job, Target, load_target
 
 CALIBRATION_SAMPLES = 256
 
@@ -60,26 +61,36 @@ def prepare(
         raise DeployError(f"--{unheeded[0]} does not apply to {name}")
     first = next(checked_batches(graph, samples, samples_to_keep(graph, CALIBRATION_SAMPLES)))
     deployed, changed = approximate(graph) if inexact else (graph, ())
-    if target and (blockers := target.blockers(deployed)):
-        raise Refusal(f"run on {name}", blockers)
     approximation = _effect(graph, deployed, changed, first) if changed else None
+    if target is None and precision != "float":
+        name, target = DEFAULT_INTEGERS, load_target(DEFAULT_INTEGERS)
+    if target:
+        deployed = admitted(deployed, name, target, samples)
     if precision == "float":
         return Prepared(Job(graph=deployed, examples=first.x, **options), precision, approximation, ())
     log.info("Calibrating on %d samples", len(first.x))
-    quantised = quantise(deployed, first.x)
-    job = Job(graph=deployed, examples=first.x, fixed=quantised.network, **options)
-    return Prepared(job, precision, approximation, quantised.layers)
+    assert target
+    network = target.quantise(deployed, first.x, precision)
+    job = Job(graph=deployed, examples=first.x, fixed=network, **options)
+    return Prepared(job, precision, approximation, network.layers)
 
 
-def checked_batches(graph: ir.Graph, samples: Samples, size: int) -> Iterator[Batch]:
-    for batch in samples.batches(size, temporal=graph.temporal, shape=graph.sample_shape):
-        if batch.y is not None:
-            check_labels(batch.y, prod(graph[graph.output].shape))
-        yield batch
+def admitted(graph: ir.Graph, name: str, target: Target, samples: Samples) -> ir.Graph:
+    """The graph as `target` gets it, or a `Refusal`."""
+    low, high = 0, 1
+    if target.bounded_input and graph.input.signal is ir.Signal.SPIKES:
+        for batch in checked_batches(graph, samples, default_batch_size(graph)):
+            low, high = min(low, floor(batch.x.min())), max(high, ceil(batch.x.max()))
+    graph = as_given_to(target, graph, (low, high))
+    if blockers := blockers_of(target, graph):
+        raise Refusal(f"run on {name}", blockers)
+    return graph
 
 
-def predictions(graph: ir.Graph, output: np.ndarray) -> np.ndarray:
-    return np.asarray(graph.scores(output).argmax(axis=1))
+def in_integers(graph: ir.Graph, name: str, samples: Samples, calibration: np.ndarray) -> IntegerNetwork:
+    """The network that the target `name` writes in fixed precision."""
+    target = load_target(name)
+    return target.quantise(admitted(graph, name, target, samples), calibration, "fixed")
 
 
 def share_equal(found: np.ndarray, wanted: np.ndarray | None) -> float | None:

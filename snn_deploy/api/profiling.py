@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from snn_deploy import distributed, ir
-from snn_deploy.api.preparing import checked_batches
+from snn_deploy.data import Batch, Samples, open_samples
+from snn_deploy.data.feeding import checked_batches
 from snn_deploy.engine.batching import default_batch_size
 from snn_deploy.engine.kernels.engine import KernelEngine
 from snn_deploy.engine.sequence import SequenceEngine, choose_device
 from snn_deploy.errors import DeployError
-from snn_deploy.frontends.data import Batch, Samples, open_samples
 from snn_deploy.profiler.meter import Meter
 from snn_deploy.profiler.result import Profile
 from snn_deploy.profiler.structure import Structure

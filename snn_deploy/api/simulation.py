@@ -12,17 +12,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from snn_deploy import distributed, ir
-from snn_deploy.api.preparing import Approximation, checked_batches, predictions, prepare, share_equal
+from snn_deploy.api.preparing import Approximation, prepare, share_equal
+from snn_deploy.data import Batch, open_samples
+from snn_deploy.data.feeding import checked_batches
+from snn_deploy.data.scoring import predictions
 from snn_deploy.engine.batching import default_batch_size
-from snn_deploy.engine.fixed import FixedEngine
 from snn_deploy.engine.sequence import SequenceEngine, choose_device
 from snn_deploy.engine.stream import StreamEngine
 from snn_deploy.errors import DeployError
 from snn_deploy.files import atomic_output
-from snn_deploy.frontends.data import Batch, open_samples
-from snn_deploy.passes.fold import fold_affines
-from snn_deploy.passes.lower_shifts import lower_shifts
-from snn_deploy.passes.quantise.report import QuantisedLayer
+from snn_deploy.integers import IntegerNetwork, QuantisedLayer
+from snn_deploy.passes.pipeline import TO_STREAM, run_passes
 from snn_deploy.progress import track
 from snn_deploy.targets import Job, Target, load_target, target_names
 
@@ -153,13 +153,13 @@ def _traces(
             target.write(job, path := Path(folder, "network"))
             yield from target.run(job, path, batches, record)
         return
-    engine: FixedEngine | SequenceEngine
+    engine: IntegerNetwork | SequenceEngine
     if job.fixed and backend == "stream":
         raise DeployError("stream runs in float only; for fixed precision use --backend reference or lava")
     if job.fixed:
-        engine = FixedEngine(job.fixed)
+        engine = job.fixed
     elif backend == "stream":
-        engine = StreamEngine(lower_shifts(fold_affines(job.graph)), device)
+        engine = StreamEngine(run_passes(job.graph, TO_STREAM), device)
     else:
         engine = SequenceEngine(job.graph, device)
     yield from (engine.trace(batch, record) for batch in batches)

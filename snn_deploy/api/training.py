@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from snn_deploy import distributed
+from snn_deploy.data import Samples, check_labels, open_samples
 from snn_deploy.engine.sequence import choose_device
 from snn_deploy.errors import DeployError
 from snn_deploy.frontends.checkpoint import load_checkpoint, save_checkpoint
-from snn_deploy.frontends.data import Samples, check_labels, open_samples
 from snn_deploy.nn import zoo
 from snn_deploy.nn.zoo.architecture import Architecture
 from snn_deploy.nn.zoo.network import Network

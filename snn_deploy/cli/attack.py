@@ -6,7 +6,9 @@ from typing import Annotated
 
 import typer
 
-from snn_deploy.cli.options import BatchSize, DataOptions, Device, Json, ModelOptions, Precision, load, number
+from snn_deploy.cli.data_options import DataOptions
+from snn_deploy.cli.model_options import ModelOptions, load
+from snn_deploy.cli.options import BatchSize, Device, Json, Precision, number
 from snn_deploy.cli.output import refuse_overwriting, show
 
 

@@ -4,7 +4,9 @@ from typing import Annotated
 
 import typer
 
-from snn_deploy.cli.options import DataOptions, Json, ModelOptions, one_of
+from snn_deploy.cli.data_options import DataOptions
+from snn_deploy.cli.model_options import ModelOptions
+from snn_deploy.cli.options import Json, one_of
 from snn_deploy.cli.output import show
 from snn_deploy.errors import Refusal
 

@@ -10,12 +10,13 @@ from typing import Annotated
 
 import typer
 
+from snn_deploy import doubts
 from snn_deploy.cli.attack import attack
 from snn_deploy.cli.check import check
 from snn_deploy.cli.demo import demo
 from snn_deploy.cli.export import export
 from snn_deploy.cli.options import with_groups
-from snn_deploy.cli.output import reserve_stdout
+from snn_deploy.cli.output import reserve_stdout, show_warnings
 from snn_deploy.cli.profile import profile
 from snn_deploy.cli.simulate import simulate
 from snn_deploy.cli.train import train
@@ -46,6 +47,7 @@ def start(
     stack = context.with_resource(ExitStack())
     reserve_stdout(sys.stdout)
     stack.enter_context(redirect_stdout(sys.stderr))
+    stack.enter_context(doubts.collecting())
     if "WORLD_SIZE" in os.environ:
         from snn_deploy.distributed import process_group
 
@@ -58,8 +60,10 @@ def main() -> None:
     log.propagate = False
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that workers and drafts are cleaned up
     try:
-        app(prog_name="snn-deploy")
+        with doubts.collecting() as warnings, doubts.holding_back():
+            app(prog_name="snn-deploy")
     except DeployError as error:
+        show_warnings(warnings)
         stderr.print(f"error: {error}")
         sys.exit(error.exit_code)
     except MemoryError:

@@ -8,7 +8,9 @@ from typing import Any
 
 from rich.console import Console, RenderableType
 
+from snn_deploy import doubts
 from snn_deploy.errors import DeployError
+from snn_deploy.progress import log
 
 
 def refuse_overwriting(outputs: Iterable[Path | None], inputs: Iterable[str | Path | None]) -> None:
@@ -29,10 +31,18 @@ def show(as_json: bool, result: Mapping[str, Any], readable: Callable[[], Render
 
     if rank() != 0:
         return
+    warnings = list(dict.fromkeys([*doubts.raised(), *result.get("warnings", ())]))
     if as_json:
-        print(json.dumps(result, indent=2, allow_nan=False), file=_results.file, flush=True)
+        text = json.dumps({**result, "warnings": warnings}, indent=2, allow_nan=False)
+        print(text, file=_results.file, flush=True)
     else:
         _results.print(readable())
+    show_warnings(warnings)
+
+
+def show_warnings(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        log.warning("warning: %s", warning)
 
 
 _results = Console(markup=False, highlight=False, emoji=False)

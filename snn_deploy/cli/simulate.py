@@ -5,16 +5,9 @@ from typing import Annotated, Literal
 
 import typer
 
-from snn_deploy.cli.options import (
-    Approximate,
-    BatchSize,
-    DataOptions,
-    Device,
-    Json,
-    ModelOptions,
-    load,
-    one_of,
-)
+from snn_deploy.cli.data_options import DataOptions
+from snn_deploy.cli.model_options import ModelOptions, load
+from snn_deploy.cli.options import Approximate, BatchSize, Device, Json, one_of
 from snn_deploy.cli.output import refuse_overwriting, show
 
 

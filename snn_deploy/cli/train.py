@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from snn_deploy.cli.options import DATA, MODEL, DataOptions, Device, Json
+from snn_deploy.cli.data_options import DATA, DataOptions
+from snn_deploy.cli.model_options import MODEL
+from snn_deploy.cli.options import Device, Json
 from snn_deploy.cli.output import refuse_overwriting, show
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from snn_deploy import ir
-from snn_deploy.engine.ops import Fire, Membrane, heaviside, parameters_of, shifted, stateless
+from snn_deploy.engine.cells import CellRun, Fire, heaviside
 from snn_deploy.errors import DeployError
 
 Observe = Callable[[ir.Node, Sequence[Tensor], Tensor], None]
@@ -38,7 +38,7 @@ class SequenceEngine:
     def __init__(self, graph: ir.Graph, device: str | torch.device = "cpu") -> None:
         self.graph = graph
         self.device = choose_device(device)
-        self.parameters = {node.name: parameters_of(node, self.device) for node in graph.nodes}
+        self.parameters = {node.name: node.tensors(self.device) for node in graph.nodes}
         self.stages = graph.stages
         self.duration = graph.steps + graph.latency
 
@@ -70,8 +70,9 @@ class SequenceEngine:
         spikes = {}
 
         def keep(node: ir.Node, inputs: Sequence[Tensor], output: Tensor) -> None:
-            if isinstance(node, ir.Neuron):
-                spikes[node.name] = output[node.lag : node.lag + self.graph.steps].bool().cpu().numpy()
+            if isinstance(node, ir.Neuron | ir.Cell):
+                own = output[node.lag : node.lag + self.graph.steps]
+                spikes[node.name] = (own.bool() if self.graph.bounds[node.name].binary else own).cpu().numpy()
 
         with torch.no_grad():
             steps = self.run(torch.tensor(batch), observe=keep if record else None)
@@ -79,18 +80,20 @@ class SequenceEngine:
 
     def compute(self, node: ir.Node, inputs: Sequence[Tensor], fire: Fire) -> Tensor:
         """One node over all steps."""
-        if isinstance(node, ir.Dynamics):
-            membrane = Membrane(node, self.parameters[node.name], fire)
-            return torch.stack([membrane.step(*given) for given in enumerate(self.every_step(inputs[0]))])
-        if isinstance(node, ir.Delay):
-            return shifted(self.every_step(inputs[0]), -node.steps)
+        if isinstance(node, ir.Stateful):
+            run, steps = self.start(node, fire), zip(*map(self.every_step, inputs), strict=True)
+            return torch.stack([run.step(*given) for given in enumerate(steps)])
         if node.name not in self.graph.static and all(len(x) == 1 for x in inputs):
             inputs = [self.every_step(x) for x in inputs]
         return self.apply(node, inputs)
 
+    def start(self, node: ir.Stateful, fire: Fire) -> CellRun:
+        """A node with state, before the first step."""
+        return CellRun(node, self.parameters[node.name], fire)
+
     def apply(self, node: ir.Node, inputs: Sequence[Tensor], first_step: int = 0) -> Tensor:
         """A node without memory."""
-        return stateless(node, self.parameters[node.name], inputs, first_step)
+        return node.evaluate(self.parameters[node.name], inputs, first_step)
 
     def every_step(self, x: Tensor) -> Tensor:
         return x.expand(self.duration, *x.shape[1:])
@@ -111,19 +114,15 @@ class SequenceEngine:
         history: dict[str, list[Tensor]] = {node.name: [] for node in stage}
         outside = {name for node in stage for name in node.inputs} - history.keys()
         past = history | {name: list(self.every_step(known[name])) for name in outside}
-        membranes = {
-            node.name: Membrane(node, self.parameters[node.name], fire)
-            for node in stage
-            if isinstance(node, ir.Dynamics)
-        }
+        runs = {node.name: self.start(node, fire) for node in stage if isinstance(node, ir.Stateful)}
         for step in range(self.duration):
             for node in stage:
                 if isinstance(node, ir.Delay) and step < node.steps:
                     value = torch.zeros(samples, *node.shape, device=self.device)
                 elif isinstance(node, ir.Delay):
                     value = past[node.inputs[0]][step - node.steps]
-                elif isinstance(node, ir.Dynamics):
-                    value = membranes[node.name].step(step, past[node.inputs[0]][step])
+                elif node.name in runs:
+                    value = runs[node.name].step(step, [past[name][step] for name in node.inputs])
                 else:
                     inputs = [past[name][step][None] for name in node.inputs]
                     value = self.apply(node, inputs, step)[0]

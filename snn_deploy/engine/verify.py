@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from snn_deploy import ir
-from snn_deploy.engine.ops import heaviside
+from snn_deploy.engine.cells import heaviside
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.words import counted
 

@@ -8,9 +8,9 @@ from typing import Any
 from torch import nn
 
 from snn_deploy.errors import DeployError
-from snn_deploy.frontends.user_code import resolve, running, user_error
 from snn_deploy.frontends.weights import load_weights
 from snn_deploy.progress import log
+from snn_deploy.user_code import resolve, running, user_error
 
 __all__ = ["build_model", "user_error"]
 

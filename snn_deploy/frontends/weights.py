@@ -9,9 +9,9 @@ import safetensors.torch
 from torch import Tensor, nn
 
 from snn_deploy.errors import DeployError
-from snn_deploy.frontends.torch_files import load_torch_file
-from snn_deploy.frontends.user_code import running
 from snn_deploy.progress import log
+from snn_deploy.torch_files import load_torch_file
+from snn_deploy.user_code import running
 
 State = dict[str, Any]
 

@@ -4,13 +4,18 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
-from typing import Any, Protocol, Self, TypeVar
+from math import prod
+from typing import Any, Protocol, Self, TypeVar, cast
 
 import networkx as nx
 import numpy as np
+import torch
 
+from snn_deploy.errors import DeployError
 from snn_deploy.ir import signals
-from snn_deploy.ir.nodes import Input, Neuron, Node, Shape, Signal
+from snn_deploy.ir.bounds import Bounds
+from snn_deploy.ir.nodes import Cell, Input, Neuron, Node, Shape, Signal
+from snn_deploy.ir.order import stages_of
 from snn_deploy.ir.validity import check_nodes
 
 Values = TypeVar("Values", bound=Any)  # a NumPy array or a tensor
@@ -41,7 +46,8 @@ class Trace:
     """One run of a batch.
 
     `output` is what the model's `forward` returns, sample axis first. `spikes` maps the names of the
-    recorded neurons to booleans [T, B, *shape], in the model's own steps: lags are taken out.
+    recorded neurons to booleans [T, B, *shape], in the model's own steps: lags are taken out. For a
+    `Cell` they are its output values, which may be floats.
     """
 
     output: np.ndarray
@@ -58,7 +64,11 @@ class Source(Protocol):
 class Graph:
     """A spiking network. Each node comes after its inputs, but for a `Delay` that closes a loop.
 
-    `output_layout` matters only for the readout STEPS. `notes` are things that the user must be told.
+    `output_layout` matters only for the readout STEPS. `notes` are facts that the user must be told,
+    and `warnings` make every result doubtful.
+
+    `head`, if given, is a graph of one step and no state that takes the readout of a sample and gives what
+    the model returns: a maximum over the steps, a final softmax, votes.
     """
 
     nodes: tuple[Node, ...] = field(repr=False)
@@ -67,11 +77,17 @@ class Graph:
     readout: Readout = Readout.MEAN
     layout: Layout = Layout.BATCH
     output_layout: Layout = Layout.TIME_BATCH
+    head: "Graph | None" = None
     notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
     source: Source | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         check_nodes(self.nodes, self.output, self.steps)
+        if self.head and (
+            len(self.head.static) < len(self.head.nodes) or self.head.input.shape != self.readout_shape
+        ):
+            raise DeployError(f"a graph's head must have no state, and take shape {self.readout_shape}")
 
     def __getitem__(self, name: str) -> Node:
         return self._by_name[name]
@@ -88,6 +104,11 @@ class Graph:
     def neurons(self) -> tuple[Neuron, ...]:
         return tuple(node for node in self.nodes if isinstance(node, Neuron))
 
+    @cached_property
+    def spiking(self) -> tuple[Neuron | Cell, ...]:
+        """The nodes whose output a trace records."""
+        return tuple(node for node in self.nodes if isinstance(node, Neuron | Cell))
+
     @property
     def temporal(self) -> bool:
         """Whether samples have a time axis."""
@@ -96,6 +117,21 @@ class Graph:
     @property
     def sample_shape(self) -> Shape:
         return (self.steps, *self.input.shape) if self.temporal else self.input.shape
+
+    @property
+    def readout_shape(self) -> Shape:
+        """Of one sample, before any head."""
+        return self._over_time(np.broadcast_to(False, (self.steps, 0, *self[self.output].shape))).shape[1:]
+
+    @property
+    def output_shape(self) -> Shape:
+        """Of what the model returns for one sample."""
+        return self.head.output_shape if self.head else self.readout_shape
+
+    @property
+    def classes(self) -> int:
+        """The length of a row of `scores`."""
+        return prod(self.head.output_shape if self.head else self[self.output].shape)
 
     @property
     def latency(self) -> int:
@@ -113,7 +149,12 @@ class Graph:
     @cached_property
     def signals(self) -> dict[str, Signal]:
         """What each node gives, judged by what produces it and never by values."""
-        return signals.infer_signals(self.nodes)
+        return signals.infer_signals(self.nodes, self.bounds)
+
+    @cached_property
+    def bounds(self) -> dict[str, Bounds]:
+        """The values that each node can give, for any input within `input.levels`."""
+        return signals.infer_bounds(self.stages)
 
     @cached_property
     def static(self) -> frozenset[str]:
@@ -123,11 +164,16 @@ class Graph:
     @cached_property
     def stages(self) -> tuple[tuple[Node, ...], ...]:
         """The nodes in an order to run them in: one to a stage, or all those of a recurrent loop."""
-        position = {node.name: index for index, node in enumerate(self.nodes)}
-        loops = nx.condensation(_edges(self.nodes))
-        members = {loop: sorted(map(position.__getitem__, loops.nodes[loop]["members"])) for loop in loops}
-        order = nx.lexicographical_topological_sort(loops, key=lambda loop: members[loop][0])
-        return tuple(tuple(self.nodes[index] for index in members[loop]) for loop in order)
+        stages = stages_of({node.name: node.inputs for node in self.nodes})
+        return tuple(tuple(map(self.__getitem__, stage)) for stage in stages)
+
+    def given_shapes(self, node: Node) -> list[Shape]:
+        return [self[name].shape for name in node.inputs]
+
+    def with_input(self, **changes: Any) -> Self:
+        return self.with_nodes(
+            replace(node, **changes) if node is self.input else node for node in self.nodes
+        )
 
     def with_nodes(self, nodes: Iterable[Node], output: str | None = None) -> Self:
         """This graph with other nodes, less those that the output does not depend on."""
@@ -136,6 +182,20 @@ class Graph:
 
     def read_out(self, steps: Values) -> Values:
         """From the output node's [T, B, ...] to what `forward` returns, sample axis first."""
+        return self.through_head(self._over_time(steps))
+
+    def through_head(self, readout: Values) -> Values:
+        if self.head is None:
+            return readout
+        x = torch.as_tensor(readout)
+        values = {self.head.input.name: x[None].float()}
+        for node in self.head.nodes:
+            if node.inputs:
+                values[node.name] = node.evaluate(node.tensors(x.device), [values[n] for n in node.inputs])
+        result = values[self.head.output][0]
+        return cast(Values, result.numpy() if isinstance(readout, np.ndarray) else result)
+
+    def _over_time(self, steps: Values) -> Values:
         match self.readout:
             case Readout.MEAN:
                 return steps.mean(0)
@@ -149,7 +209,7 @@ class Graph:
 
     def scores(self, output: Values) -> Values:
         """One row of class scores for each sample of `read_out`'s result; steps are averaged."""
-        if self.readout is Readout.STEPS:
+        if self.readout is Readout.STEPS and self.head is None:
             output = output.mean(-1 if self.output_layout is Layout.TIME_LAST else 1)
         return output.reshape(len(output), -1)
 

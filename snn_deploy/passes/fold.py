@@ -1,5 +1,6 @@
 """Fold batch norm, and any other per-channel scale and offset, into the weights before it."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -8,15 +9,13 @@ from snn_deploy import ir
 
 
 def fold_affines(graph: ir.Graph) -> ir.Graph:
-    """Ensures that no affine node that could be part of a conv or linear layer is left."""
     nodes: dict[str, ir.Node] = {}
     folded_into: dict[str, str] = {}
     for node in graph.nodes:
         if isinstance(node, ir.Affine):
             [source] = node.inputs
             layer = nodes[folded_into.get(source, source)]
-            alone = len(graph.readers[source]) == 1 and source != graph.output
-            if alone and isinstance(layer, ir.Conv | ir.Linear) and _per_channel(node, layer):
+            if isinstance(layer, ir.Conv | ir.Linear) and _can_fold(graph, node, layer):
                 nodes[layer.name] = _folded(layer, node)
                 folded_into[node.name] = layer.name
                 continue
@@ -28,7 +27,18 @@ def fold_affines(graph: ir.Graph) -> ir.Graph:
     return graph.with_nodes(rewired, folded_into.get(graph.output))
 
 
-def _per_channel(affine: ir.Affine, layer: ir.Conv | ir.Linear) -> bool:
+def foldable(graph: ir.Graph) -> Iterator[ir.Node]:
+    for node in graph.nodes:
+        if isinstance(node, ir.Affine):
+            layer = graph[node.inputs[0]]
+            if isinstance(layer, ir.Conv | ir.Linear) and _can_fold(graph, node, layer):
+                yield node
+
+
+def _can_fold(graph: ir.Graph, affine: ir.Affine, layer: ir.Conv | ir.Linear) -> bool:
+    [source] = affine.inputs
+    if len(graph.readers[source]) > 1 or source == graph.output:
+        return False
     channel_axis = 1 if isinstance(layer, ir.Conv) else -1
     return all(values.size == values.shape[channel_axis] for values in (affine.scale, affine.offset))
 

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from snn_deploy import ir
-from snn_deploy.engine.ops import Parameters, heaviside, shifted
+from snn_deploy.engine.cells import heaviside
 from snn_deploy.engine.sequence import SequenceEngine
-from snn_deploy.profiler.structure import Structure, Summing, Weighted, Wiring
+from snn_deploy.ir.nodes import Parameters, Wiring, shifted
+from snn_deploy.profiler.structure import Structure, Summing, Weighted
 
 
 def with_unit_weights(engine: SequenceEngine) -> SequenceEngine:
@@ -23,7 +24,7 @@ def with_unit_weights(engine: SequenceEngine) -> SequenceEngine:
     return twin
 
 
-def _units(parameters: Parameters) -> Parameters:
+def _units(parameters: Parameters) -> dict[str, Tensor]:
     weights = ("scale", "weights", "divisor")
     return {name: (value != 0).float() if name in weights else value for name, value in parameters.items()}
 

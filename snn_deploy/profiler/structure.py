@@ -7,33 +7,26 @@ from math import prod
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.engine.kernels.synapses import window_sources
 from snn_deploy.errors import Blocker, Refusal
-from snn_deploy.passes.fold import fold_affines
-from snn_deploy.passes.lower_shifts import lower_shifts
+from snn_deploy.ir.nodes import OPERATIONS, Wiring
+from snn_deploy.passes.pipeline import TO_STREAM, each_form
 
 Weighted = ir.Conv | ir.Linear
-Wiring = ir.Reshape | ir.Gather | ir.Delay | ir.Window
 Summing = ir.Add | ir.AvgPool | ir.Affine | ir.Shift
-_KNOWN = Weighted | Wiring | Summing | ir.MatMul | ir.MaxPool | ir.Product | ir.Dynamics | ir.Input | ir.Valid
 
 
 class Structure:
     """The network as `captured`, as it is run once `folded`, and `lowered` to delay lines."""
 
     def __init__(self, captured: ir.Graph) -> None:
-        if unknown := [node for node in captured.nodes if not isinstance(node, _KNOWN)]:
+        if unknown := [node for node in captured.nodes if type(node) not in OPERATIONS]:
             reason = "is a {}, for which there is no counting rule."
             raise Refusal("be counted", (Blocker(n.path, reason.format(type(n).__name__)) for n in unknown))
         self.captured = captured = captured.with_nodes(captured.nodes)
-        self.folded = fold_affines(captured)
-        self.lowered = lower_shifts(self.folded)
+        self.folded, self.lowered = (form for _, form in each_form(captured, TO_STREAM))
         self.duration = captured.steps + captured.latency
         self.rows = {node.name: row for row, node in enumerate(captured.nodes)}
         self.runs = {node.name for node in self.folded.nodes}
-
-    def size_of_input(self, node: ir.Node) -> int:
-        return prod(self.captured[node.inputs[0]].shape)
 
     def carries_spikes(self, name: str) -> bool:
         return self.folded.signals[name] is not ir.Signal.ANALOG
@@ -50,7 +43,7 @@ class Structure:
         grouped = node.weight.reshape(node.groups, len(node.weight) // node.groups, -1)
         by_tap = (grouped != 0).sum(1, dtype=np.int32).reshape(given[0], -1).T
         reached = np.zeros((prod(given[1:]), given[0]), np.int32)
-        for sources, weights in zip(window_sources(node, given), by_tap, strict=True):
+        for sources, weights in zip(node.sources(given), by_tap, strict=True):
             reached[sources[sources >= 0]] += weights
         return reached.T.reshape(given)
 
@@ -62,20 +55,10 @@ class Structure:
         return dense
 
     def _dense_step(self, node: ir.Node) -> int:
-        match node:
-            case ir.Conv():
-                return prod(node.shape) * (node.weight[0].size + (node.bias is not None))
-            case ir.Linear():
-                return prod(node.shape) * node.weight.shape[1]
-            case ir.MatMul():
-                return self.size_of_input(node) * node.shape[-1]
-            case ir.Pool():
-                return self.size_of_input(node)
-            case ir.Affine() if node.batch_norm:
-                return 2 * prod(node.shape)
-            case ir.Dynamics():
-                return prod(node.shape)
-        return 0
+        return node.dense_operations(self.captured.given_shapes(node))
+
+    def _elementwise(self, node: ir.Node) -> int:
+        return node.elementwise_operations(self.captured.given_shapes(node))
 
     def each_step(self, name: str) -> Counter[str]:
         """The actions of one step that do not depend on the data."""
@@ -86,7 +69,7 @@ class Structure:
             return Counter(neuron_updates=prod(node.shape))
         if isinstance(node, Weighted) and node.bias is not None:
             return Counter(bias_adds=int(np.count_nonzero(node.bias)) * prod(node.shape) // len(node.bias))
-        return Counter() if name in self._absorbed else Counter(elementwise=_elementwise(node))
+        return Counter() if name in self._absorbed else Counter(elementwise=self._elementwise(node))
 
     def without_spikes(self, name: str) -> Counter[str]:
         """The actions of one pass through the same layer in a non-spiking network."""
@@ -97,7 +80,7 @@ class Structure:
         elif isinstance(node, ir.MatMul):
             counts["mac"] = self._dense_step(node)
         elif name in self._absorbed:
-            counts["elementwise"] = _elementwise(node)
+            counts["elementwise"] = self._elementwise(node)
         return Counter() if isinstance(node, ir.Shift) else counts
 
     @cached_property
@@ -149,17 +132,3 @@ class Structure:
 
 def look_ahead(node: ir.Node) -> int:
     return max(0, *node.offsets) if isinstance(node, ir.Shift) else 0
-
-
-def _elementwise(node: ir.Node) -> int:
-    size = prod(node.shape)
-    match node:
-        case ir.Add():
-            return size * (len(node.inputs) - 1)
-        case ir.Pool():
-            return size * prod(node.kernel)
-        case ir.Affine() | ir.Product():
-            return size
-        case ir.Shift():
-            return int(np.count_nonzero(node.weights)) * size // node.weights[0].size
-    return 0

@@ -11,7 +11,7 @@ from rich.table import Column, Table
 from snn_deploy.report import charts
 from snn_deploy.report.figures import Grid, joules, percent
 from snn_deploy.report.html import write_page
-from snn_deploy.training.findings import MASKING_WARNING, Robustness
+from snn_deploy.robustness.findings import MASKING_WARNING, Robustness
 from snn_deploy.words import counted
 
 MOST_STEPS_IN_A_TABLE = 16

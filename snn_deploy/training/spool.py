@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from snn_deploy.data import Samples
 from snn_deploy.errors import DeployError
-from snn_deploy.frontends.data import Samples
 from snn_deploy.progress import track
 
 VALUES_A_READ = 2**22

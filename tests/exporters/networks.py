@@ -6,7 +6,7 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.engine.sequence import SequenceEngine
-from snn_deploy.ir.validity import windowed_shape
+from snn_deploy.ir.windows import windowed_shape
 from snn_deploy.targets import Job
 from tests.support.graphs import Builder, batch_for
 

@@ -5,7 +5,7 @@ from math import prod
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.ir.validity import windowed_shape
+from snn_deploy.ir.windows import windowed_shape
 
 
 class Builder:

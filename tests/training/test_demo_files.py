@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 
+from snn_deploy.data import open_samples
 from snn_deploy.frontends.checkpoint import load_checkpoint
-from snn_deploy.frontends.data import open_samples
 
 FOLDER = Path(str(files("snn_deploy") / "demo_files"))
 DEBIAN_TEST_SET = Path("/usr/share/datasets/fashion-mnist/t10k-images-idx3-ubyte.gz")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from math import prod
 
 from snn_deploy.errors import Blocker
-from snn_deploy.ir.circuit import Circuit, Host, Kernel, Population
+from snn_exporters.loihi.form import Circuit, Host, Kernel, Population
 
 MAX_DENSE = 2**26
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from snn_deploy.ir.circuit import Population, Role
-from snn_deploy.ir.fixed import FixedNetwork
 from snn_exporters.lava.supervisor import SCRIPTS
 from snn_exporters.lava.wiring import Entry
+from snn_exporters.loihi.fixed import FixedNetwork
+from snn_exporters.loihi.form import Population, Role
 
 VECTORS = 4
 
@@ -47,7 +47,7 @@ def interface(network: FixedNetwork) -> Entry:
 
 def write_kit(network: FixedNetwork, examples: np.ndarray, caveats: Sequence[str], folder: Path) -> None:
     """Vectors from the fixed-point engine, the script that checks them, and a README."""
-    from snn_deploy.engine.fixed import Activity, FixedEngine
+    from snn_exporters.loihi.engine import Activity, FixedEngine
 
     examples = examples[:VECTORS]
     inputs = network.encode(examples).astype(np.int32)

@@ -6,12 +6,12 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from snn_deploy.ir.circuit import Population
-from snn_deploy.ir.fixed import FixedNetwork, Lif
-from snn_deploy.passes.circuit import maps
 from snn_exporters.lava.chain import layers_of
 from snn_exporters.lava.folder import interface
 from snn_exporters.lava.wiring import GRADED_BITS, Entry, hardware_period, layer_keys
+from snn_exporters.loihi.fixed import FixedNetwork, Lif
+from snn_exporters.loihi.form import Population
+from snn_exporters.synapses import maps
 
 VERSION = 1
 

@@ -9,16 +9,16 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.errors import Blocker, DeployError, Refusal
-from snn_deploy.ir.circuit import Role
-from snn_deploy.ir.fixed import FixedNetwork, check_input, trace_of
-from snn_deploy.passes.circuit import draft_circuit, to_circuit
-from snn_deploy.passes.circuit.ranges import fixed_point_blockers
-from snn_deploy.targets import Job, Target, Written
+from snn_deploy.targets import IntegerNetwork, Job, Target, Written
 from snn_exporters.lava.caveats import NOT_ON_SILICON, caveats
 from snn_exporters.lava.chain import chain_blockers
 from snn_exporters.lava.folder import interface, write_kit, write_network
 from snn_exporters.lava.supervisor import lava_worker
 from snn_exporters.lava.wiring import hardware_period, layer_keys, manifest_of, shortest_period
+from snn_exporters.loihi.circuit import draft_circuit, to_circuit
+from snn_exporters.loihi.fixed import FixedNetwork, check_input, trace_of
+from snn_exporters.loihi.form import Role
+from snn_exporters.loihi.ranges import fixed_point_blockers
 
 
 class LavaTarget(Target):
@@ -30,9 +30,15 @@ class LavaTarget(Target):
     def blockers(self, graph: ir.Graph) -> list[Blocker]:
         return draft_circuit(graph)[1]
 
+    def quantise(self, graph: ir.Graph, calibration: np.ndarray, precision: str) -> IntegerNetwork:
+        from snn_exporters.loihi.quantise import quantise
+
+        return quantise(graph, calibration)
+
     def write(self, job: Job, path: Path) -> Written:
-        circuit = job.fixed.circuit if job.fixed else to_circuit(job.graph)
-        manifest = manifest_of(circuit, job.fixed.neurons if job.fixed else None, shortest_period(circuit))
+        network = _fixed(job) if job.fixed else None
+        circuit = network.circuit if network else to_circuit(job.graph)
+        manifest = manifest_of(circuit, network.neurons if network else None, shortest_period(circuit))
         write_network(manifest, path)
         timing = {"steps_per_sample": manifest["period"], "latency_steps": circuit[circuit.output].start}
         return Written(details=timing)
@@ -40,7 +46,7 @@ class LavaTarget(Target):
     def run(
         self, job: Job, path: Path, batches: Iterable[np.ndarray], record: bool
     ) -> Generator[ir.Trace, None, None]:
-        graph, network = job.graph, job.fixed
+        graph, network = job.graph, _fixed(job) if job.fixed else None
         circuit = network.circuit if network else to_circuit(graph)
         keys = layer_keys(circuit)
         recorded = [each.name for each in circuit.populations if record and each.role is Role.NEURON]
@@ -118,6 +124,6 @@ class NetxTarget(LavaTarget):
 
 
 def _fixed(job: Job) -> FixedNetwork:
-    if job.fixed is None:
+    if not isinstance(job.fixed, FixedNetwork):
         raise DeployError("this target holds only fixed-point networks; pass --precision fixed")
     return job.fixed

@@ -12,8 +12,8 @@ import numpy as np
 from scipy.sparse import coo_array
 
 from snn_deploy import ir
-from snn_deploy.ir.circuit import Circuit, Host, Kernel, Population, Projection
-from snn_deploy.ir.fixed import DECAY_UNIT, Lif
+from snn_exporters.loihi.fixed import DECAY_UNIT, Lif
+from snn_exporters.loihi.form import Circuit, Host, Kernel, Population, Projection
 
 VERSION = 1
 GRADED_BITS = 24

@@ -12,12 +12,9 @@ import numpy as np
 from snn_deploy import ir
 from snn_deploy.frontends.nir_reader.hdf5 import MAX_ARRAY_ELEMENTS, MAX_BYTES
 from snn_deploy.frontends.nir_reader.metadata import INPUT, OUTPUT, VALID, Origin, Role
+from snn_exporters.synapses.maps import Inexpressible
 
 _MOST_TERMS = 8  # a longer sum gets a node of its own, so that edges grow in step with depth
-
-
-class Inexpressible(Exception):
-    """Why NIR cannot hold a layer, and the way out. It continues the layer's path."""
 
 
 @dataclass(frozen=True)

@@ -7,18 +7,18 @@ from math import prod
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.passes.fold import fold_affines
-from snn_deploy.passes.lower_shifts import lower_shifts
+from snn_deploy.passes.pipeline import FOLD, TO_STREAM, Pass
 from snn_exporters.nir.neurons import takes_its_gain
 from snn_exporters.nir.wiring import routes
 
 
-def prepared(graph: ir.Graph) -> ir.Graph:
-    """Ensures that shifts are lowered, and that gains and gathers are part of the weights next to them."""
-    graph = fold_affines(graph)
+def _into_weights(graph: ir.Graph) -> ir.Graph:
+    """Make gains and gathers part of the weights next to them."""
     names = ir.Names(node.name for node in graph.nodes)
-    graph = graph.with_nodes(part for node in graph.nodes for part in _rewritten(graph, node, names))
-    return lower_shifts(fold_affines(graph))
+    return graph.with_nodes(part for node in graph.nodes for part in _rewritten(graph, node, names))
+
+
+PASSES = (FOLD, Pass("move gains into weights", _into_weights), *TO_STREAM)
 
 
 def _rewritten(graph: ir.Graph, node: ir.Node, names: ir.Names) -> Iterator[ir.Node]:

@@ -13,15 +13,17 @@ from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.errors import Blocker, DeployError, Refusal
 from snn_deploy.frontends.nir_reader import metadata
 from snn_deploy.frontends.nir_reader.literal import DEFAULT_DT, read_literal
+from snn_deploy.passes.pipeline import run_passes
 from snn_deploy.targets import Job, Target, Written
 from snn_exporters.nir.circuit import Circuit
 from snn_exporters.nir.importers import importer_notes
-from snn_exporters.nir.prepare import prepared
+from snn_exporters.nir.prepare import PASSES
 from snn_exporters.nir.translate import Translation
 
 
 class NirTarget(Target):
     options = ("dt",)
+    passes = PASSES
 
     def blockers(self, graph: ir.Graph) -> list[Blocker]:
         try:
@@ -56,7 +58,7 @@ class NirTarget(Target):
 
 
 def _translated(graph: ir.Graph, dt: float) -> tuple[ir.Graph, Circuit]:
-    graph = prepared(graph)
+    graph = run_passes(graph, NirTarget.passes)
     translation = Translation(graph, dt)
     if translation.blockers:
         raise Refusal("be exported to NIR", translation.blockers)

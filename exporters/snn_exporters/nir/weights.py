@@ -5,16 +5,14 @@ from math import prod
 
 import nir
 import numpy as np
-import torch
 
 from snn_deploy import ir
-from snn_deploy.engine.ops import parameters_of, stateless
 from snn_deploy.frontends.nir_reader.metadata import Role
-from snn_deploy.ir.validity import windowed_shape
+from snn_deploy.ir.windows import windowed_shape
 from snn_exporters.nir.circuit import Circuit, Inexpressible, Wire
+from snn_exporters.synapses import flows, maps
 
 MAX_EXPANDED = 2**25  # weights of a layer that is written with added zeros
-_ROWS_AT_ONCE = 512
 
 
 @dataclass(frozen=True)
@@ -67,18 +65,12 @@ def ungrouped(weight: np.ndarray, groups: int) -> np.ndarray:
     return full.reshape(outputs, -1, *size)
 
 
-def as_matrix(node: ir.Node, given: ir.Shape) -> np.ndarray:
+def as_matrix(node: ir.Conv | ir.Linear, given: ir.Shape) -> np.ndarray:
     """A linear layer of any kind, less its bias, as one matrix on its flattened input."""
     full = zeros(
         (prod(node.shape), prod(given)), "needs axes that NIR, which can only flatten, cannot give it"
     )
-    parameters = parameters_of(node, torch.device("cpu"))
-    parameters.pop("bias", None)
-    for start in range(0, prod(given), _ROWS_AT_ONCE):
-        units = np.eye(min(_ROWS_AT_ONCE, prod(given) - start), prod(given), start, np.float32)
-        columns = stateless(node, parameters, [torch.from_numpy(units).view(1, -1, *given)])
-        full[:, start : start + len(units)] = columns.reshape(len(units), -1).T.numpy()
-    return full
+    return maps.matrix(flows.weights_of(node, given)).toarray(out=full)
 
 
 def zeros(shape: ir.Shape, why: str) -> np.ndarray:

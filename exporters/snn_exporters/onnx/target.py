@@ -7,8 +7,7 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.errors import Blocker, Refusal
-from snn_deploy.passes.fold import fold_affines
-from snn_deploy.passes.lower_shifts import lower_shifts
+from snn_deploy.passes.pipeline import TO_STREAM, run_passes
 from snn_deploy.targets import Job, Target, Written
 from snn_exporters.onnx.model import sequence_model, streaming_model
 from snn_exporters.onnx.runtime import Runner
@@ -18,6 +17,7 @@ MAX_BYTES = 2_000_000_000  # a protocol buffer holds 2 GiB
 
 class OnnxTarget(Target):
     options = ("streaming",)
+    passes = TO_STREAM
 
     def blockers(self, graph: ir.Graph) -> list[Blocker]:
         try:
@@ -43,7 +43,7 @@ class OnnxTarget(Target):
 
 
 def _lowered(graph: ir.Graph) -> ir.Graph:
-    graph = lower_shifts(fold_affines(graph))
+    graph = run_passes(graph, OnnxTarget.passes)
     if sum(map(_stored_bytes, graph.nodes)) > MAX_BYTES:
         reason = "is the largest layer of a network of over 2 GB, which one ONNX file cannot hold."
         raise Refusal("be exported to ONNX", [Blocker(max(graph.nodes, key=_stored_bytes).path, reason)])
@@ -51,7 +51,7 @@ def _lowered(graph: ir.Graph) -> ir.Graph:
 
 
 def _stored_bytes(node: ir.Node) -> int:
-    return sum(4 * value.size for value in vars(node).values() if isinstance(value, np.ndarray))
+    return sum(4 * value.size for value in node.arrays().values())
 
 
 def _how_to_stream(graph: ir.Graph) -> str:

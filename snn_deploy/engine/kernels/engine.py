@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from snn_deploy import ir
-from snn_deploy.engine.kernels.synapses import Synapses, window_sources
+from snn_deploy.engine.cells import Fire, heaviside
+from snn_deploy.engine.kernels.synapses import Synapses
 from snn_deploy.engine.kernels.trains import NEURON_PARAMETERS, add_taps, run_neurons
-from snn_deploy.engine.ops import Fire, heaviside, stateless
 from snn_deploy.engine.sequence import SequenceEngine
 
 
@@ -40,7 +40,7 @@ class KernelEngine(SequenceEngine):
         self._synapses: dict[str, Synapses] = {}
         for node in graph.nodes:
             if isinstance(node, ir.Conv):
-                sources = window_sources(node, graph[node.inputs[0]].shape)
+                sources = node.sources(graph[node.inputs[0]].shape)
                 self._synapses[node.name] = Synapses(node.weight, node.bias, sources, node.groups)
             elif isinstance(node, ir.Linear):
                 self._synapses[node.name] = Synapses(node.weight, node.bias)
@@ -72,8 +72,8 @@ class KernelEngine(SequenceEngine):
                 return _channels_first(out, x.shape[:2], node.shape)
             case ir.Affine() | ir.MatMul():
                 # In float32, torch's rounding of these can depend on where in the batch a sample lies.
-                return stateless(node, parameters, [value.double() for value in inputs], first_step).float()
-        return stateless(node, parameters, inputs, first_step)
+                return node.evaluate(parameters, [value.double() for value in inputs], first_step).float()
+        return node.evaluate(parameters, inputs, first_step)
 
 
 def _neuron_rows(node: ir.Neuron) -> np.ndarray:

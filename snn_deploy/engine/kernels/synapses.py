@@ -25,7 +25,7 @@ class Synapses:
     """The weights of a layer, packed for the kernels. Sums have the dtype of `weight`.
 
     `weight` is (out, in / groups, *kernel), or (out, in) for a linear layer. `sources`, from
-    `window_sources`, says where a convolution reads.
+    `Conv.sources`, says where a convolution reads.
     """
 
     def __init__(
@@ -55,19 +55,6 @@ class Synapses:
         out = np.empty((len(x), self._sources.shape[1], self._outputs), self._weights.dtype)
         _accumulate(x, masks, self._sources, self._weights, self._spans, self._bias, dense, out)
         return out
-
-
-def window_sources(node: ir.Conv, given: ir.Shape) -> np.ndarray:
-    """[taps, output positions]: the position that each tap reads in an input of shape `given`, or -1."""
-    positions = np.arange(prod(given[1:]), dtype=np.int32).reshape(given[1:])
-    padded = np.pad(positions, node.padding, constant_values=-1)
-    taps = []
-    for tap in np.ndindex(node.weight.shape[2:]):
-        axes = zip(tap, node.dilation, node.stride, node.shape[1:], strict=True)
-        taps.append(
-            padded[tuple(slice(k * gap, k * gap + n * step, step) for k, gap, step, n in axes)].ravel()
-        )
-    return np.stack(taps)
 
 
 def _packed(weight: np.ndarray, groups: int) -> tuple[np.ndarray, np.ndarray]:

@@ -7,7 +7,8 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.frontends.nir_reader.hdf5 import Tree
-from snn_deploy.ir.validity import MAX_STEPS, windowed_shape
+from snn_deploy.ir.validity import MAX_STEPS
+from snn_deploy.ir.windows import windowed_shape
 
 MAX_DISTINCT_DELAYS = 256
 _STEP_TOLERANCE = 1e-4

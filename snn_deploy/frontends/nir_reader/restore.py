@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from snn_deploy import ir
-from snn_deploy.engine.ops import stateless
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.engine.verify import find_mismatch
 from snn_deploy.errors import DeployError
@@ -191,5 +190,5 @@ def _as_pool(conv: ir.Conv, common: dict[str, Any]) -> ir.AvgPool | None:
 def _routes(node: Any, given: ir.Shape) -> np.ndarray:
     """Which input element each output element of a layer of zeros and ones copies, or -1."""
     labels = torch.arange(1, prod(given) + 1, dtype=torch.float64).view(1, 1, *given)
-    moved = stateless(node, {"weight": torch.tensor(node.weight, dtype=torch.float64)}, [labels])
+    moved = node.evaluate({"weight": torch.tensor(node.weight, dtype=torch.float64)}, [labels])
     return moved[0, 0].round().long().numpy() - 1

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from snn_deploy import ir
 from snn_deploy.errors import DeployError
-from snn_deploy.frontends.user_code import running
+from snn_deploy.user_code import running
 
 Slot = tuple[str, str, Any]  # module path, attribute, and the key within it if it is a dict or a list
 

@@ -1,0 +1,71 @@
+"""Give each population the step at which it starts, so that every spike arrives on time.
+
+A synapse takes one step. A tap that must be zero at some steps goes through a relay neuron, which the
+clock inhibits then, and takes two. A loop that has no time for a relay hushes its source between samples.
+"""
+
+from dataclasses import replace
+
+from snn_deploy.errors import Blocker
+from snn_exporters.loihi.form import Circuit, Host, Kernel, Population, Projection
+
+
+def scheduled(circuit: Circuit) -> tuple[Circuit, list[Blocker]]:
+    starts: dict[str, int] = {}
+    blockers = []
+    for stage in circuit.stages:
+        if reason := _settle(circuit, stage, starts):
+            blockers += [Blocker(population.path, f"{reason} Use --target onnx.") for population in stage]
+    hush = dict.fromkeys(starts, 0)
+    routed = []
+    for stage in circuit.stages:
+        loop = {population.name for population in stage}
+        for population in stage:
+            projections = []
+            for projection in population.projections:
+                if isinstance(source := projection.source, str):
+                    distance = starts[population.name] - starts[source]
+                    projection = replace(projection, relayed=_is_relayed(circuit, projection, loop, distance))
+                    if not projection.relayed:
+                        hush[source] = max(hush[source], -projection.taps[0].offset)
+                projections.append(projection)
+            routed.append(replace(population, projections=tuple(projections), start=starts[population.name]))
+    lead = max(hush.values(), default=0)  # the first sample needs its silence too
+    populations = tuple(replace(each, hush=hush[each.name], start=each.start + lead) for each in routed)
+    return replace(circuit, populations=populations), blockers
+
+
+def _settle(circuit: Circuit, stage: tuple[Population, ...], starts: dict[str, int]) -> str | None:
+    """Put the earliest starts of a stage into `starts`, or give the reason that there are none."""
+    loop = {population.name for population in stage}
+    starts |= dict.fromkeys(loop, 1)
+    waits = []
+    for population in stage:
+        for projection in population.projections:
+            ahead = max(tap.offset for tap in projection.taps)
+            if ahead > 0 and projection.source in loop:
+                return "looks ahead inside a recurrent loop; no delay line can hold that."
+            if not isinstance(projection.source, Host):
+                synapses = 1 if _can_be_direct(circuit, projection, loop) else 2
+                waits.append((projection.source, population.name, synapses + ahead))
+    for _ in range(len(stage) + 1):
+        before = [starts[name] for name in loop]
+        for source, target, wait in waits:
+            starts[target] = max(starts[target], starts[source] + wait)
+        if before == [starts[name] for name in loop]:
+            return None
+    return "is in a recurrent loop with more layers than steps of delay, and each layer takes Lava a step."
+
+
+def _can_be_direct(circuit: Circuit, projection: Projection, loop: set[str]) -> bool:
+    tap, source = projection.taps[0], circuit[str(projection.source)]
+    fits = not isinstance(projection.synapses, Kernel) or projection.input_shape == source.shape
+    unbounded = tap.steps == range(-tap.offset, circuit.steps) and (tap.offset == 0 or source.name in loop)
+    return tap.channels is None and fits and unbounded
+
+
+def _is_relayed(circuit: Circuit, projection: Projection, loop: set[str], distance: int) -> bool:
+    if not _can_be_direct(circuit, projection, loop):
+        return True
+    offset = projection.taps[0].offset
+    return distance - offset > 1 and (offset < 0 or isinstance(projection.synapses, Kernel))

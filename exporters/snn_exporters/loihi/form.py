@@ -1,0 +1,129 @@
+"""A network as a chip holds it: populations of LIF neurons, and the synapses between them.
+
+Elements are numbered in PyTorch's order. Between populations only binary spikes travel.
+"""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+from math import prod
+from typing import TypeAlias
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from snn_deploy.ir import Shape
+from snn_deploy.ir.order import stages_of
+from snn_exporters.synapses.kernel import Host, Kernel
+
+
+class Role(StrEnum):
+    NEURON = "neuron"  # one of the graph's
+    LOGIC = "logic"  # counts the spikes of one step: OR for max-pooling or cropping, AND for a product
+    READOUT = "readout"  # never fires; its potential is the output
+
+
+Synapses: TypeAlias = Kernel | csr_array
+
+
+@dataclass(frozen=True, eq=False)
+class Tap:
+    """At each step t in `steps`, the source's step t + `offset`; zero at other steps."""
+
+    offset: int
+    steps: range
+    channels: np.ndarray | None = None  # a kernel's channels or a matrix's elements; None takes all
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Projection:
+    """`synapses` act on the taps, joined along the channels, and the sum is scaled by 2 ** `exponent`.
+
+    If `relayed`, the taps are a population of their own, which delays and gates the source's spikes.
+    """
+
+    source: str | Host
+    taps: tuple[Tap, ...]
+    synapses: Synapses
+    exponent: int = 0
+    relayed: bool = False
+
+    @property
+    def weights(self) -> np.ndarray:
+        return self.synapses.weight if isinstance(self.synapses, Kernel) else self.synapses.data
+
+    @property
+    def input_shape(self) -> Shape:
+        return self.synapses.input_shape if isinstance(self.synapses, Kernel) else self.synapses.shape[1:]
+
+    def largest_sums(self) -> tuple[float, float]:
+        """The most excitation and the most inhibition that inputs of 1 can bring to one neuron."""
+        synapses = self.synapses
+        rows = synapses.weight.reshape(len(synapses.weight), -1) if isinstance(synapses, Kernel) else synapses
+        rows = rows.astype(np.float64) * 2**self.exponent
+        total, magnitude = rows.sum(axis=1), abs(rows).sum(axis=1)
+        return float((magnitude + total).max() / 2), float((magnitude - total).max() / 2)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Population:
+    """u = synapse_decay u + input, and v = decay v + u + bias; v > threshold fires, and sets v to 0.
+
+    The parameters have one value, or one for each element. The population computes the model's step t
+    at step `start` + t of the chip, and must be silent for `hush` steps before a sample.
+    """
+
+    name: str
+    path: str
+    shape: Shape
+    role: Role
+    projections: tuple[Projection, ...]
+    bias: np.ndarray
+    decay: np.ndarray
+    synapse_decay: np.ndarray
+    threshold: np.ndarray
+    inclusive: bool = False
+    start: int = 1
+    hush: int = 0
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def shares_threshold(self) -> bool:
+        """Whether scaling the weights can give all the neurons one threshold, as a LIF process has."""
+        if self.threshold.size == 1:
+            return True
+        planes = self.threshold.reshape(self.shape[0], -1)
+        convolves = any(isinstance(part.synapses, Kernel) for part in self.projections)
+        return bool(planes.min() > 0 and (not convolves or (planes == planes[:, :1]).all()))
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Circuit:
+    """`binary_input` means that a logic population reads the input, which must then be 0 or 1."""
+
+    populations: tuple[Population, ...]
+    output: str
+    steps: int
+    binary_input: bool = False
+
+    def __getitem__(self, name: str) -> Population:
+        return self._by_name[name]
+
+    @cached_property
+    def _by_name(self) -> dict[str, Population]:
+        return {population.name: population for population in self.populations}
+
+    @cached_property
+    def stages(self) -> tuple[tuple[Population, ...], ...]:
+        """The populations in an order to run them in: one to a stage, or all those of a loop."""
+        sources = {each.name: [part.source for part in each.projections] for each in self.populations}
+        return tuple(tuple(map(self.__getitem__, stage)) for stage in stages_of(sources))
+
+    def delay(self, target: Population, projection: Projection, tap: Tap) -> int:
+        """The steps that a tap's spikes wait, beyond the one that each synapse takes."""
+        if isinstance(projection.source, Host):
+            return 0
+        return target.start - self[projection.source].start - tap.offset - 1 - projection.relayed

@@ -1,0 +1,1 @@
+"""All that lies between two layers of neurons, as one set of synapses. No chip is assumed."""

@@ -1,0 +1,75 @@
+"""The flags that say how to build and call a model."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from snn_deploy.cli.data_options import DataOptions
+from snn_deploy.cli.options import Seed
+
+if TYPE_CHECKING:
+    from snn_deploy.data import Samples
+    from snn_deploy.ir import Graph
+
+MODEL = "Model"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    model: Annotated[
+        str, typer.Argument(help="file.py:name, package.module:name, a checkpoint of ours, or a .nir file.")
+    ]
+    weights: Annotated[
+        Path | None, typer.Option(help="A checkpoint to load into the model.", rich_help_panel=MODEL)
+    ] = None
+    arg: Annotated[
+        list[str] | None, typer.Option(help="key=value for the model's constructor.", rich_help_panel=MODEL)
+    ] = None
+    steps: Annotated[
+        int | None,
+        typer.Option(min=1, help="Time steps, where the model does not tell.", rich_help_panel=MODEL),
+    ] = None
+    layout: Annotated[
+        Literal["b", "tb", "bt", "step", "merged", "last"] | None,
+        typer.Option(help="What forward takes, where that is ambiguous.", rich_help_panel=MODEL),
+    ] = None
+    input_kind: Annotated[
+        Literal["spikes", "analog"] | None,
+        typer.Option(
+            help="By default images are analog, and event counts are spikes.", rich_help_panel=MODEL
+        ),
+    ] = None
+    dt: Annotated[
+        float | None, typer.Option(help="Seconds a step, for .nir files.", rich_help_panel=MODEL)
+    ] = None
+    seed: Seed = 0
+
+    @property
+    def files(self) -> tuple[str | Path | None, ...]:
+        return self.model, self.weights
+
+    def load(
+        self, samples: "Samples | None", temporal: bool, input_shape: tuple[int, ...] | None = None
+    ) -> "Graph":
+        from snn_deploy.api.capturing import load
+
+        return load(
+            self.model,
+            samples,
+            weights=self.weights,
+            arguments=self.arg or (),
+            steps=self.steps,
+            layout=self.layout,
+            temporal=temporal or None,
+            input_kind=self.input_kind,
+            input_shape=input_shape,
+            dt=self.dt,
+            seed=self.seed,
+        )
+
+
+def load(model: ModelOptions, data: DataOptions) -> tuple["Graph", "Samples"]:
+    samples = data.open()
+    return model.load(samples, data.temporal), samples

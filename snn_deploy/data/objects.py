@@ -1,0 +1,104 @@
+"""Data that is already in Python: arrays, tensors, a Dataset or a DataLoader."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+
+from snn_deploy.data.labels import with_labels
+from snn_deploy.data.store import Chunk, Store, as_array, choose_keys
+from snn_deploy.errors import DeployError
+from snn_deploy.user_code import running
+
+_ARRAYS = (np.ndarray, torch.Tensor)
+_END = object()
+
+
+def open_object(source: Any, name: str) -> Store:
+    if type(source) is TensorDataset:
+        source = source.tensors
+    if isinstance(source, _ARRAYS):
+        return _array_store(source, name)
+    if isinstance(source, Mapping) or _is_pair(source):
+        x, y = _split(source, name)
+        store = _array_store(x, name)
+        return store if y is None else with_labels(store, _array_store(y, f"the labels of {name}"))
+    if isinstance(source, DataLoader):
+        return _streamed(name, _count(source), lambda: source, batched=source.batch_sampler is not None)
+    if isinstance(source, IterableDataset):
+        return _streamed(name, None, lambda: source, batched=False)
+    if hasattr(source, "__getitem__") and hasattr(source, "__len__"):
+        with running(f"read {name}"):
+            count = len(source)
+        return _streamed(name, count, lambda: map(source.__getitem__, range(count)), batched=False)
+    raise DeployError(
+        f"{name} is a {type(source).__name__}; give an array, a tensor, (x, y), a Dataset or a DataLoader"
+    )
+
+
+def _is_pair(source: Any) -> bool:
+    """Tells (x, y) from a list of two samples."""
+    if not isinstance(source, tuple | list) or not source or not isinstance(source[0], _ARRAYS):
+        return False
+    if isinstance(source, tuple):
+        return len(source) <= 2
+    return len(source) == 2 and source[0].shape != getattr(source[1], "shape", None)
+
+
+def _split(item: Any, name: str) -> tuple[Any, Any]:
+    if isinstance(item, Mapping):
+        x, y = choose_keys(item.keys(), name)
+        return item[x], None if y is None else item[y]
+    if isinstance(item, tuple | list) and item and not np.isscalar(item[0]):
+        return item[0], item[1] if len(item) > 1 else None
+    return item, None
+
+
+def _array_store(values: Any, name: str) -> Store:
+    values = values if isinstance(values, _ARRAYS) else as_array(values, name)
+    if values.ndim == 0:
+        raise DeployError(f"{name} is a single number; it needs a sample axis")
+
+    def chunks(size: int) -> Iterator[Chunk]:
+        for start in range(0, len(values), size):
+            yield as_array(values[start : start + size], name), None
+
+    return Store(name, len(values), chunks)
+
+
+def _count(loader: DataLoader) -> int | None:
+    if isinstance(loader.dataset, IterableDataset) or loader.batch_size is None:
+        return None
+    try:
+        return min(len(loader.sampler), len(loader) * loader.batch_size)  # type: ignore[arg-type]
+    except TypeError:
+        return None
+
+
+def _streamed(name: str, count: int | None, items: Callable[[], Iterable[Any]], batched: bool) -> Store:
+    def array(values: Any) -> np.ndarray:
+        found = as_array(values, name)
+        return np.atleast_1d(found) if batched else found[None].copy()  # a Dataset may reuse its buffer
+
+    def chunks(size: int) -> Iterator[Chunk]:
+        for item in _repeatably(items, name):
+            x, y = _split(item, name)
+            yield array(x), None if y is None else array(y)
+
+    return Store(name, count, chunks)
+
+
+def _repeatably(items: Callable[[], Iterable[Any]], name: str) -> Iterator[Any]:
+    """Iterate on a random state of our own, so that a shuffled loader gives every pass and rank one order."""
+    state, iterator = torch.Generator().manual_seed(0).get_state(), None
+    while True:
+        with running(f"read {name}"), torch.random.fork_rng(devices=[]):
+            torch.set_rng_state(state)
+            iterator = iter(items()) if iterator is None else iterator
+            item = next(iterator, _END)
+            state = torch.get_rng_state()
+        if item is _END:
+            return
+        yield item

@@ -1,0 +1,158 @@
+"""Checked, normalised batches from a store."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from snn_deploy.data import shapes
+from snn_deploy.data.labels import class_indices
+from snn_deploy.data.store import Chunk, Store, rebatched
+from snn_deploy.errors import DeployError
+from snn_deploy.ir import Shape
+from snn_deploy.progress import log
+
+Numbers = float | Sequence[float] | np.ndarray
+
+_SCAN_ELEMENTS = 2**22
+
+
+@dataclass(frozen=True)
+class Batch:
+    """`x` is float32 and sample-first, and belongs to the receiver. `y` is int64."""
+
+    x: np.ndarray
+    y: np.ndarray | None
+
+
+class Samples:
+    """Data that can be read any number of times. `sample_shape` is as stored."""
+
+    def __init__(
+        self, store: Store, limit: int | None = None, mean: Numbers | None = None, std: Numbers | None = None
+    ) -> None:
+        if limit is not None and limit < 1:
+            raise DeployError(f"the limit must be at least 1, not {limit}")
+        self._store, self._limit = store, limit
+        self._mean, self._std = _statistic(mean, "mean"), _statistic(std, "std")
+        if self._std is not None and (self._std <= 0).any():
+            raise DeployError("--std must be above zero")
+        x, y = next(store.chunks(1), (np.empty(0), None))
+        if x.size == 0:
+            raise DeployError(f"{store.name} holds no samples")
+        self.count = store.count if store.count is None else min(store.count, limit or store.count)
+        self.labelled = y is not None
+        self.sample_shape: Shape = x.shape[1:]
+        self._dtype = x.dtype.newbyteorder("=")
+        self._may_be_pixels = self._dtype != np.uint8 and std is None
+
+    def batches(self, batch_size: int, *, temporal: bool, shape: Shape | None = None) -> Iterator[Batch]:
+        """Static uint8 is divided by 255; then come mean and std. `shape` is that of one sample."""
+        if batch_size < 1:
+            raise DeployError(f"the batch size must be at least 1, not {batch_size}")
+        wanted = self.sample_shape if shape is None else tuple(shape)
+        transpose = self._needs_transposing(wanted, temporal)
+        channel_axis = 1 + temporal
+        for index, (stored, y) in enumerate(rebatched(self._chunks(batch_size), batch_size)):
+            if self._may_be_pixels and not temporal:
+                self._warn_of_pixels(stored)
+            with np.errstate(over="ignore", invalid="ignore"):
+                x = (np.moveaxis(stored, -1, channel_axis) if transpose else stored).astype(np.float32, "C")
+                if self._dtype == np.uint8 and not temporal:
+                    x /= 255
+                if self._mean is not None:
+                    x -= _per_channel(self._mean, x.shape[channel_axis:], "mean")
+                if self._std is not None:
+                    x /= _per_channel(self._std, x.shape[channel_axis:], "std")
+            if not np.isfinite(x).all():
+                sample = index * batch_size + np.argwhere(~np.isfinite(x))[0, 0]
+                raise DeployError(f"sample {sample} of {self._store.name} holds NaN or infinite values")
+            yield Batch(x.reshape(len(x), *wanted), y)
+
+    def likely_shapes(self, temporal: bool) -> list[Shape]:
+        """The shapes of one sample that a model may take this data in, best first."""
+        steps, frame = self._split(temporal)
+        picture = self._dtype == np.uint8 and not temporal
+        return [(*steps, *shape) for shape in shapes.likely_shapes(frame, picture)]
+
+    def holds_counts(self) -> bool:
+        """Whether the values are event counts: stored as integers, or all whole and not negative.
+
+        Normalised values are not.
+        """
+        if (self._mean is not None and self._mean.any()) or (
+            self._std is not None and (self._std != 1).any()
+        ):
+            return False
+        chunks = self._chunks(max(1, _SCAN_ELEMENTS // prod(self.sample_shape)))
+        return self._dtype.kind != "f" or all(((x >= 0) & (x == np.floor(x))).all() for x, _ in chunks)
+
+    def _warn_of_pixels(self, x: np.ndarray) -> None:
+        """Pixels that were saved in a wider type score badly, and nothing else would say why."""
+        self._may_be_pixels = False
+        if x.min() >= 0 and 128 <= x.max() <= 255 and (x == np.floor(x)).all():
+            log.warning(
+                "warning: %s holds whole numbers up to %d as %s, and only uint8 is divided by 255. "
+                "If the model takes pixels from 0 to 1, store them as uint8 or give --std 255.",
+                self._store.name,
+                x.max(),
+                self._dtype,
+            )
+
+    def _split(self, temporal: bool) -> tuple[Shape, Shape]:
+        if temporal and not self.sample_shape:
+            raise DeployError(f"{self._store.name} has one number a sample, and so no time axis")
+        return self.sample_shape[:temporal], self.sample_shape[temporal:]
+
+    def _needs_transposing(self, wanted: Shape, temporal: bool) -> bool:
+        steps, frame = self._split(temporal)
+        if wanted[:temporal] == steps and shapes.can_reshape(frame, wanted[temporal:]):
+            return False
+        if wanted[:temporal] == steps and shapes.can_transpose(frame, wanted[temporal:]):
+            return True
+        if temporal:
+            cure = f"each sample needs {wanted[0]} steps on its first axis"
+        elif self.sample_shape[1:] == wanted:
+            cure = "if their first axis is time, add --temporal"
+        else:
+            cure = "store them in that shape"
+        raise DeployError(
+            f"{self._store.name} holds samples of shape {self.sample_shape}, "
+            f"but the model takes {wanted}; {cure}"
+        )
+
+    def _chunks(self, size: int) -> Iterator[Chunk]:
+        name, left = self._store.name, self._limit
+        for x, y in self._store.chunks(min(size, left or size)):
+            if x.shape[1:] != self.sample_shape:
+                raise DeployError(f"{name} holds samples of shapes {self.sample_shape} and {x.shape[1:]}")
+            if (x.dtype == np.uint8) != (self._dtype == np.uint8) or (y is not None) != self.labelled:
+                raise DeployError(f"the samples of {name} differ in their type, or only some have labels")
+            if y is not None and y.shape[:1] != x.shape[:1]:
+                raise DeployError(
+                    f"{name} gives samples of shape {x.shape} with labels of shape {y.shape}; "
+                    "both must have the sample axis first"
+                )
+            yield x[:left], None if y is None else class_indices(y[:left], name)
+            if left is not None and (left := left - len(x)) <= 0:
+                return
+
+
+def _statistic(values: Numbers | None, flag: str) -> np.ndarray | None:
+    if values is None:
+        return None
+    array = np.asarray(values, np.float32).ravel()
+    if not array.size or not np.isfinite(array).all():
+        raise DeployError(f"--{flag} must be one finite number, or one for each channel")
+    return array
+
+
+def _per_channel(values: np.ndarray, frame: Shape, flag: str) -> np.ndarray:
+    if len(values) == 1 or frame[:1] == values.shape:
+        return values.reshape(-1, *[1] * (len(frame) - 1))
+    if frame[-1:] == values.shape:
+        return values
+    raise DeployError(
+        f"--{flag} has {len(values)} values, but samples have shape {frame}; give one a channel"
+    )

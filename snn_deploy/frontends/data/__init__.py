@@ -1,7 +1,0 @@
-"""Samples from files, folders and Python objects, read one batch at a time."""
-
-from snn_deploy.frontends.data.labels import check_labels
-from snn_deploy.frontends.data.opening import open_samples
-from snn_deploy.frontends.data.samples import Batch, Samples
-
-__all__ = ["Batch", "Samples", "check_labels", "open_samples"]

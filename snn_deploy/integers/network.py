@@ -1,0 +1,73 @@
+"""A network in a target's integers, as the core sees it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from snn_deploy import ir
+
+Spikes = Mapping[str, np.ndarray]
+"""By the name of a node of `Graph.spiking`, its output [T, B, *shape] in the model's own steps."""
+
+
+@dataclass(frozen=True)
+class QuantisedLayer:
+    """One layer on the calibration data.
+
+    `weight_error` is the rounding error over the size of the weights, both as root mean squares.
+    `overflows` counts updates in which the current wrapped or the potential saturated. `agreement` is
+    the share of the spikes of either network that both give; `agreement_alone` is the same when the layer
+    is fed the float network's spikes, so it is low only where the error arises. A readout has neither.
+    """
+
+    path: str
+    threshold: int | None
+    weight_error: float
+    overflows: int
+    agreement: float | None
+    agreement_alone: float | None
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """One quantity of the graph's node `name`: as the integers give it, and as the float form does.
+
+    Both are in one unit. They may differ by `error`, which must follow from the step sizes alone and never
+    from the difference itself. The `quantity` "current" is [T, B, ...]; any other is a parameter.
+    """
+
+    name: str
+    quantity: str
+    integer: np.ndarray
+    exact: np.ndarray
+    error: np.ndarray | float
+
+
+class IntegerNetwork(ABC):
+    """What `Target.quantise` gives: the integers, with the engine that an artefact must equal bit for bit."""
+
+    graph: ir.Graph
+    layers: tuple[QuantisedLayer, ...] = ()
+
+    @abstractmethod
+    def run(self, batch: np.ndarray, forced: Spikes | None = None) -> ir.Trace:
+        """Each layer's own spikes, and the output node's steps [T, B, *shape] in the model's units.
+
+        Other layers read the `forced` spikes of a layer in place of its own.
+        """
+
+    def trace(self, batch: np.ndarray, record: bool = False) -> ir.Trace:
+        """As `Target.run` must give it."""
+        steps = self.run(batch)
+        output = np.ascontiguousarray(self.graph.read_out(steps.output), np.float32)
+        return ir.Trace(output, steps.spikes if record else {})
+
+    def float_form(self) -> ir.Source | None:
+        """The form that was rounded, if that is not the graph itself. It is checked against the graph."""
+        return None
+
+    def roundings(self, batch: np.ndarray, spikes: Spikes) -> Iterable[Rounding]:
+        """Each layer's current when it is fed `spikes`, and its parameters. A layer left out is warned of."""
+        return ()

@@ -1,0 +1,1 @@
+"""Attacks on a network, and what they show."""

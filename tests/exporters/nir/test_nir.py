@@ -1,0 +1,187 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import nir
+import numpy as np
+import pytest
+
+from snn_deploy import ir
+from snn_deploy.engine.sequence import SequenceEngine
+from snn_deploy.errors import DeployError, Refusal
+from snn_deploy.frontends.nir_reader import read_nir
+from snn_deploy.passes.lower_shifts import buffer_bits, lower_shifts
+from snn_deploy.targets import Job
+from snn_exporters.nir import NirTarget
+from tests.exporters import networks
+from tests.exporters.networks import BEYOND_NIR, ENDS, MAPS, assert_fires, assert_same, exported, stack
+from tests.exporters.nir.nir_interpreter import run_file
+from tests.support.graphs import Builder, batch_for, shift_network
+
+TARGET = NirTarget()
+FIXTURE = Path(__file__).parents[2] / "fixtures" / "export_v1.nir"
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "net.nir"
+
+
+def check(graph, path, again=True):
+    """The file is the network: for an independent interpreter, for `run`, read back, and exported again."""
+    job, expected = exported(TARGET, graph, path)
+    steps, _ = run_file(path, job.examples, graph.temporal)
+    steps = steps.reshape(*steps.shape[:2], *graph[graph.output].shape)
+    np.testing.assert_allclose(graph.read_out(steps), expected.output, rtol=0, atol=1e-9)
+    [found] = TARGET.run(job, path, [job.examples], record=True)
+    assert_same(found, expected)
+    assert all(found.spikes[name].shape == spikes.shape for name, spikes in expected.spikes.items())
+    back = read_nir(path)
+    assert_same(SequenceEngine(back).trace(job.examples, record=True), expected)
+    if again:
+        TARGET.write(job := replace(job, graph=back), path)
+        assert_same(next(TARGET.run(job, path, [job.examples], record=True)), expected)
+    return expected
+
+
+@pytest.mark.parametrize(
+    ("steps", "shifts", "inclusive"), [(1, 2, True), (2, 4, False), (4, 2, True), (16, 1, False)]
+)
+def test_shifts_in_series_with_shortcuts(path, steps, shifts, inclusive):
+    graph = shift_network(steps, shifts, inclusive)
+    assert_fires(check(graph, path, again=False))
+    facts = json.loads(nir.read(path).metadata["snn_deploy"])
+    assert (facts["dt"], facts["steps"], facts["latency"], facts["readout"]) == (1e-4, steps, shifts, "mean")
+    back = read_nir(path)
+    assert [n.name for n in back.neurons] == [n.name for n in graph.neurons]
+    assert lower_shifts(back).latency == shifts
+    bits = [sum(buffer_bits(lower_shifts(each)).values()) for each in (back, graph)]
+    assert bits[0] == bits[1] or steps == 1  # one step has no past or future to hold
+
+
+@pytest.mark.parametrize("name", MAPS | ENDS)
+def test_each_construct(path, name):
+    assert_fires(check(stack((MAPS | ENDS)[name]), path))
+
+
+@pytest.mark.parametrize(
+    "name", ["fires at rest", "no reset", "constant per step", "recurrent map", "concatenation", "max pool"]
+)
+def test_constructs_that_run_late(path, name):
+    assert_fires(check(networks.around_shifts(MAPS[name]), path, again=False))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_networks(path, seed):
+    check(networks.random_network(seed), path, again=False)
+
+
+@pytest.mark.parametrize("name", BEYOND_NIR)
+def test_what_nir_cannot_hold_is_refused_with_a_way_out(path, name):
+    block, word = BEYOND_NIR[name]
+    graph = networks.around_shifts(block)
+    blockers = TARGET.blockers(graph)
+    assert blockers
+    assert all(word in blocker.reason and "--target onnx" in blocker.reason for blocker in blockers)
+    with pytest.raises(Refusal) as refusal:
+        exported(TARGET, graph, path)
+    assert list(refusal.value.blockers) == blockers
+    assert not path.exists()
+
+
+def test_all_blockers_come_at_once():
+    graph = stack(BEYOND_NIR["subtract"][0], BEYOND_NIR["attention"][0])
+    assert [blocker.path for blocker in TARGET.blockers(graph)] == ["neuron#2", "matmul", "matmul#2"]
+
+
+@pytest.mark.parametrize("end", [0, 1])
+def test_each_end_of_the_gate_matters(path, end):
+    job, expected = exported(TARGET, stack(networks.firing(threshold=-1), MAPS["shift"]), path)
+    graph = nir.read(path)
+    gates = [name for name in graph.nodes if name.endswith("gate")]
+    for gate in gates:
+        ones = [edge for edge in graph.edges if edge[1] == gate and "constant" in edge[0]]
+        graph.edges.remove(ones[end])
+        graph.nodes[gate].threshold -= 1
+    nir.write(path, graph)
+    [found] = TARGET.run(job, path, [job.examples], record=True)
+    assert not np.array_equal(found.output, expected.output)
+
+
+@pytest.mark.parametrize("decay", [0.1, 0.2, 0.9, 0.99, 1 / 3])
+@pytest.mark.parametrize("inclusive", [False, True])
+def test_decays_survive_and_ties_fall_the_same_way(path, decay, inclusive):
+    net = Builder((64,), steps=1)
+    values = np.random.default_rng(0).random((1, 64), np.float32)
+    graph = net.graph(net.neuron(net.input, decay=decay, threshold=values[0], inclusive=inclusive))
+    TARGET.write(job := Job(graph=graph, examples=values, dt=1e-3), path)
+    assert read_nir(path).neurons[0].decay == np.float32(decay)
+    assert (next(TARGET.run(job, path, [values], record=False)).output == inclusive).all()
+    assert (run_file(path, values, temporal=False)[0] == inclusive).all()
+
+
+def test_a_recurrent_layer_is_a_plain_cycle(path):
+    exported(TARGET, stack(ENDS["recurrent"]), path)
+    graph = nir.read(path)
+    assert set(graph.inputs) == {"input"}
+    assert not any(isinstance(node, nir.Delay) for node in graph.nodes.values())
+    assert any((b, a) in graph.edges for a, b in graph.edges)
+
+
+def test_an_input_that_the_model_unflattens_comes_with_its_axes(path):
+    net = Builder((36,))
+    graph = net.graph(net.neuron(net.conv(net.node(ir.Reshape, [net.input], (1, 6, 6)), 3)))
+    assert_fires(check(graph, path))
+    assert nir.read(path).nodes["input"].input_type["input"].tolist() == [1, 6, 6]
+
+
+def test_layer_names_stay_text(path):
+    net = Builder()
+    x = net.input
+    names = ["a/b", ".", "output", "valid", '=x"<b>', "слой", "a_b", "nul\0"]
+    for name in names:
+        x = net.neuron(net.conv(x, 2), name=name, threshold=0.25)
+    check(net.graph(net.linear(net.flatten(net.shift(x)), 2)), path, again=False)
+    assert [neuron.path for neuron in read_nir(path).neurons] == names
+
+
+def test_notes_name_the_importers_that_would_misread(path):
+    def notes(graph):
+        return " ".join(TARGET.write(Job(graph=graph, examples=batch_for(graph)), path).notes)
+
+    assert "Norse and Sinabs skip them silently" in notes(shift_network())
+    assert "silently" not in notes(stack(MAPS["lif"]))
+    net = Builder(events=True)
+    assert "not for counts" in notes(net.graph(net.neuron(net.conv(net.shift(net.input), 2))))
+
+
+def test_settings_that_contradict_the_file_are_refused(path):
+    exported(TARGET, shift_network(), path)
+    with pytest.raises(DeployError, match="written for 4 time steps"):
+        read_nir(path, steps=5)
+    with pytest.raises(DeployError, match="leave out --dt"):
+        read_nir(path, dt=1.0)
+
+
+def test_an_export_edited_out_of_step_with_its_metadata_is_refused(path):
+    exported(TARGET, shift_network(), path)
+    graph = nir.read(path)
+    next(
+        node
+        for node in graph.nodes.values()
+        if isinstance(node, nir.Conv2d)
+        and len(node.bias) == 4
+        and not node.bias.any()
+        and node.weight.shape[-1] == 3
+    ).bias += 0.5
+    nir.write(path, graph)
+    with pytest.raises(DeployError, match="does not fit its own metadata"):
+        read_nir(path)
+
+
+def test_the_stored_version_1_file_opens():
+    graph = shift_network(shifts=1)
+    batch = batch_for(graph)
+    assert_same(
+        SequenceEngine(read_nir(FIXTURE)).trace(batch, True), SequenceEngine(graph).trace(batch, True)
+    )

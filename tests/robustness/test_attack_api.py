@@ -1,0 +1,188 @@
+"""`snn_deploy.attack` and its command."""
+
+import json
+from dataclasses import replace
+from importlib.resources import files
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import snn_deploy
+from snn_deploy import ir
+from snn_deploy.engine.sequence import SequenceEngine
+from snn_deploy.errors import DeployError
+from snn_deploy.report.attack import write_attack_page
+from snn_deploy.robustness import attacker as robustness
+from snn_deploy.robustness.findings import summarise
+from tests.support.graphs import Builder, batch_for, shift_network
+
+QUICK = {"iterations": 3, "queries": 10}
+DEMO = files("snn_deploy") / "demo_files"
+
+
+def own_labels(graph, samples=24):
+    x = batch_for(graph, samples)
+    return x, graph.scores(SequenceEngine(graph).trace(x).output).argmax(1)
+
+
+def outcome(**survived):
+    runs = {(*key.split("_"), None)[:2]: torch.tensor(kept).bool() for key, kept in survived.items()}
+    return robustness.Outcome(torch.tensor([1, 1, 1, 1, 0]).bool(), runs, torch.ones(2, 3, 5).bool(), None)
+
+
+def test_the_worst_case_is_taken_for_each_sample():
+    known = {"precision": "float", "settings": {}, "energy_j": {}, "notes": ()}
+    gradients = {"pgd_surrogate": [0, 1, 1, 1, 0], "pgd_rate": [1, 0, 1, 1, 0]}
+    result = summarise([outcome(**gradients, square=[1, 1, 0, 1, 0])] * 2, **known)
+    assert result.by_gradient == {"pgd": {"surrogate": 0.6, "rate": 0.6}}
+    assert result.attacks == {"pgd": 0.4, "square": 0.6}
+    assert (result.samples, result.clean, result.worst_case, result.clean_plus_robust) == (10, 0.8, 0.2, 1.0)
+    assert not result.gradient_masking
+    assert summarise([outcome(**gradients, square=[0, 0, 0, 1, 0])], **known).gradient_masking
+
+
+def test_masked_gradients_are_reported(caplog):
+    """The rate gradient is zero for a neuron that is driven this hard, or not at all."""
+    net = Builder((1, 3, 3), steps=1)
+    steep = net.node(ir.Affine, [net.input], scale=np.float32([[[[1e6]]]]), offset=np.float32([[[[-5e5]]]]))
+    weight = np.float32([[1] * 9, [0] * 9])
+    counts = net.node(
+        ir.Linear, [net.flatten(net.neuron(steep))], (2,), weight=weight, bias=np.float32([0, 5.5])
+    )
+    data = np.full((8, 1, 3, 3), 0.55, np.float32), np.zeros(8, int)
+    result = snn_deploy.attack(
+        net.graph(counts), data, eps=0.1, attacks=["fgsm", "square"], gradients=["rate"]
+    )
+    assert result.attacks == {"fgsm": 1, "square": 0}
+    assert result.gradient_masking
+    assert "gradient masking" in caplog.text
+
+
+@pytest.mark.parametrize("precision", ["float", "fixed"])
+def test_with_no_room_to_move_nothing_changes(precision):
+    graph = shift_network()
+    x, y = own_labels(graph)
+    y[:6] = (y[:6] + 1) % 5
+    result = snn_deploy.attack(graph, (x, y), eps=0, precision=precision, batch_size=16, **QUICK)
+    assert set(result.attacks) == {"fgsm", "pgd", "apgd-ce", "apgd-dlr", "square"}
+    assert (
+        result.worst_case == result.clean == snn_deploy.simulate(graph, (x, y), precision=precision).accuracy
+    )
+    assert result.per_step["clean"] == result.per_step["attacked"]
+    assert result.energy_j["clean"] == result.energy_j["attacked"]
+    assert np.abs(result.transferability).max() < 1e-9
+
+
+def test_clean_figures_equal_the_engines_and_the_profilers():
+    graph = shift_network()
+    x, y = own_labels(graph)
+    result = snn_deploy.attack(graph, (x, y), eps=0.1, batch_size=10, **QUICK)
+    steps = SequenceEngine(graph).run(torch.tensor(x)).numpy()
+    assert result.per_step["clean"] == pytest.approx((steps.argmax(2) == y).mean(1))
+    assert result.energy_j["clean"] == pytest.approx(snn_deploy.profile(graph, x).per_sample.energy_j)
+    assert result.energy_j["attacked"] != result.energy_j["clean"]
+    assert result.worst_case <= min(result.attacks.values()) < result.clean == 1
+    with torch.inference_mode():
+        assert result == snn_deploy.attack(graph, (x, y), eps=0.1, batch_size=10, **QUICK)
+
+
+def test_fixed_precision_is_judged_and_priced_on_the_integer_network():
+    """Class 0 is told by a weight that 8 bits round to zero."""
+    net = Builder((2,), steps=2)
+    hidden = net.node(ir.Linear, [net.input], (1,), weight=np.float32([[1000, 2]]))
+    weight, bias = np.float32([[1], [-1]]), np.float32([0, 0.5])
+    graph = net.graph(net.node(ir.Linear, [net.neuron(hidden)], (2,), weight=weight, bias=bias))
+    data = np.float32([[0, 1]] * 4), np.zeros(4, int)
+    exact, fixed = (snn_deploy.attack(graph, data, eps=0, precision=p, **QUICK) for p in ("float", "fixed"))
+    assert (exact.clean, exact.worst_case, fixed.clean, fixed.worst_case) == (1, 1, 0, 0)
+    assert exact.energy_j["clean"] == pytest.approx((4.6 + 4 * 0.9) * 1e-12, abs=1e-15)
+    assert fixed.energy_j["clean"] == pytest.approx(4.6e-12, abs=1e-15)
+
+
+def test_eps_is_in_raw_units_where_the_data_is_normalised(monkeypatch):
+    graph, seen = shift_network(), []
+    x, y = own_labels(graph, 4)
+    run = SequenceEngine.run
+    monkeypatch.setattr(
+        SequenceEngine, "run", lambda self, x, *a, **k: run(self, seen.append(x) or x, *a, **k)
+    )
+    snn_deploy.attack(graph, (x, y), eps=1 / 16, attacks=["pgd"], mean=[0.5, 0.25], std=[0.5, 2], **QUICK)
+    raw = torch.stack(seen).detach().numpy() * np.reshape([0.5, 2], (2, 1, 1)) + np.reshape(
+        [0.5, 0.25], (2, 1, 1)
+    )
+    assert np.abs(raw - x).max((0, 1, 3, 4)) == pytest.approx([1 / 16] * 2, abs=1e-6)
+    assert -1e-6 <= raw.min() <= raw.max() <= 1 + 1e-6
+
+
+@pytest.mark.parametrize("precision", ["float", "fixed"])
+def test_event_frames_and_a_readout_at_every_step(precision):
+    graph = replace(shift_network(events=True), readout=ir.Readout.STEPS)
+    result = snn_deploy.attack(graph, own_labels(graph, 12), eps=0.2, precision=precision, **QUICK)
+    assert result.worst_case < result.clean
+    assert "analog" in result.notes[-1]
+
+
+class HardThreshold(nn.Module):
+    def forward(self, currents):
+        potential, spikes = 0, []
+        for current in currents:
+            potential = 0.5 * potential + current
+            spikes.append((potential > 0.5).float())
+            potential = potential * (1 - spikes[-1])
+        return torch.stack(spikes)
+
+
+class WithoutGradient(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x.expand(4, -1, -1)).mean(0)
+
+
+def test_a_model_whose_spikes_have_no_gradient():
+    torch.manual_seed(0)
+    model = WithoutGradient(nn.Linear(32, 64), HardThreshold(), nn.Linear(64, 4, bias=False)).eval()
+    x = torch.rand(32, 32, requires_grad=True)
+    assert torch.autograd.grad(model(x).sum(), x, allow_unused=True) == (None,)
+    graph = snn_deploy.capture(model, x.detach(), steps=4)
+    result = snn_deploy.attack(graph, (x, model(x).argmax(1)), eps=0.15, attacks=["pgd"], iterations=10)
+    assert result.clean == 1
+    assert max(result.by_gradient["pgd"].values()) < 0.3
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "cause"),
+    [
+        (lambda x, y: x, {}, "labels"),
+        (lambda x, y: (x, y + 5), {}, "5 classes"),
+        (lambda x, y: (x - 0.5, y), {}, "--range"),
+        (lambda x, y: (x, y), {"attacks": ["cw"]}, "apgd-ce"),
+        (lambda x, y: (x, y), {"eps": -1}, "eps"),
+        (lambda x, y: (x, y), {"std": [0]}, "--std"),
+        (lambda x, y: (x, y), {"precision": "int8"}, "fixed"),
+    ],
+)
+def test_bad_input(change, options, cause):
+    graph = shift_network()
+    with pytest.raises(DeployError, match=cause):
+        snn_deploy.attack(graph, change(*own_labels(graph, 2)), **options)
+
+
+def test_the_page_keeps_notes_as_text(tmp_path):
+    graph = replace(shift_network(), notes=("<script>x</script>",))
+    write_attack_page(snn_deploy.attack(graph, own_labels(graph, 2), **QUICK), tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text(encoding="utf-8")
+    assert "&lt;script&gt;" in page
+    assert "<script" not in page
+    assert page.count("data:image/svg+xml") == 2
+
+
+def test_two_ranks_give_what_one_process_does(torchrun):
+    options = ["--limit=20", "--batch-size=8", "--iterations=2", "--queries=5", "--eps=16/255", "--json"]
+    run = torchrun("attack", DEMO / "demo.safetensors", "--data", DEMO / "images.npz", *options)
+    assert run.returncode == 0, run.stderr
+    stored = np.load(DEMO / "images.npz")
+    graph, data = snn_deploy.load(DEMO / "demo.safetensors"), (stored["x"][:20], stored["y"][:20])
+    alone = snn_deploy.attack(graph, data, batch_size=8, iterations=2, queries=5, eps=16 / 255)
+    assert json.loads(run.stdout) == json.loads(json.dumps(alone.to_dict()))
+    assert 0 < alone.worst_case < alone.clean
