@@ -12,3 +12,8 @@ def checked_batches(graph: ir.Graph, samples: Samples, size: int) -> Iterator[Ba
         if batch.y is not None:
             check_labels(batch.y, graph.classes)
         yield batch
+
+
+def spread(graph: ir.Graph, samples: Samples, count: int) -> Batch:
+    """At most `count` samples from all over the data, in order; the same ones on every call."""
+    return next(checked_batches(graph, samples.spread(count), count))

@@ -32,7 +32,7 @@ def open_object(source: Any, name: str) -> Store:
     if hasattr(source, "__getitem__") and hasattr(source, "__len__"):
         with running(f"read {name}"):
             count = len(source)
-        return _streamed(name, count, lambda: map(source.__getitem__, range(count)), batched=False)
+        return _dataset(name, count, source)
     raise DeployError(
         f"{name} is a {type(source).__name__}; give an array, a tensor, (x, y), a Dataset or a DataLoader"
     )
@@ -88,6 +88,13 @@ def _streamed(name: str, count: int | None, items: Callable[[], Iterable[Any]], 
             yield array(x), None if y is None else array(y)
 
     return Store(name, count, chunks)
+
+
+def _dataset(name: str, count: int, source: Any) -> Store:
+    def part(indices: Iterable[int]) -> Store:
+        return _streamed(name, count, lambda: map(source.__getitem__, indices), batched=False)
+
+    return Store(name, count, part(range(count)).chunks, lambda index: next(part([index]).chunks(1)))
 
 
 def _repeatably(items: Callable[[], Iterable[Any]], name: str) -> Iterator[Any]:

@@ -1,6 +1,7 @@
 """Checked, normalised batches from a store."""
 
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
 from math import prod
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from snn_deploy.data import shapes
 from snn_deploy.data.labels import class_indices
-from snn_deploy.data.store import Chunk, Store, rebatched
+from snn_deploy.data.store import Chunk, Store, check_paired, picked, rebatched
 from snn_deploy.errors import DeployError
 from snn_deploy.ir import Shape
 from snn_deploy.progress import log
@@ -16,6 +17,7 @@ from snn_deploy.progress import log
 Numbers = float | Sequence[float] | np.ndarray
 
 _SCAN_ELEMENTS = 2**22
+MOST_UNSIZED = 20_000
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,33 @@ class Samples:
                 raise DeployError(f"sample {sample} of {self._store.name} holds NaN or infinite values")
             yield Batch(x.reshape(len(x), *wanted), y)
 
+    def unlimited(self) -> "Samples":
+        """The same data without its limit. A loader may then never end."""
+        return self._over(self._store)
+
+    def spread(self, most: int) -> "Samples":
+        """One sample from each of `most` equal stretches of the data, or all of them if there are no more.
+
+        Data that does not tell its length counts as its first MOST_UNSIZED samples.
+        """
+        count = self.count
+        if count is None:
+            start = self._over(self._store, self._limit or max(most, MOST_UNSIZED))
+            count = sum(len(x) for x, _ in start._chunks(self._scan))
+        edges = np.arange(min(most, count) + 1) * count // min(most, count)
+        # Not at a fixed stride, which could meet only one class of labels that take turns.
+        indices = np.random.default_rng(0).integers(edges[:-1], edges[1:])
+        return self._over(picked(self._store, indices, self._scan))
+
+    def _over(self, store: Store, limit: int | None = None) -> "Samples":
+        other = copy(self)
+        other._store, other._limit, other.count = store, limit, store.count
+        return other
+
+    @property
+    def _scan(self) -> int:
+        return max(1, _SCAN_ELEMENTS // prod(self.sample_shape))
+
     def likely_shapes(self, temporal: bool) -> list[Shape]:
         """The shapes of one sample that a model may take this data in, best first."""
         steps, frame = self._split(temporal)
@@ -85,7 +114,7 @@ class Samples:
             self._std is not None and (self._std != 1).any()
         ):
             return False
-        chunks = self._chunks(max(1, _SCAN_ELEMENTS // prod(self.sample_shape)))
+        chunks = self._chunks(self._scan)
         return self._dtype.kind != "f" or all(((x >= 0) & (x == np.floor(x))).all() for x, _ in chunks)
 
     def _warn_of_pixels(self, x: np.ndarray) -> None:
@@ -129,11 +158,7 @@ class Samples:
                 raise DeployError(f"{name} holds samples of shapes {self.sample_shape} and {x.shape[1:]}")
             if (x.dtype == np.uint8) != (self._dtype == np.uint8) or (y is not None) != self.labelled:
                 raise DeployError(f"the samples of {name} differ in their type, or only some have labels")
-            if y is not None and y.shape[:1] != x.shape[:1]:
-                raise DeployError(
-                    f"{name} gives samples of shape {x.shape} with labels of shape {y.shape}; "
-                    "both must have the sample axis first"
-                )
+            check_paired(x, y, name)
             yield x[:left], None if y is None else class_indices(y[:left], name)
             if left is not None and (left := left - len(x)) <= 0:
                 return

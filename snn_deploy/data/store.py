@@ -16,11 +16,46 @@ _LABEL_KEYS = ("y", "labels", "label", "targets", "target", "y_test")
 
 @dataclass(frozen=True)
 class Store:
-    """`chunks(size)` gives samples and labels as they are stored; it may ignore the size."""
+    """`chunks(size)` gives samples and labels as they are stored; it may ignore the size.
+
+    `at(index)` gives a chunk of that one sample, where this is cheaper than reading up to it.
+    """
 
     name: str
     count: int | None
     chunks: Callable[[int], Iterator[Chunk]]
+    at: Callable[[int], Chunk] | None = None
+
+
+def indexed(name: str, count: int, at: Callable[[int], Chunk]) -> Store:
+    return Store(name, count, lambda _: map(at, range(count)), at)
+
+
+def picked(store: Store, indices: np.ndarray, scan: int) -> Store:
+    """The samples at the rising `indices`. Without `at`, those between are read too, `scan` at a time."""
+    if (at := store.at) is not None:
+        return indexed(store.name, len(indices), lambda index: at(int(indices[index])))
+
+    def chunks(_: int) -> Iterator[Chunk]:
+        done = 0
+        for x, y in store.chunks(scan):
+            check_paired(x, y, store.name)
+            first, last = np.searchsorted(indices, (done, done + len(x)))
+            if (rows := indices[first:last] - done).size:
+                yield x[rows], None if y is None else y[rows]
+            done += len(x)
+            if last == len(indices):
+                return
+
+    return Store(store.name, len(indices), chunks)
+
+
+def check_paired(x: np.ndarray, y: np.ndarray | None, name: str) -> None:
+    if y is not None and y.shape[:1] != x.shape[:1]:
+        raise DeployError(
+            f"{name} gives samples of shape {x.shape} with labels of shape {y.shape}; "
+            "both must have the sample axis first"
+        )
 
 
 def as_array(values: object, name: str) -> np.ndarray:
