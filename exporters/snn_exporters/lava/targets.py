@@ -26,6 +26,7 @@ class LavaTarget(Target):
 
     precisions: tuple[str, ...] = ("float", "fixed")
     options: tuple[str, ...] = ("stock",)
+    bounded_input = True
 
     def blockers(self, graph: ir.Graph) -> list[Blocker]:
         return draft_circuit(graph)[1]

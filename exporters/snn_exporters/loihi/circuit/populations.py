@@ -21,7 +21,7 @@ class Survey:
     """`populations` have no projections yet; `terms` holds what flows into each."""
 
     def __init__(self, graph: ir.Graph) -> None:
-        self.graph = graph
+        self.graph = graph = graph if graph.input.levels else graph.with_input(levels=(0, 1))
         self.steps = graph.steps + graph.latency
         self.populations: list[Population] = []
         self.terms: dict[str, tuple[Term, ...]] = {}
@@ -120,7 +120,7 @@ class Survey:
         )
 
     def _add_logic(self, node: ir.MaxPool | ir.Product) -> None:
-        if self.graph.signals[node.name] is not ir.Signal.SPIKES:
+        if not all(self.graph.bounds[name].binary for name in node.inputs):
             if isinstance(node, ir.MaxPool):
                 raise Inexpressible(
                     "takes the maximum of values that are not spikes; LIF neurons can do that for spikes "
