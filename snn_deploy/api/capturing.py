@@ -14,7 +14,8 @@ from snn_deploy.data import Samples, open_samples
 from snn_deploy.errors import DeployError
 from snn_deploy.frontends.checkpoint import load_checkpoint
 from snn_deploy.frontends.model_loader import build_model
-from snn_deploy.frontends.pytorch.tracing import Example, capture_graph
+from snn_deploy.frontends.pytorch.feeding import Example
+from snn_deploy.frontends.pytorch.tracing import capture_graph
 from snn_deploy.ir.validity import MAX_ELEMENTS, check_steps
 from snn_deploy.progress import log
 from snn_deploy.user_code import is_spec

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from snn_deploy.errors import Blocker
@@ -25,6 +24,7 @@ from snn_deploy.frontends.pytorch.aten_arithmetic import (
 from snn_deploy.frontends.pytorch.aten_layers import LAYER_CALLS
 from snn_deploy.frontends.pytorch.call import Call, Unsupported
 from snn_deploy.frontends.pytorch.positions import Positions
+from snn_deploy.frontends.pytorch.probe import EagerMode, call_name
 from snn_deploy.frontends.pytorch.program import Kind, Operand, Program, Site
 from snn_deploy.frontends.pytorch.shadows import Shadows, constant
 
@@ -41,18 +41,7 @@ _INDEX_ARGUMENTS = ("index", "indices")
 _TORCH = str(Path(torch.__file__).parent)
 
 
-def call_name(function: Any) -> str:
-    """The same for every overload, in place or not."""
-    return str(function.overloadpacket.__name__).removesuffix("_")
-
-
-class _EagerMode(TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # nothing here is compiled, and importing Dynamo takes seconds
-
-
-class Recorder(_EagerMode):
+class Recorder(EagerMode):
     def __init__(self) -> None:
         super().__init__()
         self.program = Program()
@@ -233,19 +222,3 @@ def _unsupported(call: Call, result: Tensor, reason: str) -> Operand:
     if not operands:
         return constant(result)
     return call.emit(Kind.UNSUPPORTED, operands, tuple(result.shape), reason=reason)
-
-
-class SpikeProbe(_EagerMode):
-    """Keeps the result of each comparison, numbered as the recorder numbers them."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.results: dict[int, np.ndarray] = {}
-
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if call_name(func) in COMPARISONS:
-            self.results[len(self.results) + 1] = np.asarray(result.detach().numpy() > 0)
-        return result

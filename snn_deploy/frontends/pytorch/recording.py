@@ -1,17 +1,12 @@
-"""Record a model from a fresh state, and see how many time steps it shows."""
+"""A recorded run of a model, and how many time steps it shows."""
 
 from collections import Counter
 from dataclasses import dataclass
 
-import numpy as np
-
-from snn_deploy.errors import DeployError
 from snn_deploy.frontends.pytorch.dynamics import Fit, fit_dynamics
-from snn_deploy.frontends.pytorch.harness import EMPTY_STATES, Harness
 from snn_deploy.frontends.pytorch.program import Kind, Op, Operand
 from snn_deploy.frontends.pytorch.recorder import Recorder
 from snn_deploy.frontends.pytorch.series import groups
-from snn_deploy.frontends.pytorch.source import Feeding
 
 
 @dataclass(frozen=True)
@@ -58,33 +53,7 @@ class Recording:
         return not fed
 
 
-def record(harness: Harness, feeding: Feeding, sample: np.ndarray) -> Recording:
-    """State that an earlier call left behind shows only in a run, so that run is then made again."""
-    empties = iter(EMPTY_STATES[1:])
-    while True:
-        recorder, model, x = Recorder(), harness.fresh(), feeding.tensor(sample)
-        recorder.watch(model, x)
-        failure = None
-        try:
-            with harness.isolated(), recorder:
-                output = harness.call(model, x, feeding.layout)
-        except DeployError as error:
-            failure = error
-        state = harness.state_of(model, recorder.shadows.live)
-        if harness.clear_stale(state):
-            continue
-        if failure is None:
-            result = recorder.shadows.read(output)
-            return Recording(
-                recorder, result, bool(state) or harness.returned_state, _repeats(recorder, result)
-            )
-        if not harness.cleared or (empty := next(empties, None)) is None:
-            harness.refill(EMPTY_STATES[0])
-            raise failure
-        harness.refill(empty)
-
-
-def _repeats(recorder: Recorder, output: Operand) -> dict[Op, int]:
+def count_repeats(recorder: Recorder, output: Operand) -> dict[Op, int]:
     program = recorder.program
     thresholds = [op for op in program.ancestors(output) if op.kind is Kind.STEP and op.live]
     # A call that stands alone in its module may be step 0, written apart from the rest.

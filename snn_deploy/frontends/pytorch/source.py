@@ -5,27 +5,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from snn_deploy import ir
+from snn_deploy.frontends.pytorch.feeding import Feeding, Run, run_batch
 from snn_deploy.frontends.pytorch.harness import Harness
-from snn_deploy.frontends.pytorch.recorder import SpikeProbe
-
-
-@dataclass(frozen=True)
-class Feeding:
-    """How samples reach `forward`."""
-
-    layout: ir.Layout
-    temporal: bool
-    steps: int | None
-
-    def tensor(self, batch: np.ndarray) -> Tensor:
-        """A copy, with a static sample repeated for a model that wants a time axis."""
-        if self.temporal or self.layout is ir.Layout.BATCH:
-            return torch.tensor(batch)
-        return torch.from_numpy(np.repeat(batch[:, None], self.steps or 1, axis=1))
 
 
 class Comparison(NamedTuple):
@@ -34,18 +17,6 @@ class Comparison(NamedTuple):
     number: int
     shape: ir.Shape
     inverted: bool
-
-
-class Run(NamedTuple):
-    output: np.ndarray
-    comparisons: Mapping[int, np.ndarray]
-
-
-def run_batch(harness: Harness, feeding: Feeding, batch: np.ndarray) -> Run:
-    model, x, probe = harness.fresh(), feeding.tensor(batch), SpikeProbe()
-    with harness.isolated(), probe:
-        output = harness.call(model, x, feeding.layout)
-    return Run(output.detach().float().numpy(), probe.results)
 
 
 @dataclass(frozen=True)
