@@ -64,6 +64,7 @@ def load(
     input_shape: Sequence[int] | None = None,
     dt: float | None = None,
     seed: int = 0,
+    settings: Sequence[str] = (),
 ) -> ir.Graph:
     """The graph of a MODEL as the commands take it: `file.py:name`, a checkpoint of ours, or a `.nir` file.
 
@@ -71,8 +72,7 @@ def load(
     """
     samples = None if data is None else open_samples(data)
     signal, suffix = _choice(ir.Signal, input_kind, "input kind"), Path(model).suffix.lower()
-    if suffix in (".nir", ".safetensors") and (weights or arguments):
-        raise DeployError(f"{model} holds the whole network; --weights and --arg are for a model in code")
+    _refuse_for_whole_network(model, weights or arguments or settings)
     if suffix == ".nir":
         return _announced(_read_nir(Path(model), samples, steps, temporal, signal, dt))
     if suffix == ".safetensors":
@@ -83,12 +83,7 @@ def load(
         example = _example(samples, shape, checkpoint.temporal, signal)
         taken = ir.Layout.BATCH_TIME if checkpoint.temporal else ir.Layout.BATCH
         return _announced(capture_graph(checkpoint.model, [example], checkpoint.steps, taken, seed))
-    if not is_spec(str(model)):
-        raise DeployError(
-            f"{model} is not a model: give file.py:Class (with --weights FILE), package.module:name, "
-            "a .safetensors file from snn-deploy train, or a .nir file"
-        )
-    module = build_model(str(model), arguments, Path(weights) if weights else None)
+    module = build_module(model, weights=weights, arguments=arguments, settings=settings)
     if samples is not None:
         return capture(
             module, samples, steps, layout=layout, temporal=temporal, input_kind=input_kind, seed=seed
@@ -101,6 +96,32 @@ def load(
     graph = capture_graph(module, examples, steps, _choice(ir.Layout, layout, "layout"), seed)
     assumed = f"Samples of shape {graph.sample_shape} are assumed; give --data or --input-shape for others."
     return _announced(graph if input_shape else replace(graph, notes=(*graph.notes, assumed)))
+
+
+def build_module(
+    model: str | Path,
+    *,
+    weights: str | Path | None = None,
+    arguments: Sequence[str] = (),
+    settings: Sequence[str] = (),
+) -> nn.Module:
+    """The PyTorch module of a MODEL in code or of a checkpoint of ours, not captured."""
+    _refuse_for_whole_network(model, weights or arguments or settings)
+    if Path(model).suffix.lower() == ".safetensors":
+        return load_checkpoint(model).model
+    if not is_spec(str(model)):
+        raise DeployError(
+            f"{model} is not a model: give file.py:Class (with --weights FILE), package.module:name, "
+            "a .safetensors file from snn-deploy train, or a .nir file"
+        )
+    return build_model(str(model), arguments, Path(weights) if weights else None, settings)
+
+
+def _refuse_for_whole_network(model: str | Path, options: object) -> None:
+    if options and Path(model).suffix.lower() in (".nir", ".safetensors"):
+        raise DeployError(
+            f"{model} holds the whole network; --weights, --arg, --set and --output are for a model in code"
+        )
 
 
 def _announced(graph: ir.Graph) -> ir.Graph:

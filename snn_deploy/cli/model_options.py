@@ -10,6 +10,8 @@ from snn_deploy.cli.data_options import DataOptions
 from snn_deploy.cli.options import Seed
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from snn_deploy.data import Samples
     from snn_deploy.ir import Graph
 
@@ -26,6 +28,12 @@ class ModelOptions:
     ] = None
     arg: Annotated[
         list[str] | None, typer.Option(help="key=value for the model's constructor.", rich_help_panel=MODEL)
+    ] = None
+    set: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="path.to.attribute=value on the built model; *.T=4 sets every T.", rich_help_panel=MODEL
+        ),
     ] = None
     steps: Annotated[
         int | None,
@@ -50,6 +58,13 @@ class ModelOptions:
     def files(self) -> tuple[str | Path | None, ...]:
         return self.model, self.weights
 
+    def build(self) -> "nn.Module":
+        from snn_deploy.api.capturing import build_module
+
+        return build_module(
+            self.model, weights=self.weights, arguments=self.arg or (), settings=self.set or ()
+        )
+
     def load(
         self, samples: "Samples | None", temporal: bool, input_shape: tuple[int, ...] | None = None
     ) -> "Graph":
@@ -60,6 +75,7 @@ class ModelOptions:
             samples,
             weights=self.weights,
             arguments=self.arg or (),
+            settings=self.set or (),
             steps=self.steps,
             layout=self.layout,
             temporal=temporal or None,

@@ -1,6 +1,5 @@
 """Build the model that `file.py:name` or `package.module:name` names."""
 
-import ast
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,18 +7,22 @@ from typing import Any
 from torch import nn
 
 from snn_deploy.errors import DeployError
+from snn_deploy.frontends.settings import literal, parse_settings, set_attributes
 from snn_deploy.frontends.weights import load_weights
 from snn_deploy.progress import log
 from snn_deploy.user_code import resolve, running, user_error
 
 __all__ = ["build_model", "user_error"]
 
-_WORDS = {"true": True, "false": False, "none": None, "null": None}
 
+def build_model(
+    spec: str, arguments: Sequence[str] = (), weights: Path | None = None, settings: Sequence[str] = ()
+) -> nn.Module:
+    """`spec` names a model, or a class or function that gives one from `key=value` arguments.
 
-def build_model(spec: str, arguments: Sequence[str] = (), weights: Path | None = None) -> nn.Module:
-    """`spec` names a model, or a class or function that gives one from `key=value` arguments."""
-    keywords = dict(map(_keyword, arguments))
+    `settings`, each `path.to.attribute=value`, are made after the weights are loaded.
+    """
+    keywords, attributes = dict(map(_keyword, arguments)), parse_settings(settings)
     model = resolve(spec)
     if isinstance(model, nn.Module):
         if keywords:
@@ -32,6 +35,7 @@ def build_model(spec: str, arguments: Sequence[str] = (), weights: Path | None =
         log.warning("no --weights given: %s has the weights that it was built with", spec)
     else:
         load_weights(model, Path(weights))
+    set_attributes(model, attributes)
     return model
 
 
@@ -46,11 +50,7 @@ def _call(factory: Any, keywords: dict[str, Any], spec: str) -> Any:
 
 
 def _keyword(argument: str) -> tuple[str, Any]:
-    """The value is a Python literal, or else text."""
     key, equals, text = (part.strip() for part in argument.partition("="))
     if not equals or not key.isidentifier():
         raise DeployError(f"--arg takes key=value, not {argument!r}")
-    try:
-        return key, ast.literal_eval(text)
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-        return key, _WORDS.get(text.lower(), text)
+    return key, literal(text)
