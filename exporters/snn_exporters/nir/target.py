@@ -24,6 +24,7 @@ from snn_exporters.nir.translate import Translation
 class NirTarget(Target):
     options = ("dt",)
     passes = PASSES
+    bounded_input = True
 
     def blockers(self, graph: ir.Graph) -> list[Blocker]:
         try:

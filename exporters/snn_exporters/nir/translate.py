@@ -100,7 +100,7 @@ class Translation:
         raise Inexpressible("multiplies two signals as matrices; no NIR node does that. Use --target onnx.")
 
     def _require_spikes(self, node: ir.Node, fault: str, cure: str) -> None:
-        if self._graph.signals[node.name] is not ir.Signal.SPIKES:
+        if not all(self._graph.bounds[name].binary for name in node.inputs):
             raise Inexpressible(f"{fault}; no NIR node does that. {cure}, or use --target onnx.")
 
     def _input(self, node: ir.Input) -> Wire:

@@ -152,7 +152,9 @@ def test_notes_name_the_importers_that_would_misread(path):
     assert "Norse and Sinabs skip them silently" in notes(shift_network())
     assert "silently" not in notes(stack(MAPS["lif"]))
     net = Builder(events=True)
-    assert "not for counts" in notes(net.graph(net.neuron(net.conv(net.shift(net.input), 2))))
+    assert "not for counts" in notes(
+        net.graph(net.neuron(net.conv(net.shift(net.input), 2))).with_input(levels=(0, 1))
+    )
 
 
 def test_settings_that_contradict_the_file_are_refused(path):
