@@ -24,6 +24,24 @@ Approximate = Annotated[
 ]
 
 
+def _samples_or_all(text: str | None) -> int | str | None:
+    if text is None or text == "all":
+        return text
+    if not text.isdecimal() or int(text) < 1:
+        raise typer.BadParameter(f"{text!r} is neither a number of samples nor all")
+    return int(text)
+
+
+Verify = Annotated[
+    Any,
+    typer.Option(
+        parser=_samples_or_all,
+        metavar="N|all",
+        help="Samples to compare with the model itself; by default 8 or more, chosen to find faults.",
+    ),
+]
+
+
 def one_of(*engines: str) -> Callable[[str | None], str | None]:
     """A check that an option names an installed target, or one of `engines`."""
 

@@ -28,6 +28,7 @@ class Layout(StrEnum):
     TIME_BATCH = "tb"  # [T, B, ...]
     BATCH_TIME = "bt"  # [B, T, ...]
     MERGED = "merged"  # [T * B, ...]
+    BATCH_MERGED = "batch_merged"  # [B * T, ...]
     TIME_LAST = "last"  # [B, ..., T]
     STEP = "step"  # [B, ...], one call for each step
 

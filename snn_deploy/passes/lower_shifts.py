@@ -5,7 +5,7 @@ a neuron ignores its input before its lag, and a `Window` on each tap supplies t
 """
 
 from dataclasses import replace
-from math import prod
+from math import ceil, log2, prod
 
 import numpy as np
 
@@ -28,19 +28,27 @@ def lower_shifts(graph: ir.Graph) -> ir.Graph:
 
 
 def buffer_bits(lowered: ir.Graph) -> dict[str, int]:
-    """The memory of the delay lines, by module path. Delays of one signal share a line."""
+    """The memory of the delay lines, by module path. Delays of one signal share a line.
+
+    Events whose counts are not known take one bit.
+    """
     bits: dict[str, int] = {}
     held: dict[str, np.ndarray] = {}
+    bounds = lowered.with_input(levels=lowered.input.levels or (0, 1)).bounds
     for node in lowered.nodes:
         if isinstance(node, ir.Delay):
             [source] = node.inputs
             needed = node.steps * (np.ones(1, int) if node.used is None else node.used.astype(int))
             added = np.maximum(needed - held.get(source, 0), 0)
             held[source] = added + held.get(source, 0)
-            width = 1 if lowered.signals[source] is ir.Signal.SPIKES else ANALOG_BITS
+            width = _bits(bounds[source]) if lowered.signals[source] is ir.Signal.SPIKES else ANALOG_BITS
             count = int(added.sum()) * (prod(node.shape) // added.size)
             bits[node.path] = bits.get(node.path, 0) + width * count
     return bits
+
+
+def _bits(bounds: ir.Bounds) -> int:
+    return ceil(min(log2(max(bounds.high - bounds.low, 1) + 1), ANALOG_BITS))
 
 
 def lags_of(graph: ir.Graph) -> dict[str, int]:

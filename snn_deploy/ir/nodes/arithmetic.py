@@ -20,6 +20,7 @@ from snn_deploy.ir.nodes.base import (
     broadcasts,
     operation,
     selects,
+    spikes_if,
     widest,
 )
 from snn_deploy.ir.windows import Shape
@@ -100,7 +101,7 @@ class Product(Node):
         return given[0].times(given[1])
 
     def gives(self, incoming: Signal, whole: bool) -> Signal:
-        return incoming if incoming is Signal.SPIKES else Signal.ANALOG
+        return spikes_if(incoming, whole)
 
     def evaluate(self, parameters: Parameters, given: Sequence[Tensor], first_step: int = 0) -> Tensor:
         return given[0] * given[1]

@@ -29,6 +29,11 @@ def widest(*signals: Signal) -> Signal:
     return max(signals, key=list(Signal).index, default=Signal.SPIKES)
 
 
+def spikes_if(incoming: Signal, whole: bool) -> Signal:
+    """A maximum or a product of spikes is no longer a sum of them, but a whole number still counts spikes."""
+    return Signal.SPIKES if whole and incoming is not Signal.ANALOG else Signal.ANALOG
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Node:
     """`name` is unique; `path` is the module that the node came from. Passes keep both.

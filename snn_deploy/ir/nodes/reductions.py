@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from snn_deploy.ir.bounds import ANY, Bounds
-from snn_deploy.ir.nodes.base import Node, Parameters, Signal, operation, widest
+from snn_deploy.ir.nodes.base import Node, Parameters, Signal, operation, spikes_if, widest
 from snn_deploy.ir.windows import Shape
 
 
@@ -37,7 +37,7 @@ class Reduce(Node):
     def gives(self, incoming: Signal, whole: bool) -> Signal:
         if self.reduction is Reduction.SUM:
             return widest(incoming, Signal.SPIKE_SUM)
-        return Signal.SPIKES if whole and incoming is not Signal.ANALOG else Signal.ANALOG
+        return spikes_if(incoming, whole)
 
     def evaluate(self, parameters: Parameters, given: Sequence[Tensor], first_step: int = 0) -> Tensor:
         if self.reduction is Reduction.SUM:

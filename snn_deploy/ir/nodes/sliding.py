@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from snn_deploy.ir.bounds import ZERO, Bounds
-from snn_deploy.ir.nodes.base import Node, Parameters, Signal, broadcasts, by, operation, widest
+from snn_deploy.ir.nodes.base import Node, Parameters, Signal, broadcasts, by, operation, spikes_if, widest
 from snn_deploy.ir.windows import Padding, Shape, window_sources, windowed_shape
 
 
@@ -105,7 +105,7 @@ class MaxPool(Pool):
         return given[0]
 
     def gives(self, incoming: Signal, whole: bool) -> Signal:
-        return incoming if incoming is Signal.SPIKES else Signal.ANALOG
+        return spikes_if(incoming, whole)
 
     def evaluate(self, parameters: Parameters, given: Sequence[Tensor], first_step: int = 0) -> Tensor:
         pool = F.max_pool1d if len(self.kernel) == 1 else F.max_pool2d

@@ -1,0 +1,52 @@
+"""Pick a few samples from a stream of many: those most likely to show a fault, and some from all over."""
+
+from itertools import chain, zip_longest
+from math import ceil
+from typing import NamedTuple
+from zlib import crc32
+
+import numpy as np
+
+from snn_deploy import distributed
+
+# The largest value, the least, the largest sum, the most spikes and the least sum. The last key is a
+# checksum: it breaks ties, and draws a sample that depends on neither batch size nor rank.
+EXTREMES = 5
+
+
+class _Candidate(NamedTuple):
+    keys: tuple[float, ...]
+    x: np.ndarray
+
+
+class Chooser:
+    """Holds about twice `most` samples, however many it sees."""
+
+    def __init__(self, most: int) -> None:
+        self.seen = 0
+        self._room = [ceil(most / EXTREMES)] * EXTREMES + [most]
+        self._held: list[_Candidate] = []
+
+    def see(self, x: np.ndarray, activity: np.ndarray | None = None) -> None:
+        """`activity` is the number of spikes that each sample caused."""
+        flat = np.ascontiguousarray(x).reshape(len(x), -1)
+        total = np.abs(flat).sum(1)
+        columns = flat.max(1), -flat.min(1), total, total if activity is None else activity, -total
+        keys = zip(*(np.asarray(column).tolist() for column in columns), map(crc32, flat), strict=True)
+        pool = [*self._held, *map(_Candidate, keys, x)]
+        kept = sorted(set(chain(*_rankings(pool, self._room))))
+        self._held = [pool[i] if i < len(self._held) else pool[i]._replace(x=pool[i].x.copy()) for i in kept]
+        self.seen += len(x)
+
+    def chosen(self, count: int) -> np.ndarray:
+        """From all ranks. A quarter are drawn from all over, and the rest are the extremes in turn."""
+        pool = list(chain(*distributed.gather(self._held)))
+        *extremes, drawn = _rankings(pool, self._room)
+        loud = list(dict.fromkeys(i for i in chain(*zip_longest(*extremes)) if i is not None))
+        order = list(dict.fromkeys([*loud[: count - count // 4], *drawn]))
+        return np.stack([pool[i].x for i in order[:count]])
+
+
+def _rankings(pool: list[_Candidate], room: list[int]) -> list[list[int]]:
+    keys = np.array([candidate.keys for candidate in pool]).T
+    return [np.lexsort((-keys[-1], -row))[:most].tolist() for row, most in zip(keys, room, strict=True)]
