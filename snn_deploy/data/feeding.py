@@ -2,18 +2,34 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from snn_deploy import ir
-from snn_deploy.data.labels import check_labels
+from snn_deploy.data.labels import check_labels, fitted_targets
 from snn_deploy.data.samples import Batch, Samples
+from snn_deploy.data.scoring import has_time_last
 
 
 def checked_batches(graph: ir.Graph, samples: Samples, size: int) -> Iterator[Batch]:
-    for batch in samples.batches(size, temporal=graph.temporal, shape=graph.sample_shape):
-        if batch.y is not None:
-            check_labels(batch.y, graph.classes)
+    """Float targets come in the shape of the output, or as one row a sample for the mean of its steps."""
+    shape, outputs = graph.sample_shape, graph.classes
+    for batch in samples.batches(size, temporal=graph.temporal, shape=shape, outputs=outputs):
+        if batch.y is not None and batch.y.dtype.kind == "f":
+            batch = Batch(batch.x, _targets(graph, batch.y))
+        elif batch.y is not None:
+            check_labels(batch.y, outputs)
         yield batch
 
 
 def spread(graph: ir.Graph, samples: Samples, count: int) -> Batch:
     """At most `count` samples from all over the data, in order; the same ones on every call."""
-    return next(checked_batches(graph, samples.spread(count), count))
+    [batch] = checked_batches(graph, samples.spread(count), count)
+    return batch
+
+
+def _targets(graph: ir.Graph, y: np.ndarray) -> np.ndarray:
+    shape = graph.output_shape
+    if has_time_last(graph) and shape != y.shape[1:] == (shape[-1], *shape[:-1]):
+        y = np.moveaxis(y, 1, -1)
+    step = shape if graph.head else graph[graph.output].shape
+    return fitted_targets(y, [shape, step, (graph.classes,)])

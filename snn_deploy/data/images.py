@@ -1,4 +1,4 @@
-"""A folder of images, with one folder for each class, numbered in sorted order as torchvision does."""
+"""A folder of images, with one folder for each class."""
 
 import warnings
 from collections.abc import Iterator
@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageMode
 
-from snn_deploy.data.store import Chunk, Store
+from snn_deploy.data.folders import files_by_class
+from snn_deploy.data.store import AS_EVENTS, Chunk, Store, indexed
 from snn_deploy.errors import DeployError
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
@@ -17,12 +18,9 @@ _FORMATS = ("PNG", "JPEG", "BMP", "PPM", "TIFF", "WEBP")
 
 def open_images(folder: Path) -> Store:
     """Images come channels-first, with one channel if all are grey and three otherwise."""
-    classes = sorted((entry for entry in folder.iterdir() if entry.is_dir() and _visible(entry)), key=str)
-    groups = [_images_in(entry) for entry in classes or [folder]]
-    files = [file for group in groups for file in group]
+    files, labels, doubts = files_by_class(folder, SUFFIXES)
     if not files:
-        raise DeployError(f"{folder} holds no folders of images; name a data file in it instead")
-    labels = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
+        raise DeployError(f"{folder} holds no folders of images; name a data file in it, or, {AS_EVENTS}")
     mode = "L" if all(map(_is_grey, files)) else "RGB"
     with _opened(files[0]) as first:
         size = first.size
@@ -38,20 +36,10 @@ def open_images(folder: Path) -> Store:
                 raise DeployError(f"{file} has more than 8 bits a channel; give such data as an array")
             return np.atleast_3d(np.asarray(image.convert(mode))).transpose(2, 0, 1)
 
-    def chunks(count: int) -> Iterator[Chunk]:
-        for start in range(0, len(files), count):
-            part = slice(start, start + count)
-            yield np.stack([pixels(file) for file in files[part]]), labels[part] if classes else None
+    def at(index: int) -> Chunk:
+        return pixels(files[index])[None], None if labels is None else labels[index : index + 1]
 
-    return Store(str(folder), len(files), chunks)
-
-
-def _visible(path: Path) -> bool:
-    return not path.name.startswith((".", "__"))
-
-
-def _images_in(folder: Path) -> list[Path]:
-    return sorted(file for file in folder.rglob("*") if file.suffix.lower() in SUFFIXES and _visible(file))
+    return indexed(str(folder), len(files), at, doubts)
 
 
 def _is_grey(file: Path) -> bool:

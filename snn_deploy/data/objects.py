@@ -1,11 +1,14 @@
 """Data that is already in Python: arrays, tensors, a Dataset or a DataLoader."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from copy import deepcopy
+from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
 from snn_deploy.data.labels import with_labels
 from snn_deploy.data.store import Chunk, Store, as_array, choose_keys
@@ -26,7 +29,7 @@ def open_object(source: Any, name: str) -> Store:
         store = _array_store(x, name)
         return store if y is None else with_labels(store, _array_store(y, f"the labels of {name}"))
     if isinstance(source, DataLoader):
-        return _streamed(name, _count(source), lambda: source, batched=source.batch_sampler is not None)
+        return _loader(source, name)
     if isinstance(source, IterableDataset):
         return _streamed(name, None, lambda: source, batched=False)
     if hasattr(source, "__getitem__") and hasattr(source, "__len__"):
@@ -68,6 +71,46 @@ def _array_store(values: Any, name: str) -> Store:
     return Store(name, len(values), chunks)
 
 
+def _loader(loader: DataLoader, name: str) -> Store:
+    batched = loader.batch_sampler is not None
+    store = _streamed(name, _count(loader), lambda: loader, batched)
+    if not batched or loader.collate_fn is default_collate:
+        return store
+    axis, labels_axis = _sample_axes(loader, name)
+    if axis == 1:
+
+        def swapped(size: int) -> Iterator[Chunk]:
+            for x, y in store.chunks(size):
+                yield x.swapaxes(0, 1), y.swapaxes(0, 1) if labels_axis == 1 and y is not None else y
+
+        text = f"{name} gives time-first batches, [T, B, ...]; axis 1 was read as the samples."
+        return replace(store, chunks=swapped, warnings=(text,))
+    if axis is None and any(x.shape[1:2] == (loader.batch_size,) for x, _ in islice(store.chunks(1), 1)):
+        text = (
+            f"{name} may give time-first batches, as axis 1 has the batch's size; it was read sample-first."
+        )
+        return replace(store, warnings=(text,))
+    return store
+
+
+def _sample_axes(loader: DataLoader, name: str) -> list[int | None]:
+    """The axes of x and y that grow when the loader's `collate_fn` gets one more sample, where that shows."""
+    data: Any = loader.dataset
+
+    def trials() -> Iterator[Any]:
+        item = next(iter(data)) if isinstance(data, IterableDataset) else data[0]
+        return (loader.collate_fn([deepcopy(item) for _ in range(size)]) for size in (2, 3))
+
+    def grown(two: Any, three: Any) -> int | None:
+        sizes = list(zip(np.shape(two), np.shape(three), strict=False))
+        return sizes.index((2, 3)) if (2, 3) in sizes else None
+
+    try:
+        return list(map(grown, *(_split(batch, name) for batch in repeatably(trials, name))))
+    except (DeployError, ValueError):
+        return [None, None]
+
+
 def _count(loader: DataLoader) -> int | None:
     if isinstance(loader.dataset, IterableDataset) or loader.batch_size is None:
         return None
@@ -83,7 +126,7 @@ def _streamed(name: str, count: int | None, items: Callable[[], Iterable[Any]], 
         return np.atleast_1d(found) if batched else found[None].copy()  # a Dataset may reuse its buffer
 
     def chunks(size: int) -> Iterator[Chunk]:
-        for item in _repeatably(items, name):
+        for item in repeatably(items, name):
             x, y = _split(item, name)
             yield array(x), None if y is None else array(y)
 
@@ -97,7 +140,7 @@ def _dataset(name: str, count: int, source: Any) -> Store:
     return Store(name, count, part(range(count)).chunks, lambda index: next(part([index]).chunks(1)))
 
 
-def _repeatably(items: Callable[[], Iterable[Any]], name: str) -> Iterator[Any]:
+def repeatably(items: Callable[[], Iterable[Any]], name: str) -> Iterator[Any]:
     """Iterate on a random state of our own, so that a shuffled loader gives every pass and rank one order."""
     state, iterator = torch.Generator().manual_seed(0).get_state(), None
     while True:

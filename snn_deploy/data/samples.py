@@ -8,21 +8,23 @@ from math import prod
 import numpy as np
 
 from snn_deploy.data import shapes
-from snn_deploy.data.labels import class_indices
+from snn_deploy.data.labels import as_classes, class_indices, float_targets
 from snn_deploy.data.store import Chunk, Store, check_paired, picked, rebatched
+from snn_deploy.doubts import warn
 from snn_deploy.errors import DeployError
 from snn_deploy.ir import Shape
-from snn_deploy.progress import log
 
 Numbers = float | Sequence[float] | np.ndarray
 
 _SCAN_ELEMENTS = 2**22
 MOST_UNSIZED = 20_000
+_LABELS_JUDGED = 256
+_PAD = "; pad or cut all to one length, or give the events themselves with --sensor and --steps"
 
 
 @dataclass(frozen=True)
 class Batch:
-    """`x` is float32 and sample-first, and belongs to the receiver. `y` is int64."""
+    """`x` is float32 and sample-first, and belongs to the receiver. `y` is int64, or float32 targets."""
 
     x: np.ndarray
     y: np.ndarray | None
@@ -30,6 +32,8 @@ class Batch:
 
 class Samples:
     """Data that can be read any number of times. `sample_shape` is as stored."""
+
+    temporal = False  # whether axis 1 is known to be time
 
     def __init__(
         self, store: Store, limit: int | None = None, mean: Numbers | None = None, std: Numbers | None = None
@@ -45,19 +49,31 @@ class Samples:
             raise DeployError(f"{store.name} holds no samples")
         self.count = store.count if store.count is None else min(store.count, limit or store.count)
         self.labelled = y is not None
+        self._float_labels = y is not None and y.dtype.kind == "f"
+        self._label_shape = () if y is None else y.shape[1:]
         self.sample_shape: Shape = x.shape[1:]
         self._dtype = x.dtype.newbyteorder("=")
         self._may_be_pixels = self._dtype != np.uint8 and std is None
+        # Whether the labels are float targets. It is judged without the limit, which must not change it.
+        self.regression = self._float_labels and not self._over(store, _LABELS_JUDGED)._has_classes()
 
-    def batches(self, batch_size: int, *, temporal: bool, shape: Shape | None = None) -> Iterator[Batch]:
-        """Static uint8 is divided by 255; then come mean and std. `shape` is that of one sample."""
+    def batches(
+        self, batch_size: int, *, temporal: bool, shape: Shape | None = None, outputs: int | None = None
+    ) -> Iterator[Batch]:
+        """Static uint8 is divided by 255; then come mean and std. `shape` is that of one sample.
+
+        For a model with one value as its `outputs`, float labels are targets even if they are whole.
+        """
         if batch_size < 1:
             raise DeployError(f"the batch size must be at least 1, not {batch_size}")
         wanted = self.sample_shape if shape is None else tuple(shape)
         transpose = self._needs_transposing(wanted, temporal)
         channel_axis = 1 + temporal
+        typed = float_targets if self.regression or (self._float_labels and outputs == 1) else class_indices
+        for text in self._store.warnings:
+            warn(text)
         for index, (stored, y) in enumerate(rebatched(self._chunks(batch_size), batch_size)):
-            if self._may_be_pixels and not temporal:
+            if index == 0 and self._may_be_pixels and not temporal:
                 self._warn_of_pixels(stored)
             with np.errstate(over="ignore", invalid="ignore"):
                 x = (np.moveaxis(stored, -1, channel_axis) if transpose else stored).astype(np.float32, "C")
@@ -70,7 +86,7 @@ class Samples:
             if not np.isfinite(x).all():
                 sample = index * batch_size + np.argwhere(~np.isfinite(x))[0, 0]
                 raise DeployError(f"sample {sample} of {self._store.name} holds NaN or infinite values")
-            yield Batch(x.reshape(len(x), *wanted), y)
+            yield Batch(x.reshape(len(x), *wanted), None if y is None else typed(y, self._store.name))
 
     def unlimited(self) -> "Samples":
         """The same data without its limit. A loader may then never end."""
@@ -117,16 +133,16 @@ class Samples:
         chunks = self._chunks(self._scan)
         return self._dtype.kind != "f" or all(((x >= 0) & (x == np.floor(x))).all() for x, _ in chunks)
 
+    def _has_classes(self) -> bool:
+        return all(y is None or as_classes(y) is not None for _, y in self._chunks(self._scan))
+
     def _warn_of_pixels(self, x: np.ndarray) -> None:
         """Pixels that were saved in a wider type score badly, and nothing else would say why."""
-        self._may_be_pixels = False
         if x.min() >= 0 and 128 <= x.max() <= 255 and (x == np.floor(x)).all():
-            log.warning(
-                "warning: %s holds whole numbers up to %d as %s, and only uint8 is divided by 255. "
-                "If the model takes pixels from 0 to 1, store them as uint8 or give --std 255.",
-                self._store.name,
-                x.max(),
-                self._dtype,
+            warn(
+                f"{self._store.name} holds whole numbers from 0 to 255 as {self._dtype}, and only uint8 is "
+                "divided by 255. If the model takes pixels from 0 to 1, store them as uint8 "
+                "or give --std 255."
             )
 
     def _split(self, temporal: bool) -> tuple[Shape, Shape]:
@@ -155,11 +171,16 @@ class Samples:
         name, left = self._store.name, self._limit
         for x, y in self._store.chunks(min(size, left or size)):
             if x.shape[1:] != self.sample_shape:
-                raise DeployError(f"{name} holds samples of shapes {self.sample_shape} and {x.shape[1:]}")
+                cure = _PAD if x.shape[2:] == self.sample_shape[1:] else ""
+                raise DeployError(
+                    f"{name} holds samples of shapes {self.sample_shape} and {x.shape[1:]}{cure}"
+                )
             if (x.dtype == np.uint8) != (self._dtype == np.uint8) or (y is not None) != self.labelled:
                 raise DeployError(f"the samples of {name} differ in their type, or only some have labels")
             check_paired(x, y, name)
-            yield x[:left], None if y is None else class_indices(y[:left], name)
+            if y is not None and y.shape[1:] != self._label_shape:
+                raise DeployError(f"{name} holds labels of shapes {self._label_shape} and {y.shape[1:]}")
+            yield x[:left], None if y is None else y[:left]
             if left is not None and (left := left - len(x)) <= 0:
                 return
 

@@ -10,8 +10,10 @@ from snn_deploy.errors import DeployError
 
 Chunk = tuple[np.ndarray, np.ndarray | None]
 
+AS_EVENTS = "for event recordings give --sensor and --steps, or use snn_deploy.Events"
+
 _SAMPLE_KEYS = ("x", "data", "images", "image", "img", "inputs", "input", "frames", "spikes", "x_test")
-_LABEL_KEYS = ("y", "labels", "label", "targets", "target", "y_test")
+LABEL_KEYS = ("y", "labels", "label", "targets", "target", "y_test")
 
 
 @dataclass(frozen=True)
@@ -25,16 +27,17 @@ class Store:
     count: int | None
     chunks: Callable[[int], Iterator[Chunk]]
     at: Callable[[int], Chunk] | None = None
+    warnings: tuple[str, ...] = ()
 
 
-def indexed(name: str, count: int, at: Callable[[int], Chunk]) -> Store:
-    return Store(name, count, lambda _: map(at, range(count)), at)
+def indexed(name: str, count: int, at: Callable[[int], Chunk], warnings: tuple[str, ...] = ()) -> Store:
+    return Store(name, count, lambda _: map(at, range(count)), at, warnings)
 
 
 def picked(store: Store, indices: np.ndarray, scan: int) -> Store:
     """The samples at the rising `indices`. Without `at`, those between are read too, `scan` at a time."""
     if (at := store.at) is not None:
-        return indexed(store.name, len(indices), lambda index: at(int(indices[index])))
+        return indexed(store.name, len(indices), lambda index: at(int(indices[index])), store.warnings)
 
     def chunks(_: int) -> Iterator[Chunk]:
         done = 0
@@ -47,7 +50,7 @@ def picked(store: Store, indices: np.ndarray, scan: int) -> Store:
             if last == len(indices):
                 return
 
-    return Store(store.name, len(indices), chunks)
+    return Store(store.name, len(indices), chunks, warnings=store.warnings)
 
 
 def check_paired(x: np.ndarray, y: np.ndarray | None, name: str) -> None:
@@ -71,6 +74,8 @@ def as_array(values: object, name: str) -> np.ndarray:
 
 
 def check_numeric(dtype: np.dtype, name: str) -> None:
+    if dtype.names:
+        raise DeployError(f"{name} holds rows of {', '.join(dtype.names)}; {AS_EVENTS}")
     if dtype.kind not in "buif":
         raise DeployError(f"{name} holds values of type {dtype}; it must hold real numbers")
 
@@ -79,12 +84,14 @@ def choose_keys(keys: Collection[str], name: str) -> tuple[str, str | None]:
     """Which of several named arrays are the samples, and which the labels."""
     by_lower = {str(key).lower(): key for key in keys}
     x = next((by_lower[key] for key in _SAMPLE_KEYS if key in by_lower), None)
-    y = next((by_lower[key] for key in _LABEL_KEYS if key in by_lower), None)
+    y = next((by_lower[key] for key in LABEL_KEYS if key in by_lower), None)
     if x is None and len(keys) == 1:
         return next(iter(keys)), None
     if x is None or (str(x).lower() == "x_test" and "x_train" in by_lower):
         held = ", ".join(map(str, keys)) or "nothing"
         raise DeployError(f"{name} holds {held}; save the samples as x and the labels as y")
+    if {"x", "t", "p"} <= by_lower.keys():
+        raise DeployError(f"{name} holds the columns x, t and p; {AS_EVENTS}")
     return x, y
 
 

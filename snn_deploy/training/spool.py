@@ -20,6 +20,8 @@ class Spool:
     def __init__(self, samples: Samples, shape: tuple[int, ...], temporal: bool) -> None:
         if not samples.labelled:
             raise DeployError("the data has no labels; store them as y, or give --labels")
+        if samples.regression:
+            raise DeployError("the data has float targets, but train fits only classes; give whole numbers")
         batches = samples.batches(max(1, VALUES_A_READ // prod(shape)), temporal=temporal, shape=shape)
         labels = []
         self.lowest, self.highest = inf, -inf

@@ -11,6 +11,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from snn_deploy.data import check_labels, open_samples
+from snn_deploy.doubts import collecting
 from snn_deploy.errors import DeployError
 
 X = np.random.default_rng(0).integers(0, 256, (7, 3, 32, 32), np.uint8)
@@ -176,11 +177,11 @@ def test_a_grey_image_gains_its_channel():
         (np.array([[1e300]]), {}, "infinite"),
         (np.array([["a"]]), {}, "real numbers"),
         ((X, Y[:5]), {}, "7 samples but 5 labels"),
-        ((X, Y + 0.5), {}, "whole numbers"),
-        ((X, np.ones((7, 3))), {}, "one class number"),
+        ((X, np.ones((7, 3), int)), {}, "one class number"),
+        ((X, Y + np.nan), {}, "targets of the data hold NaN"),
         (X, {"mean": [0, 0]}, "--mean has 2 values"),
         (X, {"std": 0}, "above zero"),
-        ([(np.ones(2), 0), (np.ones(3), 1)], {}, "shapes"),
+        ([(np.ones(2), 0), (np.ones(3), 1)], {}, "pad or cut all to one length"),
         ({"a": X, "b": Y}, {}, "holds a, b"),
         (3, {}, "give an array"),
         ("nowhere.npz", {}, "no file"),
@@ -265,5 +266,7 @@ def test_fuzzed_files_are_read_or_refused(folder, tmp_path, name):
     ],
 )
 def test_pixels_that_are_not_uint8_get_one_warning(caplog, x, options, warned):
-    read(x, **options)
+    with collecting() as warnings:
+        read(x, **options)
+    assert len(warnings) == warned
     assert caplog.text.count("only uint8 is divided by 255") == warned
