@@ -31,6 +31,11 @@ class LavaTarget(Target):
     def blockers(self, graph: ir.Graph) -> list[Blocker]:
         return draft_circuit(graph)[1]
 
+    def float_form(self, graph: ir.Graph) -> ir.Source:
+        from snn_exporters.loihi.floating import FloatCircuit
+
+        return FloatCircuit(graph, to_circuit(graph))
+
     def quantise(self, graph: ir.Graph, calibration: np.ndarray, precision: str) -> IntegerNetwork:
         from snn_exporters.loihi.quantise import quantise
 

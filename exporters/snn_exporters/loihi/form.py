@@ -3,7 +3,7 @@
 Elements are numbered in PyTorch's order. Between populations only binary spikes travel.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
 from math import prod
@@ -56,6 +56,20 @@ class Projection:
     def input_shape(self) -> Shape:
         return self.synapses.input_shape if isinstance(self.synapses, Kernel) else self.synapses.shape[1:]
 
+    def with_weights(self, weights: np.ndarray) -> "Projection":
+        synapses = self.synapses
+        if isinstance(synapses, Kernel):
+            return replace(self, synapses=replace(synapses, weight=weights))
+        return replace(self, synapses=csr_array((weights, synapses.indices, synapses.indptr), synapses.shape))
+
+    def scaled(self, factors: np.ndarray) -> "Projection":
+        """`factors` has one value, or one for each target. A kernel takes the first of each channel."""
+        if isinstance(self.synapses, Kernel) and factors.size > 1:
+            factors = factors.reshape(self.synapses.output_shape)[:, None, :1, :1]
+        elif not isinstance(self.synapses, Kernel) and factors.size > 1:
+            factors = factors.astype(np.float32).repeat(np.diff(self.synapses.indptr))
+        return self.with_weights(np.multiply(self.weights, factors, dtype=np.float32))
+
     def largest_sums(self) -> tuple[float, float]:
         """The most excitation and the most inhibition that inputs of 1 can bring to one neuron."""
         synapses = self.synapses
@@ -69,11 +83,13 @@ class Projection:
 class Population:
     """u = synapse_decay u + input, and v = decay v + u + bias; v > threshold fires, and sets v to 0.
 
-    The parameters have one value, or one for each element. The population computes the model's step t
-    at step `start` + t of the chip, and must be silent for `hush` steps before a sample.
+    The parameters have one value, or one for each element. The population stands for the graph's `node`,
+    or for a part of it. It computes the model's step t at step `start` + t of the chip, and must be silent
+    for `hush` steps before a sample.
     """
 
     name: str
+    node: str
     path: str
     shape: Shape
     role: Role
@@ -121,6 +137,11 @@ class Circuit:
         """The populations in an order to run them in: one to a stage, or all those of a loop."""
         sources = {each.name: [part.source for part in each.projections] for each in self.populations}
         return tuple(tuple(map(self.__getitem__, stage)) for stage in stages_of(sources))
+
+    def spans(self, stage: tuple[Population, ...], steps: int) -> list[range]:
+        """The steps that a stage can run together: all of them, or one at a time in a loop."""
+        loops = len(stage) > 1 or any(part.source == stage[0].name for part in stage[0].projections)
+        return [range(step, step + 1) for step in range(steps)] if loops else [range(steps)]
 
     def delay(self, target: Population, projection: Projection, tap: Tap) -> int:
         """The steps that a tap's spikes wait, beyond the one that each synapse takes."""

@@ -1,61 +1,22 @@
 import numpy as np
 import pytest
-import torch
-import torch.nn.functional as F
 
 from snn_deploy import ir
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.errors import Refusal
 from snn_deploy.passes.lower_shifts import lower_shifts
 from snn_exporters.loihi.circuit import draft_circuit, to_circuit
-from snn_exporters.loihi.fixed import trace_of
-from snn_exporters.loihi.form import Host, Kernel, Role
+from snn_exporters.loihi.floating import FloatCircuit
+from snn_exporters.loihi.form import Kernel
 from snn_exporters.synapses import maps
 from tests.exporters.loihi.networks import random_graph
 from tests.support.graphs import Builder, batch_for, shift_network
 
 
-def project(projection, history, step):
-    synapses, parts = projection.synapses, []
-    plane = projection.input_shape[1:]
-    for tap in projection.taps:
-        given = history[step + tap.offset] if step in tap.steps else 0 * history[0]
-        parts.append(
-            given.reshape(len(given), -1, *plane)[:, slice(None) if tap.channels is None else tap.channels]
-        )
-    x = np.concatenate(parts, axis=1)
-    if not isinstance(synapses, Kernel):
-        return (synapses @ x.T).T
-    weight, sliding = (
-        torch.tensor(synapses.weight).double(),
-        (synapses.stride, synapses.padding, synapses.dilation),
-    )
-    return F.conv2d(torch.tensor(x), weight, None, *sliding, synapses.groups).flatten(1).numpy()
-
-
-def interpret(graph, batch):
-    """Run the graph's circuit by the definitions in its docstrings."""
-    circuit = to_circuit(graph)
-    samples = batch.astype(float).reshape(len(batch), -1, np.prod(graph.input.shape)).swapaxes(0, 1)
-    given = {Host.INPUT: np.broadcast_to(samples, (graph.steps, *samples.shape[1:]))}
-    given[Host.CLOCK] = np.ones((circuit.steps, len(batch), 1))
-    given |= {each.name: np.zeros((circuit.steps, len(batch), each.size)) for each in circuit.populations}
-    for stage in circuit.stages:
-        u, v = ({each.name: np.zeros((len(batch), each.size)) for each in stage} for _ in "uv")
-        for step in range(circuit.steps):
-            for each in sorted(stage, key=lambda population: population.start):
-                name, current = each.name, sum(project(p, given[p.source], step) for p in each.projections)
-                u[name] = each.synapse_decay * u[name] + current
-                v[name] = each.decay * v[name] + u[name] + each.bias
-                fired = v[name] >= each.threshold if each.inclusive else v[name] > each.threshold
-                v[name][fired] = 0
-                given[name][step] = v[name] if each.role is Role.READOUT else fired
-    return trace_of(graph, given[circuit.output], 1, {n.name: given[n.name] for n in graph.neurons})
-
-
 def assert_same(graph):
     batch = batch_for(graph, 6)
-    expected, found = SequenceEngine(graph).trace(batch, record=True), interpret(graph, batch)
+    expected = SequenceEngine(graph).trace(batch, record=True)
+    found = FloatCircuit(graph, to_circuit(graph)).trace(batch)
     for name, spikes in expected.spikes.items():
         np.testing.assert_array_equal(found.spikes[name], spikes, name)
     np.testing.assert_allclose(found.output, expected.output, rtol=1e-6, atol=1e-6)

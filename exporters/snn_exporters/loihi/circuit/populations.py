@@ -109,6 +109,7 @@ class Survey:
     def _blank(self, node: ir.Node, role: Role, threshold: float, name: str | None = None) -> Population:
         return Population(
             name=name or node.name,
+            node=node.name,
             path=node.path,
             shape=flows.as_map(node.shape),
             role=role,

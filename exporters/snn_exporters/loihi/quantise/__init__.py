@@ -41,6 +41,8 @@ def quantise(graph: ir.Graph, calibration: np.ndarray) -> LoihiNetwork:
         graph=graph,
         circuit=replace(circuit, populations=tuple(layer.population for layer in layers)),
         neurons={layer.population.name: layer.lif for layer in layers},
+        exact=circuit,
+        scalings={layer.population.name: layer.scaling for layer in layers},
         input_scale=input_scale,
         input_limit=min(fixed.MAX_INPUT, floor(reach * input_scale) if bounded else fixed.MAX_INPUT),
         counts_events=counts,

@@ -7,6 +7,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from snn_exporters.loihi import fixed
+from snn_exporters.loihi.bounds import Scaling
 from snn_exporters.loihi.form import Host, Kernel, Population, Projection, Role
 
 HEADROOM = 2  # currents may reach this multiple of those seen in calibration
@@ -19,6 +20,7 @@ class Rounded:
     lif: fixed.Lif
     scale: float
     weight_error: float
+    scaling: Scaling
 
 
 class Rounder:
@@ -26,7 +28,7 @@ class Rounder:
 
     def __init__(self, population: Population, peaks: np.ndarray, steps: int, input_reach: float) -> None:
         self._steps, self._input_reach = steps, input_reach
-        factor = _threshold_factor(population)
+        self._factor = factor = _threshold_factor(population)
         self._peak = float(((peaks + abs(population.bias)) * factor).max())
         self._population = population if factor.size == 1 else _rescaled(population, factor)
 
@@ -50,7 +52,8 @@ class Rounder:
             parts.append(replace(_with_weights(part, mantissas.astype(np.int8)), exponent=exponent))
         population = replace(population, projections=tuple(parts))
         lif = self._lif(population, scale, input_scale)
-        return Rounded(population, lif, scale, (error / total) ** 0.5 if total else 0.0)
+        scaling = Scaling(scale * self._factor, tuple(p.exponent for p in parts), np.ones(1), np.zeros(1))
+        return Rounded(population, lif, scale, (error / total) ** 0.5 if total else 0.0, scaling)
 
     def _scale(self, units: list[float]) -> float:
         population = self._population

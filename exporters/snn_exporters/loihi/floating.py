@@ -1,0 +1,110 @@
+"""A circuit in floating point, as its docstrings define it. It shares no arithmetic with the engine."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from math import prod
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from snn_deploy import ir
+from snn_exporters.loihi.arithmetic import DENSE_ABOVE
+from snn_exporters.loihi.fixed import check_input, trace_of
+from snn_exporters.loihi.form import Circuit, Host, Kernel, Population, Projection, Role
+
+Signals = Mapping[str | Host, np.ndarray]
+"""By source, [steps, batch, elements]. One that is the same at each step may have one step."""
+
+
+class FloatWires:
+    def __init__(self, projection: Projection, dtype: type = np.float64) -> None:
+        self.projection, self._dtype = projection, dtype
+        synapses = projection.synapses
+        if isinstance(synapses, Kernel):
+            self._weights = torch.from_numpy(synapses.weight.astype(dtype))
+        elif synapses.nnz > DENSE_ABOVE * prod(synapses.shape):
+            self._weights = torch.from_numpy(synapses.astype(dtype).toarray())
+
+    def __call__(self, source: np.ndarray, steps: range) -> np.ndarray:
+        """The input [steps or 1, batch, elements] that the source brings."""
+        x = tapped(self.projection, source, steps).astype(self._dtype, copy=False)
+        return self.weighted(x.reshape(-1, *x.shape[2:])).reshape(*x.shape[:2], -1)
+
+    def weighted(self, frames: np.ndarray) -> np.ndarray:
+        synapses, x = self.projection.synapses, torch.from_numpy(frames)
+        if isinstance(synapses, Kernel):
+            sliding = synapses.stride, synapses.padding, synapses.dilation
+            sums = F.conv2d(x, self._weights, None, *sliding, synapses.groups).flatten(1).numpy()
+        elif hasattr(self, "_weights"):
+            sums = F.linear(x, self._weights).numpy()
+        else:
+            sums = (synapses @ frames.T).T
+        return sums * 2.0**self.projection.exponent
+
+
+def tapped(projection: Projection, source: np.ndarray, steps: range) -> np.ndarray:
+    """What the synapses read: [steps or 1, batch, *input shape]."""
+    taps = projection.taps
+    if len(source) == 1 and all(steps[0] in tap.steps and steps[-1] in tap.steps for tap in taps):
+        steps = steps[:1]
+    source = source.reshape(*source.shape[:2], -1, *projection.input_shape[1:])
+    parts = []
+    for tap in taps:
+        read = source[np.clip(np.add(steps, tap.offset), 0, len(source) - 1)]
+        read[[step not in tap.steps for step in steps]] = 0
+        parts.append(read if tap.channels is None else read[:, :, tap.channels])
+    return np.concatenate(parts, axis=2)
+
+
+def host_signals(graph: ir.Graph, batch: np.ndarray) -> dict[str | Host, np.ndarray]:
+    frames = batch.reshape(len(batch), -1, prod(graph.input.shape)).swapaxes(0, 1)
+    return {Host.INPUT: frames, Host.CLOCK: np.ones((1, len(batch), 1), bool)}
+
+
+class FloatCircuit:
+    """The link between a graph and both Lava's float models and Loihi's integers."""
+
+    def __init__(self, graph: ir.Graph, circuit: Circuit) -> None:
+        self.graph, self.circuit = graph, circuit
+
+    @cached_property
+    def _wires(self) -> dict[str, list[FloatWires]]:
+        return {each.name: list(map(FloatWires, each.projections)) for each in self.circuit.populations}
+
+    def trace(self, batch: np.ndarray) -> ir.Trace:
+        signals = self.signals(batch, {})
+        spikes = {
+            each.name: signals[each.name] for each in self.circuit.populations if each.role is Role.NEURON
+        }
+        return trace_of(self.graph, signals[self.circuit.output], 1, spikes)
+
+    def signals(self, batch: np.ndarray, known: Signals) -> Signals:
+        """The spikes of each population, and the readout's potentials. Those `known` are not computed."""
+        circuit = self.circuit
+        check_input(circuit, batch)
+        signals = host_signals(self.graph, batch) | dict(known)
+        for stage in circuit.stages:
+            wanted = sorted((each for each in stage if each.name not in known), key=lambda each: each.start)
+            states = {each.name: np.zeros((2, len(batch), each.size)) for each in wanted}
+            for each in wanted:
+                kind = float if each.role is Role.READOUT else bool
+                signals[each.name] = np.zeros((circuit.steps, len(batch), each.size), kind)
+            for span in circuit.spans(stage, circuit.steps):
+                for each in wanted:
+                    self._advance(each, states[each.name], signals, span)
+        return signals
+
+    def _advance(self, population: Population, state: np.ndarray, signals: Signals, span: range) -> None:
+        (u, v), output = state, signals[population.name]
+        currents = np.zeros((len(span), *u.shape))
+        for wires in self._wires[population.name]:
+            currents += wires(signals[wires.projection.source], span)
+        for step, current in zip(span, currents, strict=True):
+            u[:] = population.synapse_decay * u + current
+            v[:] = population.decay * v + u + population.bias
+            if population.role is Role.READOUT:
+                output[step] = v
+            else:
+                output[step] = v >= population.threshold if population.inclusive else v > population.threshold
+                v[output[step]] = 0
