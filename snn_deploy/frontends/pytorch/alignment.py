@@ -16,7 +16,7 @@ from snn_deploy.frontends.pytorch.program import Blocked, Op
 MAX_OFFSET = 64  # steps that a shift may reach
 
 
-class Misfit(Blocked):
+class NotRepeated(Blocked):
     """These are not the T steps of one layer. A `telling` one is the likely cause if nothing else fits."""
 
     def __init__(self, path: str = "", reason: str = "") -> None:
@@ -41,7 +41,7 @@ class Layer:
     shape: ir.Shape
     node: type[ir.Node] | None = None
     fields: dict[str, Any] = field(default_factory=dict)
-    operands: list["Mix"] = field(default_factory=list)
+    operands: list["TapSum"] = field(default_factory=list)
     operand_shapes: list[ir.Shape] | None = None
     static: bool = False
     batch_norm: bool = False
@@ -92,7 +92,7 @@ class Tap:
 
 
 @dataclass
-class Mix:
+class TapSum:
     """The sum of the taps, plus constants[t]. `mover` is the module that moved values in time, if any did."""
 
     taps: list[Tap]
@@ -107,7 +107,7 @@ class Mix:
         taps = (tap.layer.static and steady(list(tap.each_weight())) for tap in self.taps)
         return all(taps) and steady(self.constants)
 
-    def selected(self, chosen: np.ndarray) -> "Mix":
+    def selected(self, chosen: np.ndarray) -> "TapSum":
         """Only these elements, in this order."""
 
         def pick(weight: Weight) -> Weight:
@@ -119,7 +119,7 @@ class Mix:
             index = Positions.completed(tap.index.array()[chosen], support, tap.layer.size)
             weights = {k: {t: pick(w) for t, w in by_step.items()} for k, by_step in tap.weights.items()}
             taps.append(Tap(tap.layer, index, weights, None if support.all() else support))
-        return Mix(taps, [pick(constant) for constant in self.constants], self.mover)
+        return TapSum(taps, [pick(constant) for constant in self.constants], self.mover)
 
     def factor_out(self, scale: Weight) -> None:
         for tap in self.taps:
@@ -139,7 +139,7 @@ def _divided(weight: Weight, scale: Weight) -> Weight:
     return simplest(np.asarray(weight / scale))
 
 
-def align(terms: Sequence[Iterable[Term]], constants: list[Weight], mover: str, certain: bool) -> Mix:
+def align(terms: Sequence[Iterable[Term]], constants: list[Weight], mover: str, certain: bool) -> TapSum:
     """`terms[t]` is the sum at step t. Unless it is `certain` that these are one layer's steps, check it."""
     steps = len(terms)
     taps: dict[Layer, list[Tap]] = {}
@@ -157,8 +157,8 @@ def align(terms: Sequence[Iterable[Term]], constants: list[Weight], mover: str, 
         if (not certain and used < steps - max(map(abs, tap.weights))) or (
             not tap.identity and used == 1 < steps
         ):
-            raise Misfit
-    return Mix(found, constants, mover)
+            raise NotRepeated
+    return TapSum(found, constants, mover)
 
 
 def spread_over_time(terms: list[Term], steps: int) -> tuple[When | int, list[list[Term]]]:
@@ -168,7 +168,7 @@ def spread_over_time(terms: list[Term], steps: int) -> tuple[When | int, list[li
         return When.ALWAYS, [terms] * steps
     last = times_seen == {steps - 1}
     if len(times_seen) == 1 and not last and When.MEAN not in times_seen:
-        raise Misfit
+        raise NotRepeated
     spread: list[list[Term]] = [[] for _ in range(steps)]
     for term in terms:
         if isinstance(term.step, int) and not last:
@@ -183,10 +183,10 @@ def _offset(term: Term, step: int, steps: int, mover: str) -> int:
     if term.step is When.ALWAYS:
         return 0
     if term.step is When.MEAN:
-        raise Misfit(term.layer.path, ACROSS_TIME)
+        raise NotRepeated(term.layer.path, ACROSS_TIME)
     offset = term.step - step
     if abs(offset) > MAX_OFFSET or abs(offset) == steps - 1 > 1:
-        raise Misfit(
+        raise NotRepeated(
             mover,
             f"makes step {step} read step {term.step}; no delay line holds a shift that wraps around, or a "
             "mix of all steps. Shift by a fixed number of steps, and pad with zeros.",
@@ -207,6 +207,6 @@ def _tap_for(taps: list[Tap], term: Term) -> Tap:
         if candidate.absorb(term.index, support):
             return candidate
     if len(taps) >= MAX_OFFSET:
-        raise Misfit
+        raise NotRepeated
     taps.append(Tap(term.layer, term.index, support=support))
     return taps[-1]

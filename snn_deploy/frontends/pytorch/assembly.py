@@ -9,7 +9,7 @@ import networkx as nx
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.frontends.pytorch.alignment import Layer, Mix, Tap
+from snn_deploy.frontends.pytorch.alignment import Layer, Tap, TapSum
 from snn_deploy.frontends.pytorch.forms import Weight, is_zero, same, simplest
 from snn_deploy.frontends.pytorch.program import Blocked
 
@@ -84,7 +84,7 @@ class Assembly:
         sources = (tap.layer for mix in layer.operands for tap in mix.taps if tap.identity)
         return next((self.made[source].shape for source in sources if source in self.made), layer.shape)
 
-    def _mix(self, mix: Mix, shape: ir.Shape, reader: Layer) -> ir.Node:
+    def _mix(self, mix: TapSum, shape: ir.Shape, reader: Layer) -> ir.Node:
         if not mix.taps:
             raise Blocked(reader.path, "does not depend on the model's input.")
         feeds = [feed for tap in mix.taps for feed in self._feeds(tap, shape, reader, mix.mover)]

@@ -64,14 +64,26 @@ def _equal(call: Call) -> Operand:
     return call.sum((1, call.step(excess, True)), (-1, call.step(excess, False)))
 
 
-def _truth(call: Call, name: str) -> Operand:
+def truth(call: Call, name: str) -> Operand:
     if call.arguments[name].dtype is torch.bool:
         return call[name]
     return call.sum((1, call.step(call[name], False)), (1, call.step(call.sum((-1, call[name])), False)))
 
 
+def cast(call: Call, source: str) -> Operand:
+    """The argument `source` in the type of the result."""
+    given, wanted = call.arguments[source], call.result.dtype
+    if not call.shadows.labelled(given):
+        return call[source]
+    if wanted is torch.bool:
+        return truth(call, source)
+    if given.is_floating_point() and not wanted.is_floating_point:
+        return call.apply("trunc", call[source])
+    return call[source]
+
+
 def _either(call: Call) -> Operand:
-    return call.step(call.sum((1, _truth(call, "self")), (1, _truth(call, "other"))), False)
+    return call.step(call.sum((1, truth(call, "self")), (1, truth(call, "other"))), False)
 
 
 def _on_booleans(translate: Callable[[Call], Operand]) -> Callable[[Call], Operand]:
@@ -79,11 +91,11 @@ def _on_booleans(translate: Callable[[Call], Operand]) -> Callable[[Call], Opera
 
 
 def _both(call: Call) -> Operand:
-    return call.product(_truth(call, "self"), _truth(call, "other"))
+    return call.product(truth(call, "self"), truth(call, "other"))
 
 
 def _negation(call: Call) -> Operand:
-    return call.complement(_truth(call, "self"))
+    return call.complement(truth(call, "self"))
 
 
 def masked_assignment(call: Call) -> Operand:

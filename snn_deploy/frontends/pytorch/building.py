@@ -8,7 +8,7 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.errors import Refusal
-from snn_deploy.frontends.pytorch.alignment import Layer, Misfit, Mix, When
+from snn_deploy.frontends.pytorch.alignment import Layer, NotRepeated, TapSum, When
 from snn_deploy.frontends.pytorch.assembly import Assembly
 from snn_deploy.frontends.pytorch.feeding import ASK_FOR_STEPS, Example, Feeding
 from snn_deploy.frontends.pytorch.forms import is_zero, same
@@ -79,9 +79,9 @@ class Builder:
 
     def _output(
         self, roller: Roller, returned: ir.Shape, samples: int
-    ) -> tuple[Layout, ir.Readout, ir.Shape, Mix]:
+    ) -> tuple[Layout, ir.Readout, ir.Shape, TapSum]:
         output, steps = self._recording.output, self._steps
-        cause = Misfit(
+        cause = NotRepeated(
             self._program.root,
             f"returns shape {returned} for {samples} samples, so it has no batch axis. {ASK_FOR_STEPS}",
         )
@@ -89,8 +89,8 @@ class Builder:
             try:
                 split = Split(prod(shape) if layout is Layout.TIME_LAST else 1, steps)
                 return layout, ir.Readout.STEPS, shape, roller.per_step(output, split)
-            except Misfit as misfit:
-                cause = misfit
+            except NotRepeated as failure:
+                cause = failure
         if returned[:1] != (samples,):
             raise cause
         when, mix = roller.over_time(output)

@@ -4,12 +4,14 @@ from math import prod
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from snn_deploy.frontends.pytorch.positions import Positions
 from snn_deploy.frontends.pytorch.program import ELEMENTWISE, Kind, Operand, Program, Site
 from snn_deploy.frontends.pytorch.shadows import Shadows, constant
 from snn_deploy.ir import Shape
+from snn_deploy.ir.functions import FUNCTIONS
 
 ONE = constant(1.0)
 
@@ -81,6 +83,14 @@ class Call:
 
     def product(self, left: Operand, right: Operand) -> Operand:
         return self.emit(Kind.PRODUCT, [left, right], value=np.multiply)
+
+    def apply(self, function: str, *operands: Operand) -> Operand:
+        """One of the element-wise functions that formulas are written in."""
+
+        def evaluate(*values: np.ndarray) -> np.ndarray:
+            return FUNCTIONS[function].evaluate(*map(torch.tensor, values)).numpy()
+
+        return self.emit(Kind.FUNCTION, list(operands), value=evaluate, function=function)
 
     def complement(self, binary: Operand) -> Operand:
         return self.sum((1, ONE), (-1, binary))

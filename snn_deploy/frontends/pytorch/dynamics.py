@@ -11,7 +11,7 @@ from itertools import pairwise, product
 
 import numpy as np
 
-from snn_deploy.frontends.pytorch.forms import Form, Weight, is_zero, plus, ratio, same, simplest
+from snn_deploy.frontends.pytorch.forms import Combination, Weight, is_zero, plus, ratio, same, simplest
 from snn_deploy.frontends.pytorch.potentials import Chain, Potentials, depends_on, membrane_of, rescalings
 from snn_deploy.frontends.pytorch.program import Kind, Op, Program
 from snn_deploy.ir import Reset
@@ -20,7 +20,7 @@ MEMORY = 2  # steps: one for the membrane and one for the synapse
 OPENING = 4  # steps that are enough to choose between rules
 PROBED_INPUTS = 4
 
-Case = tuple[dict[int, bool], dict[int, Form]]  # which steps fired, and the excess at each step
+Case = tuple[dict[int, bool], dict[int, Combination]]  # which steps fired, and the excess at each step
 
 
 @dataclass(frozen=True)
@@ -33,21 +33,21 @@ class Rule:
     reset: Reset = Reset.NONE
     reset_value: Weight = 0.0
 
-    def current(self, step: int, case: Case) -> Form:
+    def current(self, step: int, case: Case) -> Combination:
         """The input that explains the potential at `step`."""
         inflow = self._inflow(step, case)
         if step == 0 or is_zero(self.synapse_decay):
             return inflow
         return inflow - self._inflow(step - 1, case) * self.synapse_decay
 
-    def _inflow(self, step: int, case: Case) -> Form:
+    def _inflow(self, step: int, case: Case) -> Combination:
         fired, excess = case
-        threshold = Form(constant=self.threshold)
+        threshold = Combination(constant=self.threshold)
         if step == 0:
             return excess[0] + threshold
         carried = (excess[step - 1] + threshold) * self.decay
         if fired.get(step - 1):
-            value = Form(constant=self.reset_value)
+            value = Combination(constant=self.reset_value)
             carried = value * self.decay if self.reset is Reset.TO_VALUE else carried - value
         return excess[step] + threshold - carried
 
@@ -55,7 +55,7 @@ class Rule:
 @dataclass(frozen=True)
 class Fit:
     rule: Rule
-    currents: list[Form]
+    currents: list[Combination]
 
     @staticmethod
     def memoryless() -> "Fit":
@@ -128,12 +128,12 @@ class _Search:
                 chain.settled[frame] = outcome
         return cases
 
-    def _after_spike_at(self, spike: int | None) -> list[Form]:
+    def _after_spike_at(self, spike: int | None) -> list[Combination]:
         steps = range(len(self._opening))
         potentials = Potentials(self._chain, {t: t == spike for t in steps if self._chain.spiking})
         return [potentials.excess(step) for step in steps]
 
-    def _current(self, rule: Rule, step: int, cases: list[Case]) -> Form | None:
+    def _current(self, rule: Rule, step: int, cases: list[Case]) -> Combination | None:
         first, *others = (rule.current(step, case) for case in cases)
         recent = slice(max(step - MEMORY - 2, 0), step + 1)
         own = {op for op in (*self._chain.ops[recent], *self._chain.membranes[recent]) if op}

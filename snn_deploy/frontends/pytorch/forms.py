@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 
 from snn_deploy.frontends.pytorch.positions import Positions
-from snn_deploy.frontends.pytorch.program import ARITHMETIC, Frame, Kind, Operand, Program
+from snn_deploy.frontends.pytorch.program import ARITHMETIC, Elements, Kind, Operand, Program
 from snn_deploy.ir import Shape
 
 Weight = float | np.ndarray  # one for all elements, or one each
@@ -54,36 +54,36 @@ def same(left: Weight, right: Weight) -> bool:
 
 
 @dataclass(frozen=True)
-class Form:
+class Combination:
     """constant + the sum of weight * frame over the terms."""
 
-    terms: dict[Frame, Weight] = field(default_factory=dict)
+    terms: dict[Elements, Weight] = field(default_factory=dict)
     constant: Weight = 0.0
 
-    def __add__(self, other: "Form") -> "Form":
+    def __add__(self, other: "Combination") -> "Combination":
         terms = dict(self.terms)
         for frame, weight in other.terms.items():
             terms[frame] = plus(terms.get(frame, 0.0), weight)
             if is_zero(terms[frame]):
                 del terms[frame]
-        return Form(terms, plus(self.constant, other.constant))
+        return Combination(terms, plus(self.constant, other.constant))
 
-    def __mul__(self, factor: Weight) -> "Form":
+    def __mul__(self, factor: Weight) -> "Combination":
         scaled = ((frame, times(weight, factor)) for frame, weight in self.terms.items())
-        return Form(
+        return Combination(
             {frame: weight for frame, weight in scaled if not is_zero(weight)}, times(self.constant, factor)
         )
 
-    def __sub__(self, other: "Form") -> "Form":
+    def __sub__(self, other: "Combination") -> "Combination":
         return self + other * -1.0
 
-    def equals(self, other: "Form") -> bool:
+    def equals(self, other: "Combination") -> bool:
         difference = self - other
         return not difference.terms and is_zero(difference.constant)
 
 
-def total(forms: Iterable[Form]) -> Form:
-    return sum(forms, Form())
+def total(forms: Iterable[Combination]) -> Combination:
+    return sum(forms, Combination())
 
 
 class Expander:
@@ -91,25 +91,25 @@ class Expander:
 
     def __init__(self, program: Program) -> None:
         self.program = program
-        self._forms: dict[Frame, Form] = {}
+        self._forms: dict[Elements, Combination] = {}
 
-    def shortcut(self, frame: Frame) -> Form | None:
+    def shortcut(self, frame: Elements) -> Combination | None:
         return None
 
-    def form(self, frame: Frame) -> Form:
+    def form(self, frame: Elements) -> Combination:
         if frame not in self._forms:
             op = frame.op
             if op.value is not None and op.kind not in ARITHMETIC and self.program.is_constant(op):
-                self._forms[frame] = Form(constant=_values_at(op.value, op.shape, frame.positions))
+                self._forms[frame] = Combination(constant=_values_at(op.value, op.shape, frame.positions))
             else:
                 self._forms[frame] = self.shortcut(frame) or self.expanded(frame)
         return self._forms[frame]
 
-    def expanded(self, frame: Frame) -> Form:
+    def expanded(self, frame: Elements) -> Combination:
         """The frame in terms of its operands, if it is linear in them; otherwise the frame itself."""
         op = frame.op
         if op.kind not in ARITHMETIC:
-            return Form({frame: 1.0})
+            return Combination({frame: 1.0})
         parts = [self.operand(operand, op.shape, frame.positions) for operand in op.operands]
         if op.kind is Kind.SUM:
             return total(
@@ -119,21 +119,21 @@ class Expander:
             return parts[0] * parts[1].constant + parts[2]
         left, right = parts
         if left.terms and right.terms:
-            return Form({frame: 1.0})
+            return Combination({frame: 1.0})
         return left * right.constant if left.terms else right * left.constant
 
-    def operand(self, operand: Operand, shape: Shape, positions: Positions) -> Form:
+    def operand(self, operand: Operand, shape: Shape, positions: Positions) -> Combination:
         """`positions` of the operand, once it is broadcast to `shape`."""
         if operand.labels is None:
             assert operand.value is not None
-            return Form(constant=_values_at(operand.value, shape, positions))
+            return Combination(constant=_values_at(operand.value, shape, positions))
         labels = operand.labels.take(positions.before_broadcast(operand.shape, shape))
         return total(
             self.form(frame) if mask is None else self.form(frame) * mask.astype(float)
             for frame, mask in self.program.frames(labels)
         )
 
-    def argument(self, frame: Frame, which: int = 0) -> Form:
+    def argument(self, frame: Elements, which: int = 0) -> Combination:
         """What an element-wise operation is applied to."""
         return self.operand(frame.op.operands[which], frame.op.shape, frame.positions)
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from snn_deploy.frontends.pytorch.forms import Expander, Form, simplest
-from snn_deploy.frontends.pytorch.program import ARITHMETIC, ELEMENTWISE, Frame, Kind, Op, Program
+from snn_deploy.frontends.pytorch.forms import Combination, Expander, simplest
+from snn_deploy.frontends.pytorch.program import ARITHMETIC, ELEMENTWISE, Elements, Kind, Op, Program
 
 
 class Chain:
@@ -17,7 +17,9 @@ class Chain:
     def __init__(self, program: Program, ops: Sequence[Op], home: str) -> None:
         self.program, self.ops, self.home = program, ops, home
         self.spiking = ops[0].kind is Kind.STEP
-        self.settled: dict[Frame, Form] = {}  # comparisons that come out the same whichever steps fire
+        self.settled: dict[
+            Elements, Combination
+        ] = {}  # comparisons that come out the same whichever steps fire
         self.steps = {op: step for step, op in enumerate(ops)}
         self.membranes = [membrane_of(program, op) if step else None for step, op in enumerate(ops)]
         # A batch norm between the membrane and the threshold is part of the neuron; any other is a layer.
@@ -38,42 +40,42 @@ class Potentials(Expander):
         super().__init__(chain.program)
         self._chain, self._fired, self._oldest = chain, fired, oldest
         self._looking_ahead = False
-        self.outcomes: dict[Frame, Form] = {}
+        self.outcomes: dict[Elements, Combination] = {}
 
-    def excess(self, step: int) -> Form:
+    def excess(self, step: int) -> Combination:
         """The potential minus the threshold."""
         op = self._chain.ops[step]
         return self.argument(op.whole) if self._chain.spiking else self.form(op.whole)
 
-    def shortcut(self, frame: Frame) -> Form | None:
+    def shortcut(self, frame: Elements) -> Combination | None:
         op, chain = frame.op, self._chain
         step = chain.steps.get(op)
         if step is not None and step in self._fired and frame == op.whole:
-            return Form(constant=float(self._fired[step]))
+            return Combination(constant=float(self._fired[step]))
         if frame in chain.settled:
             return chain.settled[frame]
         layer = op.kind is Kind.NORM and op.site not in chain.norms
         if op.index <= self._oldest or layer or not chain.at_home(op):
-            return Form({frame: 1.0})
+            return Combination({frame: 1.0})
         if op.kind is Kind.STEP and step is None and (outcome := self._known_outcome(frame)):
             self.outcomes[frame] = outcome
         return self.outcomes.get(frame)
 
-    def _known_outcome(self, frame: Frame) -> Form | None:
+    def _known_outcome(self, frame: Elements) -> Combination | None:
         """A reset is often written with a second comparison: of the spike, or of the same potential."""
         excess, inclusive = self.argument(frame), frame.op.settings["inclusive"]
         if not excess.terms:
             fires = np.asarray(excess.constant >= 0 if inclusive else excess.constant > 0)
-            return Form(constant=simplest(fires.astype(float)))
+            return Combination(constant=simplest(fires.astype(float)))
         same_comparison = (
             fired
             for step, fired in self._fired.items()
             if self._chain.ops[step].settings["inclusive"] == inclusive
             and self._compares(frame.op, excess, step)
         )
-        return next((Form(constant=float(fired)) for fired in same_comparison), None)
+        return next((Combination(constant=float(fired)) for fired in same_comparison), None)
 
-    def _compares(self, comparison: Op, excess: Form, step: int) -> bool:
+    def _compares(self, comparison: Op, excess: Combination, step: int) -> bool:
         if self._chain.ops[step].index < comparison.index:
             return excess.equals(self.excess(step))
         # A later threshold may depend on this comparison, so look ahead only one level deep.

@@ -33,12 +33,14 @@ class Kind(Enum):
     POOL = auto()
     REDUCE = auto()  # over the operand's trailing axes
     MATMUL = auto()
+    LAYER = auto()  # any other stateless `node` with its `fields`; the first `free` axes become one
+    FUNCTION = auto()  # an element-wise `function` of ir/functions.py
     NONLINEAR = auto()  # any other element-wise function
     UNSUPPORTED = auto()
 
 
 ARITHMETIC = frozenset({Kind.SUM, Kind.PRODUCT, Kind.NORM})
-ELEMENTWISE = ARITHMETIC | {Kind.STEP, Kind.NONLINEAR}
+ELEMENTWISE = ARITHMETIC | {Kind.STEP, Kind.FUNCTION, Kind.NONLINEAR}
 
 
 class Site(NamedTuple):
@@ -88,11 +90,11 @@ class Op:
         return tuple(operand for operand in self.operands if operand.live)
 
     @property
-    def whole(self) -> "Frame":
-        return Frame(self, Positions(0, self.size))
+    def whole(self) -> "Elements":
+        return Elements(self, Positions(0, self.size))
 
 
-class Frame(NamedTuple):
+class Elements(NamedTuple):
     """Some of an operation's elements: as a rule, those of one time step."""
 
     op: Op
@@ -150,17 +152,17 @@ class Program:
     def owner(self, label: int) -> Op:
         return self.ops[bisect_right(self._first_labels, label) - 1]
 
-    def frames(self, labels: Positions) -> Iterator[tuple[Frame, np.ndarray | None]]:
+    def frames(self, labels: Positions) -> Iterator[tuple[Elements, np.ndarray | None]]:
         """Each operation that `labels` draw on, with the mask of its elements unless it has them all."""
         low, high = labels.bounds()
         if low > 0 and (op := self.owner(low)) is self.owner(high):
-            yield Frame(op, labels.moved(-op.first_label)), None
+            yield Elements(op, labels.moved(-op.first_label)), None
             return
         array = labels.array()
         for op in self._owners(array):
             positions = array - op.first_label
             mask = (positions >= 0) & (positions < op.size)
-            yield Frame(op, Positions.completed(positions, mask, op.size)), mask
+            yield Elements(op, Positions.completed(positions, mask, op.size)), mask
 
     def parents(self, op: Op) -> list[Op]:
         if op not in self._parents:

@@ -11,22 +11,24 @@ from snn_deploy.errors import Blocker
 from snn_deploy.frontends.pytorch.alignment import (
     ACROSS_TIME,
     Layer,
-    Misfit,
-    Mix,
+    NotRepeated,
+    TapSum,
     Term,
     When,
     align,
     spread_over_time,
 )
 from snn_deploy.frontends.pytorch.dynamics import Fit, fit_dynamics, home_of
-from snn_deploy.frontends.pytorch.forms import Expander, Form, is_zero, same, times
+from snn_deploy.frontends.pytorch.forms import Combination, Expander, is_zero, same, times
 from snn_deploy.frontends.pytorch.positions import Positions
 from snn_deploy.frontends.pytorch.potentials import depends_on
-from snn_deploy.frontends.pytorch.program import ELEMENTWISE, Blocked, Frame, Kind, Op, Operand, Program
+from snn_deploy.frontends.pytorch.program import ELEMENTWISE, Blocked, Elements, Kind, Op, Operand, Program
 from snn_deploy.frontends.pytorch.series import Placement, Split, groups, layer_of, reduction, splits
 
 Placements = dict[Op, Placement]
 Guess = tuple[Sequence[Op], Callable[[], Placements]]
+
+LINEAR_NODES = (None, ir.Conv, ir.Conv3d, ir.Linear, ir.AvgPool)
 
 NO_RULE = (
     "is a neuron that no rule fits. Supported: a linear leak, an optional synaptic decay, a fixed threshold, "
@@ -55,13 +57,13 @@ class Roller(Expander):
         self._unwired: list[tuple[Layer, Fit, str]] = []
         self._fits: dict[tuple[Op, Op], Fit | None] = {}
 
-    def per_step(self, output: Operand, split: Split) -> Mix:
+    def per_step(self, output: Operand, split: Split) -> TapSum:
         """An output that holds every step."""
         size = int(np.prod(output.shape))
         forms = [self.operand(output, output.shape, split.step(size, step)) for step in range(self.steps)]
         return self._align(forms, _mover(output.mover, self.program.root), certain=False)
 
-    def over_time(self, output: Operand) -> tuple[When | int, Mix]:
+    def over_time(self, output: Operand) -> tuple[When | int, TapSum]:
         """An output without a time axis."""
         form = self.operand(output, output.shape, Positions(0, int(np.prod(output.shape))))
         return self._spread(form, _mover(output.mover, self.program.root))
@@ -92,7 +94,7 @@ class Roller(Expander):
         first_call = {op.site.path: op.index for op in reversed(self.program.ops)}
         return sorted(causes, key=lambda blocker: first_call.get(blocker.path, 0))
 
-    def shortcut(self, frame: Frame) -> Form | None:
+    def shortcut(self, frame: Elements) -> Combination | None:
         """Batch norm and the meeting of two paths stay nodes if they can; other arithmetic dissolves."""
         op = frame.op
         joins = op.kind is Kind.SUM and any(
@@ -101,7 +103,7 @@ class Roller(Expander):
         if (joins or op.kind is Kind.NORM) and not self.program.is_constant(op):
             with suppress(Blocked):
                 self.place(op)
-                return Form({frame: 1.0})
+                return Combination({frame: 1.0})
         return None
 
     def place(self, op: Op) -> Placement:
@@ -129,8 +131,8 @@ class Roller(Expander):
                 try:
                     self._placed.update(guess())
                     return
-                except Misfit as misfit:
-                    cause = cause or (misfit if misfit.telling else None)
+                except NotRepeated as failure:
+                    cause = cause or (failure if failure.telling else None)
                 except _Reentered as loop:
                     outer = outer if loop.op in members else loop
                 finally:
@@ -139,12 +141,12 @@ class Roller(Expander):
             cause, outer = blocked, None
         if outer:
             raise outer
-        # No longer a Misfit: no other guess by a reader can mend it.
+        # No longer a NotRepeated: no other guess by a reader can mend it.
         blocker = cause.blocker if cause else Blocker(op.site.path, NOT_EVERY_STEP)
         self._placed[op] = Blocked(blocker.path, blocker.reason)
 
     def _guesses(self, op: Op) -> Iterator[Guess]:
-        if op.kind is Kind.NONLINEAR:
+        if op.kind in (Kind.NONLINEAR, Kind.FUNCTION):
             function = op.settings["function"].lstrip("_")
             raise Blocked(op.site.path, f"applies {function} ({op.site.line}), which no spiking target has.")
         if op.kind is Kind.UNSUPPORTED:
@@ -214,7 +216,7 @@ class Roller(Expander):
         if last.kind is Kind.SUM and len(group) > 1 and depends_on(self.program, last, {group[-2]}):
             return self._integrator(group, certain)
         layer = self._layer(last, None)
-        by_step = [[Form()]] * skipped + [self._arguments(op, _whole) for op in group]
+        by_step = [[Combination()]] * skipped + [self._arguments(op, _whole) for op in group]
         layer.silent_at_first = bool(skipped) and layer.fields["bias"] is None
         mixes = [
             self._align(forms, _mover_of(last, layer.path), certain) for forms in zip(*by_step, strict=True)
@@ -224,7 +226,7 @@ class Roller(Expander):
 
     def _integrator(self, group: Sequence[Op], certain: bool) -> Placements:
         if (fit := self.fit(group)) is None:
-            raise Misfit
+            raise NotRepeated
         layer = self._dynamics(group, fit, None)
         _wire(layer, self._align(fit.currents, _mover_of(group[-1], layer.path), certain))
         return {op: Placement(layer, step) for step, op in enumerate(group)}
@@ -246,11 +248,11 @@ class Roller(Expander):
         layer = self._layer(op, None)
         spread = [self._spread(form, _mover_of(op, layer.path)) for form in self._arguments(op, _whole)]
         times_seen = {when for when, _ in spread} - {When.ALWAYS} or {When.ALWAYS}
-        if When.MEAN in times_seen and layer.node in (ir.Neuron, ir.MaxPool, ir.MatMul, ir.Product):
-            raise Misfit(layer.path, ACROSS_TIME)
+        if When.MEAN in times_seen and layer.node not in LINEAR_NODES:
+            raise NotRepeated(layer.path, ACROSS_TIME)
         # The last of T batch norms, one for each step, is no layer of its own.
         if op.kind in (Kind.STEP, Kind.NORM) and self.steps - 1 in times_seen:
-            raise Misfit
+            raise NotRepeated
         return {op: Placement(layer, times_seen.pop(), order=_connect(layer, [mix for _, mix in spread]))}
 
     def _layer(self, op: Op, split: Split | None) -> Layer:
@@ -258,34 +260,35 @@ class Roller(Expander):
             return self._dynamics([op], Fit.memoryless(), split)
         return layer_of(op, split)
 
-    def _arguments(self, op: Op, select: Callable[[int], Positions]) -> list[Form]:
+    def _arguments(self, op: Op, select: Callable[[int], Positions]) -> list[Combination]:
         """What one step of `op` reads; `select` picks that step from a tensor of a given size."""
         if op.kind in (Kind.SUM, Kind.NORM):
-            return [self.expanded(Frame(op, select(op.size)))]
+            return [self.expanded(Elements(op, select(op.size)))]
         if op.kind in ELEMENTWISE:
-            return [self.argument(Frame(op, select(op.size)), which) for which in range(len(op.operands))]
+            return [self.argument(Elements(op, select(op.size)), which) for which in range(len(op.operands))]
         return [self.operand(x, x.shape, select(int(np.prod(x.shape)))) for x in op.operands]
 
-    def _terms(self, form: Form) -> list[Term]:
+    def _terms(self, form: Combination) -> list[Term]:
         return [
             term
             for frame, weight in form.terms.items()
             for term in self.place(frame.op).terms(frame.op.size, frame.positions, weight)
         ]
 
-    def _resolved(self, form: Form) -> Form:
+    def _resolved(self, form: Combination) -> Combination:
         # The fit of a neuron leaves its inputs whole, so there may be arithmetic left to look through.
         return sum(
-            (self.form(frame) * weight for frame, weight in form.terms.items()), Form(constant=form.constant)
+            (self.form(frame) * weight for frame, weight in form.terms.items()),
+            Combination(constant=form.constant),
         )
 
-    def _align(self, forms: Sequence[Form], mover: str, certain: bool) -> Mix:
+    def _align(self, forms: Sequence[Combination], mover: str, certain: bool) -> TapSum:
         resolved = [self._resolved(form) for form in forms]
         return align(
             [self._terms(form) for form in resolved], [form.constant for form in resolved], mover, certain
         )
 
-    def _spread(self, form: Form, mover: str) -> tuple[When | int, Mix]:
+    def _spread(self, form: Combination, mover: str) -> tuple[When | int, TapSum]:
         terms = [_as_mean(term, self.steps) for term in self._terms(form)]
         when, spread = spread_over_time(terms, self.steps)
         return when, align(spread, [form.constant] * self.steps, mover, certain=True)
@@ -303,14 +306,14 @@ def _mover_of(op: Op, default: str) -> str:
     return _mover(max(filter(None, (operand.mover for operand in op.operands)), default=None), default)
 
 
-def _wire(layer: Layer, mix: Mix) -> None:
+def _wire(layer: Layer, mix: TapSum) -> None:
     if (gain := mix.common_weight()) is not None:
         mix.factor_out(gain)
         layer.fields["gain"] = gain
     layer.operands = [mix]
 
 
-def _connect(layer: Layer, mixes: list[Mix]) -> Positions | None:
+def _connect(layer: Layer, mixes: list[TapSum]) -> Positions | None:
     """Give `layer` its operands. Element-wise, it keeps its source's order, which is then returned."""
     layer.static = all(mix.static for mix in mixes)
     layer.operands = mixes

@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.frontends.pytorch.alignment import Layer, Misfit, Term, When
+from snn_deploy.frontends.pytorch.alignment import Layer, NotRepeated, Term, When
 from snn_deploy.frontends.pytorch.forms import Weight, times
 from snn_deploy.frontends.pytorch.positions import Positions
 from snn_deploy.frontends.pytorch.program import Kind, Op, Program
@@ -128,7 +128,7 @@ def layer_of(op: Op, split: Split | None) -> Layer:
     if op.kind is Kind.REDUCE:
         return reduction(op, rows, op.operands[0].shape[free:])
     if op.kind is Kind.CONV and rows > 1:
-        raise Misfit
+        raise NotRepeated
     lead = () if rows == 1 and op.kind in (Kind.CONV, Kind.LINEAR) else (rows,)
     shape, given = (*lead, *op.shape[free:]), [(*lead, *x.shape[free:]) for x in op.operands]
     fields = op.settings["fields"]
