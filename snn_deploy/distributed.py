@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from snn_deploy.errors import DeployError
+
 Item = TypeVar("Item")
 
 
@@ -23,16 +25,29 @@ def world_size() -> int:
 @contextmanager
 def process_group() -> Iterator[None]:
     """Join the ranks that torchrun started; do nothing in a plain run."""
-    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+    if os.environ.get("WORLD_SIZE", "").strip() in ("", "1"):
         yield
         return
+    _check_environment()
     # PyPI's torch has NCCL even on a machine with no GPU, where starting it fails.
     with_gpus = dist.is_nccl_available() and torch.cuda.is_available()
-    dist.init_process_group("cpu:gloo,cuda:nccl" if with_gpus else "gloo")
+    try:
+        dist.init_process_group("cpu:gloo,cuda:nccl" if with_gpus else "gloo")
+    except (ValueError, RuntimeError) as error:
+        raise DeployError(f"cannot join the other ranks: {str(error).splitlines()[0]}") from error
     try:
         yield
     finally:
         dist.destroy_process_group()
+
+
+def _check_environment() -> None:
+    size, own = os.environ["WORLD_SIZE"], os.environ.get("RANK", "")
+    cure = "start the command with torchrun, or unset WORLD_SIZE to run alone"
+    if missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
+        raise DeployError(f"WORLD_SIZE is {size}, but there is no {' or '.join(missing)}; {cure}")
+    if not (size.isdecimal() and own.isdecimal() and int(own) < int(size)):
+        raise DeployError(f"RANK {own} is not a rank of WORLD_SIZE {size}; {cure}")
 
 
 def shard(batches: Iterable[Item]) -> Iterator[Item]:

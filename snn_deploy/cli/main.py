@@ -45,6 +45,8 @@ def start(
     if "--help" in sys.argv:
         return
     stack = context.with_resource(ExitStack())
+    if sys.stdout is None:
+        raise DeployError("cannot write the result to stdout: it is closed")
     reserve_stdout(sys.stdout)
     stack.enter_context(redirect_stdout(sys.stderr))
     stack.enter_context(doubts.collecting())
@@ -54,11 +56,18 @@ def start(
         stack.enter_context(process_group())
 
 
+def _stop_cleanly_on_signals() -> None:
+    """As Ctrl-C does, so that workers and drafts are cleaned up. Under nohup, SIGHUP stays ignored."""
+    for number in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+
+
 def main() -> None:
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     log.propagate = False
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that workers and drafts are cleaned up
+    _stop_cleanly_on_signals()
     try:
         with doubts.collecting() as warnings, doubts.holding_back():
             app(prog_name="snn-deploy")
@@ -68,6 +77,10 @@ def main() -> None:
         sys.exit(error.exit_code)
     except MemoryError:
         stderr.print("error: out of memory; try a smaller --batch-size")
+        sys.exit(1)
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        stderr.print(f"error: {place}{error.strerror or error}")
         sys.exit(1)
     except SystemExit as stop:
         if stop.code == INTERRUPTED:

@@ -10,19 +10,22 @@ from rich.console import Console, RenderableType
 
 from snn_deploy import doubts
 from snn_deploy.errors import DeployError
+from snn_deploy.files import check_output, note_read
 from snn_deploy.progress import log
 
 
 def refuse_overwriting(outputs: Iterable[Path | None], inputs: Iterable[str | Path | None]) -> None:
-    """Stop before any work if an output is one of the inputs, `file.py:name` included, or another output."""
-    names = (name for given in inputs if given for name in (str(given), str(given).rpartition(":")[0]))
-    taken = {os.path.realpath(name): "reads" for name in names if os.path.isfile(name)}  # noqa: PTH113
+    """Stop before any work if an output is one of the inputs, `file.py:name` included, or another output.
+
+    Inputs that are found later are guarded when the output is written.
+    """
+    note_read(*(name for given in inputs if given for name in (str(given), str(given).rpartition(":")[0])))
+    taken = set()
     for output in filter(None, outputs):
+        check_output(output)
         if (place := os.path.realpath(output)) in taken:
-            raise DeployError(
-                f"cannot write {output}: this command also {taken[place]} it; choose another name"
-            )
-        taken[place] = "writes something else to"
+            raise DeployError(f"cannot write {output}: this command also writes something else to it")
+        taken.add(place)
 
 
 def show(as_json: bool, result: Mapping[str, Any], readable: Callable[[], RenderableType]) -> None:
@@ -33,11 +36,22 @@ def show(as_json: bool, result: Mapping[str, Any], readable: Callable[[], Render
         return
     warnings = list(dict.fromkeys([*doubts.raised(), *result.get("warnings", ())]))
     if as_json:
-        text = json.dumps({**result, "warnings": warnings}, indent=2, allow_nan=False)
-        print(text, file=_results.file, flush=True)
+        print_text(json.dumps({**result, "warnings": warnings}, indent=2, allow_nan=False) + "\n")
     else:
-        _results.print(readable())
+        with _results.capture() as rendered:
+            _results.print(readable())
+        print_text(rendered.get())
     show_warnings(warnings)
+
+
+def print_text(text: str) -> None:
+    """Write to the real stdout, as it is."""
+    try:
+        print(text, end="", file=_results.file, flush=True)
+    except OSError as error:
+        # Else Python fails once more, with a message of its own, when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), _results.file.fileno())
+        raise DeployError(f"cannot write the result to stdout: {error.strerror}") from error
 
 
 def show_warnings(warnings: Iterable[str]) -> None:

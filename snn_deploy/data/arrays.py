@@ -17,7 +17,7 @@ from typing import IO, Any
 import numpy as np
 
 from snn_deploy.data.labels import with_labels
-from snn_deploy.data.store import Chunk, Store, check_numeric, choose_keys
+from snn_deploy.data.store import AS_EVENTS, Chunk, Store, check_numeric, choose_keys
 from snn_deploy.errors import DeployError
 
 MAX_SAMPLE_BYTES = 2**31
@@ -45,27 +45,22 @@ Opener = Callable[[], AbstractContextManager[Any]]
 
 
 @dataclass(frozen=True)
-class _Header:
+class Header:
     shape: tuple[int, ...]
     dtype: np.dtype
     fortran_order: bool = False
 
 
 def open_npy(path: Path) -> Store:
-    return _array_store(str(path), ".npy", partial(path.open, "rb"), _npy_header, path.stat().st_size)
+    return _array_store(str(path), ".npy", partial(path.open, "rb"), npy_header, path.stat().st_size)
 
 
 def open_npz(path: Path) -> Store:
-    @contextmanager
-    def opened(member: zipfile.ZipInfo) -> Iterator[IO[bytes]]:
-        with zipfile.ZipFile(path) as archive, archive.open(member.filename) as file:
-            yield file
-
     def store(key: str) -> Store:
-        return _array_store(str(path), ".npz", partial(opened, held[key]), _npy_header, held[key].file_size)
+        opener = partial(npz_member, path, held[key])
+        return _array_store(str(path), ".npz", opener, npy_header, held[key].file_size)
 
-    with _reading(str(path), ".npz"), zipfile.ZipFile(path) as archive:
-        held = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+    held = npz_members(path)
     x, y = choose_keys(held, str(path))
     return store(x) if y is None else with_labels(store(x), store(y))
 
@@ -81,8 +76,8 @@ def open_cifar(path: Path) -> Store:
     size, pixels = path.stat().st_size, prod(_CIFAR_IMAGE)
     width = next((width for width in (pixels + 1, pixels + 2) if size % width == 0), None)
     if width is None:
-        raise DeployError(f"{path} is truncated, or is not a binary batch of CIFAR-10 or CIFAR-100")
-    header = _Header((size // width, width), np.dtype(np.uint8))
+        raise DeployError(f"{path} is truncated, or is no binary batch of CIFAR-10 or 100; {AS_EVENTS}")
+    header = Header((size // width, width), np.dtype(np.uint8))
     records = _array_store(str(path), "CIFAR", partial(path.open, "rb"), lambda _: header, size)
 
     def chunks(count: int) -> Iterator[Chunk]:
@@ -92,22 +87,41 @@ def open_cifar(path: Path) -> Store:
     return Store(records.name, records.count, chunks)
 
 
-def _npy_header(file: IO[bytes]) -> _Header:
-    major, _ = np.lib.format.read_magic(file)
-    read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
-    shape, fortran_order, dtype = read(file)
-    return _Header(shape, dtype, fortran_order)
-
-
-def _idx_header(file: IO[bytes]) -> _Header:
-    zero, code, rank = struct.unpack(">HBB", file.read(4))
-    if zero or code not in _IDX_TYPES:
-        raise ValueError("no IDX header")
-    return _Header(struct.unpack(f">{rank}I", file.read(4 * rank)), np.dtype(_IDX_TYPES[code]))
+def npz_members(path: Path) -> dict[str, zipfile.ZipInfo]:
+    with reading(str(path), ".npz"), zipfile.ZipFile(path) as archive:
+        return {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
 
 
 @contextmanager
-def _reading(name: str, form: str) -> Iterator[None]:
+def npz_member(path: Path, member: zipfile.ZipInfo) -> Iterator[IO[bytes]]:
+    with zipfile.ZipFile(path) as archive, archive.open(member.filename) as file:
+        yield file
+
+
+def read_whole(file: IO[bytes], header: Header, name: str) -> np.ndarray:
+    if prod(header.shape) * header.dtype.itemsize > MAX_SAMPLE_BYTES:
+        raise DeployError(f"{name} declares shape {header.shape}; the limit is {MAX_SAMPLE_BYTES >> 30} GiB")
+    if header.fortran_order:
+        return _read(file, header.shape[::-1], header.dtype).T
+    return _read(file, header.shape, header.dtype)
+
+
+def npy_header(file: IO[bytes]) -> Header:
+    major, _ = np.lib.format.read_magic(file)
+    read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
+    shape, fortran_order, dtype = read(file)
+    return Header(shape, dtype, fortran_order)
+
+
+def _idx_header(file: IO[bytes]) -> Header:
+    zero, code, rank = struct.unpack(">HBB", file.read(4))
+    if zero or code not in _IDX_TYPES:
+        raise ValueError("no IDX header")
+    return Header(struct.unpack(f">{rank}I", file.read(4 * rank)), np.dtype(_IDX_TYPES[code]))
+
+
+@contextmanager
+def reading(name: str, form: str) -> Iterator[None]:
     try:
         yield
     except (OSError, *_DAMAGE) as error:
@@ -116,18 +130,18 @@ def _reading(name: str, form: str) -> Iterator[None]:
 
 
 def _array_store(
-    name: str, form: str, opener: Opener, read_header: Callable[[IO[bytes]], _Header], size: int | None
+    name: str, form: str, opener: Opener, read_header: Callable[[IO[bytes]], Header], size: int | None
 ) -> Store:
-    with _reading(name, form), opener() as file:
+    with reading(name, form), opener() as file:
         header = read_header(file)
         _check_header(name, header, None if size is None else size - file.tell())
     total, *sample = header.shape
 
     def chunks(count: int) -> Iterator[Chunk]:
-        with _reading(name, form), opener() as file:
+        with reading(name, form), opener() as file:
             read_header(file)
             if header.fortran_order:
-                whole = _read(file, header.shape[::-1], header.dtype).T
+                whole = read_whole(file, header, name)
                 yield from ((whole[start : start + count], None) for start in range(0, total, count))
                 return
             for start in range(0, total, count):
@@ -137,7 +151,7 @@ def _array_store(
     return Store(name, total, chunks)
 
 
-def _check_header(name: str, header: _Header, bytes_left: int | None) -> None:
+def _check_header(name: str, header: Header, bytes_left: int | None) -> None:
     shape, width = header.shape, header.dtype.itemsize
     check_numeric(header.dtype, name)
     if not shape or min(shape) < 1:

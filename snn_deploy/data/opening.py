@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ from snn_deploy.data.images import open_images
 from snn_deploy.data.labels import with_labels
 from snn_deploy.data.objects import open_object
 from snn_deploy.data.samples import Numbers, Samples
-from snn_deploy.data.store import Store
+from snn_deploy.data.store import AS_EVENTS, Chunk, Store
 from snn_deploy.errors import DeployError
 from snn_deploy.torch_files import load_torch_file
 
@@ -33,29 +35,52 @@ def open_samples(
     """
     if isinstance(source, Samples):
         return source
+    with file_errors():
+        store = open_store(source, find_labels=labels is None)
+    return Samples(relabelled(store, labels), limit, mean, std)
+
+
+def relabelled(store: Store, labels: Any) -> Store:
+    if labels is None:
+        return store
+    with file_errors():
+        return with_labels(store, open_store(labels, find_labels=False))
+
+
+@contextmanager
+def file_errors() -> Iterator[None]:
     try:
-        store = _open(source, find_labels=labels is None)
-        if labels is not None:
-            store = with_labels(store, _open(labels, find_labels=False))
+        yield
     except OSError as error:
         raise DeployError(f"cannot read {error.filename}: {error.strerror}") from error
-    return Samples(store, limit, mean, std)
 
 
-def _open(source: Any, find_labels: bool) -> Store:
+def open_store(source: Any, find_labels: bool) -> Store:
     if not isinstance(source, str | os.PathLike):
         return open_object(source, "the data")
     path = Path(source)
     if path.exists():
         return _open_path(path, find_labels)
     if user_code.is_spec(spec := str(source)):
-        found = user_code.resolve(spec)
-        with user_code.running(f"call {spec}"):
-            found = found() if callable(found) else found
-        return open_object(found, spec)
-    if path.name and (matches := sorted(path.parent.glob(path.name))):
-        return _joined(str(path), [_open_path(match, find_labels) for match in matches])
-    raise DeployError(f"there is no file or folder {path}")
+        return open_object(from_code(spec), spec)
+    return _joined(str(path), [_open_path(match, find_labels) for match in matching(path)])
+
+
+def from_code(spec: str) -> Any:
+    found = user_code.resolve(spec)
+    with user_code.running(f"call {spec}"):
+        return found() if callable(found) else found
+
+
+def matching(pattern: Path) -> list[Path]:
+    if not pattern.name or not (matches := sorted(pattern.parent.glob(re.sub(r"\*+", "*", pattern.name)))):
+        raise DeployError(f"there is no file or folder {pattern}")
+    return matches
+
+
+def labels_beside(path: Path) -> Path | None:
+    beside = path.with_name(_SAMPLE_WORD.sub(lambda word: _LABEL_WORDS[word[0]], path.name))
+    return beside if beside != path and beside.is_file() else None
 
 
 def _open_path(path: Path, find_labels: bool) -> Store:
@@ -79,10 +104,9 @@ def _open_path(path: Path, find_labels: bool) -> Store:
         case _:
             raise DeployError(
                 f"cannot tell what {path} holds; data is .npz, .npy, .pt, IDX, a CIFAR .bin batch, "
-                "a folder of images or file.py:function"
+                f"a folder of images or file.py:function; {AS_EVENTS}"
             )
-    beside = path.with_name(_SAMPLE_WORD.sub(lambda word: _LABEL_WORDS[word[0]], path.name))
-    if find_labels and beside != path and beside.is_file():
+    if find_labels and (beside := labels_beside(path)):
         return with_labels(read(path), read(beside))
     return read(path)
 
@@ -90,4 +114,9 @@ def _open_path(path: Path, find_labels: bool) -> Store:
 def _joined(name: str, stores: list[Store]) -> Store:
     counts = [store.count for store in stores if store.count is not None]
     total = sum(counts) if len(counts) == len(stores) else None
-    return Store(name, total, lambda size: (chunk for store in stores for chunk in store.chunks(size)))
+    warnings = tuple(text for store in stores for text in store.warnings)
+
+    def chunks(size: int) -> Iterator[Chunk]:
+        return (chunk for store in stores for chunk in store.chunks(size))
+
+    return Store(name, total, chunks, warnings=warnings)

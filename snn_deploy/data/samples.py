@@ -13,6 +13,7 @@ from snn_deploy.data.store import Chunk, Store, check_paired, picked, rebatched
 from snn_deploy.doubts import warn
 from snn_deploy.errors import DeployError
 from snn_deploy.ir import Shape
+from snn_deploy.ir.validity import check_steps
 
 Numbers = float | Sequence[float] | np.ndarray
 
@@ -67,6 +68,8 @@ class Samples:
         if batch_size < 1:
             raise DeployError(f"the batch size must be at least 1, not {batch_size}")
         wanted = self.sample_shape if shape is None else tuple(shape)
+        if temporal and self.sample_shape:
+            check_steps(self.sample_shape[0])
         transpose = self._needs_transposing(wanted, temporal)
         channel_axis = 1 + temporal
         typed = float_targets if self.regression or (self._float_labels and outputs == 1) else class_indices

@@ -13,6 +13,7 @@ Chunk = tuple[np.ndarray, np.ndarray | None]
 AS_EVENTS = "for event recordings give --sensor and --steps, or use snn_deploy.Events"
 
 _SAMPLE_KEYS = ("x", "data", "images", "image", "img", "inputs", "input", "frames", "spikes", "x_test")
+# "y" is first, so that columns of events, in which it is a row of pixels, can leave it out.
 LABEL_KEYS = ("y", "labels", "label", "targets", "target", "y_test")
 
 

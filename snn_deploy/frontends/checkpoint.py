@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from snn_deploy.errors import DeployError
-from snn_deploy.files import atomic_output
+from snn_deploy.files import atomic_output, note_read
 from snn_deploy.nn import TemporalShift, zoo
 from snn_deploy.nn.settings import Settings
 from snn_deploy.nn.zoo.architecture import Architecture
@@ -53,6 +53,7 @@ def save_checkpoint(path: str | Path, model: Network, training: Mapping[str, Any
 
 
 def load_checkpoint(path: str | Path) -> Checkpoint:
+    note_read(path)
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata = _parse(path, (file.metadata() or {}).get(METADATA_KEY))

@@ -8,7 +8,9 @@ import safetensors
 import safetensors.torch
 from torch import Tensor, nn
 
+from snn_deploy.doubts import warn
 from snn_deploy.errors import DeployError
+from snn_deploy.files import note_read
 from snn_deploy.progress import log
 from snn_deploy.torch_files import load_torch_file
 from snn_deploy.user_code import running
@@ -35,6 +37,7 @@ def _read(path: Path) -> Any:
         raise DeployError(f"there is no file {path}")
     if path.suffix.lower() != ".safetensors":
         return load_torch_file(path)
+    note_read(path)
     try:
         return safetensors.torch.load_file(path)
     except (OSError, safetensors.SafetensorError) as error:
@@ -53,7 +56,7 @@ def _best_state(saved: Any, expected: State, path: Path) -> State:
     chosen = next((place for key in _USUAL_KEYS for place in best if place[-1:] == (key,)), best[0])
     if len(best) > 1 and fit[chosen]:
         others = ", ".join(".".join(place) for place in best if place != chosen)
-        log.warning("%s: using the weights under %s, and not those under %s", path, ".".join(chosen), others)
+        warn(f"{path}: using the weights under {'.'.join(chosen)}, and not those under {others}.")
     return found[chosen]
 
 

@@ -1,0 +1,123 @@
+"""Find the recordings in a path or a Python object."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from snn_deploy.data.events import formats
+from snn_deploy.data.events.recording import Labelled, Recordings, numbered, recording_of
+from snn_deploy.data.folders import files_by_class
+from snn_deploy.data.objects import repeatably
+from snn_deploy.data.opening import from_code, labels_beside, matching, open_store
+from snn_deploy.data.store import LABEL_KEYS, as_array
+from snn_deploy.errors import DeployError
+from snn_deploy.files import note_read
+from snn_deploy.user_code import is_spec, running
+
+
+def open_recordings(source: Any) -> Recordings:
+    if not isinstance(source, str | os.PathLike):
+        return _object(source, "the data")
+    path = Path(source)
+    if path.is_dir():
+        return _folder(path)
+    if not path.exists() and is_spec(str(source)):
+        return _object(from_code(str(source)), str(source))
+    parts = [_with_labels_beside(each) for each in ([path] if path.exists() else matching(path))]
+    if len(parts) == 1:
+        return parts[0]
+    count = sum(part.count or 0 for part in parts)
+    return Recordings(str(path), count, lambda: chain.from_iterable(part.each() for part in parts))
+
+
+def _file(path: Path) -> Recordings:
+    if not path.is_file() or path.suffix.lower() not in formats.READERS:
+        raise DeployError(
+            f"cannot read events from {path}: they are {', '.join(formats.READERS)} or a folder of those, "
+            "unpacked. For a camera's format, give a Dataset as --data file.py:function"
+        )
+    note_read(path)
+    return formats.READERS[path.suffix.lower()](path)
+
+
+def _with_labels_beside(path: Path) -> Recordings:
+    found = _file(path)
+    if path.suffix.lower() != ".npy" or (beside := labels_beside(path)) is None:
+        return found
+    labels = open_store(beside, find_labels=False)
+    return formats.labelled(found, next(labels.chunks(labels.count or 1))[0])
+
+
+def _folder(folder: Path) -> Recordings:
+    files, labels, warnings = files_by_class(folder, (".bin", ".npy", ".npz"))
+    if not files:
+        raise DeployError(f"{folder} holds no .bin, .npy or .npz recordings; name a file in it instead")
+    note_read(*files)
+
+    def at(index: int) -> Labelled:
+        found = _file(files[index])
+        if found.count != 1:
+            raise DeployError(
+                f"{found.name} holds {found.count} recordings; in a folder, each file holds one"
+            )
+        [(recording, own)] = found.each()
+        return recording, own if labels is None or own is not None else labels[index]
+
+    return replace(numbered(str(folder), len(files), at), warnings=warnings)
+
+
+def _object(source: Any, name: str) -> Recordings:
+    if isinstance(source, DataLoader):
+        raise DeployError(
+            f"{name} is a DataLoader; events are read a recording at a time, so give its dataset"
+        )
+    if _is_recording(source):
+        source = [source]
+    elif isinstance(source, tuple) and len(source) == 2 and not _is_item(source[0]):
+        return formats.labelled(_object(source[0], name), as_array(source[1], f"the labels of {name}"))
+    elif isinstance(source, tuple) and len(source) == 2 and np.isscalar(source[1]):
+        source = [source]
+
+    def read(index: int, item: Any) -> Labelled:
+        events, label = _split(item)
+        return recording_of(events, f"recording {index} of {name}"), label
+
+    def at(index: int) -> Labelled:
+        return read(index, next(repeatably(lambda: [source[index]], name)))
+
+    def streamed() -> Iterator[Labelled]:
+        return (read(*pair) for pair in enumerate(repeatably(lambda: source, name)))
+
+    if isinstance(source, IterableDataset):
+        return Recordings(name, None, streamed)
+    if isinstance(source, Mapping) or not (hasattr(source, "__getitem__") and hasattr(source, "__len__")):
+        raise DeployError(f"{name} is a {type(source).__name__}; give a Dataset or a list of recordings")
+    with running(f"read {name}"):
+        return numbered(name, len(source), at)
+
+
+def _is_recording(value: Any) -> bool:
+    if isinstance(value, np.ndarray) and (value.dtype.names or value.dtype.hasobject):
+        return bool(value.dtype.names) and value.ndim == 1
+    return isinstance(value, Mapping) or (isinstance(value, np.ndarray | torch.Tensor) and value.ndim == 2)
+
+
+def _is_item(value: Any) -> bool:
+    """A recording or (recording, label), and not a collection of recordings."""
+    return _is_recording(value) or (isinstance(value, tuple) and len(value) == 2 and np.isscalar(value[1]))
+
+
+def _split(item: Any) -> tuple[Any, Any]:
+    if isinstance(item, Mapping):
+        keys = LABEL_KEYS if "events" in item else LABEL_KEYS[1:]  # beside x and t, y is a row of pixels
+        return item.get("events", item), next((item[key] for key in keys if key in item), None)
+    if isinstance(item, Sequence) and item and _is_recording(item[0]):
+        return _split(item[0])[0], item[1] if len(item) > 1 else None
+    return item, None

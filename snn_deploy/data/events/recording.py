@@ -1,0 +1,93 @@
+"""One recording's events, and a collection of recordings."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from snn_deploy.data.store import as_array
+from snn_deploy.errors import DeployError
+
+MAX_EVENTS = 2**26
+MAX_MICROSECONDS = 2**53  # float64 holds each whole number up to here
+
+COLUMNS = {
+    "x": ("x", "units"),
+    "y": ("y",),
+    "t": ("t", "ts", "time", "times", "timestamp", "timestamps"),
+    "p": ("p", "pol", "polarity", "on"),
+}
+
+
+@dataclass(frozen=True)
+class Recording:
+    """`t` is in microseconds, as float64. Audio has no `y`."""
+
+    name: str
+    t: np.ndarray
+    x: np.ndarray
+    y: np.ndarray | None = None
+    p: np.ndarray | None = None
+
+
+Labelled = tuple[Recording, Any]  # with its label or target, or None
+
+
+@dataclass(frozen=True)
+class Recordings:
+    """`at(index)` is there if they can be read in any order."""
+
+    name: str
+    count: int | None
+    each: Callable[[], Iterator[Labelled]]
+    at: Callable[[int], Labelled] | None = None
+    warnings: tuple[str, ...] = ()
+
+
+def numbered(name: str, count: int, at: Callable[[int], Labelled]) -> Recordings:
+    return Recordings(name, count, lambda: map(at, range(count)), at)
+
+
+def check_events(count: int, name: str) -> None:
+    if count > MAX_EVENTS:
+        raise DeployError(f"{name} has {count:,} events; the limit is {MAX_EVENTS:,} a recording, so cut it")
+
+
+def recording_of(events: Any, name: str) -> Recording:
+    """From rows with named fields, a mapping of columns, or plain rows of x, y, t and p."""
+    if isinstance(events, np.ndarray) and events.dtype.names:
+        events = {field: events[field] for field in events.dtype.names}
+    elif not isinstance(events, Mapping):
+        rows = as_array(events, name)
+        if rows.shape != (0,) and rows.shape[1:] != (4,):
+            raise DeployError(
+                f"{name} has shape {rows.shape}, but events are rows of (x, y, t, p), or have named fields; "
+                "if it holds frames already, give --temporal in place of --sensor"
+            )
+        events = dict(zip("xytp", rows.reshape(-1, 4).T, strict=True))
+    given = {str(key).lower(): key for key in events}
+    keys = {column: given[key] for column, names in COLUMNS.items() for key in names[::-1] if key in given}
+    if not {"x", "t"} <= keys.keys():
+        raise DeployError(f"{name} holds {', '.join(given) or 'nothing'}; events need at least x and t")
+    columns = {column: as_array(events[key], name) for column, key in keys.items()}
+    if any(column.shape != (columns["t"].size,) for column in columns.values()):
+        raise DeployError(f"{', '.join(columns)} of {name} must each hold one number an event")
+    check_events(len(columns["t"]), name)
+    return Recording(name, _microseconds(columns.pop("t"), name), **columns)
+
+
+def _microseconds(stored: np.ndarray, name: str) -> np.ndarray:
+    with np.errstate(over="ignore", invalid="ignore"):
+        times = stored.astype(float)
+        if stored.dtype.kind == "f":
+            times *= 1e6
+            # 0.003 s starts the fourth bin of 1 ms, even if the nearest float is a little less.
+            whole = times.round()
+            times = np.where((whole / 1e6).astype(stored.dtype) == stored, whole, times)
+    if not (np.abs(times) <= MAX_MICROSECONDS).all():
+        raise DeployError(
+            f"{name} has a time that is not finite, or is over 285 years; "
+            "integer times are microseconds, and float times seconds"
+        )
+    return times

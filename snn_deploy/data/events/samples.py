@@ -1,0 +1,108 @@
+"""Recordings as samples."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from snn_deploy.data.events.binning import Binning, bin_microseconds
+from snn_deploy.data.events.opening import open_recordings
+from snn_deploy.data.events.recording import Labelled, Recordings
+from snn_deploy.data.opening import file_errors, relabelled
+from snn_deploy.data.samples import MOST_UNSIZED, Batch, Numbers, Samples
+from snn_deploy.data.store import Chunk, Store, as_array
+from snn_deploy.doubts import warn
+from snn_deploy.errors import DeployError
+from snn_deploy.ir import Shape
+from snn_deploy.words import counted
+
+
+class Events(Samples):
+    """Event recordings as data: each sample is `[steps, *sensor]` counts of events.
+
+    `source` is a path, a Dataset of (events, label) as Tonic's are, a list of recordings or (recordings,
+    labels). `sensor` is (polarities, height, width), or a number of channels. `bin` is the time of one step,
+    as "1ms" or in seconds; later events are dropped. Without it, each recording is cut into equal bins.
+    Integer times are microseconds and float times seconds, counted from 0 or `from_first_event`.
+    """
+
+    temporal = True
+
+    def __init__(
+        self,
+        source: Any,
+        sensor: int | Sequence[int],
+        steps: int,
+        *,
+        bin: str | float | None = None,
+        from_first_event: bool = False,
+        labels: Any = None,
+        limit: int | None = None,
+        mean: Numbers | None = None,
+        std: Numbers | None = None,
+    ) -> None:
+        sizes = tuple(np.ravel(sensor).tolist())
+        if not all(isinstance(size, int | np.integer) for size in (*sizes, steps)):
+            raise DeployError(f"the sensor and the steps must be whole numbers, not {sensor!r} and {steps!r}")
+        binning = Binning(sizes, int(steps), None if bin is None else bin_microseconds(bin), from_first_event)
+        with file_errors():
+            recordings = open_recordings(source)
+        super().__init__(relabelled(_frames(recordings, binning), labels), limit, mean, std)
+        most = limit or recordings.count or MOST_UNSIZED
+        self._losses = cache(lambda: list(_losses(recordings, binning, most)))
+
+    def batches(
+        self, batch_size: int, *, temporal: bool, shape: Shape | None = None, outputs: int | None = None
+    ) -> Iterator[Batch]:
+        if not temporal:
+            raise DeployError(
+                "event recordings have a time axis, but the model takes the same input each step"
+            )
+        yield from super().batches(batch_size, temporal=True, shape=shape, outputs=outputs)
+        for text in self._losses():
+            warn(text)
+
+
+def _frames(recordings: Recordings, binning: Binning) -> Store:
+    def chunk(item: Labelled) -> Chunk:
+        recording, label = item
+        y = None if label is None else as_array(label, f"the label of {recording.name}")[None].copy()
+        return binning.frames(recording)[None], y
+
+    def chunks(_: int) -> Iterator[Chunk]:
+        with file_errors():
+            yield from map(chunk, recordings.each())
+
+    def at(index: int) -> Chunk:
+        assert recordings.at
+        with file_errors():
+            return chunk(recordings.at(index))
+
+    return Store(recordings.name, recordings.count, chunks, recordings.at and at, recordings.warnings)
+
+
+def _losses(recordings: Recordings, binning: Binning, most: int) -> Iterator[str]:
+    """A pass of its own, so that the figures are the same whichever recordings were run."""
+    count = events = dropped = cut = late = early = 0
+    with file_errors():
+        for recording, _ in islice(recordings.each(), most):
+            steps = binning.steps_of(recording)
+            lost = int(np.count_nonzero(steps == binning.steps))
+            count, events, dropped, cut = count + 1, events + len(steps), dropped + lost, cut + (lost > 0)
+            if len(steps) > 1 and binning.steps > 1:
+                late += int(2 * steps.min() >= binning.steps)
+                early += int(steps.max() == 0)
+    name = recordings.name
+    if dropped:
+        yield (
+            f"{100 * dropped / events:.3g}% of the events of {name} ({dropped:,} of {events:,}, "
+            f"in {cut:,} of {counted(count, 'recording')}) come after {counted(binning.steps, 'step')} "
+            "and were dropped; raise --steps or --bin to keep them."
+        )
+    units = "Integer times are read as microseconds, and float times as seconds."
+    if 2 * late > count:
+        yield f"Most recordings of {name} have no event in the first half; try --from-first-event. {units}"
+    if 2 * early > count:
+        yield f"Most recordings of {name} lie wholly in the first step; check --bin. {units}"
