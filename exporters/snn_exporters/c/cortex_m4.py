@@ -1,0 +1,87 @@
+"""Builds a folder for a Cortex-M4, measures it, and runs it in QEMU."""
+
+import re
+import shutil
+import subprocess
+from collections import Counter
+from pathlib import Path
+
+from snn_deploy.errors import DeployError, VerificationError
+from snn_exporters.c.host import complaint
+
+COMPILER, SYMBOLS, EMULATOR = "arm-none-eabi-gcc", "arm-none-eabi-nm", "qemu-system-arm"
+FLAGS = (
+    "-std=c99",
+    "-O2",
+    "-mcpu=cortex-m4",
+    "-mthumb",
+    "-mfloat-abi=hard",
+    "-mfpu=fpv4-sp-d16",
+    "-ffreestanding",
+)
+LINK_FLAGS = ("-DCORTEX_M4", "-nostdlib", "-T", "cortex_m4.ld")
+EMULATOR_FLAGS = (
+    *("-M", "mps2-an386", "-display", "none", "-monitor", "none", "-serial", "none", "-nic", "none"),
+    *("-semihosting", "-icount", "shift=0"),
+)
+BOARD_BYTES = 4 * 2**20  # of flash, and of RAM
+SECONDS = 300
+
+
+class Unavailable(DeployError):
+    """The network cannot be built or run for the Cortex-M4 here. That says nothing against the network."""
+
+
+def libraries(needs_libm: bool) -> tuple[str, ...]:
+    return ("-lm", "-lc", "-lgcc") if needs_libm else ("-lgcc",)
+
+
+def compile_network(folder: Path, name: str, scratch: Path) -> Path:
+    """The object file of the network alone."""
+    _run([COMPILER, *FLAGS, "-c", f"{name}.c", "-o", str(path := scratch / "network.o")], folder)
+    return path
+
+
+def symbol_sizes(network: Path) -> Counter[str]:
+    """The bytes of each function and table. A compiler's clones count as the original."""
+    sizes: Counter[str] = Counter()
+    listing = _run([SYMBOLS, "--size-sort", "--radix=d", str(network)], network.parent).stdout.decode()
+    for size, _, symbol in map(str.split, listing.splitlines()):
+        sizes[symbol.partition(".")[0]] += int(size)
+    return sizes
+
+
+def emulate(folder: Path, network: Path, needs_libm: bool, main: Path | None = None) -> str:
+    """Link the network with the folder's `main.c`, or another, run that, and give what it prints."""
+    image = str(network.with_suffix(".elf"))
+    sources = [str(main or "main.c"), "cortex_m4.c", str(network)]
+    _run(
+        [COMPILER, *FLAGS, *LINK_FLAGS, "-iquote", ".", *sources, "-o", image, *libraries(needs_libm)], folder
+    )
+    result = _run([EMULATOR, *EMULATOR_FLAGS, "-kernel", image], folder, check=False)
+    printed = (result.stdout + result.stderr).decode(errors="replace")
+    if result.returncode and re.search("samples match|faulted", printed):
+        raise VerificationError(f"the network fails on the emulated Cortex-M4: {printed.splitlines()[0]}")
+    if result.returncode:
+        raise Unavailable(f"{EMULATOR} failed: {complaint(result).splitlines()[0]}")
+    return printed
+
+
+def instructions(printed: str) -> int:
+    return int(re.findall(r"(\d+) instructions a sample", printed)[0])
+
+
+def _run(command: list[str], folder: Path, check: bool = True) -> subprocess.CompletedProcess[bytes]:
+    if not shutil.which(command[0]):
+        raise Unavailable(f"{command[0]} is not installed")
+    try:
+        result = subprocess.run(
+            command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, timeout=SECONDS, check=False
+        )
+    except subprocess.TimeoutExpired as error:
+        raise Unavailable(f"{command[0]} took more than {SECONDS} s") from error
+    if check and result.returncode:
+        if b"math.h" in result.stderr:
+            raise Unavailable("the network needs libm; install newlib (Debian: libnewlib-arm-none-eabi)")
+        raise Unavailable(f"{command[0]} failed: {complaint(result).splitlines()[0]}")
+    return result

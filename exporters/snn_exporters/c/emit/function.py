@@ -1,0 +1,143 @@
+"""One C function in the making, with the tables and the state that it owns."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from snn_deploy import ir
+from snn_exporters.c.emit.memory import FRAME, OUTPUT, Memory, View
+from snn_exporters.c.emit.text import TYPES, Identifiers, offset
+from snn_exporters.c.program import FOREVER
+
+Strides = Sequence[int]
+
+
+@dataclass(frozen=True)
+class Member:
+    """An array in the state. `initial` is the C expression of its element i after a reset, if it has one."""
+
+    name: str
+    dtype: np.dtype
+    size: int
+    initial: str | None = None
+
+    @property
+    def bytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+class Function:
+    """`prefix` is the network's, and `label` the layer's part of each identifier."""
+
+    def __init__(self, memory: Memory, prefix: str, label: str, path: str, labels: Identifiers) -> None:
+        self.memory, self.program = memory, memory.program
+        self.prefix, self.label, self.path = prefix, label, path
+        self.name = f"{prefix}_layer_{label}"
+        self.number = TYPES[self.program.number]
+        self.summary = ""
+        self.lines: list[str] = []
+        self.parameters = {"state": f"{prefix}_state *state"}
+        self.tables: dict[str, np.ndarray] = {}
+        self.members: list[Member] = []
+        self.helpers: set[str] = set()
+        self.needs_libm = False
+        self.events = 0  # the length of the list of events that it needs
+        self._labels, self._locals, self._depth = labels, Identifiers(), 1
+
+    def line(self, text: str) -> None:
+        self.lines.append("    " * self._depth + text)
+
+    @contextmanager
+    def block(self, opening: str) -> Iterator[None]:
+        self.line(f"{opening} {{".lstrip())
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self.line("}")
+
+    @contextmanager
+    def loop(self, variable: str, count: int) -> Iterator[str]:
+        """Yields the index, which is plain 0 where one round needs no loop."""
+        if count == 1:
+            yield "0"
+        else:
+            with self.block(f"for (int {variable} = 0; {variable} < {count}; {variable}++)"):
+                yield variable
+
+    @contextmanager
+    def each_element(self, shape: ir.Shape, *arrays: Strides) -> Iterator[list[str]]:
+        """Loops in the memory order of the first array, and yields the offset into each."""
+        counts: list[int] = []
+        steps: list[list[int]] = []
+        for axis in sorted(range(len(shape)), key=lambda axis: -arrays[0][axis]):
+            here = [strides[axis] for strides in arrays]
+            if steps and steps[-1] == [stride * shape[axis] for stride in here]:
+                counts[-1], steps[-1] = counts[-1] * shape[axis], here
+            elif shape[axis] > 1:
+                counts.append(shape[axis])
+                steps.append(here)
+        with ExitStack() as loops:
+            names = [loops.enter_context(self.loop(f"i{level}", n)) for level, n in enumerate(counts)]
+            yield [
+                offset(*((name, step[array]) for name, step in zip(names, steps, strict=True)))
+                for array in range(len(arrays))
+            ]
+
+    def local(self, text: str) -> str:
+        """The underscore keeps it apart from keywords, macros and the names that are written out."""
+        name = self._locals.fresh(text.lower())
+        return f"{name}_" if name[0].isalpha() else f"n{name}_"
+
+    def table(self, text: str, values: np.ndarray) -> str:
+        name = f"{self.prefix}_const_{self._labels.fresh(f'{self.label} {text}')}"
+        self.tables[name] = values
+        return name
+
+    def member(self, text: str, size: int, initial: str) -> str:
+        name = f"layer_{self._labels.fresh(f'{self.label} {text}')}"
+        self.members.append(Member(name, self.program.number, size, initial))
+        return f"state->{name}"
+
+    def helper(self, name: str) -> str:
+        self.helpers.add(name)
+        return f"{self.prefix}_{name}"
+
+    def libm(self, name: str) -> str:
+        self.needs_libm = True
+        return name
+
+    def source(self, node: str, variable: str = "in") -> View:
+        return self._bound(self.memory.view(node), variable, "const ")
+
+    def target(self, node: str) -> View:
+        return self._bound(self.memory.view(node), "out", "")
+
+    def _bound(self, view: View, variable: str, qualifier: str) -> View:
+        kind = f"{qualifier}{TYPES[view.dtype]} *"
+        if view.pointer in (FRAME, OUTPUT):
+            self.parameters[view.pointer] = f"{kind}restrict {view.pointer}"
+            return view
+        self.line(f"{kind}const {variable} = {view.pointer};")
+        return View(variable, view.dtype, view.strides, view.packed)
+
+    def read(self, view: View, index: str) -> str:
+        return f"{self.helper('bit')}({view.pointer}, {index})" if view.packed else f"{view.pointer}[{index}]"
+
+    def write(self, view: View, index: str, value: str) -> None:
+        if view.dtype != self.program.number:
+            value = f"({TYPES[view.dtype]}){value}" if self.program.integer else f"{value} != 0"
+        self.line(f"{view.pointer}[{index}] = {value};")
+
+    def clear(self, view: View, size: int) -> None:
+        self.line(f"for (int i = 0; i < {size}; i++) {view.pointer}[i] = 0;")
+
+
+def during(steps: range) -> str:
+    """The C condition that the present step is one of `steps`."""
+    if not steps:
+        return "0"
+    tests = [f"state->step >= {steps.start}"] if steps.start > 0 else []
+    tests += [f"state->step < {steps.stop}"] if steps.stop < FOREVER else []
+    return " && ".join(tests) or "1"

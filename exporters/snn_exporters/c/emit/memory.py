@@ -1,0 +1,224 @@
+"""Where each value lives. Buffers are shared by lifetime, in one pool for each type."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from math import ceil, prod
+
+import numpy as np
+
+from snn_deploy import ir
+from snn_exporters.c.emit.text import TYPES, Identifiers, narrowest
+from snn_exporters.c.program import Pointwise, Program, Synapses, copy_of
+
+FRAME, OUTPUT = "frame", "output"
+
+
+@dataclass(frozen=True)
+class View:
+    """`pointer` is a C expression. A `packed` view has eight elements in a byte."""
+
+    pointer: str
+    dtype: np.dtype
+    strides: tuple[int, ...]
+    packed: bool = False
+
+
+@dataclass(frozen=True)
+class Line:
+    """A ring of the last `depth` steps of node `source`, each of `row` items of `dtype`."""
+
+    member: str
+    path: str
+    source: str
+    depth: int
+    row: int
+    dtype: np.dtype
+    packed: bool
+
+    @property
+    def cursor(self) -> str:
+        """The member that holds the row to be written next, which is the oldest."""
+        return f"{self.member}_next"
+
+    def pointer(self, age: int) -> str:
+        row = f"state->{self.cursor}[0]"
+        if age < self.depth:
+            row = f"({row} + {self.depth - age}) % {self.depth}"
+        return f"state->{self.member}" if self.depth == 1 else f"state->{self.member} + {row} * {self.row}"
+
+
+@dataclass
+class _Buffer:
+    dtype: np.dtype
+    size: int
+    first: int
+    last: int
+    lasting: bool = False  # it keeps a static value from step to step
+    start: int = field(default=0, init=False)
+
+
+def strides_of(shape: ir.Shape, channels_last: bool = False) -> tuple[int, ...]:
+    """Zero on an axis of length 1, so that an array broadcasts."""
+    order = axis_order(len(shape), channels_last)
+    strides = {axis: prod(shape[a] for a in order[place + 1 :]) for place, axis in enumerate(order)}
+    return tuple(strides[axis] if length > 1 else 0 for axis, length in enumerate(shape))
+
+
+def axis_order(rank: int, channels_last: bool) -> list[int]:
+    return [*range(1, rank), 0] if channels_last else list(range(rank))
+
+
+def pool_member(dtype: np.dtype) -> str:
+    return f"shared_{TYPES[dtype].removesuffix('_t')}"
+
+
+class Memory:
+    """`actions` is what a step does, in order: a node is computed, or a line takes in its source.
+
+    Maps have their channels last, so that the weights of one spike reach neighbouring sums. Delays, and
+    reshapes that keep the order in memory, are views that cost nothing.
+    """
+
+    def __init__(self, program: Program, frame: np.dtype, members: Identifiers) -> None:
+        self.program = program = _without_views_in_lines(program)
+        self._frame = frame
+        self.channels_last = _channels_last(program)
+        self._roots: dict[str, str] = {}
+        for node in program.nodes:
+            self._roots[node.name] = self._roots[node.inputs[0]] if self._is_alias(node) else node.name
+        self.lines = self._lines(members)
+        self.actions = list(self._actions())
+        self._buffers = self._lifetimes()
+        self.pools = _placed(list({id(each): each for each in self._buffers.values()}.values()))
+
+    def view(self, name: str) -> View:
+        node, root = self.program[name], self.program[self._roots[name]]
+        strides = strides_of(node.shape, name in self.channels_last)
+        if isinstance(root, ir.Delay):
+            line = self.lines[root.inputs[0]]
+            return View(line.pointer(root.steps), line.dtype, strides, line.packed)
+        dtype = self._dtype(root.name)
+        if root is self.program.input or root is self.program.output:
+            return View(FRAME if root is self.program.input else OUTPUT, dtype, strides)
+        start = self._buffers[root.name].start
+        return View(f"state->{pool_member(dtype)}" + (f" + {start}" if start else ""), dtype, strides)
+
+    def _dtype(self, name: str) -> np.dtype:
+        program = self.program
+        node, bounds = program[self._roots[name]], program.bounds[self._roots[name]]
+        if node is program.input:
+            return self._frame
+        if node is program.output or isinstance(node, Synapses | ir.MatMul | ir.Softmax | ir.Normalise):
+            return program.number
+        return narrowest(bounds.low, bounds.high) if program.integer or bounds.binary else program.number
+
+    def _strides(self, name: str) -> tuple[int, ...]:
+        return strides_of(self.program[name].shape, name in self.channels_last)
+
+    def _is_alias(self, node: ir.Node) -> bool:
+        if not isinstance(node, ir.Reshape):
+            return False
+        return self._strides(node.inputs[0]) == strides_of(self.program[node.inputs[0]].shape)
+
+    def _lines(self, members: Identifiers) -> dict[str, Line]:
+        lines: dict[str, Line] = {}
+        delays = [node for node in self.program.nodes if isinstance(node, ir.Delay)]
+        for delay in sorted(delays, key=lambda node: -node.steps):
+            [name], size = delay.inputs, prod(delay.shape)
+            if name not in lines:
+                member = f"past_{members.fresh(self.program[name].path)}"
+                packed = self.program.bounds[name].binary
+                row, dtype = (ceil(size / 8), np.dtype(np.uint8)) if packed else (size, self._dtype(name))
+                lines[name] = Line(member, delay.path, name, delay.steps, row, dtype, packed)
+        return lines
+
+    def _actions(self) -> Iterator[ir.Node | Line]:
+        """A line is written once its source is computed and its oldest row has been read."""
+        due: dict[str, str] = {}
+        for node in self.program.nodes:
+            roots = [] if isinstance(node, ir.Delay) else [self.program[self._roots[n]] for n in node.inputs]
+            for source in (node.name, *(root.inputs[0] for root in roots if isinstance(root, ir.Delay))):
+                if source in self.lines:
+                    due[source] = node.name
+        after: dict[str, list[Line]] = {}
+        for source, name in due.items():
+            after.setdefault(name, []).append(self.lines[source])
+        for node in self.program.nodes:
+            if self._roots[node.name] == node.name and not isinstance(node, ir.Input | ir.Delay):
+                yield node
+            yield from after.get(node.name, ())
+
+    def _lifetimes(self) -> dict[str, _Buffer]:
+        buffers: dict[str, _Buffer] = {}
+        static = self.program.static
+        for time, action in enumerate(self.actions):
+            for name in (action.source,) if isinstance(action, Line) else action.inputs:
+                if buffer := buffers.get(self._roots[name]):
+                    buffer.last = time
+                    buffer.lasting |= name in static and (
+                        isinstance(action, Line) or action.name not in static
+                    )
+            if isinstance(action, ir.Node) and action is not self.program.output:
+                buffers[action.name] = _Buffer(self._dtype(action.name), prod(action.shape), time, time)
+        for node in self.actions:
+            if isinstance(node, Pointwise) and (own := buffers.get(node.name)):
+                buffers[node.name] = self._overwritten(node, own, buffers) or own
+        return buffers
+
+    def _overwritten(self, node: Pointwise, own: _Buffer, buffers: dict[str, _Buffer]) -> _Buffer | None:
+        """An input's buffer that the node can work in, since it is read for the last time."""
+        if any(self._strides(name) != self._strides(node.name) for name in node.inputs):
+            return None
+        for name in node.inputs:
+            old = buffers.get(self._roots[name])
+            if old and old.last == own.first and old.dtype == own.dtype and not old.lasting:
+                old.last, old.lasting = own.last, own.lasting
+                return old
+        return None
+
+
+def _without_views_in_lines(program: Program) -> Program:
+    """A line that reads another line gets a copy between, so that the order of writing does not matter."""
+    names, nodes, bounds = ir.Names(node.name for node in program.nodes), [], dict(program.bounds)
+    copies: dict[str, ir.Node] = {}
+    for node in program.nodes:
+        if isinstance(node, ir.Delay) and _views_a_line(program, source := program[node.inputs[0]]):
+            if source.name not in copies:
+                copies[source.name] = copy_of(source, names.fresh(source.name))
+                bounds[copies[source.name].name] = bounds[source.name]
+            node = replace(node, inputs=(copies[source.name].name,))
+        nodes.append(node)
+    with_copies = (each for node in nodes for each in (node, copies.get(node.name)) if each)
+    return replace(program, nodes=tuple(with_copies), bounds=bounds)
+
+
+def _views_a_line(program: Program, node: ir.Node) -> bool:
+    while isinstance(node, ir.Reshape):
+        node = program[node.inputs[0]]
+    return isinstance(node, ir.Delay)
+
+
+def _channels_last(program: Program) -> set[str]:
+    found: set[str] = set()
+    count = -1
+    while count < len(found):  # a delay follows its source, which may come later
+        count = len(found)
+        for node in program.nodes[:-1]:
+            follows = isinstance(node, Pointwise | ir.Delay) and not found.isdisjoint(node.inputs)
+            if follows or isinstance(node, ir.Conv | ir.MaxPool | ir.AvgPool):
+                found.add(node.name)
+    return found
+
+
+def _placed(buffers: list[_Buffer]) -> dict[np.dtype, int]:
+    """Give each buffer the first gap that holds it, and return the size of each pool."""
+    pools: dict[np.dtype, int] = {}
+    live: list[_Buffer] = []
+    for buffer in sorted(buffers, key=lambda each: (not each.lasting, each.first)):
+        live = [other for other in live if other.lasting or other.last >= buffer.first]
+        for other in sorted(live, key=lambda each: each.start):
+            if other.dtype == buffer.dtype and other.start < buffer.start + buffer.size:
+                buffer.start = max(buffer.start, other.start + other.size)
+        live.append(buffer)
+        pools[buffer.dtype] = max(pools.get(buffer.dtype, 0), buffer.start + buffer.size)
+    return pools

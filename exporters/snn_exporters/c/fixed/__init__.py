@@ -1,0 +1,1 @@
+"""The network in integers: int8 weights with a scale for each channel, and 32-bit states."""

@@ -1,0 +1,72 @@
+"""Writes the files of an export."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from snn_deploy import ir
+from snn_deploy.errors import DeployError
+from snn_exporters.c import cortex_m4, host
+from snn_exporters.c.emit.network import Code
+from snn_exporters.c.fixed.formats import Scales
+from snn_exporters.c.rendering import render
+
+DEFAULT_NAME = "snn"
+TAKEN_NAMES = ("main", "cortex_m4", "math", "stdint", "stddef", "stdio", "string")  # other files of a build
+STORED_SAMPLES, STORED_VALUES = 4, 2**16
+FLOAT_TOLERANCE = 1e-4  # of the largest stored output
+
+
+@dataclass(frozen=True)
+class Vectors:
+    """Samples with the outputs that they must give, as the C code holds them."""
+
+    samples: np.ndarray
+    outputs: np.ndarray
+
+    @property
+    def tolerance(self) -> np.float32:
+        return np.float32(FLOAT_TOLERANCE * np.abs(self.outputs).max())
+
+
+def checked_name(name: str | None) -> str:
+    name = DEFAULT_NAME if name is None else name
+    if not re.fullmatch("[A-Za-z][A-Za-z0-9_]{0,63}", name):
+        raise DeployError(
+            f"--name {name!r} cannot begin C identifiers; use a letter, then up to 63 letters, digits or _"
+        )
+    if name.lower() in TAKEN_NAMES:
+        raise DeployError(f"--name {name} is that of another file in the build; choose another")
+    return name
+
+
+def samples_to_store(examples: np.ndarray) -> np.ndarray:
+    return examples[: int(np.clip(STORED_VALUES // examples[0].size, 1, STORED_SAMPLES))]
+
+
+def write_network(folder: Path, code: Code, graph: ir.Graph, scales: Scales | None) -> None:
+    """The two files that firmware needs."""
+    folder.mkdir(exist_ok=True)
+    for suffix in ("h", "c"):
+        _write(
+            folder / f"{code.prefix}.{suffix}", render(f"network.{suffix}", code, graph=graph, scales=scales)
+        )
+
+
+def write_checks(folder: Path, code: Code, graph: ir.Graph, scales: Scales | None, vectors: Vectors) -> None:
+    values = {
+        "graph": graph,
+        "scales": scales,
+        "vectors": vectors,
+        "arm": cortex_m4,
+        "host_flags": host.FLAGS,
+    }
+    for name in ("main.c", "Makefile", "README.md", "cortex_m4.c", "cortex_m4.ld"):
+        _write(folder / name, render(name, code, **values))
+    _write(folder / ".gitignore", "build\n")  # what it lists does not stand in the way of a new export
+
+
+def _write(path: Path, text: str) -> None:
+    path.write_text(text, encoding="ascii", newline="")

@@ -1,0 +1,87 @@
+"""Compiles the written files with this machine's compiler, and runs them."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+
+from snn_deploy.errors import DeployError, VerificationError
+from snn_exporters.c.emit.network import Code, Probe
+from snn_exporters.c.rendering import render
+
+FLAGS = ("-std=c99", "-O2")
+SHOWN_CHARACTERS = 2000  # of a tool's complaint
+
+
+def compiler() -> list[str]:
+    """The command in `CC`, or else the first of the usual ones."""
+    chosen = os.environ.get("CC", "").strip()
+    try:
+        commands = [shlex.split(chosen)] if chosen else [["cc"], ["gcc"], ["clang"]]
+    except ValueError as error:
+        raise DeployError(f"CC is not a command: {error}") from error
+    for command in commands:
+        if found := shutil.which(command[0]):
+            return [str(Path(found).absolute()), *command[1:]]
+    missing = f"CC is {chosen!r}, which was not found" if chosen else "no C compiler was found"
+    raise DeployError(
+        f"{missing}; install gcc or clang (Debian: apt install gcc libc6-dev; macOS: xcode-select --install), "
+        "or set CC to one that builds for this machine"
+    )
+
+
+def complaint(result: subprocess.CompletedProcess[bytes]) -> str:
+    return result.stderr.decode(errors="replace").strip()[:SHOWN_CHARACTERS] or f"status {result.returncode}"
+
+
+@dataclass(frozen=True)
+class Executable:
+    """The network as a program that takes samples on its standard input."""
+
+    code: Code
+    path: Path
+    probes: Sequence[Probe]
+
+    def run(self, samples: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """The outputs [B, size], and each probe's values [T, B, *shape], as the C code holds them."""
+        code, steps = self.code, self.code.program.steps
+        sent = samples.astype(code.input_type).tobytes()
+        try:
+            result = subprocess.run([self.path], input=sent, capture_output=True, check=False)
+        except OSError as error:
+            raise DeployError(
+                f"what CC built does not run here ({error.strerror}); set CC to a compiler for this machine"
+            ) from error
+        sizes = [code.output_size * code.program.number.itemsize, *(steps * p.bytes for p in self.probes)]
+        if result.returncode or len(result.stdout) != len(samples) * sum(sizes):
+            raise VerificationError(f"the compiled network failed: {complaint(result)}")
+        rows = np.frombuffer(result.stdout, np.uint8).reshape(len(samples), -1)
+        output, *parts = (part.copy() for part in np.split(rows, list(accumulate(sizes))[:-1], axis=1))
+        spikes = {}
+        for probe, part in zip(self.probes, parts, strict=True):
+            values = part.view(probe.view.dtype).reshape(len(samples), steps, -1).swapaxes(0, 1)
+            places = np.tensordot(probe.view.strides, np.indices(probe.node.shape), 1)
+            spikes[probe.node.name] = values[:, :, places]
+        return output.view(code.program.number), spikes
+
+
+@contextmanager
+def compiled(code: Code, folder: Path, record: bool) -> Iterator[Executable]:
+    probes = code.probes if record else []
+    starts = list(accumulate((code.program.steps * probe.bytes for probe in probes), initial=0))
+    with tempfile.TemporaryDirectory(prefix="snn-deploy-") as scratch:
+        source, path = Path(scratch, "run-network.c"), Path(scratch, "run-network")
+        source.write_text(render("runner.c", code, probes=probes, starts=starts), encoding="ascii")
+        command = [*compiler(), *FLAGS, "-iquote", str(folder), str(source), "-o", str(path), "-lm"]
+        result = subprocess.run(command, capture_output=True, check=False)
+        if result.returncode:
+            raise DeployError(f"{command[0]} could not compile the network:\n{complaint(result)}")
+        yield Executable(code, path, probes)

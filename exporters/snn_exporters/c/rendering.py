@@ -1,0 +1,35 @@
+"""Fills the templates of the folder's files."""
+
+from typing import Any
+
+import jinja2
+
+from snn_exporters.c.emit import text
+from snn_exporters.c.emit.network import Code
+
+FORMAT = 1
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("snn_exporters.c"),
+    trim_blocks=True,
+    keep_trailing_newline=True,
+    undefined=jinja2.StrictUndefined,
+)
+_TEMPLATES.filters |= {
+    "type": text.TYPES.__getitem__,
+    "commented": text.commented,
+    "initialiser": text.initialiser,
+    "literal": text.literal,
+}
+
+
+def render(template: str, code: Code, **values: Any) -> str:
+    return _TEMPLATES.get_template(f"{template}.jinja").render(
+        code=code,
+        program=code.program,
+        name=code.prefix,
+        NAME=code.prefix.upper(),
+        number=text.TYPES[code.program.number],
+        format=FORMAT,
+        **values,
+    )
