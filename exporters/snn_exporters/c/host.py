@@ -33,7 +33,7 @@ def compiler() -> list[str]:
             return [str(Path(found).absolute()), *command[1:]]
     missing = f"CC is {chosen!r}, which was not found" if chosen else "no C compiler was found"
     raise DeployError(
-        f"{missing}; install gcc or clang (Debian: apt install gcc libc6-dev; macOS: xcode-select --install), "
+        f"{missing}; install gcc or clang (Debian: apt install build-essential), "
         "or set CC to one that builds for this machine"
     )
 
