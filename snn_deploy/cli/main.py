@@ -6,9 +6,10 @@ import signal
 import sys
 from contextlib import ExitStack, redirect_stdout
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from snn_deploy import doubts
 from snn_deploy.cli.attack import attack
@@ -25,9 +26,27 @@ from snn_deploy.progress import log, stderr
 
 INTERRUPTED = 130
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+class _PlainSwitches:
+    """Typer's help shows a switch as <bool>, as if it took a value."""
+
+    def get_params(self, ctx: Any) -> Any:
+        parameters = super().get_params(ctx)  # type: ignore[misc]
+        for parameter in parameters:
+            if getattr(parameter, "is_flag", False):
+                parameter.metavar = ""
+        return parameters
+
+
+class _Command(_PlainSwitches, TyperCommand): ...
+
+
+class _Commands(_PlainSwitches, TyperGroup): ...
+
+
+app = typer.Typer(cls=_Commands, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (demo, check, profile, export, simulate, train, attack):
-    app.command()(with_groups(command))
+    app.command(cls=_Command)(with_groups(command))
 
 
 def _print_version(asked: bool) -> None:

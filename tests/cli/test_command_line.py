@@ -1,6 +1,7 @@
 """The commands, in processes of their own."""
 
 import json
+import os
 import resource
 import signal
 import subprocess
@@ -10,6 +11,8 @@ import numpy as np
 import pytest
 import torch
 
+from snn_deploy.distributed import process_group
+from snn_deploy.errors import DeployError
 from tests.support.models import images, shift_classifier
 
 MODEL = """
@@ -43,6 +46,7 @@ def test_help_and_version_do_not_import_torch():
         command = [sys.executable, "-X", "importtime", "-m", "snn_deploy", *arguments]
         done = subprocess.run(command, capture_output=True, text=True, check=True)
         assert "snn-deploy" in done.stdout
+        assert "<bool>" not in done.stdout
         assert "torch" not in done.stderr
 
 
@@ -127,11 +131,44 @@ def test_a_full_disk_leaves_the_earlier_export_whole(cli, files, tmp_path, targe
     assert [entry.read_text() for entry in tmp_path.iterdir()] == ["earlier"]
 
 
-def test_ctrl_c_is_one_line_and_exit_130(files):
-    (files / "slow.py").write_text("import sys, time\nprint('ready', file=sys.stderr)\ntime.sleep(300)\n")
-    command = [sys.executable, "-m", "snn_deploy", "check", f"{files}/slow.py:Net"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+STALLED = """
+import sys, time
+from snn_deploy.files import atomic_output
+with atomic_output("out") as draft:
+    draft.write_text("half")
+    print("ready", file=sys.stderr)
+    time.sleep(60)
+"""
+
+
+@pytest.mark.parametrize("blow", [signal.SIGINT, signal.SIGHUP])
+def test_an_interruption_is_one_line_and_leaves_no_draft(tmp_path, blow):
+    def as_in_a_terminal():  # a job in the background, or under nohup, inherits the signal as ignored
+        signal.signal(blow, signal.SIG_DFL)
+
+    (tmp_path / "slow.py").write_text(STALLED)
+    command = [sys.executable, "-B", "-m", "snn_deploy", "check", "slow.py:Net"]
+    options = {"stderr": subprocess.PIPE, "text": True, "cwd": tmp_path, "preexec_fn": as_in_a_terminal}
+    with subprocess.Popen(command, **options) as process:
         assert process.stderr.readline() == "ready\n"
-        process.send_signal(signal.SIGINT)
+        process.send_signal(blow)
         assert process.stderr.read().strip() == "error: interrupted"
     assert process.returncode == 130
+    assert [path.name for path in tmp_path.iterdir()] == ["slow.py"]
+
+
+def test_a_closed_pipe_is_one_error(files):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "snn_deploy", "simulate", *given(files)]
+    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, text=True, check=False)
+    os.close(writer)
+    assert done.returncode == 1
+    assert done.stderr.endswith("error: cannot write the result to stdout: Broken pipe\n")
+
+
+def test_a_world_size_without_a_rank(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.delenv("RANK", raising=False)
+    with pytest.raises(DeployError, match="there is no RANK"), process_group():
+        pass

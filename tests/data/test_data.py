@@ -270,3 +270,29 @@ def test_pixels_that_are_not_uint8_get_one_warning(caplog, x, options, warned):
         read(x, **options)
     assert len(warnings) == warned
     assert caplog.text.count("only uint8 is divided by 255") == warned
+
+
+def test_one_folder_gives_no_labels(tmp_path):
+    (tmp_path / "images").mkdir()
+    Image.new("L", (4, 4)).save(tmp_path / "images/0.png")
+    assert read(tmp_path)[1] is None
+
+
+@pytest.mark.parametrize("steps", [4, 6])
+@pytest.mark.parametrize("batch_first", [True, False])
+def test_a_time_first_loader_is_noticed_even_when_batch_and_steps_are_equal(steps, batch_first):
+    def padded(rows):
+        x, y = zip(*rows, strict=True)
+        return torch.nn.utils.rnn.pad_sequence(x, batch_first), torch.tensor(y)
+
+    sequences = torch.rand(7, steps, 2)
+    with collecting() as warnings:
+        x, y = read(DataLoader(list(zip(sequences, Y, strict=True)), 4, collate_fn=padded), temporal=True)
+    np.testing.assert_array_equal(x, sequences)
+    np.testing.assert_array_equal(y, Y)
+    assert len(warnings) == (not batch_first)
+
+
+def test_the_limit_on_steps_holds_for_data():
+    with pytest.raises(DeployError, match="from 1 to 100,000"):
+        read(np.zeros((1, 100_001, 1)), temporal=True)
