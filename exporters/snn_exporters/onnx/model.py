@@ -31,35 +31,38 @@ def streaming_model(graph: ir.Graph) -> onnx.ModelProto:
 
 def sequence_model(graph: ir.Graph) -> onnx.ModelProto:
     writer, layout = Writer(), input_layout(graph)
-    step = Step(graph, writer)
-    sequence = _input_sequence(writer, graph, layout)
-    once = layout is ir.Layout.BATCH and not reads_valid(graph)
+    step, shape = Step(graph, writer), graph[graph.output].shape
+    once = graph.static if layout is ir.Layout.BATCH and not reads_valid(graph) else frozenset()
     if once:
-        _compute_static(writer, graph, step)
+        scanned = _computed_once(writer, graph)
+    else:
+        scanned = {graph.input.name: _input_sequence(writer, graph, layout)}
+    batch = writer.op("Shape", next(iter(scanned.values())), start=1, end=2)
     before = writer.take_operators()
 
-    now = writer.fresh("input")
-    if not once:
-        step.feed(INPUT if layout is ir.Layout.BATCH else now)
-    step.compute(graph.nodes)
+    now = {name: writer.fresh("now") for name in scanned}
+    step.values = dict(now)
+    if graph.input.name in now:
+        step.feed(now[graph.input.name])
+    step.compute(node for node in graph.nodes if node.name not in once)
     inputs, outputs = _state_ports(step)
-    inputs.append(port(now, (BATCH,) if layout is ir.Layout.BATCH else (BATCH, *graph.input.shape)))
-    outputs.append(
-        port(writer.op("Identity", step.values[graph.output]), (BATCH, *graph[graph.output].shape))
-    )
+    inputs += [port(value, (BATCH, *graph[name].shape)) for name, value in now.items()]
+    outputs.append(port(writer.op("Identity", step.values[graph.output]), (BATCH, *shape)))
     body = helper.make_graph(writer.take_operators(), "step", inputs, outputs)
 
-    batch = writer.op("Shape", sequence, start=1, end=2)
     zeros = [
         writer.op("ConstantOfShape", writer.op("Concat", batch, integers(*state.shape), axis=0))
         for state in step.states
     ]
-    results = [writer.fresh("Scan") for _ in outputs]
-    writer.add(helper.make_node("Scan", [*zeros, sequence], results, "time", body=body, num_scan_inputs=1))
-    writer.op("Identity", _read_out(writer, graph, results[-1]), name=OUTPUT)
+    given, results = [*zeros, *scanned.values()], [writer.fresh("Scan") for _ in outputs]
+    writer.add(helper.make_node("Scan", given, results, "time", body=body, num_scan_inputs=len(scanned)))
+    y = _read_out(writer, graph, results[-1])
+    if graph.head:
+        y, shape = _through_head(writer, graph.head, y), graph.output_shape
+    writer.op("Identity", y, name=OUTPUT)
     ports = (
         [port(INPUT, _laid_out(layout, graph.steps, graph.input.shape))],
-        [port(OUTPUT, _laid_out(output_layout(graph), graph.steps, graph[graph.output].shape))],
+        [port(OUTPUT, _laid_out(output_layout(graph), graph.steps, shape))],
     )
     whole = helper.make_graph([*before, *writer.take_operators()], "sample", *ports, writer.constants)
     return _model(whole, graph, step, streaming=False, layout=layout, output_layout=output_layout(graph))
@@ -73,7 +76,7 @@ def input_layout(graph: ir.Graph) -> ir.Layout:
 
 
 def output_layout(graph: ir.Graph) -> ir.Layout:
-    if graph.readout is not ir.Readout.STEPS:
+    if graph.head or graph.readout is not ir.Readout.STEPS:
         return ir.Layout.BATCH
     timeless = graph.output_layout in (ir.Layout.STEP, ir.Layout.BATCH)
     return ir.Layout.TIME_BATCH if timeless else graph.output_layout
@@ -92,23 +95,32 @@ def _laid_out(layout: ir.Layout, steps: int, shape: ir.Shape) -> Sequence[int | 
     return (BATCH, *shape)
 
 
-def _compute_static(writer: Writer, graph: ir.Graph, step: Step) -> None:
-    step.feed(INPUT)
-    step.compute(node for node in graph.nodes if node.name in graph.static)
+def _computed_once(writer: Writer, graph: ir.Graph) -> dict[str, str]:
+    """The static nodes that the step reads, as inputs of the Scan.
+
+    OpenVINO refuses a body that reads them from outside, and runs them wrongly as its state.
+    """
+    static = Step(graph, writer)
+    static.feed(INPUT)
+    static.compute(node for node in graph.nodes if node.name in graph.static)
     read = [name for node in graph.nodes if node.name not in graph.static for name in node.inputs]
-    for name in dict.fromkeys([*read, graph.output]):
-        if name in graph.static:
-            # onnxruntime before 1.23 aborts on a Conv that only the body of a Scan reads.
-            step.values[name] = writer.reshape(step.values[name], -1, *graph[name].shape)
+    return {
+        name: _at_every_step(writer, graph, static.values[name], graph[name].shape)
+        for name in dict.fromkeys([*read, graph.output])
+        if name in graph.static
+    }
+
+
+def _at_every_step(writer: Writer, graph: ir.Graph, x: str, shape: ir.Shape) -> str:
+    return writer.op("Expand", x, integers(graph.steps + graph.latency, 1, *shape))
 
 
 def _input_sequence(writer: Writer, graph: ir.Graph, layout: ir.Layout) -> str:
-    """What Scan runs over, as [steps + latency, batch, ...]. For a static input it only sets the length."""
+    """The input as [steps + latency, batch, ...]."""
     rank, x = len(graph.input.shape), INPUT
     match layout:
         case ir.Layout.BATCH:
-            size = (integers(graph.steps + graph.latency), writer.op("Shape", x, end=1))
-            return writer.op("ConstantOfShape", writer.op("Concat", *size, axis=0))
+            return _at_every_step(writer, graph, x, graph.input.shape)
         case ir.Layout.BATCH_TIME:
             x = writer.op("Transpose", x, perm=[1, 0, *range(2, rank + 2)])
         case ir.Layout.TIME_LAST:
@@ -122,7 +134,10 @@ def _input_sequence(writer: Writer, graph: ir.Graph, layout: ir.Layout) -> str:
 def _read_out(writer: Writer, graph: ir.Graph, x: str) -> str:
     shape = graph[graph.output].shape
     x = writer.op("Slice", x, integers(graph.latency), integers(graph.latency + graph.steps), integers(0))
-    match graph.readout, output_layout(graph):
+    layout = output_layout(graph)
+    if graph.head:  # it takes the sample axis first
+        layout = ir.Layout.TIME_LAST if graph.output_layout is ir.Layout.TIME_LAST else ir.Layout.BATCH_TIME
+    match graph.readout, layout:
         case ir.Readout.MEAN, _:
             return writer.op("ReduceMean", x, axes=[0], keepdims=0)
         case ir.Readout.SUM, _:
@@ -136,6 +151,13 @@ def _read_out(writer: Writer, graph: ir.Graph, x: str) -> str:
         case _, ir.Layout.MERGED:
             return writer.reshape(x, -1, *shape)
     return x
+
+
+def _through_head(writer: Writer, head: ir.Graph, readout: str) -> str:
+    step = Step(head, writer)
+    step.feed(readout)
+    step.compute(head.nodes)
+    return step.values[head.output]
 
 
 def _state_ports(step: Step) -> tuple[list[onnx.ValueInfoProto], list[onnx.ValueInfoProto]]:
@@ -154,7 +176,7 @@ def _model(body: onnx.GraphProto, graph: ir.Graph, step: Step, **facts: object) 
         "latency": graph.latency,
         "readout": graph.readout,
         **facts,
-        "spikes": {node.name: {"value": step.values[node.name], "lag": node.lag} for node in graph.neurons},
+        "spikes": {node.name: {"value": step.values[node.name], "lag": node.lag} for node in graph.spiking},
     }
     helper.set_model_props(model, {METADATA_KEY: json.dumps(metadata)})
     return model

@@ -24,7 +24,8 @@ class Runner:
             raise DeployError(f"{path} has version {self._facts['version']}; upgrade snn-deploy")
         recorded = self._facts["spikes"] if record else {}
         self._taps = {
-            name: _expose(model, spikes["value"], graph[name].shape) for name, spikes in recorded.items()
+            name: _expose(model, spikes["value"], graph[name].shape, graph.bounds[name].binary)
+            for name, spikes in recorded.items()
         }
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
@@ -78,16 +79,17 @@ class Runner:
         return [self._graph.read_out(output[latency:]), *trains]
 
 
-def _expose(model: onnx.ModelProto, value: str, shape: ir.Shape) -> str:
-    """Make a value of the step an output of the model, as booleans."""
+def _expose(model: onnx.ModelProto, value: str, shape: ir.Shape, binary: bool) -> str:
+    """Make a value of the step an output of the model."""
+    kind = TensorProto.BOOL if binary else TensorProto.FLOAT
     scan = next((node for node in model.graph.node if node.op_type == "Scan"), None)
     step = model.graph if scan is None else helper.get_node_attr_value(scan, "body")
     name = f"{value}/recorded"
-    step.node.append(helper.make_node("Cast", [value], [name], to=TensorProto.BOOL))
+    step.node.append(helper.make_node("Cast", [value], [name], to=kind))
     # onnxruntime before 1.24 fails on an output of a Scan's body that has no shape.
-    step.output.append(helper.make_tensor_value_info(name, TensorProto.BOOL, (BATCH, *shape)))
+    step.output.append(helper.make_tensor_value_info(name, kind, (BATCH, *shape)))
     if scan is not None:
         name += "/all"
         scan.output.append(name)
-        model.graph.output.append(helper.make_tensor_value_info(name, TensorProto.BOOL, None))
+        model.graph.output.append(helper.make_tensor_value_info(name, kind, None))
     return name

@@ -1,6 +1,6 @@
 """One time step of a lowered graph as ONNX operators. Values are [batch, *shape]."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from math import prod
@@ -10,6 +10,7 @@ import numpy as np
 from onnx import TensorProto
 
 from snn_deploy import ir
+from snn_exporters.onnx.functions import Functions
 from snn_exporters.onnx.writer import Writer, integers, scalar
 
 
@@ -25,6 +26,7 @@ class State:
 class Step:
     def __init__(self, graph: ir.Graph, writer: Writer) -> None:
         self._graph, self._writer, self._op = graph, writer, writer.op
+        self._functions = Functions(writer)
         self._clock: State | None = None
         self._lines: list[tuple[ir.Delay, State]] = []
         self.values: dict[str, str] = {}
@@ -87,8 +89,19 @@ class Step:
                 return self._gather(node, inputs)
             case ir.Window():
                 return self._within(x, node, node.start, node.stop)
-            case ir.Dynamics():
-                return self._dynamics(node, x)
+            case ir.Dynamics() | ir.Cell():
+                return self._cell(node.cell, inputs)
+            case ir.Elementwise():
+                [y] = self._formula(node, inputs, {}, [node.formula.result])
+                return y
+            case ir.Reduce(reduction=ir.Reduction.SUM):
+                return op("ReduceSum", x, integers(len(node.shape)))
+            case ir.Reduce():
+                return op(f"Reduce{node.reduction.capitalize()}", x, axes=[len(node.shape)])
+            case ir.Softmax():
+                return op("LogSoftmax" if node.log else "Softmax", x, axis=len(node.shape))
+            case ir.Normalise():
+                return self._normalise(node, x)
         raise TypeError(f"{type(node).__name__} has no ONNX form")
 
     def _average(self, node: ir.AvgPool, x: str) -> str:
@@ -105,32 +118,46 @@ class Step:
         with_zero = self._op("Pad", joined, integers(0, 1, 0, 0))
         return self._op("Gather", with_zero, (node.index + 1).astype(np.int32), axis=1)
 
-    def _dynamics(self, node: ir.Dynamics, x: str) -> str:
-        op = self._op
-        x = self._within(x, node, node.lag, None) if node.lag else x
-        current = x if (node.gain == 1).all() else op("Mul", x, node.gain)
-        if node.synapse_decay is not None:
-            synapse = self._state(f"{node.name}.current", node.shape)
-            current = op("Add", op("Mul", synapse.name, node.synapse_decay), current)
-            op("Identity", current, name=synapse.next_name)
-        carried = self._state(f"{node.name}.potential", node.shape)
-        potential = op("Add", carried.name, current)
-        if not isinstance(node, ir.Neuron):
-            op("Mul", potential, node.decay, name=carried.next_name)
-            return potential
-        fired = op("GreaterOrEqual" if node.inclusive else "Greater", potential, node.threshold)
-        if node.lag and (node.threshold <= 0).any():
-            fired = op("And", fired, self._during(node, node.lag, None))
-        spikes = op("Cast", fired, to=TensorProto.FLOAT)
-        if node.reset is ir.Reset.TO_VALUE:
-            potential = op("Where", fired, node.reset_value, potential)
-        elif node.reset is ir.Reset.SUBTRACT:
-            potential = op("Sub", potential, op("Mul", spikes, node.reset_value))
-        decayed = op("Mul", potential, node.decay)
-        if node.reset is ir.Reset.SUBTRACT_NEXT:
-            decayed = op("Sub", decayed, op("Mul", spikes, node.reset_value))
-        op("Identity", decayed, name=carried.next_name)
-        return spikes
+    def _normalise(self, node: ir.Normalise, x: str) -> str:
+        """Spelt out, because onnxruntime's LayerNormalization loses the variance under a large mean."""
+        op, last = self._op, [len(node.shape)]
+        centred = op("Sub", x, op("ReduceMean", x, axes=last))
+        variance = op("ReduceMean", op("Mul", centred, centred), axes=last)
+        return op("Div", centred, op("Sqrt", op("Add", variance, scalar(node.epsilon))))
+
+    def _cell(self, cell: ir.Cell, inputs: Sequence[str]) -> str:
+        """Until the clock has passed its lag, it reads its initial states in place of the ports."""
+        clocked = [name for name, values in cell.initial.items() if cell.lag or values.any()]
+        running = self._during(cell, cell.lag + 1, None) if clocked else ""
+        ports = {name: self._state(f"{cell.name}.{name}", cell.shape) for name in cell.initial}
+        states = {name: port.name for name, port in ports.items()}
+        for name in clocked:
+            states[name] = self._op("Where", running, states[name], cell.initial[name])
+        wanted = [cell.formula.result, *(cell.updates[name] for name in ports)]
+        y, *following = self._formula(cell, inputs, states, wanted)
+        for port, value in zip(ports.values(), following, strict=True):
+            self._op("Identity", value, name=port.next_name)
+        return self._within(y, cell, cell.lag, None) if cell.lag else y
+
+    def _formula(
+        self,
+        node: ir.Cell | ir.Elementwise,
+        inputs: Sequence[str],
+        states: Mapping[str, str],
+        wanted: Sequence[str],
+    ) -> list[str]:
+        """The `wanted` values, each with the node's whole shape."""
+        formula = node.formula
+        given = dict(zip(formula.arguments, inputs, strict=True)) | dict(states)
+        constants = {name: self._now(values, node) for name, values in formula.constants.items()}
+        values = formula.run(given | constants, self._functions.apply)
+        whole = formula.run(
+            dict.fromkeys(given, True) | dict.fromkeys(constants, False), lambda _, operands: any(operands)
+        )
+        return [
+            values[name] if whole[name] else self._op("Expand", values[name], self._op("Shape", inputs[0]))
+            for name in wanted
+        ]
 
     def _state(self, name: str, shape: ir.Shape) -> State:
         fresh = self._writer.names.fresh
@@ -150,11 +177,12 @@ class Step:
         return begun if stop is None else self._op("And", begun, self._op("Less", time, scalar(stop)))
 
     def _within(self, x: str | np.ndarray, node: ir.Node, start: int, stop: int | None) -> str:
-        return self._op("Mul", x, self._op("Cast", self._during(node, start, stop), to=TensorProto.FLOAT))
+        """Not a product: outside its own steps a layer may give NaN."""
+        return self._op("Where", self._during(node, start, stop), x, scalar(0))
 
-    def _now(self, per_step: np.ndarray, node: ir.Affine) -> str | np.ndarray:
+    def _now(self, per_step: np.ndarray, node: ir.Node) -> str:
         if len(per_step) == 1:
-            return per_step
+            return self._writer.constant(per_step)
         step = self._op("Sub", self._writer.reshape(self._time(), -1), scalar(node.lag))
         step = self._op("Clip", step, scalar(0), scalar(len(per_step) - 1))
         return self._op("Gather", per_step, self._op("Cast", step, to=TensorProto.INT64), axis=0)

@@ -7,6 +7,7 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.errors import Blocker, Refusal
+from snn_deploy.ir.nodes import OPERATIONS
 from snn_deploy.passes.pipeline import TO_STREAM, run_passes
 from snn_deploy.targets import Job, Target, Written
 from snn_exporters.onnx.model import sequence_model, streaming_model
@@ -17,7 +18,9 @@ MAX_BYTES = 2_000_000_000  # a protocol buffer holds 2 GiB
 
 class OnnxTarget(Target):
     options = ("streaming",)
+    operations = tuple(OPERATIONS)
     passes = TO_STREAM
+    holds_head = True
 
     def blockers(self, graph: ir.Graph) -> list[Blocker]:
         try:
@@ -34,7 +37,7 @@ class OnnxTarget(Target):
             "inputs": [given.name for given in model.graph.input],
             "outputs": [given.name for given in model.graph.output],
         }
-        return Written((_how_to_stream(graph),) if job.streaming else (), ports)
+        return Written((_how_to_stream(graph), *_left_to_the_host(graph)) if job.streaming else (), ports)
 
     def run(
         self, job: Job, path: Path, batches: Iterable[np.ndarray], record: bool
@@ -52,6 +55,15 @@ def _lowered(graph: ir.Graph) -> ir.Graph:
 
 def _stored_bytes(node: ir.Node) -> int:
     return sum(4 * value.size for value in node.arrays().values())
+
+
+def _left_to_the_host(graph: ir.Graph) -> list[str]:
+    if graph.head is None:
+        return []
+    readouts = {ir.Readout.STEPS: "all the steps", ir.Readout.LAST: "the last step"}
+    readout = readouts.get(graph.readout, f"the {graph.readout} of the steps")
+    layers = "; ".join(dict.fromkeys(f"{node.path} {node.words}" for node in graph.head.nodes if node.inputs))
+    return [f"One step cannot hold the model's readout. The host must take {readout}, and then: {layers}."]
 
 
 def _how_to_stream(graph: ir.Graph) -> str:

@@ -1,0 +1,34 @@
+"""The functions of a formula as ONNX operators."""
+
+from collections.abc import Sequence
+
+from onnx import TensorProto
+
+from snn_exporters.onnx.writer import Writer, scalar
+
+COMPARISONS = {"gt": "Greater", "ge": "GreaterOrEqual", "eq": "Equal"}
+SAME_NAME = {
+    *("add", "sub", "mul", "div", "neg", "abs", "min", "max", "floor", "ceil", "round", "sign"),
+    *("pow", "sqrt", "exp", "log", "sigmoid", "tanh", "erf", "sin", "cos", "atan"),
+}
+
+
+class Functions:
+    def __init__(self, writer: Writer) -> None:
+        self._op = writer.op
+        self._as_booleans: dict[str, str] = {}
+
+    def apply(self, function: str, operands: Sequence[str]) -> str:
+        op, (x, *others) = self._op, operands
+        if function in SAME_NAME:
+            return op(function.capitalize(), *operands)
+        if function == "where":
+            if x in self._as_booleans:
+                return op("Where", self._as_booleans[x], *others)
+            return op("Where", op("Equal", x, scalar(0)), *reversed(others))
+        if function == "trunc":
+            return op("Where", op("Less", x, scalar(0)), op("Ceil", x), op("Floor", x))
+        holds = op(COMPARISONS[function], *operands)
+        number = op("Cast", holds, to=TensorProto.FLOAT)
+        self._as_booleans[number] = holds
+        return number
