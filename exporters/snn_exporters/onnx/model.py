@@ -90,6 +90,8 @@ def _laid_out(layout: ir.Layout, steps: int, shape: ir.Shape) -> Sequence[int | 
             return (BATCH, steps, *shape)
         case ir.Layout.MERGED:
             return ("steps_times_batch", *shape)
+        case ir.Layout.BATCH_MERGED:
+            return ("batch_times_steps", *shape)
         case ir.Layout.TIME_LAST:
             return (BATCH, *shape, steps)
     return (BATCH, *shape)
@@ -122,7 +124,9 @@ def _input_sequence(writer: Writer, graph: ir.Graph, layout: ir.Layout) -> str:
         case ir.Layout.BATCH:
             return _at_every_step(writer, graph, x, graph.input.shape)
         case ir.Layout.BATCH_TIME:
-            x = writer.op("Transpose", x, perm=[1, 0, *range(2, rank + 2)])
+            x = _swapped(writer, x, rank)
+        case ir.Layout.BATCH_MERGED:
+            x = _swapped(writer, writer.reshape(x, -1, graph.steps, *graph.input.shape), rank)
         case ir.Layout.TIME_LAST:
             x = writer.op("Transpose", x, perm=[rank + 1, *range(rank + 1)])
         case ir.Layout.MERGED:
@@ -145,12 +149,19 @@ def _read_out(writer: Writer, graph: ir.Graph, x: str) -> str:
         case ir.Readout.LAST, _:
             return writer.op("Gather", x, integers(graph.steps - 1).squeeze(), axis=0)
         case _, ir.Layout.BATCH_TIME:
-            return writer.op("Transpose", x, perm=[1, 0, *range(2, len(shape) + 2)])
+            return _swapped(writer, x, len(shape))
+        case _, ir.Layout.BATCH_MERGED:
+            return writer.reshape(_swapped(writer, x, len(shape)), -1, *shape)
         case _, ir.Layout.TIME_LAST:
             return writer.op("Transpose", x, perm=[*range(1, len(shape) + 2), 0])
         case _, ir.Layout.MERGED:
             return writer.reshape(x, -1, *shape)
     return x
+
+
+def _swapped(writer: Writer, x: str, rank: int) -> str:
+    """With the axes of time and batch exchanged."""
+    return writer.op("Transpose", x, perm=[1, 0, *range(2, rank + 2)])
 
 
 def _through_head(writer: Writer, head: ir.Graph, readout: str) -> str:

@@ -56,9 +56,13 @@ class Runner:
                 x = self._by_step(batch)
             case ir.Layout.MERGED:
                 x = np.concatenate(self._by_step(batch))
+            case ir.Layout.BATCH_MERGED:
+                x = np.concatenate(self._by_step(batch).swapaxes(0, 1))
             case layout:
                 x = np.moveaxis(self._by_step(batch), 0, -1 if layout == ir.Layout.TIME_LAST else 1)
         output, *trains = self._session.run([OUTPUT, *self._taps.values()], {INPUT: np.ascontiguousarray(x)})
+        if self._facts["output_layout"] == ir.Layout.BATCH_MERGED:
+            output = output.reshape(len(batch), -1, *output.shape[1:])
         if self._facts["output_layout"] == ir.Layout.MERGED:
             output = output.reshape(-1, len(batch), *output.shape[1:])
         if self._facts["output_layout"] in (ir.Layout.TIME_BATCH, ir.Layout.MERGED):

@@ -76,6 +76,7 @@ LAID_OUT = {
     ir.Layout.BATCH_TIME: lambda x: x,
     ir.Layout.TIME_BATCH: lambda x: x.swapaxes(0, 1),
     ir.Layout.MERGED: lambda x: np.concatenate(x.swapaxes(0, 1)),
+    ir.Layout.BATCH_MERGED: np.concatenate,
     ir.Layout.TIME_LAST: lambda x: np.moveaxis(x, 1, -1),
 }
 
