@@ -1,7 +1,6 @@
 """What stands between a graph and a target. A target sees only the operations that it lists."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -9,14 +8,14 @@ import numpy as np
 from snn_deploy import ir
 from snn_deploy.errors import Blocker
 from snn_deploy.ir.nodes import OPERATIONS
+from snn_deploy.passes.pipeline import DROP_IDENTITIES, run_passes
 from snn_deploy.registry import target_names
 from snn_deploy.targets import Target, load_target
 
 
 def as_given_to(target: Target, graph: ir.Graph, levels: tuple[int, int] = (0, 1)) -> ir.Graph:
     """`levels` are the least and the most events in a bin of the data."""
-    if graph.head and not target.holds_head:
-        graph = replace(graph, head=None, source=None)
+    graph = run_passes(graph if target.holds_head else graph.without_head(), [DROP_IDENTITIES])
     if target.bounded_input and graph.input.signal is ir.Signal.SPIKES and graph.input.levels is None:
         graph = graph.with_input(levels=levels)
     return graph
@@ -31,7 +30,7 @@ def blockers_of(target: Target, graph: ir.Graph) -> list[Blocker]:
     cures = {kind: _cure(kind) for kind in set(map(type, lacking))}
     blockers = [Blocker(node.path, f"{node.words}, {cures[type(node)]}") for node in lacking]
     names, paths = ir.Names(node.name for node in graph.nodes), {node.path for node in lacking}
-    rest = replace(graph, head=None).with_nodes(
+    rest = graph.without_head().with_nodes(
         part
         for node in graph.nodes
         for part in (_stand_in(graph, node, names) if node in lacking else [node])

@@ -4,8 +4,16 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from torch import nn
+
 from snn_deploy import ir
 from snn_deploy.api.admitting import as_given_to, blockers_of
+from snn_deploy.api.arguments import graph_of
+from snn_deploy.api.calibrating import event_levels
+from snn_deploy.api.judging import FEWEST, Watch
+from snn_deploy.data import open_samples
+from snn_deploy.data.feeding import spread
+from snn_deploy.doubts import collecting
 from snn_deploy.errors import Blocker
 from snn_deploy.passes.lower_shifts import buffer_bits, lags_of, lower_shifts
 from snn_deploy.targets import Target, load_target, target_names
@@ -39,13 +47,32 @@ class Check:
     layers: tuple[CheckedLayer, ...]
     blockers: Mapping[str, tuple[Blocker, ...]]
     notes: tuple[str, ...]
+    head: tuple[str, ...] = ()  # what the model does to the readout
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def ready(self) -> bool:
+        """Whether every target that was checked takes the graph."""
+        return not any(self.blockers.values())
 
     def to_dict(self) -> dict[str, Any]:
-        return {"schema_version": SCHEMA_VERSION} | asdict(self)
+        return {"schema_version": SCHEMA_VERSION} | asdict(self) | {"ready": self.ready}
 
 
-def check(graph: ir.Graph, target: str | None = None) -> Check:
-    """Describe `graph`, with every blocker for `target`, or for all targets. Nothing is run."""
+def check(graph: ir.Graph | nn.Module, target: str | None = None, *, data: Any = None) -> Check:
+    """Describe `graph`, with every blocker for `target`, or for all targets.
+
+    A model needs `data`. With it, a few samples are run, to warn of layers that never or always fire.
+    """
+    with collecting() as warnings:
+        samples = None if data is None else open_samples(data)
+        graph, levels = graph_of(graph, samples), (0, 1)
+        if samples:
+            watch = Watch(graph)
+            watch.see(spread(graph, samples, FEWEST).x)
+            watch.finish()
+        if samples and graph.input.signal is ir.Signal.SPIKES:
+            levels = event_levels(graph, samples)
     lags = lags_of(graph)
     layers = tuple(
         CheckedLayer(
@@ -68,13 +95,15 @@ def check(graph: ir.Graph, target: str | None = None) -> Check:
         latency_steps=lowered.latency,
         buffer_bits=sum(buffer_bits(lowered).values()),
         layers=layers,
-        blockers={name: _blockers(load_target(name), graph) for name in names},
+        blockers={name: _blockers(load_target(name), graph, levels) for name in names},
         notes=graph.notes,
+        head=graph.head_words,
+        warnings=tuple(dict.fromkeys((*graph.warnings, *warnings))),
     )
 
 
-def _blockers(target: Target, graph: ir.Graph) -> tuple[Blocker, ...]:
-    return tuple(blockers_of(target, as_given_to(target, graph)))
+def _blockers(target: Target, graph: ir.Graph, levels: tuple[int, int]) -> tuple[Blocker, ...]:
+    return tuple(blockers_of(target, as_given_to(target, graph, levels)))
 
 
 def _kind(node: ir.Node) -> str:

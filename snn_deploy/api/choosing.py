@@ -32,7 +32,11 @@ class Chooser:
         flat = np.ascontiguousarray(x).reshape(len(x), -1)
         total = np.abs(flat).sum(1)
         columns = flat.max(1), -flat.min(1), total, total if activity is None else activity, -total
-        keys = zip(*(np.asarray(column).tolist() for column in columns), map(crc32, flat), strict=True)
+        keys = zip(
+            *(np.asarray(column).tolist() for column in columns),
+            (crc32(row.data) for row in flat),
+            strict=True,
+        )
         pool = [*self._held, *map(_Candidate, keys, x)]
         kept = sorted(set(chain(*_rankings(pool, self._room))))
         self._held = [pool[i] if i < len(self._held) else pool[i]._replace(x=pool[i].x.copy()) for i in kept]

@@ -1,43 +1,50 @@
 """Write an artefact, run it, and put it in place only if it is the network that was trained."""
 
-from collections.abc import Mapping
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from snn_deploy import ir
-from snn_deploy.api.preparing import Approximation, prepare
-from snn_deploy.data import open_samples
-from snn_deploy.data.scoring import predictions
+from snn_deploy.api.approximating import Approximation
+from snn_deploy.api.arguments import graph_of
+from snn_deploy.api.calibrating import scanned
+from snn_deploy.api.chain import Chain
+from snn_deploy.api.judging import FEWEST, Checked, Verify, Watch
+from snn_deploy.api.loss import Loss, equal_predictions
+from snn_deploy.api.preparing import Prepared, check_max_loss, measure_loss, prepare
+from snn_deploy.data import Samples, open_samples
+from snn_deploy.data.feeding import checked_batches
+from snn_deploy.doubts import collecting, warn
 from snn_deploy.engine.batching import samples_to_keep
-from snn_deploy.engine.sequence import SequenceEngine
-from snn_deploy.engine.verify import find_mismatch, require_equal
 from snn_deploy.errors import VerificationError
 from snn_deploy.files import atomic_output
 from snn_deploy.integers import QuantisedLayer
 from snn_deploy.progress import log
-from snn_deploy.targets import Job, load_target
+from snn_deploy.targets import Target, load_target
 
 SCHEMA_VERSION = 1
-VERIFIED_SAMPLES = {"float": 32, "fixed": 4}  # fixed-point artefacts run in Lava, which is slow
+FLOAT_SAMPLES = 32  # an artefact in integers may run in a slow simulator, and gets the fewest
 
 
 @dataclass(frozen=True)
-class Verification:
-    """How the artefact, left to run freely, compares with the source model. Every layer has passed."""
+class Verification(Checked):
+    """Every link has held. The rest is how the artefact, left to run freely, compares with the model."""
 
-    samples: int
     spike_agreement: float | None
-    prediction_agreement: float
+    prediction_agreement: float | None
     max_output_error: float
 
 
 @dataclass(frozen=True)
 class Export:
-    """`details` is what the target has to add, such as the fit on a chip."""
+    """`details` is what the target has to add, such as the fit on a chip. An exact export has no `loss`."""
 
     target: str
     path: Path
@@ -47,94 +54,129 @@ class Export:
     details: Mapping[str, Any]
     quantisation: tuple[QuantisedLayer, ...]
     approximation: Approximation | None
+    loss: Loss | None = None
+    warnings: tuple[str, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         return {"schema_version": SCHEMA_VERSION} | asdict(self) | {"path": str(self.path)}
 
 
 def export(
-    graph: ir.Graph,
+    graph: ir.Graph | nn.Module,
     data: Any,
     target: str,
     path: str | Path,
     *,
+    precision: str | None = None,
     streaming: bool = False,
     approximate: bool = False,
     chip: str | Path | None = None,
     dt: float | None = None,
+    name: str | None = None,
+    verify: Verify = None,
+    max_loss: float | None = None,
+    calibration: Any = None,
 ) -> Export:
-    """Write `graph` for a target: nir, onnx, loihi2 or netx. The first samples of `data` verify it.
+    """Write `graph` for a target: nir, onnx, c, loihi2 or netx. Samples chosen from `data` verify it.
 
     Raises `Refusal` for layers that the target cannot express, and `VerificationError` if the artefact does
-    not compute what the model does; `path` is then untouched. `streaming` (onnx) gives one step with state
-    ports, `chip` (loihi2) is a TOML chip description, and `dt` (nir) is in seconds. `approximate` allows a
-    reset to zero in place of a subtracting one.
+    not compute what the model does, or loses more than `max_loss` points; `path` is then untouched.
+    `verify` is a number of samples, or "all". Scales come from `calibration`, by default from `data`.
+    `streaming` (onnx) gives one step with state ports, `chip` (loihi2) is a TOML chip description, `dt` (nir)
+    is in seconds, and `name` (c) is the prefix. `approximate` allows a reset to zero in place of a
+    subtracting one, and a max pool behind its neurons.
     """
-    writer, options = load_target(target), {"streaming": streaming, "chip": chip and Path(chip), "dt": dt}
-    prepared = prepare(graph, open_samples(data), target, writer, None, approximate, **options)
-    job = prepared.job
-    batch = job.examples[: samples_to_keep(graph, VERIFIED_SAMPLES[prepared.precision])]
-    source = _checked_source(graph, batch)
-    with atomic_output(path) as draft:
-        written = writer.write(job, draft)
-        log.info("Verifying the %s export on %d samples", target, len(batch))
-        with closing(writer.run(job, draft, [batch], record=True)) as traces:
-            [artefact] = traces
-        _check_artefact(
-            job, batch, artefact, f"the {target} export differs from the model, so {path} was not written"
-        )
-    notes = (*written.notes, *_silence(graph, source))
-    verification = _compared(graph, source, artefact)
+    check_max_loss(max_loss)
+    with collecting() as warnings:
+        writer, samples = load_target(target), open_samples(data)
+        graph = graph_of(graph, samples)
+        scales = None if calibration is None else open_samples(calibration)
+        options = {"streaming": streaming, "chip": chip and Path(chip), "dt": dt, "name": name}
+        prepared = prepare(graph, samples, target, writer, precision, approximate, scales, **options)
+        watch = Watch(graph, verify, FEWEST if prepared.job.fixed else FLOAT_SAMPLES)
+        with atomic_output(path) as draft:
+            written = writer.write(prepared.job, draft)
+            log.info("Checking the %s export", target)
+            try:
+                verification = _verified(prepared, writer, draft, target, watch, samples)
+                loss, approximation = measure_loss(prepared, max_loss)
+            except VerificationError as error:
+                raise VerificationError(f"{path} was not written. {_sentence(error)}") from error
+        for warning in written.warnings:
+            warn(warning)
     return Export(
-        target,
-        Path(path),
-        prepared.precision,
-        verification,
-        notes,
-        written.details,
-        prepared.quantisation,
-        prepared.approximation,
+        target=target,
+        path=Path(path),
+        precision=prepared.precision,
+        verification=verification,
+        notes=(*written.notes, *_for_the_host(prepared)),
+        details=written.details,
+        quantisation=prepared.quantisation,
+        approximation=approximation,
+        loss=loss,
+        warnings=tuple(dict.fromkeys((*graph.warnings, *warnings))),
     )
 
 
-def _checked_source(graph: ir.Graph, batch: np.ndarray) -> ir.Trace:
-    """The model itself, if there is one: capture saw other samples than these."""
-    engine = SequenceEngine(graph)
-    if graph.source is None:
-        return engine.trace(batch, record=True)
-    source = graph.source.trace(batch)
-    if mismatch := find_mismatch(engine, batch, source):
-        raise VerificationError(f"the graph differs from the model on this data: {mismatch}")
-    return source
+def _verified(
+    prepared: Prepared, writer: Target, draft: Path, name: str, watch: Watch, samples: Samples
+) -> Verification:
+    graph, chain = prepared.model, Chain(prepared, writer.passes, f"{name} artefact")
+    sent: deque[tuple[np.ndarray, ir.Trace]] = deque()
 
+    def checked(batch: np.ndarray) -> np.ndarray:
+        prepared.check_levels(batch)
+        sent.append((batch, watch.check(batch)))
+        chain.check_forms(batch)
+        return batch
 
-def _check_artefact(job: Job, batch: np.ndarray, artefact: ir.Trace, failure: str) -> None:
-    if job.fixed:
-        mismatch = require_equal(job.graph, job.fixed.trace(batch, record=True), artefact)
-    else:
-        mismatch = find_mismatch(SequenceEngine(job.graph), batch, artefact)
-    if mismatch:
-        raise VerificationError(f"{failure}: {mismatch}")
-
-
-def _silence(graph: ir.Graph, source: ir.Trace) -> list[str]:
-    silent = list(
-        dict.fromkeys(graph[name].path for name, spikes in source.spikes.items() if not spikes.any())
-    )
-    if not silent:
-        return []
-    return [f"No neuron of {', '.join(silent)} fired on these samples, so what follows is barely tested."]
-
-
-def _compared(graph: ir.Graph, source: ir.Trace, artefact: ir.Trace) -> Verification:
-    matches = [
-        spikes == artefact.spikes[name] for name, spikes in source.spikes.items() if name in artefact.spikes
-    ]
-    equal = int(sum(map(np.count_nonzero, matches)))
-    same_class = predictions(graph, source.output) == predictions(graph, artefact.output)
+    batches = map(checked, _to_check(graph, watch, samples))
+    first = next(batches)  # a slow simulator need not start for a network that is already wrong
+    expected, found, equal, compared = [], [], 0, 0
+    with closing(writer.run(prepared.job, draft, itertools.chain([first], batches), record=True)) as traces:
+        for artefact in traces:
+            batch, model = sent.popleft()
+            chain.check_artefact(batch, artefact)
+            expected.append(model.output)
+            found.append(prepared.finished(artefact.output))
+            for layer, spikes in artefact.spikes.items():
+                if (
+                    layer in model.spikes
+                    and model.spikes[layer].shape == spikes.shape
+                    and spikes.dtype == bool
+                ):
+                    equal += int(np.count_nonzero(model.spikes[layer] == spikes))
+                    compared += spikes.size
+    if sent or not found:
+        raise VerificationError(f"the {name} target did not run all the samples that it was given")
+    outputs = np.concatenate(expected), np.concatenate(found)
     return Verification(
-        samples=len(source.output),
-        spike_agreement=equal / sum(map(np.size, matches)) if matches else None,
-        prediction_agreement=float(same_class.mean()),
-        max_output_error=float(np.abs(source.output - artefact.output).max()),
+        **vars(watch.result(chain.links)),
+        spike_agreement=equal / compared if compared else None,
+        prediction_agreement=equal_predictions(graph, *outputs),
+        max_output_error=float(np.abs(outputs[0] - outputs[1]).max()),
     )
+
+
+def _to_check(graph: ir.Graph, watch: Watch, samples: Samples) -> Iterable[np.ndarray]:
+    if watch.checks_all:
+        return (batch.x for batch in checked_batches(graph, samples, samples_to_keep(graph, FLOAT_SAMPLES)))
+    for batch in scanned(graph, samples):
+        watch.see(batch.x)
+    return watch.chosen()
+
+
+def _for_the_host(prepared: Prepared) -> Iterator[str]:
+    head, given = prepared.model.head, prepared.job.graph
+    if head and not given.head:
+        gives = (
+            "each step's output"
+            if given.readout is ir.Readout.STEPS
+            else f"the {given.readout} over the steps"
+        )
+        work = "; ".join(prepared.model.head_words)
+        yield f"The host must finish the readout. From {gives}, of shape {given.readout_shape}: {work}."
+
+
+def _sentence(error: Exception) -> str:
+    return str(error)[:1].upper() + str(error)[1:]

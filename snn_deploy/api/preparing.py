@@ -1,44 +1,55 @@
-"""What simulation and export share: the user's data, and the network as a target will get it."""
+"""What simulation and export share: the network as a target will get it, and what that costs."""
 
-from dataclasses import dataclass
-from math import ceil, floor
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from math import isfinite
 from typing import Any
 
 import numpy as np
 
 from snn_deploy import ir
+from snn_deploy.api import loss as losses
 from snn_deploy.api.admitting import as_given_to, blockers_of
+from snn_deploy.api.approximating import Approximation, Change, changes_for
+from snn_deploy.api.calibrating import CALIBRATION_SAMPLES, calibration_batch, event_levels
 from snn_deploy.data import Batch, Samples
 from snn_deploy.data.feeding import checked_batches
-from snn_deploy.data.scoring import predictions
-from snn_deploy.engine.batching import default_batch_size, samples_to_keep
+from snn_deploy.doubts import warn
+from snn_deploy.engine.batching import samples_to_keep
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.errors import DeployError, Refusal
 from snn_deploy.integers import IntegerNetwork, QuantisedLayer
-from snn_deploy.passes.approximate import approximate
 from snn_deploy.progress import log
 from snn_deploy.targets import DEFAULT_INTEGERS, Job, Target, load_target
-
-CALIBRATION_SAMPLES = 256
-
-
-@dataclass(frozen=True)
-class Approximation:
-    """The measured effect of resetting to zero in `layers`, which reset by subtraction."""
-
-    layers: tuple[str, ...]
-    samples: int
-    agreement: float  # the share of predictions that stay the same
-    accuracy_before: float | None
-    accuracy_after: float | None
 
 
 @dataclass(frozen=True)
 class Prepared:
+    """`model` is the graph as captured, `exact` is what `changes` made of it, and `job.graph` equals that."""
+
+    model: ir.Graph
+    changes: tuple[Change, ...]
+    exact: ir.Graph
+    target: Target | None
     job: Job
     precision: str
-    approximation: Approximation | None
-    quantisation: tuple[QuantisedLayer, ...]
+    calibration: Batch | None
+
+    @property
+    def quantisation(self) -> tuple[QuantisedLayer, ...]:
+        return self.job.fixed.layers if self.job.fixed else ()
+
+    def finished(self, output: np.ndarray) -> np.ndarray:
+        """A target's output as the model gives it: the host computes a head that the target lacks."""
+        return output if self.job.graph.head else self.model.through_head(output)
+
+    def check_levels(self, x: np.ndarray) -> None:
+        if (levels := self.job.graph.input.levels) and not levels[0] <= x.min() <= x.max() <= levels[1]:
+            raise DeployError(
+                f"the network was built for {levels[0]} to {levels[1]} events a bin, but a sample has "
+                f"{x.min():g} to {x.max():g}; give such samples as --calibration"
+            )
 
 
 def prepare(
@@ -48,6 +59,8 @@ def prepare(
     target: Target | None,
     precision: str | None,
     inexact: bool,
+    calibration: Samples | None,
+    /,
     **options: Any,
 ) -> Prepared:
     """`target` is None for our own engines. `options` are the optional fields of `Job`."""
@@ -59,58 +72,77 @@ def prepare(
         key for key, value in options.items() if value and not (target and key in target.options)
     ]:
         raise DeployError(f"--{unheeded[0]} does not apply to {name}")
-    first = next(checked_batches(graph, samples, samples_to_keep(graph, CALIBRATION_SAMPLES)))
-    deployed, changed = approximate(graph) if inexact else (graph, ())
-    approximation = _effect(graph, deployed, changed, first) if changed else None
     if target is None and precision != "float":
         name, target = DEFAULT_INTEGERS, load_target(DEFAULT_INTEGERS)
-    if target:
-        deployed = admitted(deployed, name, target, samples)
-    if precision == "float":
-        return Prepared(Job(graph=deployed, examples=first.x, **options), precision, approximation, ())
-    log.info("Calibrating on %d samples", len(first.x))
-    assert target
-    network = target.quantise(deployed, first.x, precision)
-    job = Job(graph=deployed, examples=first.x, fixed=network, **options)
-    return Prepared(job, precision, approximation, network.layers)
-
-
-def admitted(graph: ir.Graph, name: str, target: Target, samples: Samples) -> ir.Graph:
-    """The graph as `target` gets it, or a `Refusal`."""
-    low, high = 0, 1
-    if target.bounded_input and graph.input.signal is ir.Signal.SPIKES:
-        for batch in checked_batches(graph, samples, default_batch_size(graph)):
-            low, high = min(low, floor(batch.x.min())), max(high, ceil(batch.x.max()))
-    graph = as_given_to(target, graph, (low, high))
-    if blockers := blockers_of(target, graph):
-        raise Refusal(f"run on {name}", blockers)
-    return graph
+    examples = next(checked_batches(graph, samples, samples_to_keep(graph, CALIBRATION_SAMPLES))).x
+    changes = tuple(changes_for(graph, target)) if inexact else ()
+    exact = reduce(lambda changed, change: change.applied(changed), changes, graph)
+    given = (
+        _admitted(exact, name, target, precision, *filter(None, (samples, calibration))) if target else exact
+    )
+    batch = calibration_batch(graph, calibration or samples) if changes or precision != "float" else None
+    network = None
+    if target and batch and precision != "float":
+        log.info("Calibrating on %d samples", len(batch.x))
+        network = target.quantise(given, batch.x, precision)
+    job = Job(graph=given, examples=examples, fixed=network, **options)
+    return Prepared(graph, changes, exact, target, job, precision, batch)
 
 
 def in_integers(graph: ir.Graph, name: str, samples: Samples, calibration: np.ndarray) -> IntegerNetwork:
     """The network that the target `name` writes in fixed precision."""
     target = load_target(name)
-    return target.quantise(admitted(graph, name, target, samples), calibration, "fixed")
+    return target.quantise(_admitted(graph, name, target, "fixed", samples), calibration, "fixed")
 
 
-def share_equal(found: np.ndarray, wanted: np.ndarray | None) -> float | None:
-    return None if wanted is None else float(np.mean(found == wanted))
+def _admitted(graph: ir.Graph, name: str, target: Target, precision: str, *data: Samples) -> ir.Graph:
+    """The graph as `target` gets it, or a `Refusal`."""
+    judges = [target]
+    if precision != "float" and type(target).quantise is Target.quantise:
+        judges.append(load_target(DEFAULT_INTEGERS))
+    counts = graph.input.signal is ir.Signal.SPIKES and any(each.bounded_input for each in judges)
+    levels = event_levels(graph, *data) if counts else (0, 1)
+    for each in judges:
+        graph = as_given_to(each, graph, levels)
+        if blockers := blockers_of(each, graph):
+            raise Refusal(f"run on {name}", blockers)
+    return graph
 
 
-def _effect(exact: ir.Graph, changed: ir.Graph, layers: tuple[str, ...], batch: Batch) -> Approximation:
-    def predict(graph: ir.Graph) -> np.ndarray:
-        engine, size = SequenceEngine(graph), default_batch_size(graph)
-        parts = (engine.trace(batch.x[start : start + size]).output for start in range(0, len(batch.x), size))
-        return predictions(graph, np.concatenate(list(parts)))
+def check_max_loss(most: float | None) -> None:
+    if most is not None and not (isfinite(most) and most >= 0):
+        raise DeployError(f"--max-loss must be a number of points from 0 up, not {most}")
 
-    before, after = predict(exact), predict(changed)
-    agreement = float(np.mean(before == after))
-    log.warning(
-        "note: this is not the network you trained: %s reset to zero, and %.1f%% of %d predictions change.",
-        ", ".join(layers),
-        100 * (1 - agreement),
-        len(batch.x),
+
+def measure_loss(prepared: Prepared, most: float | None) -> tuple[losses.Loss | None, Approximation | None]:
+    """On all the calibration samples. Raises `VerificationError` past `most` points."""
+    graph, batch, network = prepared.model, prepared.calibration, prepared.job.fixed
+    if batch is None:
+        return None, None
+    expected = losses.outputs(graph, (graph.source or SequenceEngine(graph)).trace, batch.x)
+    approximation, causes = None, []
+    if prepared.changes:
+        changed = losses.outputs(graph, SequenceEngine(prepared.exact).trace, batch.x)
+        loss = losses.loss_between(graph, expected, changed, batch.y)
+        approximation = _approximation(prepared.changes, loss)
+        causes.append("--approximate")
+    if network:
+        rounded = prepared.finished(losses.outputs(graph, network.trace, batch.x))
+        loss = losses.loss_between(graph, expected, rounded, batch.y)
+        causes.append("fixed point")
+    if loss.is_past(most):
+        loss = replace(loss, at_fault=losses.blame(graph, prepared.changes, network, batch.x))
+    losses.tell(loss, f"Against the model, {' with '.join(causes)}", "calibration sample", most)
+    return loss, approximation
+
+
+def _approximation(changes: Sequence[Change], loss: losses.Loss) -> Approximation:
+    resets, pools = (
+        tuple(dict.fromkeys(change.node.path for change in changes if isinstance(change.node, kind)))
+        for kind in (ir.Neuron, ir.MaxPool)
     )
-    return Approximation(
-        layers, len(batch.x), agreement, share_equal(before, batch.y), share_equal(after, batch.y)
+    effect = Approximation(
+        resets, loss.samples, loss.agreement, loss.before.accuracy, loss.after.accuracy, pools
     )
+    warn(f"This is not the network you trained: {effect.words}.")
+    return effect

@@ -2,29 +2,36 @@
 
 import tempfile
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, field
 from math import ceil
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import nn
 
 from snn_deploy import distributed, ir
-from snn_deploy.api.preparing import Approximation, prepare, share_equal
-from snn_deploy.data import Batch, open_samples
+from snn_deploy.api.approximating import Approximation
+from snn_deploy.api.arguments import graph_of
+from snn_deploy.api.chain import Chain
+from snn_deploy.api.judging import Checked, Verify, Watch
+from snn_deploy.api.loss import Loss, loss_between, tell
+from snn_deploy.api.preparing import Prepared, check_max_loss, measure_loss, prepare
+from snn_deploy.data import Batch, Samples, open_samples
 from snn_deploy.data.feeding import checked_batches
 from snn_deploy.data.scoring import predictions
-from snn_deploy.engine.batching import default_batch_size
+from snn_deploy.doubts import collecting, warn
+from snn_deploy.engine.batching import default_batch_size, samples_to_keep
 from snn_deploy.engine.sequence import SequenceEngine, choose_device
 from snn_deploy.engine.stream import StreamEngine
-from snn_deploy.errors import DeployError
+from snn_deploy.errors import DeployError, VerificationError
 from snn_deploy.files import atomic_output
 from snn_deploy.integers import IntegerNetwork, QuantisedLayer
 from snn_deploy.passes.pipeline import TO_STREAM, run_passes
 from snn_deploy.progress import track
-from snn_deploy.targets import Job, Target, load_target, target_names
+from snn_deploy.targets import Target, load_target, target_names
 
 SCHEMA_VERSION = 1
 ENGINES = ("reference", "stream")
@@ -36,20 +43,28 @@ class Simulation:
     """`output` is what the model's `forward` returns, sample axis first. `spikes` are [samples, T, ...].
 
     `agreement` is the share of predictions equal to those of the reference engine in float, which scores
-    `reference_accuracy`.
+    `reference_accuracy`; one output value has no predictions. Float targets give `mse` and `r2` in place of
+    `accuracy`. `loss` is that of integers or an approximation, on the calibration samples.
     """
 
     backend: str
     precision: str
     timesteps: int
     accuracy: float | None
-    agreement: float
+    agreement: float | None
     reference_accuracy: float | None
     quantisation: tuple[QuantisedLayer, ...]
     approximation: Approximation | None
     output: np.ndarray = field(repr=False)
     predictions: np.ndarray = field(repr=False)
     spikes: Mapping[str, np.ndarray] = field(repr=False)
+    verification: Checked
+    mse: float | None = None
+    r2: float | None = None
+    reference_mse: float | None = None
+    reference_r2: float | None = None
+    loss: Loss | None = None
+    warnings: tuple[str, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -61,6 +76,13 @@ class Simulation:
             "accuracy": self.accuracy,
             "agreement": self.agreement,
             "reference_accuracy": self.reference_accuracy,
+            "mse": self.mse,
+            "r2": self.r2,
+            "reference_mse": self.reference_mse,
+            "reference_r2": self.reference_r2,
+            "verification": asdict(self.verification),
+            "loss": asdict(self.loss) if self.loss else None,
+            "warnings": list(self.warnings),
             "quantisation": [asdict(layer) for layer in self.quantisation],
             "approximation": asdict(self.approximation) if self.approximation else None,
         }
@@ -76,12 +98,15 @@ class Simulation:
 class _Part(NamedTuple):
     output: np.ndarray
     labels: np.ndarray | None
-    reference: np.ndarray  # its predictions
+    reference: np.ndarray  # the float engine's output
     spikes: Mapping[str, np.ndarray]
 
 
+Run = Callable[[Iterable[np.ndarray], bool], Generator[ir.Trace, None, None]]
+
+
 def simulate(
-    graph: ir.Graph,
+    graph: ir.Graph | nn.Module,
     data: Any,
     backend: str = "reference",
     *,
@@ -91,67 +116,140 @@ def simulate(
     device: str = "cpu",
     stock: bool = False,
     approximate: bool = False,
+    verify: Verify = None,
+    max_loss: float | None = None,
+    calibration: Any = None,
 ) -> Simulation:
-    """Run `graph` on `data` with a back end: reference, stream, nir, onnx, lava or netx.
+    """Run `graph` on `data` with a back end: reference, stream, nir, onnx, c, lava or netx.
 
-    `precision` is "float" or "fixed" (Loihi's arithmetic). The spike trains of the first `spikes` samples
-    are kept. `stock` keeps Lava to its own process models. `approximate` allows a reset to zero in place of
-    a subtracting one. Under torchrun each rank takes a share, and all return the whole result.
+    `precision` is "float" or "fixed": the back end's own integers, or Loihi's. The spike trains of the first
+    `spikes` samples are kept. `stock` keeps Lava to its own process models. `approximate`, `verify`,
+    `max_loss` and `calibration` are as for `export`. Under torchrun each rank takes a share, and all return
+    the whole result.
     """
     if backend not in (names := (*ENGINES, *target_names())):
         raise DeployError(f"there is no back end {backend!r}; choose from {', '.join(names)}")
-    samples, target = open_samples(data), None if backend in ENGINES else load_target(backend)
-    prepared = prepare(graph, samples, backend, target, precision, approximate, stock=stock)
-    job = prepared.job
-    if choose_device(device).type != "cpu" and (target or job.fixed):
-        raise DeployError(f"{backend} in {prepared.precision} precision runs only on the CPU")
-    size = default_batch_size(graph)
-    size = batch_size if batch_size is not None else min(size, TARGET_BATCH) if target else size
-    reference = SequenceEngine(graph, device)
-    is_reference = backend == "reference" and job.graph is graph and not job.fixed
-    sent: deque[tuple[int, Batch]] = deque()
-
-    def batches() -> Iterator[np.ndarray]:
-        for numbered in distributed.shard(enumerate(checked_batches(graph, samples, size))):
-            sent.append(numbered)
-            yield numbered[1].x
-
-    parts = []
-    total = ceil(samples.count / size / distributed.world_size()) if samples.count else None
-    with closing(_traces(job, backend, target, device, batches(), spikes > 0)) as traces:
-        for trace in track(traces, f"Simulating on {backend}", total):
-            index, batch = sent.popleft()
-            if not np.isfinite(trace.output).all():
-                raise DeployError("the output has NaN or infinite values; the input may be far out of range")
-            wanted = max(spikes - index * size, 0)
-            kept = {name: train[:, :wanted].swapaxes(0, 1).copy() for name, train in trace.spikes.items()}
-            expected = trace if is_reference else reference.trace(batch.x)
-            parts.append(_Part(trace.output, batch.y, predictions(graph, expected.output), kept))
-    outputs, labels, references, trains = zip(*distributed.unshard(parts), strict=True)
-    output, expected_classes = np.concatenate(outputs), np.concatenate(references)
-    classes, truth = predictions(graph, output), np.concatenate(labels) if samples.labelled else None
+    check_max_loss(max_loss)
+    with collecting() as warnings:
+        samples, target = open_samples(data), None if backend in ENGINES else load_target(backend)
+        graph = graph_of(graph, samples)
+        scales = None if calibration is None else open_samples(calibration)
+        prepared = prepare(graph, samples, backend, target, precision, approximate, scales, stock=stock)
+        if choose_device(device).type != "cpu" and (target or prepared.job.fixed):
+            raise DeployError(f"{backend} in {prepared.precision} precision runs only on the CPU")
+        if verify is None and target and (samples.count or TARGET_BATCH + 1) <= TARGET_BATCH:
+            verify = "all"  # quicker than to start a simulator twice
+        with _running(prepared, backend, target, device) as run:
+            sweep = _Sweep(prepared, backend, target, run, Watch(graph, verify), device)
+            parts = distributed.unshard(list(sweep.parts(samples, batch_size, spikes)))
+            checked = sweep.finish()
+        loss, approximation = measure_loss(prepared, max_loss)
+        outputs, labels, references, trains = zip(*parts, strict=True)
+        output, truth = np.concatenate(outputs), np.concatenate(labels) if samples.labelled else None
+        whole = loss_between(graph, np.concatenate(references), output, truth)
+        if loss is None or whole.samples > loss.samples or calibration is not None:
+            tell(whole, f"Against the float reference, {backend} in {prepared.precision}", "sample", max_loss)
     return Simulation(
         backend=backend,
         precision=prepared.precision,
         timesteps=graph.steps,
-        accuracy=share_equal(classes, truth),
-        agreement=float(np.mean(classes == expected_classes)),
-        reference_accuracy=share_equal(expected_classes, truth),
+        accuracy=whole.after.accuracy,
+        agreement=whole.agreement,
+        reference_accuracy=whole.before.accuracy,
         quantisation=prepared.quantisation,
-        approximation=prepared.approximation,
+        approximation=approximation,
         output=output,
-        predictions=classes,
+        predictions=predictions(graph, output) if whole.agreement is not None else np.empty(0, np.int64),
         spikes={name: np.concatenate([part[name] for part in trains]) for name in trains[0]},
+        verification=checked,
+        mse=whole.after.mse,
+        r2=whole.after.r2,
+        reference_mse=whole.before.mse,
+        reference_r2=whole.before.r2,
+        loss=loss,
+        warnings=tuple(dict.fromkeys((*graph.warnings, *warnings))),
     )
 
 
-def _traces(
-    job: Job, backend: str, target: Target | None, device: str, batches: Iterable[np.ndarray], record: bool
-) -> Generator[ir.Trace, None, None]:
+class _Sweep:
+    """One pass of a back end over the data, and the checks of it."""
+
+    def __init__(
+        self, prepared: Prepared, backend: str, target: Target | None, run: Run, watch: Watch, device: str
+    ) -> None:
+        self._prepared, self._backend, self._run, self._watch = prepared, backend, run, watch
+        graph, job = prepared.model, prepared.job
+        self._size = min(default_batch_size(graph), TARGET_BATCH) if target else default_batch_size(graph)
+        is_reference = backend == "reference" and job.graph is graph and not job.fixed
+        self._reference = None if is_reference else SequenceEngine(graph, device)
+        self._judged = backend != "reference"
+        passes = target.passes if target else TO_STREAM if backend == "stream" else ()
+        self._chain = Chain(prepared, passes, f"{backend} run" if self._judged else None)
+
+    def parts(self, samples: Samples, batch_size: int | None, spikes: int) -> Iterator[_Part]:
+        graph, watch = self._prepared.model, self._watch
+        size = samples_to_keep(graph, self._size) if watch.checks_all else self._size
+        size = size if batch_size is None else batch_size
+        sent: deque[tuple[int, Batch]] = deque()
+
+        def batches() -> Iterator[np.ndarray]:
+            for index, batch in distributed.shard(enumerate(checked_batches(graph, samples, size))):
+                self._prepared.check_levels(batch.x)
+                sent.append((index, batch))
+                yield batch.x
+
+        total = ceil(samples.count / size / distributed.world_size()) if samples.count and size > 0 else None
+        with closing(self._run(batches(), spikes > 0 or (watch.checks_all and self._judged))) as traces:
+            for trace in track(traces, f"Simulating on {self._backend}", total):
+                index, batch = sent.popleft()
+                if not np.isfinite(trace.output).all():
+                    raise DeployError(
+                        "the output has NaN or infinite values; the input may be far out of range"
+                    )
+                if watch.checks_all:
+                    self._check_or_fail_later(batch.x, trace)
+                else:
+                    watch.see(batch.x)
+                wanted, recorded = max(spikes - index * size, 0), trace.spikes if spikes else {}
+                kept = {name: train[:, :wanted].swapaxes(0, 1).copy() for name, train in recorded.items()}
+                output = self._prepared.finished(trace.output)
+                expected = self._reference.trace(batch.x).output if self._reference else output
+                yield _Part(output, batch.y, expected, kept)
+
+    def finish(self) -> Checked:
+        chosen = list(self._watch.chosen())
+        if self._judged and chosen:
+            with closing(self._run(chosen, True)) as traces:
+                for batch, trace in zip(chosen, traces, strict=True):
+                    self._check(batch, trace)
+        else:
+            for batch in chosen:
+                self._check(batch, None)
+        return self._watch.result(self._chain.links)
+
+    def _check(self, batch: np.ndarray, trace: ir.Trace | None) -> None:
+        self._watch.check(batch)
+        self._chain.check_forms(batch)
+        if trace:
+            self._chain.check_artefact(batch, trace)
+
+    def _check_or_fail_later(self, batch: np.ndarray, trace: ir.Trace) -> None:
+        try:
+            self._check(batch, trace)
+        except VerificationError as error:
+            if distributed.world_size() == 1:
+                raise
+            self._watch.fail(error)
+
+
+@contextmanager
+def _running(prepared: Prepared, backend: str, target: Target | None, device: str) -> Iterator[Run]:
+    job = prepared.job
     if target:
         with tempfile.TemporaryDirectory(prefix="snn-deploy-") as folder:
-            target.write(job, path := Path(folder, "network"))
-            yield from target.run(job, path, batches, record)
+            for warning in target.write(job, path := Path(folder, "network")).warnings:
+                warn(warning)
+            yield lambda batches, record: target.run(job, path, batches, record)
         return
     engine: IntegerNetwork | SequenceEngine
     if job.fixed and backend == "stream":
@@ -162,4 +260,4 @@ def _traces(
         engine = StreamEngine(run_passes(job.graph, TO_STREAM), device)
     else:
         engine = SequenceEngine(job.graph, device)
-    yield from (engine.trace(batch, record) for batch in batches)
+    yield lambda batches, record: (engine.trace(batch, record) for batch in batches)

@@ -28,9 +28,10 @@ def check(
     from snn_deploy.api import checking
     from snn_deploy.report.deployment import check_report
 
-    result = checking.check(model.load(data.open() if data.data else None, data.temporal, shape), target)
-    show(json, result.to_dict(), lambda: check_report(result))
-    if target and result.blockers[target]:
+    samples = data.open() if data.data else None
+    result = checking.check(model.load(samples, data.temporal, shape), target, data=samples)
+    show(json, result.to_dict(), lambda: check_report(result, with_reasons=target is None))
+    if target and not result.ready:
         raise Refusal(f"run on {target}", result.blockers[target])
 
 

@@ -20,7 +20,25 @@ BatchSize = Annotated[
 Precision = Annotated[Literal["float", "fixed"], typer.Option(help="fixed is Loihi's integer arithmetic.")]
 Approximate = Annotated[
     bool,
-    typer.Option("--approximate", help="Reset to zero where a neuron subtracts, and measure the effect."),
+    typer.Option(
+        "--approximate",
+        help="Reset to zero where a neuron subtracts, move a refused max pool behind its neurons, "
+        "and measure the effect.",
+    ),
+]
+OwnPrecision = Annotated[
+    Literal["float", "fixed"] | None,
+    typer.Option(
+        help="fixed is the target's own integers, or else Loihi's. By default float, if it has that."
+    ),
+]
+MaxLoss = Annotated[
+    float | None,
+    typer.Option(min=0, metavar="POINTS", help="Exit 3, with nothing written, if more than this is lost."),
+]
+Calibration = Annotated[
+    str | None,
+    typer.Option(metavar="D", help="Data to set scales and measure the loss on; by default --data."),
 ]
 
 

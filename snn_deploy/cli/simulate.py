@@ -1,13 +1,24 @@
 """`snn-deploy simulate`."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
+from snn_deploy.cli.calibration import open_calibration
 from snn_deploy.cli.data_options import DataOptions
 from snn_deploy.cli.model_options import ModelOptions, load
-from snn_deploy.cli.options import Approximate, BatchSize, Device, Json, one_of
+from snn_deploy.cli.options import (
+    Approximate,
+    BatchSize,
+    Calibration,
+    Device,
+    Json,
+    MaxLoss,
+    OwnPrecision,
+    Verify,
+    one_of,
+)
 from snn_deploy.cli.output import refuse_overwriting, show
 
 
@@ -17,15 +28,10 @@ def simulate(
     backend: Annotated[
         str,
         typer.Option(
-            help="reference, stream, nir, onnx, lava or netx.", callback=one_of("reference", "stream")
+            help="reference, stream, nir, onnx, c, lava or netx.", callback=one_of("reference", "stream")
         ),
     ] = "reference",
-    precision: Annotated[
-        Literal["float", "fixed"] | None,
-        typer.Option(
-            help="fixed is Loihi's integer arithmetic. By default float, where the back end has it."
-        ),
-    ] = None,
+    precision: OwnPrecision = None,
     save: Annotated[Path | None, typer.Option(help="Write the outputs to an .npz file.")] = None,
     spikes: Annotated[
         int, typer.Option(min=0, help="Also save the spike trains of the first N samples.")
@@ -35,6 +41,9 @@ def simulate(
     ] = None,
     stock: Annotated[bool, typer.Option("--stock", help="Use only Lava's own process models.")] = False,
     approximate: Approximate = False,
+    verify: Verify = None,
+    max_loss: MaxLoss = None,
+    calibration: Calibration = None,
     batch_size: BatchSize = None,
     device: Device = "cpu",
     json: Json = False,
@@ -42,7 +51,7 @@ def simulate(
     """Run the network on data, on our engine, from an exported file, or in Lava."""
     if spikes and not save:
         raise typer.BadParameter("give --save too, for the file to put them in", param_hint="--spikes")
-    refuse_overwriting([save, plot], [*model.files, *data.files])
+    refuse_overwriting([save, plot], [*model.files, *data.files, calibration])
 
     from snn_deploy.api import simulation
     from snn_deploy.distributed import rank
@@ -60,6 +69,9 @@ def simulate(
         device=device,
         stock=stock,
         approximate=approximate,
+        verify=verify,
+        max_loss=max_loss,
+        calibration=open_calibration(data, calibration),
     )
     if save and rank() == 0:
         result.save(save)

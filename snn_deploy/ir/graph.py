@@ -14,7 +14,7 @@ import torch
 from snn_deploy.errors import DeployError
 from snn_deploy.ir import signals
 from snn_deploy.ir.bounds import Bounds
-from snn_deploy.ir.nodes import Cell, Input, Neuron, Node, Shape, Signal
+from snn_deploy.ir.nodes import Cell, Input, Neuron, Node, Reshape, Shape, Signal
 from snn_deploy.ir.order import stages_of
 from snn_deploy.ir.validity import check_nodes
 
@@ -135,6 +135,12 @@ class Graph:
         return prod(self.head.output_shape if self.head else self[self.output].shape)
 
     @property
+    def head_words(self) -> tuple[str, ...]:
+        """Each thing that the head does."""
+        nodes = self.head.nodes if self.head else ()
+        return tuple(f"{node.path} {node.words}" for node in nodes if not isinstance(node, Input | Reshape))
+
+    @property
     def latency(self) -> int:
         """The steps by which the output is late. Zero until the shifts are lowered."""
         return self[self.output].lag
@@ -170,6 +176,9 @@ class Graph:
 
     def given_shapes(self, node: Node) -> list[Shape]:
         return [self[name].shape for name in node.inputs]
+
+    def without_head(self) -> Self:
+        return replace(self, head=None, source=None) if self.head else self
 
     def with_input(self, **changes: Any) -> Self:
         return self.with_nodes(

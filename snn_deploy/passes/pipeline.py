@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from snn_deploy import ir
 from snn_deploy.errors import VerificationError
 from snn_deploy.passes.fold import fold_affines, foldable
+from snn_deploy.passes.identities import drop_identities
 from snn_deploy.passes.lower_shifts import lower_shifts
 
 
@@ -39,6 +40,7 @@ FOLDED = Condition("no scale is left that the weights before it could hold", fol
 NO_SHIFTS = Condition("no shift is left", lambda graph: (n for n in graph.nodes if isinstance(n, ir.Shift)))
 ON_TIME = Condition("no layer runs before its input", _mistimed)
 
+DROP_IDENTITIES = Pass("drop identities", drop_identities)
 FOLD = Pass("fold", fold_affines, ensures=(FOLDED,))
 LOWER_SHIFTS = Pass("lower shifts", lower_shifts, needs=(ON_TIME,), ensures=(NO_SHIFTS, ON_TIME))
 TO_STREAM = (FOLD, LOWER_SHIFTS)

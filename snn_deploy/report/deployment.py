@@ -14,12 +14,14 @@ from snn_deploy.words import counted
 if TYPE_CHECKING:
     from snn_deploy.api.checking import Check
     from snn_deploy.api.exporting import Export
+    from snn_deploy.api.judging import Checked
     from snn_deploy.api.simulation import Simulation
 
 SHARES = ("accuracy", "agreement", "agreement_alone", "weight_error")
 
 
-def check_report(check: "Check") -> RenderableType:
+def check_report(check: "Check", with_reasons: bool = True) -> RenderableType:
+    """The verdict comes last, where the eye lands."""
     rows = [
         {
             "layer": x.name,
@@ -34,28 +36,46 @@ def check_report(check: "Check") -> RenderableType:
     ]
     lines = [
         f"Steps: {check.timesteps}, layout {check.layout}, readout {check.readout}",
+        *(f"Then {step}" for step in check.head),
         f"Added latency: {counted(check.latency_steps, 'step')}",
         f"Delay buffers: {check.buffer_bits:,} bits",
         "",
     ]
+    # Targets that refuse the same layers for the same reason share a line.
+    refusing: dict[tuple[str, str], list[str]] = {}
     for target, blockers in check.blockers.items():
-        lines.append(f"{target}: {'blocked' if blockers else 'ready'}")
         paths: dict[str, list[str]] = {}
         for blocker in blockers:
             paths.setdefault(blocker.reason, []).append(blocker.path)
-        lines += [f"  {', '.join(layers)}  {reason}" for reason, layers in paths.items()]
+        for reason, layers in paths.items():
+            refusing.setdefault((", ".join(layers), reason), []).append(target)
+    if with_reasons and refusing:
+        for (names, reason), targets in refusing.items():
+            lines += [f"For {', '.join(targets)}:", f"  {names}  {reason}"]
+        lines.append("")
+    lines += [
+        f"{target}: {'blocked' if blockers else 'ready'}" for target, blockers in check.blockers.items()
+    ]
     return Group(records_table("Layers", rows), *map(Text, lines))
 
 
 def simulation_report(result: "Simulation") -> RenderableType:
     size = f"{counted(len(result.output), 'sample')}, {counted(result.timesteps, 'step')}"
-    lines = [f"{size}, {result.backend}, {result.precision}"]
+    lines = [
+        *_checks(result.verification, result.precision, result.approximation is not None),
+        f"{size}, {result.backend}, {result.precision}",
+    ]
     compared = (result.backend, result.precision) != ("reference", "float") or result.approximation
-    if result.accuracy is not None:
-        beside = f" (float reference {result.reference_accuracy:.2%})" if compared else ""
-        lines.append(f"Accuracy: {result.accuracy:.2%}{beside}")
-    if compared:
+    if compared and result.agreement is not None:
         lines.append(f"Predictions equal to the float reference's: {result.agreement:.2%}")
+    for label, found, reference, style in (
+        ("Accuracy", result.accuracy, result.reference_accuracy, ".2%"),
+        ("MSE", result.mse, result.reference_mse, ".4g"),
+        ("R²", result.r2, result.reference_r2, ".4f"),
+    ):
+        if found is not None:
+            beside = f" (float reference {reference:{style}})" if compared else ""
+            lines.append(f"{label}: {found:{style}}{beside}")
     return Group(*_changes(result), *map(Text, lines))
 
 
@@ -68,17 +88,34 @@ def export_report(result: "Export") -> RenderableType:
         if value not in (None, [], ())
     )
     found = result.verification
-    standard = (
-        "bit for bit against the fixed-point engine" if result.precision == "fixed" else "layer by layer"
-    )
-    spikes = "" if found.spike_agreement is None else f"{found.spike_agreement:.4%} of spikes and "
+    shares = (("spikes", found.spike_agreement, ".4%"), ("predictions", found.prediction_agreement, ".1%"))
+    equal = [f"{share:{style}} of {what} are equal" for what, share, style in shares if share is not None]
+    free = ", ".join([*equal, f"the largest output error is {found.max_output_error:.2g}"])
+    cost = f", at a cost of {result.loss.points:.1f} points against {found.against}" if result.loss else ""
     lines = [
         *(f"note: {note}" for note in result.notes),
-        f"Wrote {result.path}, verified {standard} on {counted(found.samples, 'sample')}.",
-        f"End to end, {spikes}{found.prediction_agreement:.1%} of predictions equal the model's; "
-        f"the largest output error is {found.max_output_error:.2g}.",
+        *_checks(found, result.precision, result.approximation is not None),
+        f"Run freely on them beside {found.against}: {free}.",
+        f"Wrote {result.path}{cost}.",
     ]
     return Group(*_changes(result), *details, *map(Text, lines))
+
+
+def _checks(checked: "Checked", precision: str, approximated: bool) -> Iterator[str]:
+    samples = counted(checked.samples, "sample")
+    if not checked.links:
+        yield "The network came from a file, so there is no model to verify it against."
+        return
+    forms = [checked.links[0].partition(" -> ")[0], *(link.partition(" -> ")[2] for link in checked.links)]
+    chain = " -> ".join(forms)
+    if approximated:
+        yield f"Each link was checked on {samples}, but for the approximation of the graph: {chain}."
+    elif precision != "float":
+        yield f"Each link was checked on {samples}, the integers only to within rounding: {chain}."
+    else:
+        yield f"Verified against {checked.against}, layer by layer, on {samples}: {chain}."
+    if checked.silent_layers:
+        yield f"Silent on them: {', '.join(checked.silent_layers)}."
 
 
 def records_table(title: str, records: Sequence[Mapping[str, Any]]) -> Table:
@@ -93,19 +130,19 @@ def records_table(title: str, records: Sequence[Mapping[str, Any]]) -> Table:
 
 
 def _changes(result: "Simulation | Export") -> Iterator[RenderableType]:
+    """What the result costs comes first."""
+    if loss := result.loss:
+        samples = counted(loss.samples, "calibration sample")
+        yield Text(f"Cost against {result.verification.against}, on {samples}: {loss.summary()}.")
+    if effect := result.approximation:
+        alone = (
+            ""
+            if effect.agreement is None
+            else f" That alone keeps {effect.agreement:.1%} of the predictions."
+        )
+        yield Text(f"Approximated: {effect.words}.{alone}")
     if result.quantisation:
         yield records_table("Quantisation", [asdict(layer) for layer in result.quantisation])
-    if (effect := result.approximation) is not None:
-        scores = (
-            f"; accuracy {effect.accuracy_before:.1%} to {effect.accuracy_after:.1%}"
-            if effect.accuracy_before is not None
-            else ""
-        )
-        yield Text(
-            f"Approximated: {', '.join(effect.layers)} reset to zero. "
-            f"On {counted(effect.samples, 'sample')}, {effect.agreement:.1%} of predictions stay "
-            f"the same{scores}."
-        )
 
 
 def _is_records(value: object) -> bool:

@@ -12,11 +12,13 @@ class Input(Node):
     """The data: the same at every step if `static`. It is zero after the sample's last step.
 
     `levels` are the least and the most events in a bin, for a target whose construction needs a limit.
+    The model itself appends the last `empty_steps` steps, as zeros. So the data lacks them until it is read.
     """
 
     signal: Signal = Signal.ANALOG
     static: bool = True
     levels: tuple[int, int] | None = None
+    empty_steps: int = 0
 
     arity = range(1)
 

@@ -1,0 +1,110 @@
+"""The links from the graph to an artefact. Each form is run, and must repeat the one before it."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from snn_deploy import ir
+from snn_deploy.api.judging import broken
+from snn_deploy.api.preparing import Prepared
+from snn_deploy.doubts import warn
+from snn_deploy.engine.sequence import SequenceEngine
+from snn_deploy.engine.verify import Mismatch, find_mismatch, require_equal
+from snn_deploy.integers import IntegerNetwork, Rounding
+from snn_deploy.integers.network import Spikes
+from snn_deploy.passes.pipeline import DROP_IDENTITIES, Pass, each_form
+from snn_deploy.words import counted
+
+FLOAT_ROUNDING = 1e-5  # of the float side of an integer link, which is itself a float32 sum
+
+
+class Chain:
+    """All float forms are held to the graph itself, so that small errors cannot add up along the way."""
+
+    def __init__(self, prepared: Prepared, passes: tuple[Pass, ...], artefact: str | None) -> None:
+        """`artefact` names the last form, unless that is the graph's or the integers' own engine."""
+        job, target = prepared.job, prepared.target
+        self._graph, self._network = job.graph, job.fixed
+        self._judge = SequenceEngine(prepared.exact if job.graph.head else prepared.exact.without_head())
+        self._forms: dict[str, ir.Source] = {}
+        before = "graph"
+
+        def add(name: str, form: ir.Source) -> None:
+            nonlocal before
+            self._forms[f"{before} -> {name}"], before = form, name
+
+        if not _same_work(job.graph, prepared.exact):
+            add(DROP_IDENTITIES.name, _Recorded(job.graph))
+        for each, form in each_form(job.graph, passes):
+            add(each.name, _Recorded(form))
+        own = job.fixed.float_form() if job.fixed else target.float_form(job.graph) if target else None
+        if own:
+            add("float form", own)
+        self._integer_link = f"{before} -> integers" if job.fixed else ""
+        self._last_link = f"{'integers' if job.fixed else before} -> {artefact}" if artefact else None
+
+    @property
+    def links(self) -> tuple[str, ...]:
+        return tuple(filter(None, (*self._forms, self._integer_link, self._last_link)))
+
+    def check_forms(self, batch: np.ndarray) -> None:
+        """Every link but the last."""
+        for link, form in self._forms.items():
+            _require(link, find_mismatch(self._judge, batch, form.trace(batch)))
+        if self._network:
+            spikes = SequenceEngine(self._graph).trace(batch, record=True).spikes
+            _require(self._integer_link, next(_past_rounding(self._network, batch, spikes), None))
+
+    def check_artefact(self, batch: np.ndarray, artefact: ir.Trace) -> None:
+        """`artefact` is its recorded run of `batch`."""
+        if self._last_link is None:
+            return
+        if self._network:
+            _require(self._last_link, require_equal(self._graph, self._network.trace(batch, True), artefact))
+        else:
+            _require(self._last_link, find_mismatch(self._judge, batch, artefact))
+
+
+class _Recorded:
+    def __init__(self, graph: ir.Graph) -> None:
+        self._engine = SequenceEngine(graph)
+
+    def trace(self, batch: np.ndarray) -> ir.Trace:
+        return self._engine.trace(batch, record=True)
+
+
+def _same_work(given: ir.Graph, exact: ir.Graph) -> bool:
+    """Whether a target got the graph's own nodes. Its input may have gained limits."""
+    return [node for node in given.nodes if node.inputs] == [node for node in exact.nodes if node.inputs]
+
+
+def _require(link: str, mismatch: Mismatch | None) -> None:
+    if mismatch:
+        raise broken(link, mismatch)
+
+
+def _past_rounding(network: IntegerNetwork, batch: np.ndarray, spikes: Spikes) -> Iterator[Mismatch]:
+    graph, covered = network.graph, set()
+    for rounding in network.roundings(batch, spikes):
+        covered.add(rounding.name)
+        if detail := _excess(rounding):
+            yield Mismatch(graph[rounding.name].path, detail)
+    if unchecked := dict.fromkeys(node.path for node in graph.spiking if node.name not in covered):
+        warn(
+            f"The target states no rounding error for {', '.join(unchecked)}, "
+            "so only the loss checks its integers."
+        )
+
+
+def _excess(rounding: Rounding) -> str | None:
+    integer, exact, error = np.broadcast_arrays(rounding.integer, rounding.exact, rounding.error)
+    difference = np.abs(integer - exact.astype(float))
+    wrong = ~(difference <= error + FLOAT_ROUNDING * np.abs(exact))
+    if not wrong.any():
+        return None
+    first = tuple(np.argwhere(wrong)[0]) if wrong.ndim else ()
+    when = f"first at step {first[0]}" if rounding.quantity == "current" else "at every step"
+    return (
+        f"has a {rounding.quantity} of {integer[first]:.6g} for {exact[first]:.6g}, where rounding explains "
+        f"{error[first]:.3g}: {when}, in {counted(int(wrong.sum()), 'place')} in all"
+    )

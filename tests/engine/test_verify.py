@@ -1,0 +1,76 @@
+"""Each tolerance passes a third of itself and stops three times itself, so none can be loosened unseen."""
+
+import numpy as np
+import pytest
+
+from snn_deploy import ir
+from snn_deploy.api.chain import _excess
+from snn_deploy.engine.sequence import SequenceEngine
+from snn_deploy.engine.verify import find_mismatch
+from snn_deploy.integers import Rounding
+from tests.support.graphs import Builder
+
+
+def judge(potentials, spikes, as_cell):
+    """One step of neurons with a threshold of 1."""
+    net = Builder((len(potentials),), steps=1)
+    neuron = net.neuron(net.input)
+    net.nodes[-1] = neuron.cell if as_cell else neuron
+    spikes = np.array([[spikes]], bool)
+    recorded = ir.Trace(spikes[0].astype(np.float32), {neuron.name: spikes})
+    return find_mismatch(SequenceEngine(net.graph(neuron)), np.array([potentials], np.float32), recorded)
+
+
+@pytest.mark.parametrize("as_cell", [False, True])
+class TestSpikes:
+    def test_one_may_flip_only_within_rounding(self, as_cell):
+        assert judge([1 - 1e-5, 0.5, 2], [1, 0, 1], as_cell) is None
+        assert "differs first at step 0, in 1 spike" in str(judge([1 - 1.2e-4, 0.5, 2], [1, 0, 1], as_cell))
+
+    def test_an_outsized_channel_hides_nothing_in_the_others(self, as_cell):
+        assert judge([0.99, 0.5, 2, 1e6], [1, 0, 1, 1], as_cell)
+
+    def test_many_ties_that_all_fall_the_other_way(self, as_cell):
+        assert judge([1] * 7, [1] * 7, as_cell) is None
+        assert judge([1] * 9, [1] * 8 + [0], as_cell) is None
+        assert judge([1] * 8, [1] * 8, as_cell)
+
+
+def test_a_cell_goes_on_from_the_decision_that_was_recorded():
+    net = Builder((1,), steps=2)
+    net.nodes[-1] = cell = net.neuron(net.input).cell
+    x, engine = np.float32([[1 - 1e-6]]), SequenceEngine(net.graph(cell))
+
+    def with_spikes(*spikes):
+        recorded = ir.Trace(np.float32([[np.mean(spikes)]]), {cell.name: np.reshape(spikes, (2, 1, 1)) > 0})
+        return find_mismatch(engine, x, recorded)
+
+    assert with_spikes(0, 1) is with_spikes(1, 0) is None
+    assert "step 1" in str(with_spikes(0, 0))
+
+
+@pytest.mark.parametrize(
+    ("outputs", "error", "passes"),
+    [([1, 1, 1], 3e-5, True), ([1, 1, 1], 3e-4, False), ([1, 1, 1e6], 1e-2, False), ([0, 0, 0], 5e-7, False)],
+)
+def test_the_output(outputs, error, passes):
+    net, x = Builder((3,), steps=1), np.float32([outputs])
+    found = ir.Trace(x + np.float32([error, 0, 0]))
+    assert (find_mismatch(SequenceEngine(net.graph(net.input)), x, found) is None) == passes
+
+
+def test_a_real_valued_cell():
+    net, x = Builder((3,), steps=1), np.ones((1, 3), np.float32)
+    one = ir.per_element(1, (3,))
+    net.nodes[-1] = cell = net.node(ir.Integrator, [net.input], decay=one, gain=one).cell
+    for error, passes in ((3e-5, True), (3e-4, False)):
+        found = ir.Trace(x + error, {cell.name: x[None] + error})
+        assert (find_mismatch(SequenceEngine(net.graph(cell)), x, found) is None) == passes
+
+
+def test_the_integer_link():
+    exact = np.ones((3, 1, 2))
+    assert _excess(Rounding("n", "current", exact + 0.5 + 3e-6, exact, 0.5)) is None
+    late = exact + np.reshape([0, 0, 0.5 + 3e-5], (3, 1, 1))
+    assert "first at step 2, in 2 places" in _excess(Rounding("n", "current", late, exact, 0.5))
+    assert _excess(Rounding("n", "current", exact * np.nan, exact, 0.5))
