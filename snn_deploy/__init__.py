@@ -13,9 +13,11 @@ if TYPE_CHECKING:
     from snn_deploy.api.exporting import export
     from snn_deploy.api.profiling import profile
     from snn_deploy.api.simulation import simulate
+    from snn_deploy.data import Events
 
 __all__ = [
     "DeployError",
+    "Events",
     "Refusal",
     "VerificationError",
     "attack",
@@ -30,20 +32,21 @@ __all__ = [
 ]
 
 # Loaded on first use, so that `snn-deploy --help` does not wait for torch.
-_FUNCTIONS = {
-    "attack": "attacking",
-    "capture": "capturing",
-    "check": "checking",
-    "export": "exporting",
-    "load": "capturing",
-    "profile": "profiling",
-    "simulate": "simulation",
+_HOMES = {
+    "Events": "data",
+    "attack": "api.attacking",
+    "capture": "api.capturing",
+    "check": "api.checking",
+    "export": "api.exporting",
+    "load": "api.capturing",
+    "profile": "api.profiling",
+    "simulate": "api.simulation",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in _FUNCTIONS:
-        return getattr(import_module(f"snn_deploy.api.{_FUNCTIONS[name]}"), name)
+    if name in _HOMES:
+        return getattr(import_module(f"snn_deploy.{_HOMES[name]}"), name)
     if name in ("nn", "training"):
         return import_module(f"snn_deploy.{name}")
     raise AttributeError(f"module 'snn_deploy' has no attribute {name!r}")

@@ -99,6 +99,10 @@ class Target(ABC):
     ) -> Generator[ir.Trace, None, None]:
         """Read the artefact back and run it, giving one trace a batch, with spikes if `record`."""
 
+    def measure(self, job: Job, path: Path) -> Written:
+        """Slow work that only an export needs, such as a run on an emulator. Every link has held by now."""
+        return Written()
+
 
 def load_target(name: str) -> Target:
     if name not in target_names():

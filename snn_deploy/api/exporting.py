@@ -94,23 +94,25 @@ def export(
         options = {"streaming": streaming, "chip": chip and Path(chip), "dt": dt, "name": name}
         prepared = prepare(graph, samples, target, writer, precision, approximate, scales, **options)
         watch = Watch(graph, verify, FEWEST if prepared.job.fixed else FLOAT_SAMPLES)
-        with atomic_output(path) as draft:
-            written = writer.write(prepared.job, draft)
-            log.info("Checking the %s export", target)
-            try:
-                verification = _verified(prepared, writer, draft, target, watch, samples)
+        try:
+            with atomic_output(path) as draft:
+                log.info("Checking the %s export", target)
+                verifier = _Verifier(prepared, writer, target, watch, samples)
                 loss, approximation = measure_loss(prepared, max_loss)
-            except VerificationError as error:
-                raise VerificationError(f"{path} was not written. {_sentence(error)}") from error
-        for warning in written.warnings:
+                written = writer.write(prepared.job, draft)
+                verification = verifier.run(draft)
+                measured = writer.measure(prepared.job, draft)
+        except VerificationError as error:
+            raise VerificationError(f"{error}\n{path} was not written.") from error
+        for warning in (*written.warnings, *measured.warnings):
             warn(warning)
     return Export(
         target=target,
         path=Path(path),
         precision=prepared.precision,
         verification=verification,
-        notes=(*written.notes, *_for_the_host(prepared)),
-        details=written.details,
+        notes=(*written.notes, *measured.notes, *_for_the_host(prepared)),
+        details={**written.details, **measured.details},
         quantisation=prepared.quantisation,
         approximation=approximation,
         loss=loss,
@@ -118,44 +120,44 @@ def export(
     )
 
 
-def _verified(
-    prepared: Prepared, writer: Target, draft: Path, name: str, watch: Watch, samples: Samples
-) -> Verification:
-    graph, chain = prepared.model, Chain(prepared, writer.passes, f"{name} artefact")
-    sent: deque[tuple[np.ndarray, ir.Trace]] = deque()
+class _Verifier:
+    """The links before the artefact are checked on the first batch before anything is written."""
 
-    def checked(batch: np.ndarray) -> np.ndarray:
-        prepared.check_levels(batch)
-        sent.append((batch, watch.check(batch)))
-        chain.check_forms(batch)
+    def __init__(self, prepared: Prepared, writer: Target, name: str, watch: Watch, samples: Samples) -> None:
+        self._prepared, self._writer, self._watch = prepared, writer, watch
+        self._chain = Chain(prepared, writer.passes, f"{name} artefact")
+        self._sent: deque[tuple[np.ndarray, ir.Trace]] = deque()
+        batches = map(self._checked, _to_check(prepared.model, watch, samples))
+        self._batches = itertools.chain([next(batches)], batches)
+
+    def _checked(self, batch: np.ndarray) -> np.ndarray:
+        self._prepared.check_levels(batch)
+        self._sent.append((batch, self._watch.check(batch)))
+        self._chain.check_forms(batch)
         return batch
 
-    batches = map(checked, _to_check(graph, watch, samples))
-    first = next(batches)  # a slow simulator need not start for a network that is already wrong
-    expected, found, equal, compared = [], [], 0, 0
-    with closing(writer.run(prepared.job, draft, itertools.chain([first], batches), record=True)) as traces:
-        for artefact in traces:
-            batch, model = sent.popleft()
-            chain.check_artefact(batch, artefact)
-            expected.append(model.output)
-            found.append(prepared.finished(artefact.output))
-            for layer, spikes in artefact.spikes.items():
-                if (
-                    layer in model.spikes
-                    and model.spikes[layer].shape == spikes.shape
-                    and spikes.dtype == bool
-                ):
-                    equal += int(np.count_nonzero(model.spikes[layer] == spikes))
-                    compared += spikes.size
-    if sent or not found:
-        raise VerificationError(f"the {name} target did not run all the samples that it was given")
-    outputs = np.concatenate(expected), np.concatenate(found)
-    return Verification(
-        **vars(watch.result(chain.links)),
-        spike_agreement=equal / compared if compared else None,
-        prediction_agreement=equal_predictions(graph, *outputs),
-        max_output_error=float(np.abs(outputs[0] - outputs[1]).max()),
-    )
+    def run(self, draft: Path) -> Verification:
+        expected, found, equal, compared = [], [], 0, 0
+        with closing(self._writer.run(self._prepared.job, draft, self._batches, record=True)) as traces:
+            for artefact in traces:
+                batch, model = self._sent.popleft()
+                self._chain.check_artefact(batch, artefact)
+                expected.append(model.output)
+                found.append(self._prepared.finished(artefact.output))
+                for layer, spikes in model.spikes.items():
+                    given = artefact.spikes.get(layer)
+                    if given is not None and given.shape == spikes.shape and self._prepared.model.bounds[layer].whole:
+                        equal += int(np.count_nonzero(given == spikes))
+                        compared += spikes.size
+        if self._sent or next(self._batches, None) is not None:
+            raise VerificationError("the target did not run all the samples that it was given")
+        outputs = np.concatenate(expected), np.concatenate(found)
+        return Verification(
+            **vars(self._watch.result(self._chain.links)),
+            spike_agreement=equal / compared if compared else None,
+            prediction_agreement=equal_predictions(self._prepared.model, *outputs),
+            max_output_error=float(np.abs(outputs[0] - outputs[1]).max()),
+        )
 
 
 def _to_check(graph: ir.Graph, watch: Watch, samples: Samples) -> Iterable[np.ndarray]:
@@ -176,7 +178,3 @@ def _for_the_host(prepared: Prepared) -> Iterator[str]:
         )
         work = "; ".join(prepared.model.head_words)
         yield f"The host must finish the readout. From {gives}, of shape {given.readout_shape}: {work}."
-
-
-def _sentence(error: Exception) -> str:
-    return str(error)[:1].upper() + str(error)[1:]

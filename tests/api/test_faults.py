@@ -63,7 +63,6 @@ FAULTS = {
 }
 each_fault = pytest.mark.parametrize("damage", FAULTS.values(), ids=FAULTS)
 needs_cc = pytest.mark.skipif(not shutil.which(os.environ.get("CC", "cc")), reason="needs a C compiler")
-slow = pytest.mark.skipif(not os.environ.get("SNN_DEPLOY_SLOW_TESTS"), reason="starts Lava once more")
 
 
 @pytest.fixture
@@ -128,9 +127,10 @@ def test_in_loihis_integers(damage, stops, monkeypatch):
         ("onnx", {}),
         ("onnx", {"streaming": True}),
         ("nir", {}),
+        pytest.param("c", {}, marks=needs_cc),
         ("loihi2", {}),
-        pytest.param("lava", {}, marks=slow),
-        pytest.param("netx", {}, marks=slow),
+        ("lava", {}),
+        ("netx", {}),
     ],
 )
 def test_in_each_writer(target, options, damage, stops, monkeypatch):

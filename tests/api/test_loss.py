@@ -121,7 +121,7 @@ def test_a_refused_pool_moves_behind_its_neurons_on_request(tmp_path):
     moved = Classifier(conv, LIF(0.5, 0.5), pool, nn.Flatten(2), last)
     assert snn_deploy.simulate(model, x, "onnx", approximate=True).approximation is None
     result = snn_deploy.simulate(model, x, "nir", approximate=True)
-    assert (result.approximation.pools, result.approximation.layers) == (("layers.1",), ())
+    assert (result.approximation.pools, result.approximation.layers) == (("layers.1.0",), ())
     np.testing.assert_allclose(result.output, moved(x).detach(), atol=1e-5)
     assert result.loss.output_error > 0
     assert any("not the network you trained" in warning for warning in result.warnings)
