@@ -146,7 +146,11 @@ class _Verifier:
                 found.append(self._prepared.finished(artefact.output))
                 for layer, spikes in model.spikes.items():
                     given = artefact.spikes.get(layer)
-                    if given is not None and given.shape == spikes.shape and self._prepared.model.bounds[layer].whole:
+                    if (
+                        given is not None
+                        and given.shape == spikes.shape
+                        and self._prepared.model.bounds[layer].whole
+                    ):
                         equal += int(np.count_nonzero(given == spikes))
                         compared += spikes.size
         if self._sent or next(self._batches, None) is not None:

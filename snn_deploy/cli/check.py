@@ -28,7 +28,7 @@ def check(
     from snn_deploy.api import checking
     from snn_deploy.report.deployment import check_report
 
-    samples = data.open() if data.data else None
+    samples = data.open(model.steps) if data.data else None
     result = checking.check(model.load(samples, data.temporal, shape), target, data=samples)
     show(json, result.to_dict(), lambda: check_report(result, with_reasons=target is None))
     if target and not result.ready:

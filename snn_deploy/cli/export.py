@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-from snn_deploy.cli.calibration import open_calibration
 from snn_deploy.cli.data_options import DataOptions
 from snn_deploy.cli.model_options import ModelOptions, load
 from snn_deploy.cli.options import Approximate, Calibration, Json, MaxLoss, OwnPrecision, Verify, one_of
@@ -51,6 +50,6 @@ def export(
         name=name,
         verify=verify,
         max_loss=max_loss,
-        calibration=open_calibration(data, calibration),
+        calibration=data.open(model.steps, calibration) if calibration else None,
     )
     show(json, result.to_dict(), lambda: export_report(result))

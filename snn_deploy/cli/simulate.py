@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-from snn_deploy.cli.calibration import open_calibration
 from snn_deploy.cli.data_options import DataOptions
 from snn_deploy.cli.model_options import ModelOptions, load
 from snn_deploy.cli.options import (
@@ -71,7 +70,7 @@ def simulate(
         approximate=approximate,
         verify=verify,
         max_loss=max_loss,
-        calibration=open_calibration(data, calibration),
+        calibration=data.open(model.steps, calibration) if calibration else None,
     )
     if save and rank() == 0:
         result.save(save)
