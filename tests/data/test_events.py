@@ -174,6 +174,19 @@ def test_fuzzed_files_are_read_or_refused(folder, tmp_path, name):
             assert path.name in str(error)
 
 
+@pytest.mark.parametrize("chunks", [None, (2,)])
+def test_a_huge_declared_recording_in_hdf5_is_refused_unread(tmp_path, chunks):
+    with h5py.File(path := tmp_path / "huge.h5", "w") as file:
+        for key in ("times", "units"):
+            column = file.create_dataset(f"spikes/{key}", 4, h5py.vlen_dtype(np.uint16), chunks=chunks)
+            for index in range(4):
+                column[index] = np.zeros(0x1234 if index == 3 else 1)
+    assert read(path, 5)[0].sum() == 0x1234 + 3
+    path.write_bytes(path.read_bytes().replace(b"\x34\x12\0\0", b"\x34\x12\0\x7f"))
+    with pytest.raises(DeployError, match=r"recording 3 of .* the limit is"):
+        read(path, 5)
+
+
 def test_memory_does_not_grow_with_the_recordings():
     def peak(count):
         tracemalloc.start()

@@ -3,13 +3,13 @@
 import zipfile
 from collections.abc import Callable, Iterator
 from functools import partial
-from math import prod
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
 from snn_deploy.data import arrays
+from snn_deploy.data.events.hdf5 import open_hdf5
 from snn_deploy.data.events.recording import (
     COLUMNS,
     Labelled,
@@ -21,11 +21,9 @@ from snn_deploy.data.events.recording import (
 )
 from snn_deploy.data.store import LABEL_KEYS
 from snn_deploy.errors import DeployError
-from snn_deploy.files import note_read
 
 _EVENT_BYTES = 5
 _OVERFLOW_ROW, _OVERFLOW_MICROSECONDS = 240, 2**13
-_LEAST_BYTES_A_RECORDING = 1 / 64  # in HDF5: two ragged entries of 16 bytes, compressed 2,048 times
 _HARMLESS_VALUES = (
     3  # another array beside the columns may be a sensor's size, but not an index of recordings
 )
@@ -83,53 +81,6 @@ def open_npz(path: Path) -> Recordings:
 
         found = Recordings(name, len(keys), each)
     return found if label is None else labelled(found, read(label))
-
-
-def open_hdf5(path: Path) -> Recordings:
-    """Ragged `spikes/times` and `spikes/units`, and `labels` if there are any."""
-    import h5py
-
-    name = str(path)
-    note_read(path)
-
-    def column(file: h5py.File, key: str) -> Any:
-        found = file
-        for part in key.split("/"):
-            link = found.get(part, getlink=True) if isinstance(found, h5py.Group) else None
-            if not isinstance(link, h5py.HardLink):
-                raise DeployError(f"{name} has no {key} of its own; HDF5 events must be laid out as in SHD")
-            found = found[part]
-        if not isinstance(found, h5py.Dataset) or found.is_virtual or found.external or not found.shape:
-            raise DeployError(f"{key} in {name} must be an array in that file, with one entry a recording")
-        check_events(prod(found.shape[1:]) * max(1, found.dtype.itemsize // 8), f"{key} in {name}")
-        return found
-
-    def opened() -> list[Any]:
-        file = h5py.File(path, "r", locking=False)
-        keys = ["spikes/times", "spikes/units", *(["labels"] if file.id.links.exists(b"labels") else [])]
-        return [column(file, key) for key in keys]
-
-    def read(columns: list[Any], index: int) -> Labelled:
-        times, units, *labels = (each[index] for each in columns)
-        return recording_of({"t": times, "x": units}, f"recording {index} of {name}"), next(
-            iter(labels), None
-        )
-
-    def at(index: int) -> Labelled:
-        with arrays.reading(name, "HDF5"):
-            return read(opened(), index)
-
-    def each() -> Iterator[Labelled]:
-        with arrays.reading(name, "HDF5"):
-            yield from map(partial(read, opened()), range(count))
-
-    with arrays.reading(name, "HDF5"):
-        count, *others = map(len, opened())
-    if set(others) != {count}:
-        raise DeployError(f"the times, units and labels of {name} differ in their number of recordings")
-    if count > min(arrays.MAX_SAMPLES, path.stat().st_size / _LEAST_BYTES_A_RECORDING):
-        raise DeployError(f"{name} declares {count:,} recordings, which is over the limit for its size")
-    return Recordings(name, count, each, at)
 
 
 def labelled(recordings: Recordings, labels: np.ndarray) -> Recordings:

@@ -1,0 +1,79 @@
+"""HDF5 as SHD and SSC have it: ragged `spikes/times` and `spikes/units`, and `labels` if there are any."""
+
+from collections.abc import Iterator
+from math import prod
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from snn_deploy.data import arrays
+from snn_deploy.data.events.recording import Labelled, Recordings, check_events, recording_of
+from snn_deploy.errors import DeployError
+
+_MOST_RECORDINGS_A_BYTE = 64  # each has two ragged entries of 16 bytes, and deflate packs about 1,000 to 1
+
+
+def open_hdf5(path: Path) -> Recordings:
+    name = str(path)
+
+    def read(columns: list[h5py.Dataset], index: int) -> Labelled:
+        own = f"recording {index} of {name}"
+        for column in columns:
+            check_events(_declared_length(column, index, path), own)
+        times, units, *labels = (column[index] for column in columns)
+        return recording_of({"t": times, "x": units}, own), next(iter(labels), None)
+
+    def at(index: int) -> Labelled:
+        with arrays.reading(name, "HDF5"), h5py.File(path, locking=False) as file:
+            return read(_columns(file, name), index)
+
+    def each() -> Iterator[Labelled]:
+        with arrays.reading(name, "HDF5"), h5py.File(path, locking=False) as file:
+            columns = _columns(file, name)
+            yield from (read(columns, index) for index in range(count))
+
+    with arrays.reading(name, "HDF5"), h5py.File(path, locking=False) as file:
+        count, *others = map(len, _columns(file, name))
+    if set(others) != {count}:
+        raise DeployError(f"the times, units and labels of {name} differ in their number of recordings")
+    if count > min(arrays.MAX_SAMPLES, path.stat().st_size * _MOST_RECORDINGS_A_BYTE):
+        raise DeployError(f"{name} declares {count:,} recordings, which is over the limit for its size")
+    return Recordings(name, count, each, at)
+
+
+def _columns(file: h5py.File, name: str) -> list[h5py.Dataset]:
+    keys = ["spikes/times", "spikes/units", *(["labels"] if file.id.links.exists(b"labels") else [])]
+    return [_column(file, key, name) for key in keys]
+
+
+def _column(file: h5py.File, key: str, name: str) -> h5py.Dataset:
+    """No link is followed, as one could lead to another file."""
+    found = file
+    for part in key.split("/"):
+        link = found.get(part, getlink=True) if isinstance(found, h5py.Group) else None
+        if not isinstance(link, h5py.HardLink):
+            raise DeployError(f"{name} has no {key} of its own; HDF5 events must be laid out as in SHD")
+        found = found[part]
+    if not isinstance(found, h5py.Dataset) or found.is_virtual or found.external or not found.shape:
+        raise DeployError(f"{key} in {name} must be an array in that file, with one entry a recording")
+    check_events(prod(found.shape[1:]) * max(1, found.dtype.itemsize // 8), f"{key} in {name}")
+    return found
+
+
+def _declared_length(column: h5py.Dataset, index: int, path: Path) -> int:
+    """Of a ragged entry, which HDF5 would allocate unchecked. Zero where it is stored compressed.
+
+    An entry is a length of 4 bytes, the address of a heap, and an index of 4 bytes into that heap.
+    """
+    if not column.dtype.hasobject or column.ndim != 1 or column.id.get_create_plist().get_nfilters():
+        return 0
+    if column.chunks:
+        first = index - index % column.chunks[0]
+        start, index = column.id.get_chunk_info_by_coord((first,)).byte_offset, index - first
+    else:
+        start = column.id.get_offset()
+    if start is None:
+        return 0
+    address_bytes, _ = column.file.id.get_create_plist().get_sizes()
+    return int(np.fromfile(path, "<u4", 1, offset=start + index * (address_bytes + 8)).sum())
