@@ -106,6 +106,8 @@ def _settings(
     if preset:
         loaded = load_preset(preset)
         network, training = dict(loaded.model), dict(loaded.training)
+    if samples.temporal:
+        network["temporal"] = True
     for key, value in options.items():
         (network if key in Architecture.model_fields else training)[key] = value
     asked = Architecture.checked(network | {"name": name, "mean": None, "std": None}, "network options")

@@ -35,7 +35,9 @@ def train(
             "rte-cifar, rte-svhn or rte-tiny-imagenet."
         ),
     ] = None,
-    steps: Annotated[int | None, _option("Time steps for images; 4 by default.", MODEL)] = None,
+    steps: Annotated[
+        int | None, _option("Time steps: 4 by default for images; the bins of events.", MODEL)
+    ] = None,
     width: Annotated[float | None, _option("Multiplies every layer's channels.", MODEL)] = None,
     shift: Annotated[
         Literal["none", "paper", "past"] | None, _option("The temporal shift; past adds no latency.", MODEL)
@@ -78,17 +80,17 @@ def train(
     }
     options: dict[str, Any] = dict(pair.split("=", 1) for pair in arg or ())
     options |= {key: value for key, value in flags.items() if value is not None}
-    raw = replace(data, mean=None, std=None).open()  # the network normalises, so eps is in raw units
+    raw = replace(data, mean=None, std=None)  # the network normalises, so eps is in raw units
 
     from snn_deploy.api import training
 
     result = training.train(
         arch,
-        raw,
+        raw.open(steps),
         output,
         options,
         preset=preset,
-        test_data=test_data,
+        test_data=None if test_data is None else raw.open(steps, test_data),
         warm_start=init,
         device=device,
         resume=resume,

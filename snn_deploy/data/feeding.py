@@ -8,12 +8,17 @@ from snn_deploy import ir
 from snn_deploy.data.labels import check_labels, fitted_targets
 from snn_deploy.data.samples import Batch, Samples
 from snn_deploy.data.scoring import has_time_last
+from snn_deploy.errors import DeployError
 
 
 def checked_batches(graph: ir.Graph, samples: Samples, size: int) -> Iterator[Batch]:
     """Float targets come in the shape of the output, or as one row a sample for the mean of its steps."""
-    shape, outputs = graph.sample_shape, graph.classes
+    shape, outputs, empty = graph.sample_shape, graph.classes, graph.input.empty_steps
+    if empty and samples.sample_shape[:1] != shape[:1]:
+        shape = (shape[0] - empty, *shape[1:])
     for batch in samples.batches(size, temporal=graph.temporal, shape=shape, outputs=outputs):
+        if empty:
+            batch = Batch(_with_empty_steps(graph, batch.x), batch.y)
         if batch.y is not None and batch.y.dtype.kind == "f":
             batch = Batch(batch.x, _targets(graph, batch.y))
         elif batch.y is not None:
@@ -25,6 +30,16 @@ def spread(graph: ir.Graph, samples: Samples, count: int) -> Batch:
     """At most `count` samples from all over the data, in order; the same ones on every call."""
     [batch] = checked_batches(graph, samples.spread(count), count)
     return batch
+
+
+def _with_empty_steps(graph: ir.Graph, x: np.ndarray) -> np.ndarray:
+    given = graph.steps - graph.input.empty_steps
+    if x[:, given:].any():
+        raise DeployError(
+            f"the model takes {given} steps and appends {graph.input.empty_steps} empty ones, "
+            f"but the data has values in all {graph.steps}; give it {given} steps"
+        )
+    return np.pad(x, [(0, 0), (0, graph.steps - x.shape[1]), *[(0, 0)] * (x.ndim - 2)])
 
 
 def _targets(graph: ir.Graph, y: np.ndarray) -> np.ndarray:

@@ -78,3 +78,11 @@ def test_targets_that_do_not_fit_the_output(y, message):
 def test_training_refuses_float_targets():
     with pytest.raises(DeployError, match="train fits only classes"):
         Spool(open_samples((X, RNG.random(600))), (4, 5), True)
+
+
+def test_steps_that_the_model_appends_are_added_to_the_data():
+    graph, padded = graph_of(3).with_input(empty_steps=1), X * np.float32([1, 1, 1, 0])[:, None]
+    for given in (X[:, :3], padded):
+        np.testing.assert_array_equal(next(checked_batches(graph, open_samples(given), 600)).x, padded)
+    with pytest.raises(DeployError, match="give it 3 steps"):
+        next(checked_batches(graph, open_samples(X), 600))
