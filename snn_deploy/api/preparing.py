@@ -17,7 +17,7 @@ from snn_deploy.data import Batch, Samples
 from snn_deploy.data.feeding import checked_batches
 from snn_deploy.doubts import warn
 from snn_deploy.engine.batching import samples_to_keep
-from snn_deploy.engine.sequence import SequenceEngine
+from snn_deploy.engine.fastest import fastest_engine
 from snn_deploy.errors import DeployError, Refusal
 from snn_deploy.integers import IntegerNetwork, QuantisedLayer
 from snn_deploy.progress import log
@@ -119,10 +119,10 @@ def measure_loss(prepared: Prepared, most: float | None) -> tuple[losses.Loss | 
     graph, batch, network = prepared.model, prepared.calibration, prepared.job.fixed
     if batch is None:
         return None, None
-    expected = losses.outputs(graph, (graph.source or SequenceEngine(graph)).trace, batch.x)
+    expected = losses.outputs(graph, (graph.source or fastest_engine(graph)).trace, batch.x)
     approximation, causes = None, []
     if prepared.changes:
-        changed = losses.outputs(graph, SequenceEngine(prepared.exact).trace, batch.x)
+        changed = losses.outputs(graph, fastest_engine(prepared.exact).trace, batch.x)
         loss = losses.loss_between(graph, expected, changed, batch.y)
         approximation = _approximation(prepared.changes, loss)
         causes.append("--approximate")

@@ -24,6 +24,7 @@ from snn_deploy.data.feeding import checked_batches
 from snn_deploy.data.scoring import predictions
 from snn_deploy.doubts import collecting, warn
 from snn_deploy.engine.batching import default_batch_size, samples_to_keep
+from snn_deploy.engine.fastest import fastest_engine
 from snn_deploy.engine.sequence import SequenceEngine, choose_device
 from snn_deploy.engine.stream import StreamEngine
 from snn_deploy.errors import DeployError, VerificationError
@@ -181,8 +182,8 @@ class _Sweep:
         graph, job = prepared.model, prepared.job
         self._size = min(default_batch_size(graph), TARGET_BATCH) if target else default_batch_size(graph)
         is_reference = backend == "reference" and job.graph is graph and not job.fixed
-        self._reference = None if is_reference else SequenceEngine(graph, device)
-        self._judged = backend != "reference"
+        self._reference = None if is_reference else fastest_engine(graph, device)
+        self._judged = backend != "reference" or not job.fixed  # the kernels are a form of their own
         passes = target.passes if target else TO_STREAM if backend == "stream" else ()
         self._chain = Chain(prepared, passes, f"{backend} run" if self._judged else None)
 
@@ -259,5 +260,5 @@ def _running(prepared: Prepared, backend: str, target: Target | None, device: st
     elif backend == "stream":
         engine = StreamEngine(run_passes(job.graph, TO_STREAM), device)
     else:
-        engine = SequenceEngine(job.graph, device)
+        engine = fastest_engine(job.graph, device)
     yield lambda batches, record: (engine.trace(batch, record) for batch in batches)

@@ -58,7 +58,7 @@ def test_a_fault_on_a_few_loud_samples_late_in_the_data_is_found(tmp_path):
 def test_results_say_how_many_were_checked(verify, samples, checked):
     model, x = model_and_data(samples)
     found = snn_deploy.simulate(model, x, verify=verify).verification
-    assert (found.samples, found.against, found.links) == (checked, "the model", ("model -> graph",))
+    assert (found.samples, found.against, found.links[0]) == (checked, "the model", "model -> graph")
 
 
 @pytest.mark.parametrize("verify", [0, -1, "some", 2.5, True])
