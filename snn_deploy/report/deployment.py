@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from rich import box
@@ -50,8 +51,8 @@ def check_report(check: "Check", with_reasons: bool = True) -> RenderableType:
         for reason, layers in paths.items():
             refusing.setdefault((", ".join(layers), reason), []).append(target)
     if with_reasons and refusing:
-        for (names, reason), targets in refusing.items():
-            lines += [f"For {', '.join(targets)}:", f"  {names}  {reason}"]
+        for targets, group in groupby(sorted(refusing, key=refusing.__getitem__), refusing.__getitem__):
+            lines += [f"For {', '.join(targets)}:", *(f"  {names}  {reason}" for names, reason in group)]
         lines.append("")
     lines += [
         f"{target}: {'blocked' if blockers else 'ready'}" for target, blockers in check.blockers.items()
@@ -91,12 +92,12 @@ def export_report(result: "Export") -> RenderableType:
     shares = (("spikes", found.spike_agreement, ".4%"), ("predictions", found.prediction_agreement, ".1%"))
     equal = [f"{share:{style}} of {what} are equal" for what, share, style in shares if share is not None]
     free = ", ".join([*equal, f"the largest output error is {found.max_output_error:.2g}"])
-    cost = f", at a cost of {result.loss.points:.1f} points against {found.against}" if result.loss else ""
+    cost = f" Points lost against {found.against}: {max(result.loss.points, 0):.1f}." if result.loss else ""
     lines = [
         *(f"note: {note}" for note in result.notes),
         *_checks(found, result.precision, result.approximation is not None),
         f"Run freely on them beside {found.against}: {free}.",
-        f"Wrote {result.path}{cost}.",
+        f"Wrote {result.path}.{cost}",
     ]
     return Group(*_changes(result), *details, *map(Text, lines))
 
