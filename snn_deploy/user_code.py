@@ -9,6 +9,7 @@ import traceback
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from functools import cache
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
@@ -29,8 +30,8 @@ def user_error(error: BaseException) -> str:
     if isinstance(error, SyntaxError) and error.filename:
         return _at(error.filename, error.lineno, error.text, f"{type(error).__name__}: {error.msg}")
     frames = traceback.extract_tb(error.__traceback__)
-    frame = max(reversed(frames), key=_nearness_to_user, default=None)
-    if frame is None or not _nearness_to_user(frame):
+    frame = max(reversed(frames), key=lambda each: nearness_to_user(each.filename), default=None)
+    if frame is None or not nearness_to_user(frame.filename):
         return what
     return _at(frame.filename, frame.lineno, frame.line, what)
 
@@ -39,9 +40,11 @@ def _at(file: str, number: int | None, line: str | None, what: str) -> str:
     return f"{what}\n  at {file}, line {number}" + (f"\n    {line.strip()}" if line else "")
 
 
-def _nearness_to_user(frame: traceback.FrameSummary) -> int:
-    path = Path(frame.filename)
-    if frame.filename.startswith("<") or any(map(path.is_relative_to, _OURS)):
+@cache
+def nearness_to_user(file: str) -> int:
+    """2 for the user's own code, 1 for an installed package, and 0 for Python, torch and this package."""
+    path = Path(file)
+    if file.startswith("<frozen") or any(map(path.is_relative_to, _OURS)):
         return 0
     if any(map(path.is_relative_to, _PACKAGES)):
         return 1

@@ -11,11 +11,15 @@ from torch import nn
 
 from snn_deploy import ir
 from snn_deploy.data import Samples, open_samples
+from snn_deploy.doubts import warn
 from snn_deploy.errors import DeployError
 from snn_deploy.frontends.checkpoint import load_checkpoint
 from snn_deploy.frontends.model_loader import build_model
+from snn_deploy.frontends.pytorch.copying import modules_of
 from snn_deploy.frontends.pytorch.feeding import Example
+from snn_deploy.frontends.pytorch.harness import Harness
 from snn_deploy.frontends.pytorch.tracing import capture_graph
+from snn_deploy.frontends.settings import Settings, parse_settings
 from snn_deploy.ir.validity import MAX_ELEMENTS, check_steps
 from snn_deploy.progress import log
 from snn_deploy.user_code import is_spec
@@ -35,20 +39,24 @@ def capture(
     temporal: bool | None = None,
     input_kind: str | None = None,
     seed: int = 0,
+    output: int | str | None = None,
+    settings: Settings = (),
 ) -> ir.Graph:
     """The graph of `model` in eval mode, checked against it. A `Refusal` names each layer that has none.
 
     `example_batch` is sample-first data in any form that `profile` takes. `steps`, `layout` (b, tb, bt,
-    step, merged, last) and `temporal` (axis 1 is time) are found where the model shows them. `input_kind`
-    is "spikes" or "analog". `seed` freezes a model's random draws. The model is left as it was.
+    step, merged, batch_merged, last) and `temporal` (axis 1 is time) are found where the model shows them.
+    `input_kind` is "spikes" or "analog". `seed` freezes a model's random draws. `output` picks from what
+    `forward` returns, by index or key. `settings`, such as {"T": 4}, are attributes to set by their paths.
+    The model is left as it was.
     """
     if not isinstance(model, nn.Module):
         raise DeployError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
     if steps is not None:
         check_steps(steps)
-    samples = open_samples(example_batch)
-    examples = list(_readings(samples, steps, temporal, _choice(ir.Signal, input_kind, "input kind")))
-    return _announced(capture_graph(model, examples, steps, _choice(ir.Layout, layout, "layout"), seed))
+    examples = list(readings(open_samples(example_batch), steps, temporal, input_kind))
+    harness = Harness(model, seed, output, parse_settings(settings))
+    return _announced(capture_graph(harness, examples, steps, _choice(ir.Layout, layout, "layout")))
 
 
 def load(
@@ -64,15 +72,22 @@ def load(
     input_shape: Sequence[int] | None = None,
     dt: float | None = None,
     seed: int = 0,
-    settings: Sequence[str] = (),
+    output: int | str | None = None,
+    settings: Settings = (),
 ) -> ir.Graph:
     """The graph of a MODEL as the commands take it: `file.py:name`, a checkpoint of ours, or a `.nir` file.
 
     A model in code needs `data`, or the `input_shape` of one sample; without either, usual shapes are tried.
     """
+    if steps is not None:
+        check_steps(steps)
+    if temporal and input_shape:
+        check_steps(input_shape[0])
     samples = None if data is None else open_samples(data)
+    if samples is not None and samples.temporal:
+        temporal = True
     signal, suffix = _choice(ir.Signal, input_kind, "input kind"), Path(model).suffix.lower()
-    _refuse_for_whole_network(model, weights or arguments or settings)
+    _refuse_for_whole_network(model, weights or arguments or settings or output is not None)
     if suffix == ".nir":
         return _announced(_read_nir(Path(model), samples, steps, temporal, signal, dt))
     if suffix == ".safetensors":
@@ -82,18 +97,27 @@ def load(
         shape = (checkpoint.steps,) * checkpoint.temporal + checkpoint.input_shape
         example = _example(samples, shape, checkpoint.temporal, signal)
         taken = ir.Layout.BATCH_TIME if checkpoint.temporal else ir.Layout.BATCH
-        return _announced(capture_graph(checkpoint.model, [example], checkpoint.steps, taken, seed))
+        return _announced(capture_graph(Harness(checkpoint.model, seed), [example], checkpoint.steps, taken))
     module = build_module(model, weights=weights, arguments=arguments, settings=settings)
     if samples is not None:
         return capture(
-            module, samples, steps, layout=layout, temporal=temporal, input_kind=input_kind, seed=seed
+            module,
+            samples,
+            steps,
+            layout=layout,
+            temporal=temporal,
+            input_kind=input_kind,
+            seed=seed,
+            output=output,
         )
     if temporal and not (steps or input_shape):
         raise DeployError("for event data, give --data, --steps or --input-shape")
     time = (steps,) if temporal and steps else ()
     shapes = [tuple(input_shape)] if input_shape else [(*time, *shape) for shape in _usual_shapes(module)]
     examples = [_example(None, shape, bool(temporal), signal) for shape in shapes]
-    graph = capture_graph(module, examples, steps, _choice(ir.Layout, layout, "layout"), seed)
+    graph = capture_graph(
+        Harness(module, seed, output), examples, steps, _choice(ir.Layout, layout, "layout")
+    )
     assumed = f"Samples of shape {graph.sample_shape} are assumed; give --data or --input-shape for others."
     return _announced(graph if input_shape else replace(graph, notes=(*graph.notes, assumed)))
 
@@ -103,7 +127,7 @@ def build_module(
     *,
     weights: str | Path | None = None,
     arguments: Sequence[str] = (),
-    settings: Sequence[str] = (),
+    settings: Settings = (),
 ) -> nn.Module:
     """The PyTorch module of a MODEL in code or of a checkpoint of ours, not captured."""
     _refuse_for_whole_network(model, weights or arguments or settings)
@@ -127,6 +151,8 @@ def _refuse_for_whole_network(model: str | Path, options: object) -> None:
 def _announced(graph: ir.Graph) -> ir.Graph:
     for note in graph.notes:
         log.warning("note: %s", note)
+    for doubt in graph.warnings:
+        warn(doubt)
     return graph
 
 
@@ -137,9 +163,11 @@ def _choice(kind: type[Choice], value: str | None, what: str) -> Choice | None:
     return None if value is None else kind(value)
 
 
-def _readings(
-    samples: Samples, steps: int | None, temporal: bool | None, signal: ir.Signal | None
+def readings(
+    samples: Samples, steps: int | None, temporal: bool | None, input_kind: str | None
 ) -> Iterator[Example]:
+    """The ways in which the data may be meant: static or with time, and in each likely shape."""
+    signal, temporal = _choice(ir.Signal, input_kind, "input kind"), samples.temporal or temporal
     length = samples.sample_shape[0] if len(samples.sample_shape) > 1 else 0
     may_be_time = length > 1 and steps in (None, length)
     for with_time in [temporal] if temporal is not None else [False, True][: 1 + may_be_time]:
@@ -162,7 +190,10 @@ def _example(samples: Samples | None, shape: ir.Shape, temporal: bool, signal: i
 
 
 def _usual_shapes(model: nn.Module) -> list[ir.Shape]:
-    first = next((weight.shape for weight in model.parameters() if weight.ndim in (2, 3, 4)), None)
+    weights = (weight for module in modules_of(model).values() for weight in module._parameters.values())
+    first = next(
+        (weight.shape for weight in weights if weight is not None and weight.ndim in (2, 3, 4)), None
+    )
     if first is None:
         raise DeployError("the model does not show the shape of its input; give --data or --input-shape")
     return list(dict.fromkeys((first[1], *[side] * (len(first) - 2)) for side in USUAL_SIDES))

@@ -1,5 +1,6 @@
 """`snn-deploy export`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -15,7 +16,10 @@ def export(
     model: ModelOptions,
     data: DataOptions,
     target: Annotated[str, typer.Option(help="nir, onnx, c, loihi2 or netx.", callback=one_of())],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The file, or for c and loihi2 the folder.")],
+    output: Annotated[
+        Path | None,
+        typer.Option("-o", help="The file, or for c and loihi2 the folder. Without -o, --output names it."),
+    ] = None,
     precision: OwnPrecision = None,
     streaming: Annotated[
         bool, typer.Option("--streaming", help="ONNX: one time step, with the state as ports.")
@@ -31,6 +35,10 @@ def export(
     json: Json = False,
 ) -> None:
     """Write the network for a target, after checking that what is written computes the same."""
+    if output is None:
+        if model.pick is None:
+            raise typer.BadParameter("give the file or folder to write", param_hint="-o")
+        output, model = Path(model.pick), replace(model, pick=None)
     refuse_overwriting([output], [*model.files, *data.files, chip, calibration])
 
     from snn_deploy.api import exporting

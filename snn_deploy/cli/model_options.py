@@ -35,12 +35,25 @@ class ModelOptions:
             help="path.to.attribute=value on the built model; *.T=4 sets every T.", rich_help_panel=MODEL
         ),
     ] = None
+    pick: Annotated[
+        str | None,
+        typer.Option(
+            "--output",
+            metavar="N|KEY",
+            help="Which of the things that forward returns.",
+            rich_help_panel=MODEL,
+        ),
+    ] = None
     steps: Annotated[
         int | None,
-        typer.Option(min=1, help="Time steps, where the model does not tell.", rich_help_panel=MODEL),
+        typer.Option(
+            min=1,
+            help="Time steps, where the model does not tell; the bins of event recordings.",
+            rich_help_panel=MODEL,
+        ),
     ] = None
     layout: Annotated[
-        Literal["b", "tb", "bt", "step", "merged", "last"] | None,
+        Literal["b", "tb", "bt", "step", "merged", "batch_merged", "last"] | None,
         typer.Option(help="What forward takes, where that is ambiguous.", rich_help_panel=MODEL),
     ] = None
     input_kind: Annotated[
@@ -83,9 +96,10 @@ class ModelOptions:
             input_shape=input_shape,
             dt=self.dt,
             seed=self.seed,
+            output=self.pick,
         )
 
 
 def load(model: ModelOptions, data: DataOptions) -> tuple["Graph", "Samples"]:
-    samples = data.open()
+    samples = data.open(model.steps)
     return model.load(samples, data.temporal), samples

@@ -1,13 +1,16 @@
 """Build the model that `file.py:name` or `package.module:name` names."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from snn_deploy.errors import DeployError
-from snn_deploy.frontends.settings import literal, parse_settings, set_attributes
+from snn_deploy.frontends.devices import OnCpu
+from snn_deploy.frontends.settings import Settings, literal, parse_settings, set_attributes
 from snn_deploy.frontends.weights import load_weights
 from snn_deploy.progress import log
 from snn_deploy.user_code import resolve, running, user_error
@@ -16,19 +19,20 @@ __all__ = ["build_model", "user_error"]
 
 
 def build_model(
-    spec: str, arguments: Sequence[str] = (), weights: Path | None = None, settings: Sequence[str] = ()
+    spec: str, arguments: Sequence[str] = (), weights: Path | None = None, settings: Settings = ()
 ) -> nn.Module:
     """`spec` names a model, or a class or function that gives one from `key=value` arguments.
 
     `settings`, each `path.to.attribute=value`, are made after the weights are loaded.
     """
     keywords, attributes = dict(map(_keyword, arguments)), parse_settings(settings)
-    model = resolve(spec)
-    if isinstance(model, nn.Module):
-        if keywords:
-            raise DeployError(f"{spec} is a model that is already built, so it takes no --arg")
-    elif callable(model):
-        model = _call(model, keywords, spec)
+    with nullcontext() if torch.cuda.is_available() else OnCpu():
+        model = resolve(spec)
+        if isinstance(model, nn.Module):
+            if keywords:
+                raise DeployError(f"{spec} is a model that is already built, so it takes no --arg")
+        elif callable(model):
+            model = _call(model, keywords, spec)
     if not isinstance(model, nn.Module):
         raise DeployError(f"{spec} gives a {type(model).__name__}, not a torch.nn.Module")
     if weights is None:

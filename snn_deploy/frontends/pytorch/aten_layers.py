@@ -13,9 +13,11 @@ import torch
 import torch.nn.functional as F
 
 from snn_deploy import ir
-from snn_deploy.frontends.pytorch.call import Call, Unsupported
+from snn_deploy.frontends.pytorch.aten_arithmetic import cast
+from snn_deploy.frontends.pytorch.call import Call
 from snn_deploy.frontends.pytorch.positions import Positions
 from snn_deploy.frontends.pytorch.program import Kind, Operand
+from snn_deploy.frontends.pytorch.shadows import constant
 
 
 def _each_axis(values: list[int], rank: int) -> ir.Shape:
@@ -25,28 +27,28 @@ def _each_axis(values: list[int], rank: int) -> ir.Shape:
 def _convolution(call: Call) -> Operand:
     weight = call.parameter("weight")
     assert weight is not None
-    if call.arguments["transposed"]:
-        raise Unsupported("is a transposed convolution; upsample and use an ordinary one.")
     x, shape, rank = call["input"], tuple(call.result.shape), weight.ndim - 2
     stride, padding, dilation = (
         _each_axis(call.arguments[k], rank) for k in ("stride", "padding", "dilation")
     )
-    if rank == 3:
-        if (weight.shape[2], stride[0], padding[0]) != (1, 1, 0) or not x.live:
-            raise Unsupported("is a 3-D convolution; only those over one or two spatial axes are supported.")
+    planes = rank == 3 and (weight.shape[2], stride[0], padding[0]) == (1, 1, 0) and x.live
+    if planes:
+        stride, padding, dilation = stride[1:], padding[1:], dilation[1:]
         weight = weight[:, :, 0]
         x = call.arranged(x, (x.shape[0] * x.shape[2], x.shape[1], *x.shape[3:]), (0, 2, 1, 3, 4))
         shape = (x.shape[0], shape[1], *shape[3:])
     fields = {
         "weight": weight,
         "bias": call.parameter("bias"),
-        "stride": stride[-2:],
-        "padding": tuple((width, width) for width in padding[-2:]),
-        "dilation": dilation[-2:],
+        "stride": stride,
+        "padding": tuple((width, width) for width in padding),
+        "dilation": dilation,
         "groups": call.arguments["groups"],
     }
-    y = call.layer(Kind.CONV, [x], shape, free=1, node=ir.Conv, fields=fields)
-    if rank == 3:
+    y = call.layer(
+        Kind.CONV, [x], shape, free=1, node=ir.Conv3d if weight.ndim == 5 else ir.Conv, fields=fields
+    )
+    if planes:
         y = call.arranged(y, (len(call.result), -(-shape[0] // len(call.result)), *shape[1:]))
         y = call.arranged(y, tuple(call.result.shape), (0, 2, 1, 3, 4))
     return y
@@ -74,9 +76,7 @@ def _matrix_product(left: str, right: str, call: Call, bias: np.ndarray | None =
 def _linear(
     call: Call, x: Operand, weight: torch.Tensor, shape: ir.Shape, bias: np.ndarray | None
 ) -> Operand:
-    if weight.ndim == 3:
-        if weight.stride(0) and not bool((weight == weight[0]).all()):
-            raise Unsupported("multiplies by a batch of different matrices; use a grouped convolution.")
+    if weight.ndim == 3:  # all alike: different ones were taken apart
         weight = weight[0]
     fields = {"weight": weight.detach().float().numpy(), "bias": bias}
     return call.layer(Kind.LINEAR, [x], shape, free=len(shape) - 1, node=ir.Linear, fields=fields)
@@ -94,10 +94,6 @@ def _pool(node: type[ir.Pool], rank: int, call: Call) -> Operand:
     x, shape, arguments = call["self"], tuple(call.result.shape), call.arguments
     kernel, padding = _each_axis(arguments["kernel_size"], rank), _each_axis(arguments["padding"], rank)
     stride = _each_axis(arguments["stride"] or arguments["kernel_size"], rank)
-    if set(arguments.get("dilation") or [1]) != {1} or (rank == 3 and (kernel[0], stride[0]) != (1, 1)):
-        raise Unsupported(
-            "pools with dilation or over three axes; only plain 1-D and 2-D windows are supported."
-        )
     kernel, stride, padding = kernel[-2:], stride[-2:], padding[-2:]
     axes = zip(x.shape[-2:], shape[-2:], kernel, stride, padding, strict=True)
     # With ceil_mode the last window may hang over the end.
@@ -114,8 +110,6 @@ def _pool(node: type[ir.Pool], rank: int, call: Call) -> Operand:
 def _adaptive_pool(node: type[ir.Pool], call: Call) -> Operand:
     """Each window is gathered whole, since they may overlap and differ in size."""
     x, shape = call["self"], tuple(call.result.shape)
-    if x.shape[:-2] != shape[:-2]:
-        raise Unsupported("pools over three axes; only 1-D and 2-D windows are supported.")
     labels, kernel, counts = call.shadows.labels_of(x), [], []
     for axis in (-2, -1):
         size, out = x.shape[axis], np.arange(shape[axis])
@@ -138,14 +132,39 @@ def _adaptive_pool(node: type[ir.Pool], call: Call) -> Operand:
 
 
 def _reduce(how: str, call: Call) -> Operand:
-    if "other" in call.arguments:
-        raise Unsupported("takes an element-wise maximum, which no spiking target has.")
-    x, dims = call["self"], call.arguments.get("dim")
+    x, dims = cast(call, "self") if call.arguments.get("dtype") else call["self"], call.arguments.get("dim")
     listed = [dims] if isinstance(dims, int) else dims or range(len(x.shape))
     reduced = sorted({axis % len(x.shape) for axis in listed if x.shape})
     kept = [axis for axis in range(len(x.shape)) if axis not in reduced]
     x = call.arranged(x, tuple(x.shape[axis] for axis in kept + reduced), tuple(kept + reduced))
-    return call.layer(Kind.REDUCE, [x], x.shape[: len(kept)], free=len(kept), how=how)
+    if how != "min":
+        return call.layer(Kind.REDUCE, [x], x.shape[: len(kept)], free=len(kept), how=how)
+    negated = call.sum((-1, x))
+    return call.sum((-1, call.layer(Kind.REDUCE, [negated], x.shape[: len(kept)], free=len(kept), how="max")))
+
+
+def _softmax(log: bool, call: Call) -> Operand:
+    x = call["self"]
+    if not x.shape:
+        return constant(0.0 if log else 1.0)
+    last, axis = len(x.shape) - 1, call.arguments["dim"] % len(x.shape)
+    axes = [*range(axis), *range(axis + 1, last + 1), axis]
+    moved = tuple(x.shape[each] for each in axes)
+    y = call.layer(
+        Kind.LAYER,
+        [call.arranged(x, moved, tuple(axes))],
+        moved,
+        free=last,
+        node=ir.Softmax,
+        fields={"log": log},
+    )
+    return call.arranged(y, x.shape, tuple(map(axes.index, range(last + 1))))
+
+
+def _normalise(call: Call) -> Operand:
+    """Over the last axis, without weights. The other forms were written in this one."""
+    x, fields = call["input"], {"epsilon": call.arguments["eps"]}
+    return call.layer(Kind.LAYER, [x], x.shape, free=len(x.shape) - 1, node=ir.Normalise, fields=fields)
 
 
 LAYER_CALLS: dict[str, Callable[[Call], Operand]] = {
@@ -159,10 +178,19 @@ LAYER_CALLS: dict[str, Callable[[Call], Operand]] = {
     "avg_pool2d": partial(_pool, ir.AvgPool, 2),
     "avg_pool3d": partial(_pool, ir.AvgPool, 3),
     "_adaptive_avg_pool2d": partial(_adaptive_pool, ir.AvgPool),
-    "_adaptive_avg_pool3d": partial(_adaptive_pool, ir.AvgPool),
     "adaptive_max_pool2d": partial(_adaptive_pool, ir.MaxPool),
     "mean": partial(_reduce, "mean"),
     "sum": partial(_reduce, "sum"),
     "amax": partial(_reduce, "max"),
     "max": partial(_reduce, "max"),
+    "amin": partial(_reduce, "min"),
+    "min": partial(_reduce, "min"),
+    "_softmax": partial(_softmax, False),
+    "_safe_softmax": partial(_softmax, False),
+    "_log_softmax": partial(_softmax, True),
+    "native_layer_norm": _normalise,
 }
+STARTS_A_LAYER = frozenset(
+    name for name in LAYER_CALLS if "conv" in name or "pool" in name or "mm" in name or "norm" in name
+)
+"""Those that are a layer's step 0 when they meet a fresh state, and so no data yet."""

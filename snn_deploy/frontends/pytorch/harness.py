@@ -1,64 +1,90 @@
-"""A private copy of the user's model, run from a fresh state and a fixed seed each time."""
+"""A private copy of the user's model, run from its initial state and a fixed seed each time."""
 
-import copy
-import inspect
 import random
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from snn_deploy import ir
 from snn_deploy.errors import DeployError
+from snn_deploy.frontends.devices import OnCpu
+from snn_deploy.frontends.pytorch.copying import Copier, modules_of
+from snn_deploy.frontends.pytorch.fixed_batch import FixedBatch
+from snn_deploy.frontends.pytorch.returns import Picker
+from snn_deploy.frontends.pytorch.squeezes import Axes, Squeezes
+from snn_deploy.frontends.pytorch.state import Slot, Start, live_slots
+from snn_deploy.frontends.pytorch.stepping import Stepper
+from snn_deploy.frontends.settings import set_attributes
 from snn_deploy.user_code import running
-
-Slot = tuple[str, str, Any]  # module path, attribute, and the key within it if it is a dict or a list
-
-RESET_METHODS = ("reset", "reset_mem", "reset_state", "reset_states")
-EMPTY_STATES: tuple[Callable[[], object], ...] = (lambda: None, lambda: 0.0, lambda: torch.zeros(()))
-_NOT_STATE = frozenset({"_parameters", "_modules"})
 
 
 class Harness:
-    def __init__(self, model: nn.Module, seed: int) -> None:
-        if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+    def __init__(
+        self,
+        model: nn.Module,
+        seed: int,
+        pick: int | str | None = None,
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._users_modules = list(modules_of(model).values())
+        if any(isinstance(module, torch.jit.ScriptModule) for module in self._users_modules):
             raise DeployError("the model is TorchScript, which hides its layers; give the Python model")
-        self.seed = seed
-        self.drew_random_numbers = False
+        self.users_model, self.seed = model, seed
+        self.picker = Picker(pick)
+        self.fixed_batch: FixedBatch | None = None
+        self.flags_first_step = False
+        self.draw: object = None  # the state of the generators after the last run, if that changed it
         self.returned_state = False
-        self.cleared: list[Slot] = []  # stale state that no reset method would clear
-        self._emptied: set[Slot] = set()
-        self._users_model = model
-        with running("copy the model"), _CopyDetached():
-            self.pristine = copy.deepcopy(getattr(model, "_orig_mod", model))
-            if isinstance(self.pristine, nn.DataParallel):
-                self.pristine = self.pristine.module
-            self.pristine.cpu().float().eval()
+        self.squeezed_blindly = False  # a single sample, before a larger batch showed which axes to keep
+        self._squeezed: dict[
+            object, list[Axes]
+        ] = {}  # by a batch of several samples, for each way of calling
+        self._copier = Copier()
+        model = getattr(model, "_orig_mod", model)
+        wrapped = isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel)
+        with running("copy the model"):
+            self.pristine = self._copier.whole(model.module if wrapped else model)  # type: ignore[arg-type]
+            nn.Module.float(nn.Module.cpu(self.pristine))
+            self.pristine.eval()
+        set_attributes(self.pristine, settings or {})
+        self.forget_state()
 
-    def fresh(self) -> nn.Module:
-        """A copy to run once. It shares the weights."""
-        return copy.deepcopy(self.pristine, {id(weight): weight for weight in self.pristine.parameters()})
+    def forget_state(self) -> None:
+        """What is state, and which axis is its batch, depends on how the model is fed."""
+        self.start = Start(self.pristine, self._copier.computed)
+
+    def fresh(self, samples: int = 1) -> nn.Module:
+        """A copy to run once, on so many samples. It shares the weights."""
+        model = self._copy()
+        if self.start.needed:
+            with self.isolated(), running("reset the model's state"):
+                self.start.prepare(model, samples)
+        return model
+
+    def _copy(self) -> nn.Module:
+        with running("copy the model"):
+            return self._copier.sharing_weights(self.pristine)
 
     @contextmanager
     def isolated(self) -> Iterator[None]:
-        """Some libraries reset every neuron ever made, so the user's own model is guarded too."""
-        saved = [
-            (values, dict(values)) for m in self._users_model.modules() for values in (vars(m), m._buffers)
-        ]
+        """The copy may reach the user's own model: through a global, or a library's list of all neurons."""
+        saved = [(values, dict(values)) for m in self._users_modules for values in (vars(m), m._buffers)]
         python, numpy = random.getstate(), np.random.get_state()
         try:
+            for module in self._users_modules:
+                vars(module)["training"] = False
             with torch.random.fork_rng(devices=[]), torch.no_grad():
                 random.seed(self.seed)
                 np.random.seed(self.seed)
                 torch.default_generator.manual_seed(self.seed)
                 before = _random_state()
                 yield
-                self.drew_random_numbers = _random_state() != before
+                self.draw = None if (after := _random_state()) == before else after
         finally:
             random.setstate(python)
             np.random.set_state(numpy)
@@ -66,82 +92,60 @@ class Harness:
                 values.clear()
                 values.update(earlier)
 
-    def call(self, model: nn.Module, batch: Tensor, layout: ir.Layout) -> Tensor:
+    def call(
+        self,
+        model: nn.Module,
+        batch: Tensor,
+        layout: ir.Layout,
+        after_step: Callable[[], None] = lambda: None,
+    ) -> Tensor:
         """`batch` is [B, ...] for the layout BATCH, and otherwise [B, T, ...]."""
-        with running("run the model"):
+        self.returned_state = False
+        with running("run the model"), self._surroundings(model, batch, layout):
             if layout is not ir.Layout.STEP:
-                return _first_tensor(model(_laid_out(batch, layout)))
-            outputs, state = [], ()
-            room = len(inspect.signature(model.forward).parameters) - 1
-            for frame in batch.unbind(1):
-                result = model(frame.contiguous(), *state)
-                state = tuple(result[1:]) if isinstance(result, tuple) and len(result) - 1 <= room else ()
-                outputs.append(_first_tensor(result))
-            self.returned_state = bool(state)
+                return self.picker.output(model(laid_out(batch, layout)))
+            stepper, outputs = Stepper(model, self.flags_first_step), []
+            for step, frame in enumerate(batch.unbind(1)):
+                result = stepper.call(frame.contiguous(), step)
+                # A model may return the very tensor that its next step changes in place.
+                outputs.append(self.picker.output(result, one_step=True).clone())
+                after_step()
+            self.returned_state = bool(stepper.state)
             return torch.stack(outputs)
 
-    def state_of(self, model: nn.Module, is_live: Callable[[object], bool]) -> list[Slot]:
+    def state_of(self, model: nn.Module, is_live: Callable[[object], bool]) -> dict[Slot, int]:
         """Where a run has left values that depend on its input."""
-        return [slot for slot, holder, key in _slots(model) if any(map(is_live, tree_leaves(holder[key])))]
+        return live_slots(model, is_live)
 
-    def clear_stale(self, state: list[Slot]) -> bool:
-        """Empty whatever an earlier call left in `state`, and tell whether there was any."""
-        if not (stale := self._stale(state)):
-            return False
-        modules = dict(self.pristine.named_modules())
-        kinds = {type(modules[path]) for path, _, _ in stale}
+    def clear_stale(self, state: dict[Slot, int]) -> bool:
+        """Clear what an earlier call left in `state`, and tell whether the run must be made again."""
+        draw = self.draw
         with self.isolated(), running("reset the model's state"):
-            for module in (module for module in modules.values() if type(module) in kinds):
-                next(_reset_methods(module), lambda: None)()
-        self.cleared += [slot for slot in self._stale(stale) if not any(_reset_methods(modules[slot[0]]))]
-        self._emptied.update(stale)
-        self.refill(EMPTY_STATES[0])
-        return True
+            again = self.start.settle(state, self._copy)
+        self.draw = draw
+        return again
 
-    def refill(self, empty: Callable[[], object]) -> None:
-        for slot, holder, key in _slots(self.pristine):
-            if slot in self.cleared:
-                holder[key] = empty()
+    def _surroundings(self, model: nn.Module, batch: Tensor, layout: ir.Layout) -> ExitStack:
+        stack = ExitStack()
+        stack.enter_context(self._keeping_batch_axis(len(batch), (layout, batch.shape[1:])))
+        if batch.is_cpu:
+            stack.enter_context(OnCpu())
+        if "torch._dynamo" in sys.modules:  # only then can a part of the model be compiled
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if self.fixed_batch and self.fixed_batch.size != len(batch):
+            steps = 1 if layout is ir.Layout.BATCH else batch.shape[1]
+            stack.enter_context(self.fixed_batch.resized(model, len(batch), steps))
+        return stack
 
-    def _stale(self, state: list[Slot]) -> list[Slot]:
-        """A state with no batch axis is the model's own initial value."""
-        wanted = set(state) - self._emptied
-        held = (
-            (slot, tree_leaves(holder[key])) for slot, holder, key in _slots(self.pristine) if slot in wanted
-        )
-        return [
-            slot
-            for slot, values in held
-            if any(isinstance(x, Tensor) and x.ndim > 1 and (len(x) > 1 or x.any()) for x in values)
-        ]
-
-
-class _CopyDetached(TorchFunctionMode):
-    """State left by a call with gradients on is part of a graph, and deepcopy refuses that."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
-            return args[0].detach().clone()
-        return func(*args, **(kwargs or {}))
-
-
-def _slots(model: nn.Module) -> Iterator[tuple[Slot, Any, Any]]:
-    for path, module in model.named_modules():
-        for name, value in vars(module).items():
-            if isinstance(value, MutableMapping | list) and name not in _NOT_STATE:
-                keys = range(len(value)) if isinstance(value, list) else value
-                yield from (((path, name, key), value, key) for key in keys)
-            elif name not in _NOT_STATE:
-                yield (path, name, None), vars(module), name
-
-
-def _reset_methods(module: nn.Module) -> Iterator[Callable[[], object]]:
-    for method in (getattr(module, name, None) for name in RESET_METHODS):
-        if inspect.ismethod(method) and all(
-            parameter.default is not parameter.empty
-            for parameter in inspect.signature(method).parameters.values()
-        ):
-            yield method
+    @contextmanager
+    def _keeping_batch_axis(self, samples: int, way: object) -> Iterator[None]:
+        with Squeezes(self._squeezed.get(way, ()) if samples == 1 else ()) as squeezes:
+            try:
+                yield
+            finally:
+                if samples > 1:
+                    self._squeezed[way] = squeezes.dropped
+                self.squeezed_blindly = bool(squeezes.dropped) and way not in self._squeezed
 
 
 def _random_state() -> tuple[object, ...]:
@@ -149,26 +153,14 @@ def _random_state() -> tuple[object, ...]:
     return random.getstate(), np.asarray(keys).tobytes(), position, torch.get_rng_state().numpy().tobytes()
 
 
-def _laid_out(batch: Tensor, layout: ir.Layout) -> Tensor:
+def laid_out(batch: Tensor, layout: ir.Layout) -> Tensor:
     match layout:
         case ir.Layout.TIME_BATCH:
             return batch.transpose(0, 1).contiguous()
         case ir.Layout.MERGED:
             return batch.transpose(0, 1).flatten(0, 1).contiguous()
+        case ir.Layout.BATCH_MERGED:
+            return batch.flatten(0, 1)
         case ir.Layout.TIME_LAST:
             return batch.movedim(1, -1).contiguous()
     return batch
-
-
-def _first_tensor(result: object) -> Tensor:
-    """A list of like tensors is one for each step; of anything else, the first entry is the output."""
-    if isinstance(result, Tensor):
-        return result
-    entries = list(result.values()) if isinstance(result, Mapping) else result
-    if not isinstance(entries, list | tuple) or not entries:
-        raise DeployError(
-            f"the model returns {type(result).__name__}; it must return a tensor, or one first in a tuple"
-        )
-    if isinstance(result, list) and all(isinstance(x, Tensor) and x.shape == result[0].shape for x in result):
-        return torch.stack(result)
-    return _first_tensor(entries[0])

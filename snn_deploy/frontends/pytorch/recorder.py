@@ -1,12 +1,9 @@
 """Watch a model's ATen calls, and write them down as a program."""
 
-import linecache
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
-from pathlib import Path
-from types import FrameType
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,108 +12,257 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from snn_deploy.errors import Blocker
-from snn_deploy.frontends.pytorch.aten_arithmetic import (
-    ARITHMETIC_CALLS,
-    COMPARISONS,
-    masked_assignment,
-    nonlinear,
+from snn_deploy.frontends.pytorch.aten_arithmetic import ARITHMETIC_CALLS, COMPARISONS, cast, nonlinear
+from snn_deploy.frontends.pytorch.aten_layers import LAYER_CALLS, STARTS_A_LAYER
+from snn_deploy.frontends.pytorch.call import ONE, Call, Unsupported
+from snn_deploy.frontends.pytorch.decompositions import (
+    DECOMPOSITIONS,
+    FUNCTION_DECOMPOSITIONS,
+    matrix_by_matrix,
 )
-from snn_deploy.frontends.pytorch.aten_layers import LAYER_CALLS
-from snn_deploy.frontends.pytorch.call import Call, Unsupported
+from snn_deploy.frontends.pytorch.escapes import Escapes, at
 from snn_deploy.frontends.pytorch.positions import Positions
 from snn_deploy.frontends.pytorch.probe import EagerMode, call_name
 from snn_deploy.frontends.pytorch.program import Kind, Operand, Program, Site
+from snn_deploy.frontends.pytorch.selections import MASKED_CALLS, PICKS, Selection, Selections
 from snn_deploy.frontends.pytorch.shadows import Shadows, constant
+from snn_deploy.frontends.pytorch.sites import Sites
+from snn_deploy.ir import Shape
 
+Translation = Callable[[Call], Operand | None]
+
+RANDOM = "draws random numbers that follow the data; draw them outside, and give them with --temporal."
 # Calls that only copy elements, so they can be run on the labels. Views need nothing at all.
 MOVES = frozenset(
     """cat stack roll flip repeat constant_pad_nd reflection_pad1d reflection_pad2d replication_pad1d
     replication_pad2d index index_select index_put index_copy gather slice_scatter select_scatter
-    pixel_shuffle pixel_unshuffle channel_shuffle upsample_nearest1d upsample_nearest2d im2col tril
-    triu""".split()  # noqa: SIM905
+    pixel_shuffle pixel_unshuffle channel_shuffle upsample_nearest1d upsample_nearest2d im2col tril triu
+    reflection_pad3d replication_pad3d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
+    _upsample_nearest_exact3d diag_embed take scatter _unsafe_index""".split()  # noqa: SIM905
 )
 COPIES = {"clone": "self", "_to_copy": "self", "copy": "src", "fill": "value"}
 FILLS = frozenset({"zero", "new_zeros", "new_ones", "new_full", "new_empty", "new_empty_strided"})
 _INDEX_ARGUMENTS = ("index", "indices")
-_TORCH = str(Path(torch.__file__).parent)
 
 
 class Recorder(EagerMode):
-    def __init__(self) -> None:
+    """Unless `following`, data that leaves PyTorch is not followed, and so is refused at once."""
+
+    def __init__(self, model: nn.Module, sample: Tensor, following: bool = True) -> None:
         super().__init__()
         self.program = Program()
         self.shadows = Shadows(self.program)
-        self.branches: list[Blocker] = []
-        self.readers: list[str] = []  # modules that turn data into Python numbers
-        self._paths: dict[int, str] = {}
+        self.escapes = Escapes(self, following)
+        self.draws: list[tuple[Site, Shape]] = []  # of random numbers
+        self._selections = Selections(self.program, self.shadows)
+        self._sites = Sites(model)
         self._comparisons = 0
         self._calls = 0
-
-    def watch(self, model: nn.Module, sample: Tensor) -> None:
-        self.program.root = type(model).__name__
-        self._paths = {id(module): path or self.program.root for path, module in model.named_modules()}
+        self._ours = False  # calls are being made in place of the model's own
+        self._function = ""  # of torch's, as the model called it
+        self.program.root = self._sites.root
         op = self.program.add(Kind.INPUT, tuple(sample.shape), (), Site("input", "input", (), ""), None)
-        self.shadows.write(sample, Operand(op.shape, Positions(op.first_label, op.size)))
+        self._input = Operand(op.shape, Positions(op.first_label, op.size))
+        self.shadows.write(sample, self._input)
+
+    @property
+    def branches(self) -> list[Blocker]:
+        return self.escapes.blockers
+
+    def is_live(self, value: object) -> bool:
+        return self.shadows.live(value)
+
+    def has_chance_size(self, value: object) -> bool:
+        return self._selections.of(value) is not None
+
+    def site(self, function: str) -> Site:
+        return self._sites.here(function)
+
+    def opaque(self, tensor: Tensor, reason: str) -> Tensor:
+        """`tensor` depends on the data in a way that no graph holds."""
+        site = self.site("opaque")
+        op = self.program.add(
+            Kind.UNSUPPORTED, tuple(tensor.shape), [self._input], site, None, reason=_located(reason, site)
+        )
+        if op.size:
+            self.shadows.write(tensor, Operand(op.shape, Positions(op.first_label, op.size)))
+        return tensor
+
+    def function_call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self._function = getattr(func, "__name__", "")
+        result = func(*args, **kwargs)
+        if (simpler := FUNCTION_DECOMPOSITIONS.get(func)) and self.is_live(result):
+            with self._in_its_place():
+                plain = simpler(*args, **kwargs)
+            return result if plain is None else plain
+        return result
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        name, kwargs = call_name(func), kwargs or {}
+        with torch._C.DisableTorchFunction():
+            return self._dispatch(func, args, kwargs or {})
+
+    def _dispatch(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        name = call_name(func)
         self._calls += 1
-        self._comparisons += name in COMPARISONS
-        given = tree_leaves((args, kwargs))
+        self._comparisons += name in COMPARISONS and not self._ours
+        given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         labelled = any(map(self.shadows.labelled, given))
+        picked = bool(self._selections) and any(map(self._selections.of, given))
         if func.is_view or name == "_unsafe_view" or torch.Tag.inplace_view in func.tags:
             if not labelled or not _is_composite(func):  # reshape may copy
-                return func(*args, **kwargs)
-        elif not labelled and not _may_start_a_layer(name, args):
-            return func(*args, **kwargs)
+                return self._view(func, args, kwargs, labelled)
+        elif not labelled and not picked and not _may_start_a_layer(name, args):
+            outputs = func(*args, **kwargs)
+            if _is_random(func) and isinstance(outputs, Tensor):
+                self.draws.append((self.site(name), tuple(outputs.shape)))
+            return outputs
         if _is_composite(func):  # they arrive whole under inference_mode
             with self:
                 return func._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-        call = Call(
-            self.program, self.shadows, self._site(name), _by_name(func, args, kwargs), self._comparisons
-        )
-        translate = self._translation(func, name, call)
-        if func._schema.is_mutable and "batch_norm" not in name:
+        if any(tensor.layout is not torch.strided for tensor in given) and "mm" in name:
+            args = tree_map_only(Tensor, Tensor.to_dense, args)
+            func = torch.ops.aten.addmm.default if name == "_sparse_addmm" else func
+            name = call_name(func)
+        arguments = _by_name(func, args, kwargs)
+        if (outputs := self._in_simpler_calls(func, name, arguments)) is not None:
+            return outputs
+        call = Call(self.program, self.shadows, self.site(name), arguments, self._comparisons)
+        translate, selection = self._translation(func, name, call), None
+        if picked or self._sized_by_data(func, name, arguments):
+            if picked and (torch.Tag.pointwise in func.tags or name in COPIES or name in ARITHMETIC_CALLS):
+                selection = self._selections.through(given)
+            if selection is None:
+                translate, selection = _refusing(PICKS), Selection()
+        return self._run(func, args, kwargs, call, translate, selection)
+
+    def _run(
+        self,
+        func: Any,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        call: Call,
+        translate: Translation,
+        selection: Selection | None,
+    ) -> Any:
+        if func._schema.is_mutable and "batch_norm" not in call.site.function:
             call.result = call.arguments.get("out", args[0])
-            meaning, outputs = self._meaning(translate, call), func(*args, **kwargs)
+            if not isinstance(call.result, Tensor) or not _is_plain(call.result):
+                return self._beyond_labels(func(*args, **kwargs), call)
+            meaning = self._meaning(translate, call)
+            if selection is None or selection.mask is not None:
+                outputs = func(*args, **kwargs)
+            else:  # the sizes of its operands, as recorded, need not fit each other
+                outputs = call.result
+                if self._selections.of(outputs):
+                    self._selections.mark(outputs, selection)
         else:
             outputs = func(*args, **kwargs)
-            tensors = [leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor) and leaf.numel()]
-            if not tensors:
-                self._note_escape(call, outputs)
+            tensors = [leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)]
+            if not all(map(_is_plain, tensors)):
+                return self._beyond_labels(outputs, call)
+            for tensor in tensors if selection else ():
+                if tensor.ndim:
+                    self._selections.mark(tensor, selection)
+            if not tensors and outputs is not None and (selection or _reads_data(call)):
+                self.escapes.number_taken(outputs)
+            if not (tensors := [tensor for tensor in tensors if tensor.numel()]):
                 return outputs
             call.result, *others = tensors
             meaning = self._meaning(translate, call)
             for other in others if meaning and meaning.live else ():
-                self.shadows.write(other, _unsupported(call, other, f"uses the indices that {name} gives."))
+                self.opaque(other, self._other_result(call, meaning))
         self._store(call, meaning)
         return outputs
 
-    def _translation(self, func: Any, name: str, call: Call) -> Callable[[Call], Operand | None]:
-        if name in FILLS or name.endswith("_like") or (func._schema.is_mutable and _is_random(func)):
-            return lambda call: None
+    def _view(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], labelled: bool) -> Any:
+        view = func(*args, **kwargs)
+        if labelled and isinstance(view, Tensor) and view.dtype is not args[0].dtype:
+            copy = view.clone()
+            if self.is_live(args[0]):
+                self.opaque(copy, f"reads its values as {view.dtype}; a graph holds float32 alone.")
+            return copy
+        return view
+
+    def _beyond_labels(self, outputs: Any, call: Call) -> Any:
+        """Nothing can follow the data from here on, so the model is refused even if it never uses it."""
+        if _reads_data(call):
+            reason = f"calls {self._function} with complex, sparse or quantised tensors; use float32."
+            self.branches.append(Blocker(call.site.path, _located(reason, call.site)))
+        return outputs
+
+    def _in_simpler_calls(self, func: Any, name: str, arguments: dict[str, Any]) -> Any:
+        if name in MASKED_CALLS:
+            with self, self._in_its_place():
+                result = self._selections.rewrite(name, arguments)
+                in_place = result is not None and func._schema.is_mutable
+                return arguments["self"].copy_(result) if in_place else result
+        simpler = DECOMPOSITIONS.get(name)
+        if (
+            name == "bmm"
+            and len(fixed := [k for k in ("self", "mat2") if not self.is_live(arguments[k])]) == 1
+        ):
+            simpler = partial(matrix_by_matrix, fixed=fixed[0])
+        if simpler is None or func._schema.is_mutable or any(map(self._selections.of, arguments.values())):
+            return None
+        with self, self._in_its_place():
+            return simpler(arguments)
+
+    @contextmanager
+    def _in_its_place(self) -> Iterator[None]:
+        earlier, self._ours = self._ours, True
+        try:
+            yield
+        finally:
+            self._ours = earlier
+
+    def _sized_by_data(self, func: Any, name: str, arguments: dict[str, Any]) -> bool:
+        if name == "index":
+            masks = (index for index in arguments["indices"] if index is not None and index.itemsize == 1)
+            return any(map(self.is_live, masks))
+        sizing = arguments.get("mask", arguments.get("repeats", list(arguments.values())))
+        return torch.Tag.dynamic_output_shape in func.tags and any(map(self.is_live, tree_leaves(sizing)))
+
+    def _translation(self, func: Any, name: str, call: Call) -> Translation:
+        if _is_random(func) and not name.endswith("_like") and not func._schema.is_mutable:
+            return _refusing(RANDOM)
+        if name in FILLS or name.endswith("_like") or _is_random(func):
+            if _is_random(func):
+                self.draws.append((call.site, tuple(call.arguments["self"].shape)))
+            return _refusing(RANDOM) if self.is_live(call.arguments.get("p")) else lambda call: None
         if name in COPIES:
             return lambda call: self._copy(call, COPIES[name])
         if name in MOVES:
-            if not any(
-                map(self.shadows.live, tree_leaves([call.arguments.get(k) for k in _INDEX_ARGUMENTS]))
-            ):
-                return lambda call: self._move(func, call)
-            if name == "index_put":
-                return masked_assignment
-        elif translate := ARITHMETIC_CALLS.get(name) or LAYER_CALLS.get(name):
+            indices = tree_leaves([call.arguments.get(k) for k in _INDEX_ARGUMENTS])
+            return _refusing(PICKS) if any(map(self.is_live, indices)) else partial(self._move, func)
+        if translate := ARITHMETIC_CALLS.get(name) or LAYER_CALLS.get(name):
             return translate
-        elif torch.Tag.pointwise in func.tags:
+        if torch.Tag.pointwise in func.tags:
             return nonlinear
-        return _unknown
+        return _refusing(f"calls {self._function or name.lstrip('_')}, for which the graph has no operation.")
 
-    def _meaning(self, translate: Callable[[Call], Operand | None], call: Call) -> Operand | None:
+    def _other_result(self, call: Call, first: Operand) -> str:
+        [op, *_] = self.program.sources(first)
+        if op.kind is Kind.UNSUPPORTED:
+            return str(op.settings["reason"])
+        return f"uses the indices that {self._function or call.site.function} gives; {PICKS}"
+
+    def _meaning(self, translate: Translation, call: Call) -> Operand | None:
         try:
             return translate(call) if call.result.numel() else None
         except Unsupported as reason:
-            return _unsupported(call, call.result, str(reason))
+            return self._unsupported(call, str(reason))
+
+    def _unsupported(self, call: Call, reason: str) -> Operand:
+        given = tree_leaves(call.arguments)
+        operands = [self.shadows.read(leaf) for leaf in given if self.is_live(leaf)]
+        if not operands and not any(map(self._selections.of, given)):
+            return constant(call.result)
+        shape = tuple(call.result.shape)
+        return call.emit(
+            Kind.UNSUPPORTED, operands or [self._input], shape, reason=_located(reason, call.site)
+        )
 
     def _store(self, call: Call, meaning: Operand | None) -> None:
         tensor = call.result
@@ -131,12 +277,21 @@ class Recorder(EagerMode):
             self.shadows.write(tensor, constant(tensor))
 
     def _copy(self, call: Call, source: str) -> Operand:
-        tensor, result = call.arguments[source], call.result
-        narrows = self.shadows.live(tensor) and tensor.is_floating_point() and result.dtype.itemsize < 4
-        whole = self.shadows.live(tensor) and tensor.is_floating_point() and not result.is_floating_point()
-        if (narrows or whole) and not bool(((tensor == 0) | (tensor == 1)).all()):
-            raise Unsupported(f"rounds its values to {result.dtype}; deploy it in float32.")
-        return call[source]
+        given, wanted = call.arguments[source], call.result.dtype
+        operand = cast(call, source)
+        if (
+            not operand.live
+            or given.dtype in (wanted, torch.bool)
+            or wanted is torch.bool
+            or wanted.itemsize > 2
+        ):
+            return operand
+        if wanted.is_floating_point:
+            raise Unsupported(f"rounds its values to {wanted}; deploy it in float32.")
+        # A narrow integer wraps around.
+        low, span = torch.iinfo(wanted).min, 256.0**wanted.itemsize
+        turns = call.apply("floor", call.sum((1 / span, operand), (-low / span, ONE)))
+        return call.sum((1, operand), (-span, turns))
 
     def _move(self, func: Any, call: Call) -> Operand:
         def labels(value: Tensor | float) -> Tensor:
@@ -146,7 +301,7 @@ class Recorder(EagerMode):
             name: value if name in _INDEX_ARGUMENTS else tree_map_only(Tensor, labels, value)
             for name, value in call.arguments.items()
         }
-        if arguments.get("accumulate"):
+        if arguments.get("accumulate") or arguments.get("reduce"):
             raise Unsupported("accumulates by index; write it as a linear layer.")
         if "value" in arguments:
             arguments["value"] = labels(arguments["value"]).item()
@@ -156,39 +311,33 @@ class Recorder(EagerMode):
             tuple(call.result.shape), moved, None if live else np.zeros(()), (self._calls, call.site.path)
         )
 
-    def _note_escape(self, call: Call, value: object) -> None:
-        if not isinstance(value, bool | int | float) or not any(
-            map(self.shadows.live, call.arguments.values())
-        ):
-            return
-        file, _, number = call.site.line.rpartition(":")
-        if not isinstance(value, bool):
-            self.readers.append(call.site.path)
-        elif not linecache.getline(file, int(number or 0)).lstrip().startswith("assert"):
-            reason = f"branches on the data ({call.site.line}); a graph must do the same for every sample."
-            self.branches.append(Blocker(call.site.path, reason))
 
-    def _site(self, function: str) -> Site:
-        stack: list[object] = []
-        path = line = ""
-        frame: FrameType | None = sys._getframe(2)
-        while frame is not None:
-            code = frame.f_code
-            owner = (
-                self._paths.get(id(frame.f_locals.get("self"))) if code.co_varnames[:1] == ("self",) else None
-            )
-            path = path or owner or ""
-            if not code.co_filename.startswith(_TORCH) and code.co_filename != __file__:
-                line = line or f"{code.co_filename}:{frame.f_lineno}"
-                stack.append((id(code), frame.f_lasti))
-            stack.append(owner)
-            frame = frame.f_back
-        return Site(path or self.program.root, function, hash(tuple(filter(None, stack))), line)
+def _reads_data(call: Call) -> bool:
+    return any(map(call.shadows.live, tree_leaves(call.arguments)))
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_complex() and not tensor.is_quantized
+
+
+def _refusing(reason: str) -> Translation:
+    def refuse(call: Call) -> Operand:
+        raise Unsupported(reason)
+
+    return refuse
+
+
+def _located(reason: str, site: Site) -> str:
+    """The line goes after the cause, and before the cure."""
+    if at(site) in reason:
+        return reason
+    cause, _, cure = reason.partition(";")
+    return f"{cause}{at(site)};{cure}" if cure else f"{cause.removesuffix('.')}{at(site)}."
 
 
 def _may_start_a_layer(name: str, args: Sequence[Any]) -> bool:
     """A layer that meets a fresh state at step 0 sees no data yet, but it is still that layer's step 0."""
-    if name in LAYER_CALLS and name not in ("mean", "sum", "amax", "max"):
+    if name in STARTS_A_LAYER:
         return not args[1 if name == "addmm" else 0].any()
     return name in COMPARISONS or (name in ARITHMETIC_CALLS and "batch_norm" in name)
 
@@ -209,16 +358,3 @@ def _by_name(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str
     schema = func._schema.arguments
     defaults = {argument.name: argument.default_value for argument in schema if argument.has_default_value()}
     return defaults | {argument.name: value for argument, value in zip(schema, args, strict=False)} | kwargs
-
-
-def _unknown(call: Call) -> Operand:
-    name = call.site.function.lstrip("_")
-    cure = " If it is the last step, return the logits: they rank the same." * name.endswith("softmax")
-    raise Unsupported(f"calls {name}, which no spiking target has.{cure}")
-
-
-def _unsupported(call: Call, result: Tensor, reason: str) -> Operand:
-    operands = [call.shadows.read(leaf) for leaf in tree_leaves(call.arguments) if call.shadows.live(leaf)]
-    if not operands:
-        return constant(result)
-    return call.emit(Kind.UNSUPPORTED, operands, tuple(result.shape), reason=reason)

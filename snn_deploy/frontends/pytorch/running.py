@@ -1,35 +1,78 @@
-"""Record a model from a fresh state."""
+"""Record a model from its initial state."""
+
+from contextlib import suppress
 
 import numpy as np
 
 from snn_deploy.errors import DeployError
-from snn_deploy.frontends.pytorch.feeding import Feeding
-from snn_deploy.frontends.pytorch.harness import EMPTY_STATES, Harness
+from snn_deploy.frontends.pytorch.feeding import Feeding, run_batch
+from snn_deploy.frontends.pytorch.harness import Harness
+from snn_deploy.frontends.pytorch.program import Program
 from snn_deploy.frontends.pytorch.recorder import Recorder
 from snn_deploy.frontends.pytorch.recording import Recording, count_repeats
+from snn_deploy.frontends.pytorch.returns import NoSuchOutput
+from snn_deploy.frontends.pytorch.stepping import first_step_flag
+from snn_deploy.ir import Layout
+
+
+class Crash(DeployError):
+    """The model raised an exception, after so many `operations`."""
+
+    def __init__(self, message: str, operations: int) -> None:
+        super().__init__(message)
+        self.operations = operations
 
 
 def record(harness: Harness, feeding: Feeding, sample: np.ndarray) -> Recording:
-    """State that an earlier call left behind shows only in a run, so that run is then made again."""
-    empties = iter(EMPTY_STATES[1:])
+    """Stale state, and what else the model needs, shows only in a run. That run is then made again."""
+    following, first_crash = True, None
+    harness.flags_first_step = False
+    harness.forget_state()
     while True:
-        recorder, model, x = Recorder(), harness.fresh(), feeding.tensor(sample)
-        recorder.watch(model, x)
-        failure = None
+        model, x, ends = harness.fresh(), feeding.tensor(sample), []
+        recorder, crash = Recorder(model, x, following), None
+        ops = recorder.program.ops
         try:
-            with harness.isolated(), recorder:
-                output = harness.call(model, x, feeding.layout)
+            with harness.isolated(), recorder, recorder.escapes:
+                output = harness.call(
+                    model, x, feeding.layout, lambda ops=ops, ends=ends: ends.append(len(ops))
+                )
+        except NoSuchOutput:
+            raise
         except DeployError as error:
-            failure = error
-        state = harness.state_of(model, recorder.shadows.live)
+            crash = Crash(str(error), len(ops))
+        state = harness.state_of(model, recorder.is_live)
         if harness.clear_stale(state):
             continue
-        if failure is None:
+        if harness.squeezed_blindly:
+            with suppress(DeployError):
+                run_batch(harness, feeding, sample.repeat(2, axis=0))
+            continue
+        if crash is None:
             result = recorder.shadows.read(output)
-            return Recording(
-                recorder, result, bool(state) or harness.returned_state, count_repeats(recorder, result)
-            )
-        if not harness.cleared or (empty := next(empties, None)) is None:
-            harness.refill(EMPTY_STATES[0])
-            raise failure
-        harness.refill(empty)
+            stepped = feeding.layout is Layout.STEP and len(ends) > 1
+            keeps = _carries(recorder.program, ends[0]) if stepped else bool(state) or harness.returned_state
+            return Recording(recorder, result, keeps, count_repeats(recorder, result))
+        first_crash = first_crash or crash
+        if recorder.escapes.followed:
+            following = False
+        elif not harness.start.try_another_way():
+            harness.forget_state()
+            if not _flag_first_step(harness, feeding):
+                harness.flags_first_step = False
+                raise first_crash
+
+
+def _carries(program: Program, first_step: int) -> bool:
+    """Whether a later call reads what the first computed. A model may reset itself at each call."""
+    later = (op for op in program.ops[first_step:] if op.live)
+    return any(
+        0 < source.index < first_step and source.live for op in later for source in program.parents(op)
+    )
+
+
+def _flag_first_step(harness: Harness, feeding: Feeding) -> bool:
+    if feeding.layout is not Layout.STEP or harness.flags_first_step:
+        return False
+    harness.flags_first_step = first_step_flag(harness.pristine) is not None
+    return harness.flags_first_step

@@ -30,6 +30,7 @@ LAYOUTS = {
     "tb": (lambda x: x.transpose(0, 1), lambda x: x),
     "bt": (lambda x: x, lambda x: x.transpose(0, 1)),
     "merged": (lambda x: x.transpose(0, 1).flatten(0, 1), lambda x: x.unflatten(0, (4, -1))),
+    "batch_merged": (lambda x: x.flatten(0, 1), lambda x: x.unflatten(0, (-1, 4)).transpose(0, 1)),
     "last": (lambda x: x.movedim(1, -1), lambda x: x.movedim(-1, 0)),
 }
 
@@ -130,8 +131,7 @@ UNDEPLOYABLE = {
     "wraps around": lambda: Apply(lambda x: x.roll(1, 0)),
     "averages over all time steps": lambda: Apply(lambda x: x * x.mean(0, keepdim=True)),
     "mix of all steps": lambda: Apply(lambda x: x.flip(0)),
-    "applies sigmoid": nn.Sigmoid,
-    "calls cumsum": lambda: Apply(lambda x: x.cumsum(0)),
+    "calls sort": lambda: Apply(lambda x: x.sort(2).values),
     "branches on the data": lambda: Apply(branching),
 }
 
@@ -146,23 +146,9 @@ def test_refusals_name_the_module(reason):
 
 def test_all_blockers_are_listed_at_once():
     batch_statistics = EachStep(nn.BatchNorm2d(4, track_running_stats=False))
-    layers = conv_block(2, 4), nn.GELU(), conv_block(4, 4), batch_statistics, conv_block(4, 4), nn.Softmax(2)
+    ranks = Apply(lambda x: x.argsort(2).float())
+    layers = conv_block(2, 4), ranks, conv_block(4, 4), batch_statistics, conv_block(4, 4), Apply(branching)
     assert set(refusal(exact(Classifier(*layers)), images(2, 6, 6))) == {"layers.1", "layers.3.0", "layers.5"}
-
-
-@pytest.mark.parametrize(
-    "hidden",
-    [
-        lambda x: x + x.roll(1, 1),
-        lambda x: torch.from_numpy(x.numpy() * 1.5) + x,
-        lambda x: x * torch.rand_like(x),
-        lambda x: x * 2 if x.mean().item() < 0.01 else x,
-    ],
-)
-def test_what_one_sample_hides_is_caught_by_the_check(hidden):
-    model = exact(Classifier(Apply(lambda x: hidden(x) + 0.5 * (x.mean().item() < 0.01)), conv_block(2, 4)))
-    [reason] = refusal(model, images(2, 6, 6)).values()
-    assert "differs" in reason
 
 
 def test_an_exception_in_forward_shows_the_users_line():

@@ -1,0 +1,204 @@
+"""One way of giving the data to the model: its recording, its steps, and the graph that comes of it."""
+
+from collections import Counter
+from collections.abc import Iterator
+from copy import copy
+from dataclasses import replace
+from functools import cached_property
+from math import prod
+
+import numpy as np
+
+from snn_deploy import ir
+from snn_deploy.errors import Blocker, DeployError, Refusal
+from snn_deploy.frontends.pytorch.building import Builder
+from snn_deploy.frontends.pytorch.confirming import Trial
+from snn_deploy.frontends.pytorch.copying import every_path
+from snn_deploy.frontends.pytorch.escapes import at
+from snn_deploy.frontends.pytorch.feeding import ASK_FOR_STEPS, Example, Feeding
+from snn_deploy.frontends.pytorch.harness import Harness
+from snn_deploy.frontends.pytorch.program import Kind
+from snn_deploy.frontends.pytorch.running import record
+from snn_deploy.frontends.pytorch.stepping import first_step_flag
+from snn_deploy.ir import Layout
+from snn_deploy.words import counted
+
+WAY_OUT = "`snn-deploy profile` needs no graph: it counts any model as it runs."
+
+
+class Uncaptured(Refusal):
+    """The model runs for so many `steps` when fed in this way, but has no graph."""
+
+    def __init__(self, blockers: list[Blocker], harness: Harness, feeding: Feeding, steps: int) -> None:
+        super().__init__("be captured", blockers)
+        self.args = (f"{self.args[0]}\n{WAY_OUT}",)
+        self.harness, self.feeding, self.steps = harness, feeding, steps
+
+
+class Attempt:
+    def __init__(self, harness: Harness, example: Example, feeding: Feeding) -> None:
+        self._harness, self.example, self.feeding = harness, example, feeding
+        self.tried = False
+        harness.picker.lists_are_steps = True
+        self._record()
+        if harness.picker.stacked not in (None, self._steps):  # one entry for each head, then
+            harness.picker.lists_are_steps = False
+            self._record()
+
+    def _record(self) -> None:
+        harness, feeding = self._harness, self.feeding
+        self._recording = record(harness, feeding, self.example.batch[:1])
+        self._program = self._recording.recorder.program
+        # Where the model loops over time by itself, it has the last word on how often.
+        self._shown = (
+            self._recording.shown_steps(feeding.steps == 1) if feeding.layout is Layout.BATCH else None
+        )
+        self._steps = feeding.steps or self._shown or 1
+        self._calling = harness.picker.lists_are_steps, harness.flags_first_step, harness.start
+        self._draw = harness.draw
+        self._facts = list(self._facts_of_run())
+
+    @property
+    def likely(self) -> bool:
+        if self.feeding.layout is Layout.STEP:
+            return self._recording.keeps_state
+        if self.feeding.layout is Layout.BATCH:
+            return self._shown is not None or self.feeding.steps == 1
+        return self._recording.shows(self._steps)
+
+    @cached_property
+    def own_steps(self) -> int | None:
+        """The steps that the model surely takes within one call."""
+        return self._recording.shown_steps(surely=True)
+
+    @property
+    def waits_for_steps(self) -> bool:
+        return self.feeding.steps is None and self._shown is None and self._recording.keeps_state
+
+    def graph(self) -> ir.Graph:
+        self.tried = True
+        harness = self._harness
+        harness.picker.lists_are_steps, harness.flags_first_step, harness.start = self._calling
+        self._check_steps()
+        trial = Trial(harness, self.feeding, self.example, self._recording, self._steps)
+        try:
+            builder = Builder(harness, self.feeding, self.example, self._recording, self._steps)
+            graph, source = builder.build(trial.returned, trial.samples)
+            if trial.draw != self._draw and self._draws_matter():
+                graph = trial.with_one_draw(graph)
+            graph = trial.confirmed(graph, source, self.feeding.steps is not None or self._shown is not None)
+        except Refusal as refusal:
+            if self._shown not in (None, self._steps):
+                raise self._other_steps(self._shown) from None
+            blockers = [self._in_users_words(blocker) for blocker in self._causes(refusal)]
+            raise Uncaptured(blockers, harness, self.feeding, self._steps) from None
+        if self.feeding.layout is Layout.BATCH and self._shown is None and self._multiplies(graph):
+            raise self._other_steps(1)
+        return replace(
+            graph, notes=(*graph.notes, *self._notes()), warnings=(*graph.warnings, *self._warnings(graph))
+        )
+
+    def _check_steps(self) -> None:
+        if self._shown not in (None, self._steps) and (self._steps == 1 or self._shown % self._steps):
+            raise self._other_steps(self._shown)
+        if self.feeding.layout not in (Layout.BATCH, Layout.STEP) and not self.likely and self.own_steps:
+            raise self._other_steps(self.own_steps)
+        if self.waits_for_steps:
+            raise DeployError(
+                "the model keeps state between calls, and each call is one time step; give --steps, or "
+                "--temporal if axis 1 of the data is time"
+            )
+
+    def _multiplies(self, graph: ir.Graph) -> bool:
+        """Whether the graph repeats what the model did once, and not for all steps in one call."""
+        elementwise = (op for op in self._program.ops if op.live and "free" not in op.settings)
+        widest = Counter[str]()
+        for op in elementwise:
+            widest[op.site.path] = max(widest[op.site.path], op.size * len(self._program.siblings(op)[-1]))
+        repeats = (widest[node.path] >= graph.steps * prod(node.shape) for node in graph.spiking)
+        return graph.steps > 1 and not (
+            any(repeats) if graph.spiking else len(graph.static) < len(graph.nodes)
+        )
+
+    def _other_steps(self, shown: int | None) -> DeployError:
+        if self.example.temporal:
+            cure = "if axis 1 of the data is not its time, leave out --temporal"
+        else:
+            cure = "leave out --steps"
+        return DeployError(
+            f"the model runs {counted(shown or 1, 'time step')} by itself, not {self._steps}; {cure}, or "
+            "change the model's own setting with --set or --arg"
+        )
+
+    def _draws_matter(self) -> bool:
+        """Whether another seed changes any constant that the output depends on. Noise may be switched off."""
+        harness = copy(self._harness)
+        harness.seed ^= 1
+        other = record(harness, self.feeding, self.example.batch[:1])
+        ours, theirs = (
+            [x.value for op in each.recorder.program.ancestors(each.output) for x in (op, *op.operands)]
+            for each in (self._recording, other)
+        )
+        return len(ours) != len(theirs) or not all(map(np.array_equal, ours, theirs))  # type: ignore[arg-type]
+
+    def _causes(self, refusal: Refusal) -> list[Blocker]:
+        """A call that has no operation explains whatever else is wrong in its module."""
+        needed = self._program.ancestors(self._recording.output)
+        known = [Blocker(op.site.path, op.settings["reason"]) for op in needed if op.kind is Kind.UNSUPPORTED]
+        known = self._recording.recorder.branches + known
+        explained = {blocker.path for blocker in known}
+        first_call = {op.site.path: op.index for op in reversed(self._program.ops)}
+        causes = [*known, *(blocker for blocker in refusal.blockers if blocker.path not in explained)]
+        return sorted(dict.fromkeys(causes), key=lambda blocker: first_call.get(blocker.path, 0))
+
+    def _in_users_words(self, blocker: Blocker) -> Blocker:
+        """Adds the class of a stock layer, and the line that ran the layer, where the reason lacks them."""
+        module = dict(every_path(self._harness.pristine)).get(blocker.path)
+        stock = [kind.__name__ for kind in type(module).__mro__[:1] if kind.__module__.startswith("torch.nn")]
+        sites = [op.site for op in self._program.ops if op.site.path == blocker.path and op.site.line]
+        reason = " ".join([*(f"({name})" for name in stock), blocker.reason])
+        if sites and not any(site.line.rpartition(":")[0] in reason for site in sites):
+            reason += at(sites[0])
+        return Blocker(blocker.path, reason)
+
+    def _facts_of_run(self) -> Iterator[str]:
+        harness = self._harness
+        if harness.draw:
+            yield (
+                "The model draws random numbers in eval mode; the draw is frozen at that of "
+                f"seed {harness.seed}."
+            )
+        if harness.flags_first_step:
+            yield f"forward is called with {first_step_flag(harness.pristine)}=True at the first step."
+        if harness.picker.pick is None and harness.picker.passed_over and not harness.returned_state:
+            others = ", ".join(harness.picker.passed_over[:8])
+            yield f"The first of the model's outputs is taken; --output picks another: {others}."
+
+    def _notes(self) -> Iterator[str]:
+        harness = self._harness
+        if cleared := [slot.path or self._program.root for slot in harness.start.emptied]:
+            yield f"State left by an earlier call was cleared in {', '.join(dict.fromkeys(cleared))}."
+        yield from self._facts
+        if harness.fixed_batch:
+            size = counted(harness.fixed_batch.size, "sample")
+            yield f"The model takes only batches of {size}, and is checked on such. The graph takes any."
+        if self.feeding.steps is None and self._shown is None:
+            yield f"The model shows no repetition over time, so it is taken as one step. {ASK_FOR_STEPS}"
+
+    def _warnings(self, graph: ir.Graph) -> Iterator[str]:
+        for slot in self._harness.start.doubtful:
+            yield (
+                f"{slot.path or self._program.root} starts every sample from the values that it holds in "
+                f"{slot.name}. If an earlier call left them there, reset the model first."
+            )
+        for site in {site.path: site for site in self._recording.recorder.escapes.kept}.values():
+            yield (
+                f"{site.path} stores data as a Python value{at(site)}. The graph holds only if that does not "
+                "steer the model."
+            )
+        if self.feeding.layout is not Layout.BATCH and not self.likely and graph.steps > 1 and graph.spiking:
+            yield (
+                f"{self._program.root} carries nothing from one step to the next in the layout "
+                f"{self.feeding.layout}, so each of its {graph.steps} steps stands alone. "
+                "Check --steps and --layout."
+            )

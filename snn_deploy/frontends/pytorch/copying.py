@@ -1,0 +1,123 @@
+"""Copy a model, so that running the copy leaves the user's object as it was."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from types import CellType, FunctionType
+from typing import Any
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+Memo = dict[int, Any]  # as `copy.deepcopy` takes it: what stands for the object of each id
+
+_PRIVATE = (nn.Module, Tensor, list, dict, FunctionType)  # what a closure must not share with the original
+
+
+def every_path(
+    module: nn.Module, path: str = "", above: tuple[int, ...] = ()
+) -> Iterator[tuple[str, nn.Module]]:
+    """A shared module comes under each of its paths. Some libraries give `modules()` another meaning."""
+    yield path, module
+    above = (*above, id(module))
+    for name, child in module._modules.items():
+        if child is not None and id(child) not in above:
+            yield from every_path(child, f"{path}.{name}" if path else name, above)
+
+
+def modules_of(model: nn.Module) -> dict[str, nn.Module]:
+    """Each module once, under its first path."""
+    first: dict[int, tuple[str, nn.Module]] = {}
+    for path, module in every_path(model):
+        first.setdefault(id(module), (path, module))
+    return dict(first.values())
+
+
+class Copier(TorchFunctionMode):
+    """State left by a call with gradients on is part of a graph, which `deepcopy` refuses. It is detached."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.computed: list[Tensor] = []  # the copies of such tensors
+        self._shared: Memo = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            self.computed.append(args[0].detach().clone())
+            return self.computed[-1]
+        return func(*args, **(kwargs or {}))
+
+    def whole(self, model: nn.Module) -> nn.Module:
+        with self:
+            try:
+                return _copied(model, {})
+            except (TypeError, copy.Error):  # it holds a lock, an open file or the like
+                self._shared = {id(value): value for value in _uncopyable(model)}
+                return _copied(model, dict(self._shared))
+
+    def sharing_weights(self, model: nn.Module) -> nn.Module:
+        weights = (weight for module in modules_of(model).values() for weight in module._parameters.values())
+        return _copied(model, self._shared | {id(weight): weight for weight in weights})
+
+
+def _uncopyable(model: nn.Module) -> Iterator[object]:
+    modules = modules_of(model).values()
+    for value in (value for module in modules for value in vars(module).values()):
+        try:
+            copy.deepcopy(value, {id(module): module for module in modules})
+        except (TypeError, copy.Error):
+            yield value
+
+
+def _copied(model: nn.Module, memo: Memo) -> nn.Module:
+    """`deepcopy` shares functions, so a closure over `self` would go on seeing the original."""
+    cells: dict[int, tuple[CellType, CellType]] = {}
+    twins = []
+    for function in _closures(model):
+        closure = [cells.setdefault(id(cell), (cell, CellType()))[1] for cell in function.__closure__ or ()]
+        twin = FunctionType(function.__code__, function.__globals__, function.__name__, None, tuple(closure))
+        twin.__kwdefaults__ = function.__kwdefaults__
+        vars(twin).update(vars(function))
+        memo[id(function)] = twin
+        twins.append((function, twin))
+    result = copy.deepcopy(model, memo)
+
+    def private(value: object) -> object:
+        if isinstance(value, _PRIVATE) or isinstance(getattr(value, "__self__", None), nn.Module):
+            with suppress(TypeError, copy.Error):
+                return copy.deepcopy(value, memo)
+        return value
+
+    for old, new in cells.values():
+        for value in _contents(old):
+            new.cell_contents = private(value)
+    for function, twin in twins:
+        twin.__defaults__ = tuple(map(private, function.__defaults__ or ()))
+    return result
+
+
+def _closures(model: nn.Module) -> list[FunctionType]:
+    found: dict[int, FunctionType] = {}
+    seen: set[int] = set()
+    waiting: list[Any] = [value for module in modules_of(model).values() for value in vars(module).values()]
+    while waiting:
+        value = waiting.pop()
+        if not isinstance(value, FunctionType | partial | dict | list | tuple) or id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, partial):
+            waiting.append(value.func)
+        elif not isinstance(value, FunctionType):
+            waiting.extend(value.values() if isinstance(value, dict) else value)
+        elif value.__closure__ or any(isinstance(each, nn.Module) for each in value.__defaults__ or ()):
+            found[id(value)] = value
+            waiting.extend(each for cell in value.__closure__ or () for each in _contents(cell))
+    return list(found.values())
+
+
+def _contents(cell: CellType) -> list[object]:
+    try:
+        return [cell.cell_contents]
+    except ValueError:  # its variable was never assigned
+        return []
