@@ -74,3 +74,20 @@ def test_the_integer_link():
     late = exact + np.reshape([0, 0, 0.5 + 3e-5], (3, 1, 1))
     assert "first at step 2, in 2 places" in _excess(Rounding("n", "current", late, exact, 0.5))
     assert _excess(Rounding("n", "current", exact * np.nan, exact, 0.5))
+
+
+def test_rounding_that_the_network_magnifies_is_allowed_for_and_warned_of(caplog):
+    """The input is scaled by 1024, so its last bit moves the potential by 1.2e-4."""
+    net = Builder((1,), steps=1)
+    scale, offset = np.float32([[1024]]), np.float32([[-1023.5]])
+    norm = net.node(ir.Affine, [net.input], scale=scale, offset=offset)
+
+    def fires_though_short_by(distance):
+        graph = net.graph(net.neuron(norm, threshold=0.5 + distance))
+        recorded = ir.Trace(np.float32([[1]]), {graph.output: np.ones((1, 1, 1), bool)})
+        return find_mismatch(SequenceEngine(graph), np.float32([[1]]), recorded) is None
+
+    assert not fires_though_short_by(3e-3)
+    assert not caplog.text
+    assert fires_though_short_by(3e-4)
+    assert "magnify rounding" in caplog.text
