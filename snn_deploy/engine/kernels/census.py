@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
-from snn_deploy.engine.kernels.compiling import kernel
+from snn_deploy.engine.kernels import native
+from snn_deploy.engine.kernels.code import INDEX, INT32, LANES, Array, Code, Value, Variable
 
 LARGEST_COUNT = 2**24  # float32 holds every whole number up to here
 
@@ -25,7 +25,8 @@ class Census(NamedTuple):
 def compiled_census(x: Tensor, fan_out: Tensor) -> Census:
     """For float32 [steps, batch, elements] and int32 [elements], on the CPU."""
     found = np.empty((len(Census._fields), len(x) * x.shape[1]), np.int64)
-    _count(x.flatten(0, 1).numpy(), fan_out.numpy(), found)
+    given = x.contiguous().numpy(), fan_out.contiguous().numpy()
+    native.run(_count, (), found.shape[1], *given, found, found.shape[1], x.shape[2], work=x.numel())
     return Census(*found.reshape(-1, *x.shape[:2]))
 
 
@@ -37,19 +38,17 @@ def torch_census(x: Tensor, fan_out: Tensor) -> Census:
     return Census(*torch.stack([term.sum(2) for term in terms]).cpu().numpy())
 
 
-@kernel
-def _count(x: np.ndarray, fan_out: np.ndarray, found: np.ndarray) -> None:
-    for frame in prange(len(x)):
-        row = x[frame]
-        nonzero = reached = graded = negative = np.int32(0)
-        for i in range(len(row)):
-            active = np.int32(row[i] != 0)
-            nonzero = np.int32(nonzero + active)
-            reached += active * fan_out[i]
-            graded = np.int32(graded + (active & np.int32(abs(row[i]) != 1)))
-            negative = np.int32(negative + np.int32(row[i] < 0))
-        weighted = 0 if graded else reached
-        for i in range(len(row) if graded else 0):
-            weighted += np.int32(min(abs(row[i]), np.float32(LARGEST_COUNT))) * fan_out[i]
-        found[0, frame], found[1, frame], found[2, frame] = nonzero, reached, weighted
-        found[3, frame], found[4, frame] = graded, negative
+def _count(
+    code: Code, frame: Value, x: Array, fan_out: Array, found: Array, frames: Value, size: Value
+) -> None:
+    row, kinds = x + frame * size, (INT32, INDEX, INDEX, INT32, INT32)
+    sums = {width: [Variable(code.number(0, kind).spread(width)) for kind in kinds] for width in (LANES, 1)}
+    for at, width in code.in_lanes(size):
+        value, reach = row.load(at, width), fan_out.load(at, width).to(INDEX, signed=False)
+        active, magnitude = value.differs(0.0), value.intrinsic("fabs")
+        events = (magnitude < LARGEST_COUNT).picks(magnitude, LARGEST_COUNT).to(INT32).to(INDEX, signed=False)
+        terms = active, active.picks(reach, 0), events * reach, active & magnitude.differs(1.0), value < 0.0
+        for total, term, kind in zip(sums[width], terms, kinds, strict=True):
+            total.value += term.to(kind)
+    for field, (wide, rest) in enumerate(zip(*sums.values(), strict=True)):
+        found[frames * field + frame] = wide.value.total() + rest.value.total()

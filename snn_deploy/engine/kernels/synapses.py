@@ -4,21 +4,26 @@ The event-driven kernel adds one row of weights for each non-zero input. The den
 terms in the same order, zeros included, so the choice between the two never changes a result.
 """
 
-from math import ceil, prod
+from enum import Enum, auto
+from math import ceil
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
-from numba import njit, prange
+import torch
 
-from snn_deploy import ir
-from snn_deploy.engine.kernels.compiling import kernel
-from snn_deploy.engine.kernels.lanes import load, lowest_bit, multiply_add, store
+from snn_deploy.engine.kernels import native
+from snn_deploy.engine.kernels.code import INDEX, LANES, Array, Code, Value, Variable
+from snn_deploy.engine.kernels.layout import aligned
 
-BLOCK = 64  # input channels to one bit mask
-TILE = 64  # output channels that stay in registers; BLOCK x TILE weights stay in the first-level cache
-STRIP = 16  # output channels of the dense kernel, which takes four positions at once
-POSITIONS = 256  # output positions that use a block of weights before the next is fetched
-DENSE_ABOVE = 0.7  # the share of non-zero inputs at which both kernels take about as long
-CACHE_LINE = 64
+BLOCK = 64  # input channels to one bit mask; their weights for one tile stay in the first-level cache
+POSITIONS = 256  # the most output positions that use a block of weights before the next is fetched
+TOGETHER = 4  # positions that are summed side by side, at most
+ROOM = POSITIONS + 2 * TOGETHER  # for a list of positions and its fillers
+MARKED = 2**14  # inputs in one job of marking
+DENSE_ABOVE = {16: 0.1, 32: 0.15, 64: 0.3, 128: 0.45}  # by tile, the share of non-zero inputs to break even
+
+Memory = TypeVar("Memory", np.ndarray, Array)
+Size = TypeVar("Size", int, Value)
 
 
 class Synapses:
@@ -36,34 +41,75 @@ class Synapses:
         groups: int = 1,
     ) -> None:
         self._outputs = len(weight)
-        self._sources = np.zeros((1, 1), np.int32) if sources is None else sources
-        self._weights, self._spans = _packed(weight.reshape(*weight.shape[:2], -1), groups)
-        self._bias = np.zeros(len(self._weights) * TILE, weight.dtype)
+        self._sources = np.zeros((1, 1), np.int64) if sources is None else sources.astype(np.int64, "C")
+        self._tile = next(
+            tile for tile in DENSE_ABOVE if tile >= min(self._outputs // groups, _widest_tile())
+        )
+        self._weights, self._spans = _packed(weight.reshape(*weight.shape[:2], -1), groups, self._tile)
+        self._bias = np.zeros(len(self._weights) * self._tile, weight.dtype)
         self._bias[: self._outputs] = 0 if bias is None else bias
-        self._dense_above = DENSE_ABOVE * ceil(min(self._outputs, TILE) / STRIP) * STRIP / TILE
 
     def __call__(self, x: np.ndarray, dense: bool | None = None) -> np.ndarray:
         """From [frames, input positions, channels] to [frames, output positions, channels].
 
         For a linear layer there is one position. By default the faster kernel for this input is chosen.
         """
-        x = np.ascontiguousarray(x)
-        masks = np.empty((len(x), x.shape[1], ceil(x.shape[2] / BLOCK)), np.int64)
-        active = _mark_events(x, masks)
+        x, (tiles, taps, rows, tile) = np.ascontiguousarray(x), self._weights.shape
+        frames, inputs, channels = x.shape
+        masks, active, binary = _marked(x)
         if dense is None:
-            dense = active > self._dense_above * x.size
-        out = np.empty((len(x), self._sources.shape[1], self._outputs), self._weights.dtype)
-        _accumulate(x, masks, self._sources, self._weights, self._spans, self._bias, dense, out)
+            dense = frames * inputs >= TOGETHER and active > DENSE_ABOVE[tile] * x.size
+        out = aligned((frames, self._sources.shape[1], self._outputs), self._weights.dtype)
+        positions = frames * out.shape[1]
+        chunks = max(ceil(positions / POSITIONS), min(ceil(torch.get_num_threads() / tiles), positions))
+        layer = _Layer(x, masks, self._sources, self._weights, self._spans, self._bias, out)
+        sizes = _Sizes(inputs, channels, taps, rows, out.shape[1], self._outputs, positions, chunks)
+        work = out.size * taps * rows // BLOCK
+        method = _Method.DENSE if dense else _Method.SPIKES if binary else _Method.EVENTS
+        native.run(_accumulate, (tile, method), tiles * chunks, *layer, *sizes, work=work)
         return out
 
 
-def _packed(weight: np.ndarray, groups: int) -> tuple[np.ndarray, np.ndarray]:
-    """Weights as [tile, tap, input channel, TILE], and the range of input channels that each tile reads."""
+class _Method(Enum):
+    DENSE = auto()
+    EVENTS = auto()
+    SPIKES = auto()  # events that are all 1, so that the masks say everything
+
+
+class _Layer(NamedTuple, Generic[Memory]):
+    x: Memory
+    masks: Memory
+    sources: Memory
+    weights: Memory
+    spans: Memory
+    bias: Memory
+    out: Memory
+
+
+class _Sizes(NamedTuple, Generic[Size]):
+    inputs: Size  # positions in a frame
+    channels: Size
+    taps: Size
+    rows: Size  # of packed weights, for one tile and tap
+    outputs: Size  # positions in a frame
+    features: Size
+    positions: Size  # of the output, in all frames
+    chunks: Size  # of those
+
+
+def _widest_tile() -> int:
+    """Sums that fill eight registers, which hides the latency of an addition."""
+    return 128 if native.has_wide_registers() else 64
+
+
+def _packed(weight: np.ndarray, groups: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """Weights as [tile, tap, input channel, `width`], and the input channels that each tile reads."""
     outputs, inputs, taps = weight.shape
     size = outputs // groups
-    tiles = [range(first, min(first + TILE, outputs)) for first in range(0, outputs, TILE)]
-    spans = np.array([(t[0] // size * inputs // BLOCK * BLOCK, (t[-1] // size + 1) * inputs) for t in tiles])
-    packed = _aligned_zeros((len(tiles), taps, int(np.diff(spans).max()), TILE), weight.dtype)
+    tiles = [range(first, min(first + width, outputs)) for first in range(0, outputs, width)]
+    spans = np.array([(t[0] // size * inputs, (t[-1] // size + 1) * inputs) for t in tiles], np.int64)
+    packed = aligned((len(tiles), taps, int(np.diff(spans).max()), width), weight.dtype)
+    packed[:] = 0
     for target, tile, (start, _) in zip(packed, tiles, spans, strict=True):
         for group in range(tile[0] // size, tile[-1] // size + 1):
             low, high = max(tile.start, group * size), min(tile.stop, (group + 1) * size)
@@ -72,143 +118,145 @@ def _packed(weight: np.ndarray, groups: int) -> tuple[np.ndarray, np.ndarray]:
     return packed, spans
 
 
-def _aligned_zeros(shape: ir.Shape, dtype: np.dtype) -> np.ndarray:
-    """A load that straddles two cache lines takes twice as long."""
-    spare = np.zeros(prod(shape) + CACHE_LINE, dtype)
-    return spare[-spare.ctypes.data % CACHE_LINE // dtype.itemsize :][: prod(shape)].reshape(shape)
+def _marked(x: np.ndarray) -> tuple[np.ndarray, int, bool]:
+    """Words for each position with a bit for each non-zero input, their number, and whether all are 1."""
+    positions, channels = len(x) * x.shape[1], x.shape[2]
+    masks, jobs = np.empty((positions, ceil(channels / BLOCK)), np.int64), ceil(x.size / MARKED)
+    found = np.empty((jobs, 2), np.int64)
+    native.run(_mark, (), jobs, x, masks, found, positions, channels, jobs, work=x.size)
+    active, ones = found.sum(0).tolist()
+    return masks, active, active == ones
 
 
-@kernel
-def _mark_events(x: np.ndarray, masks: np.ndarray) -> int:
-    """Set one bit for each non-zero input, and count them."""
-    active = 0
-    for frame in prange(len(x)):
-        for position in range(x.shape[1]):
-            for block in range(masks.shape[2]):
-                mask, found = np.int64(0), np.int64(0)
-                for bit in range(min(BLOCK, x.shape[2] - block * BLOCK)):
-                    event = np.int64(x[frame, position, np.uint64(block * BLOCK + bit)] != 0)
-                    mask |= event << bit
-                    found += event
-                masks[frame, position, block] = mask
-                active += int(found)
-    return active
-
-
-@kernel
-def _accumulate(
-    x: np.ndarray,
-    masks: np.ndarray,
-    sources: np.ndarray,
-    weights: np.ndarray,
-    spans: np.ndarray,
-    bias: np.ndarray,
-    dense: bool,
-    out: np.ndarray,
+def _mark(
+    code: Code,
+    job: Value,
+    x: Array,
+    masks: Array,
+    found: Array,
+    positions: Value,
+    channels: Value,
+    jobs: Value,
 ) -> None:
-    chunks = (out.shape[0] * out.shape[1] + POSITIONS - 1) // POSITIONS
-    for job in prange(len(weights) * chunks):
-        tile, chunk = divmod(np.int64(job), chunks)
-        _fill(x, masks, sources, weights[tile], spans[tile], bias, dense, out, tile * TILE, chunk * POSITIONS)
+    active, ones, words = Variable(code.number(0)), Variable(code.number(0)), (channels + BLOCK - 1) // BLOCK
+    with (
+        code.loop(job * positions // jobs, (job + 1) * positions // jobs) as position,
+        code.loop(0, words) as word,
+    ):
+        block, mask = x + position * channels + word * BLOCK, Variable(code.number(0))
+        for at, width in code.in_lanes((channels - word * BLOCK).at_most(BLOCK)):
+            values = block.load(at, width)
+            mask.value |= values.differs(0).as_mask() << at
+            ones.value += values.equals(1).as_mask().intrinsic("ctpop")
+        masks[position * words + word] = mask.value
+        active.value += mask.value.intrinsic("ctpop")
+    found[job * 2], found[job * 2 + 1] = active.value, ones.value
 
 
-@njit
-def _fill(
-    x: np.ndarray,
-    masks: np.ndarray,
-    sources: np.ndarray,
-    weights: np.ndarray,
-    span: np.ndarray,
-    bias: np.ndarray,
-    dense: bool,
-    out: np.ndarray,
-    channel: int,
-    first: int,
-) -> None:
-    """One tile of output channels from `channel` on, at the output positions from `first` on."""
-    frames, positions, channels = out.shape
-    count, width = min(POSITIONS, frames * positions - first), min(TILE, channels - channel)
-    spare = np.empty((POSITIONS + 2) * TILE, out.dtype)
-    sums = spare[-np.int64(spare.ctypes.data) % CACHE_LINE // spare.itemsize :]
-    for row in range(POSITIONS + 1):
-        store(sums, row * TILE, load(bias, channel, TILE))
-    links = np.empty((POSITIONS + 4, 2), np.int64)
-    for tap in range(len(sources)):
-        linked = _link(sources[tap], x.shape[1], first, count, links)
-        for start in range(span[0], span[1], BLOCK):
-            rows = weights[tap, start - span[0] : min(start + BLOCK, span[1]) - span[0]]
-            if dense:
-                _add_all(x, links, linked, start, rows, width, sums)
+def _accumulate(code: Code, tile: int, method: _Method, job: Value, *arguments: Any) -> None:
+    """One tile of output channels, at one chunk of the output positions."""
+    layer, sizes = _Layer(*arguments[: len(_Layer._fields)]), _Sizes(*arguments[len(_Layer._fields) :])
+    index, chunk = job // sizes.chunks, job % sizes.chunks
+    first = chunk * sizes.positions // sizes.chunks
+    count = (chunk + 1) * sizes.positions // sizes.chunks - first
+    sums = _Sums(code, tile, layer, sizes)
+    with code.loop(0, count + 1) as row:
+        sums.values[row * tile] = layer.bias.load(index * tile, tile)
+    low, high = layer.spans[index * 2], layer.spans[index * 2 + 1]
+    with code.loop(0, sizes.taps) as tap:
+        linked = sums.link(layer.sources + tap * sizes.outputs, first, count)
+        with code.loop(low - low % BLOCK, high, BLOCK) as block:
+            start = block.at_least(low)
+            weights = layer.weights + ((index * sizes.taps + tap) * sizes.rows + start - low) * tile
+            rows = (block + BLOCK).at_most(high) - start
+            if method is _Method.DENSE:
+                sums.add_all(linked, start, rows, weights)
             else:
-                _add_events(x, masks, links, linked, start, rows, sums)
-    flat = out.reshape(-1)
-    for row in range(count):
-        at = (first + row) * channels + channel
-        if width == TILE:
-            store(flat, at, load(sums, row * TILE, TILE))
-        else:
-            for lane in range(width):
-                flat[np.uint64(at + lane)] = sums[np.uint64(row * TILE + lane)]
+                sums.add_events(linked, start, rows, weights, method is _Method.SPIKES)
+    width = (sizes.features - index * tile).at_most(tile)
+    with code.loop(0, count) as row:
+        target = layer.out + (first + row) * sizes.features + index * tile
+        for at, lanes in code.in_lanes(width):
+            target[at] = sums.values.load(row * tile + at, lanes)
 
 
-@njit
-def _link(sources: np.ndarray, inputs: int, first: int, count: int, links: np.ndarray) -> int:
-    """List (input position, offset in the sums) for one tap, leaving out the padding."""
-    frame, position = divmod(first, len(sources))
-    linked = 0
-    for row in range(count):
-        links[linked, 0], links[linked, 1] = frame * inputs + sources[position], row * TILE
-        linked += sources[position] >= 0
-        position += 1
-        if position == len(sources):
-            frame, position = frame + 1, 0
-    for filler in range(linked, linked + 3):  # rounds the list up to fours, into a row that is never read
-        links[filler, 0], links[filler, 1] = 0, POSITIONS * TILE
-    return linked
+class _Sums:
+    """The sums of one job, [position, tile], and for one tap the input position that each of them reads."""
 
+    def __init__(self, code: Code, tile: int, layer: _Layer[Array], sizes: _Sizes[Value]) -> None:
+        self._code, self._tile, self._layer, self._sizes = code, tile, layer, sizes
+        self.values = code.scratch(layer.out.element, (POSITIONS + 1) * tile)
+        self._sources, self._targets, self._masks = (code.scratch(INDEX, ROOM) for _ in range(3))
+        self._buckets, self._filled = (
+            code.scratch(INDEX, (BLOCK + 1) * ROOM),
+            code.scratch(INDEX, BLOCK + LANES),
+        )
 
-@njit
-def _add_events(
-    x: np.ndarray,
-    masks: np.ndarray,
-    links: np.ndarray,
-    linked: int,
-    start: int,
-    rows: np.ndarray,
-    sums: np.ndarray,
-) -> None:
-    marks, block = masks.reshape(-1), start // BLOCK
-    wanted = -1 if len(rows) == BLOCK else (1 << len(rows)) - 1
-    for link in range(linked):
-        source, target = links[link, 0], links[link, 1]
-        mask = marks[np.uint64(source * masks.shape[2] + block)] & wanted
-        if mask:
-            at, total = source * x.shape[2] + start, load(sums, target, TILE)
-            while mask:
-                bit = lowest_bit(mask)
-                total = multiply_add(x, at + bit, load(rows, bit * TILE, TILE), total)
-                mask &= mask - 1
-            store(sums, target, total)
+    def link(self, sources: Array, first: Value, count: Value) -> Value:
+        """List the pairs of positions, leaving out the padding, and give their number."""
+        code, sizes = self._code, self._sizes
+        frame, position = Variable(first // sizes.outputs * sizes.inputs), Variable(first % sizes.outputs)
+        linked = Variable(code.number(0))
+        with code.loop(0, count) as row:
+            source = sources[position.value]
+            self._sources[linked.value], self._targets[linked.value] = frame.value + source, row * self._tile
+            linked.value += (source >= 0).to(INDEX)
+            wraps = (position.value + 1).equals(sizes.outputs)
+            frame.value += wraps.picks(sizes.inputs, 0)
+            position.value = wraps.picks(code.number(0), position.value + 1)
+        for filler in range(TOGETHER - 1):  # rounds the list up, into a row that is never read
+            self._sources[linked.value + filler] = code.number(0)
+            self._targets[linked.value + filler] = count * self._tile
+        return linked.value
 
+    def add_events(self, linked: Value, start: Value, rows: Value, weights: Array, binary: bool) -> None:
+        """Links are taken by their number of events, so that the CPU can predict where each one ends."""
+        code, tile = self._code, self._tile
+        together = min(_widest_tile() // tile, TOGETHER)
+        self._sort(linked, start, rows)
+        with code.loop(1, rows + 1) as events:
+            bucket, filled = self._buckets + events * ROOM, self._filled[events]
+            for filler in range(together - 1):
+                bucket[filled + filler] = linked
+            with code.loop(0, filled, together) as place:
+                links = [bucket[place + each] for each in range(together)]
+                inputs = [self._sources[link] * self._sizes.channels + start for link in links]
+                targets = [self._targets[link] for link in links]
+                masks = [Variable(self._masks[link]) for link in links]
+                totals = [Variable(self.values.load(target, tile)) for target in targets]
+                with code.loop(0, events):
+                    for at, mask, total in zip(inputs, masks, totals, strict=True):
+                        row = mask.value.lowest_bit()
+                        x = total.value.like(1) if binary else self._input(at + row, tile)
+                        total.value = x.times_plus(weights.load(row * tile, tile), total.value)
+                        mask.value &= mask.value - 1
+                for target, total in zip(targets, totals, strict=True):
+                    self.values[target] = total.value
 
-@njit
-def _add_all(
-    x: np.ndarray, links: np.ndarray, linked: int, start: int, rows: np.ndarray, width: int, sums: np.ndarray
-) -> None:
-    channels = x.shape[2]
-    for link in range(0, linked, 4):
-        a, b = links[link, 0] * channels + start, links[link + 1, 0] * channels + start
-        c, d = links[link + 2, 0] * channels + start, links[link + 3, 0] * channels + start
-        for lane in range(0, width, STRIP):
-            to_a, to_b = links[link, 1] + lane, links[link + 1, 1] + lane
-            to_c, to_d = links[link + 2, 1] + lane, links[link + 3, 1] + lane
-            sum_a, sum_b = load(sums, to_a, STRIP), load(sums, to_b, STRIP)
-            sum_c, sum_d = load(sums, to_c, STRIP), load(sums, to_d, STRIP)
-            for row in range(len(rows)):
-                strip = load(rows, row * TILE + lane, STRIP)
-                sum_a, sum_b = multiply_add(x, a + row, strip, sum_a), multiply_add(x, b + row, strip, sum_b)
-                sum_c, sum_d = multiply_add(x, c + row, strip, sum_c), multiply_add(x, d + row, strip, sum_d)
-            store(sums, to_a, sum_a)
-            store(sums, to_b, sum_b)
-            store(sums, to_c, sum_c)
-            store(sums, to_d, sum_d)
+    def _sort(self, linked: Value, start: Value, rows: Value) -> None:
+        code, words = self._code, (self._sizes.channels + BLOCK - 1) // BLOCK
+        masks, wanted = self._layer.masks + start // BLOCK, code.number(-1) >> (code.number(BLOCK) - rows)
+        self._filled[0] = code.number(0).spread(BLOCK + LANES)
+        self._masks[linked] = wanted  # the filler never runs out of events
+        with code.loop(0, linked) as link:
+            mask = self._masks[link] = (masks[self._sources[link] * words] >> start % BLOCK) & wanted
+            events = mask.intrinsic("ctpop")
+            place = self._filled[events]
+            self._buckets[events * ROOM + place], self._filled[events] = link, place + 1
+
+    def add_all(self, linked: Value, start: Value, rows: Value, weights: Array) -> None:
+        code, tile = self._code, self._tile
+        strip = min(tile, 4 * LANES if native.has_wide_registers() else LANES)
+        with code.loop(0, linked, TOGETHER) as link, code.loop(0, tile, strip) as lane:
+            inputs = [self._sources[link + each] * self._sizes.channels + start for each in range(TOGETHER)]
+            targets = [self._targets[link + each] + lane for each in range(TOGETHER)]
+            totals = [Variable(self.values.load(target, strip)) for target in targets]
+            with code.loop(0, rows) as row:
+                shared = weights.load(row * tile + lane, strip)
+                for at, total in zip(inputs, totals, strict=True):
+                    total.value = self._input(at + row, strip).times_plus(shared, total.value)
+            for target, total in zip(targets, totals, strict=True):
+                self.values[target] = total.value
+
+    def _input(self, at: Value, width: int) -> Value:
+        return self._layer.x[at].to(self.values.element, self._layer.x.signed).spread(width)

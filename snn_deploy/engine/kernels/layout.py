@@ -1,0 +1,47 @@
+"""The order of elements in the kernels' arrays: convolutions need channels last."""
+
+from math import prod
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snn_deploy import ir
+from snn_deploy.engine.kernels.code import CACHE_LINE
+
+
+def channels_last(x: Tensor) -> Tensor:
+    """[steps, batch, channels, ...] as [steps, batch, elements], in the order that the kernels keep."""
+    return x.movedim(2, -1).contiguous().flatten(2)
+
+
+def per_element_row(values: np.ndarray, shape: ir.Shape) -> np.ndarray:
+    """A per-element parameter in the order of `channels_last`."""
+    return as_row(values, shape, channels_last=True)
+
+
+def is_channels_last(x: Tensor) -> bool:
+    """Whether that order is the nearer one to how it lies in memory."""
+    return x.ndim > 3 and x.stride(2) == 1
+
+
+def as_row(values: np.ndarray, shape: ir.Shape, channels_last: bool) -> np.ndarray:
+    return np.moveaxis(np.broadcast_to(values, shape), 0, -1 if channels_last else 0).flatten()
+
+
+def as_frames(x: Tensor, channels_last: bool) -> np.ndarray:
+    """Contiguous [steps, batch, elements]. What is the same at every step keeps only one."""
+    x = x[:1] if x.stride(0) == 0 else x
+    return (x.movedim(2, -1) if channels_last else x).contiguous().numpy().reshape(*x.shape[:2], -1)
+
+
+def as_tensor(frames: np.ndarray, shape: ir.Shape, channels_last: bool) -> Tensor:
+    if channels_last:
+        return torch.from_numpy(frames.reshape(*frames.shape[:2], *shape[1:], shape[0])).movedim(-1, 2)
+    return torch.from_numpy(frames.reshape(*frames.shape[:2], *shape))
+
+
+def aligned(shape: ir.Shape, dtype: np.dtype) -> np.ndarray:
+    """Like `np.empty`. A vector that straddles two cache lines takes twice as long to load or store."""
+    spare = np.empty(prod(shape) + CACHE_LINE, dtype)
+    return spare[-spare.ctypes.data % CACHE_LINE // dtype.itemsize :][: prod(shape)].reshape(shape)
