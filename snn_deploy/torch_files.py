@@ -76,9 +76,11 @@ def _load(path: Path) -> Any:
         try:
             with _allowing(stand_ins):
                 return torch.load(path, map_location="cpu", weights_only=True, mmap=archive)
-        except pickle.UnpicklingError as error:
+        except Exception as error:
             # torch cannot list the classes in its old container, but names the first that it meets.
             met = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
+            if not met and not archive and foreign:
+                raise pickle.UnpicklingError(f"GLOBAL {foreign[0]}") from error  # such as a whole model
             if not met or len(foreign) >= _MOST_RETRIES:
                 raise
             foreign.append(met[1] if "." in met[1] else f"builtins.{met[1]}")

@@ -1,5 +1,9 @@
+import os
 import py_compile
+import shutil
 import sys
+from contextlib import nullcontext
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -91,3 +95,17 @@ def test_a_name_that_is_too_long_leaves_nothing(tmp_path, name):
     with pytest.raises(DeployError, match="name too long"):
         write_text(tmp_path / name, "result")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("edited", [None, "run.py", "README.md", "manifest.json"])
+def test_a_folder_of_the_first_release_is_replaced_unless_it_was_edited(tmp_path, edited):
+    shutil.unpack_archive(
+        Path(__file__).with_name("fixtures") / "loihi2_folder_v1.zip", kit := tmp_path / "kit"
+    )
+    for path in kit.iterdir():
+        os.utime(path, (1e9, 1e9))
+    if edited:
+        (kit / edited).write_text((kit / edited).read_text() + "\n")
+    with pytest.raises(DeployError, match="empty folder") if edited else nullcontext():
+        write_folder(kit, "new")
+    assert (kit / "run.py").exists() == bool(edited)

@@ -57,6 +57,9 @@ def _column(file: h5py.File, key: str, name: str) -> h5py.Dataset:
         found = found[part]
     if not isinstance(found, h5py.Dataset) or found.is_virtual or found.external or not found.shape:
         raise DeployError(f"{key} in {name} must be an array in that file, with one entry a recording")
+    # HDF5 crashes on a ragged type of no known kind, which is in the low bits of its encoding's fourth byte.
+    if found.dtype.hasobject and found.id.get_type().encode()[3] & 0x0F:
+        raise DeployError(f"{key} in {name} is damaged, or holds no numbers")
     check_events(prod(found.shape[1:]) * max(1, found.dtype.itemsize // 8), f"{key} in {name}")
     return found
 
