@@ -11,16 +11,17 @@ import numpy as np
 from snn_deploy import ir
 from snn_deploy.frontends.pytorch.forms import Weight, is_zero, plus, same, simplest, times
 from snn_deploy.frontends.pytorch.positions import Positions
-from snn_deploy.frontends.pytorch.program import Blocked, Op
+from snn_deploy.frontends.pytorch.program import Blocked, Elements
 
-MAX_OFFSET = 64  # steps that a shift may reach
+MAX_OFFSET = 256  # steps that a shift may reach
+MAX_TAPS = 64  # arrangements of one layer's elements in one sum
 
 
 class NotRepeated(Blocked):
     """These are not the T steps of one layer. A `telling` one is the likely cause if nothing else fits."""
 
-    def __init__(self, path: str = "", reason: str = "") -> None:
-        super().__init__(path, reason)
+    def __init__(self, path: str = "", reason: str = "", line: str = "") -> None:
+        super().__init__(path, reason, line)
         self.telling = bool(reason)
 
 
@@ -46,7 +47,7 @@ class Layer:
     static: bool = False
     batch_norm: bool = False
     silent_at_first: bool = False
-    spikes: Sequence[Op] = ()  # the comparison of each step
+    outputs: Sequence[Elements | None] = ()  # of a neuron, at each step
 
     @property
     def size(self) -> int:
@@ -75,6 +76,12 @@ class Tap:
     @property
     def identity(self) -> bool:
         return self.index == Positions(0, self.layer.size)
+
+    @property
+    def takes_turns(self) -> bool:
+        """Whether different steps fill different elements."""
+        filled = [weight != 0 for weight in self.each_weight() if not isinstance(weight, float)]
+        return any(not np.array_equal(filled[0], other) for other in filled[1:])
 
     def each_weight(self) -> Iterator[Weight]:
         return (weight for by_step in self.weights.values() for weight in by_step.values())
@@ -121,6 +128,15 @@ class TapSum:
             taps.append(Tap(tap.layer, index, weights, None if support.all() else support))
         return TapSum(taps, [pick(constant) for constant in self.constants], self.mover)
 
+    def continued(self, steps: int) -> "TapSum":
+        """A layer that runs fewer steps than the graph goes on as at its last; nothing reads those."""
+        last = len(self.constants) - 1
+        for by_step in (by_step for tap in self.taps for by_step in tap.weights.values()):
+            if last in by_step:
+                by_step.update(dict.fromkeys(range(last, steps), by_step[last]))
+        self.constants += self.constants[-1:] * (steps - 1 - last)
+        return self
+
     def factor_out(self, scale: Weight) -> None:
         for tap in self.taps:
             tap.weights = {k: {t: _divided(w, scale) for t, w in ws.items()} for k, ws in tap.weights.items()}
@@ -145,7 +161,7 @@ def align(terms: Sequence[Iterable[Term]], constants: list[Weight], mover: str, 
     taps: dict[Layer, list[Tap]] = {}
     for step, at_step in enumerate(terms):
         for term in at_step:
-            offset = _offset(term, step, steps, mover)
+            offset = _offset(term, step, steps, mover, certain)
             by_step = _tap_for(taps.setdefault(term.layer, []), term).weights.setdefault(offset, {})
             by_step[step] = plus(by_step.get(step, 0.0), term.weight)
     found = [tap for of_layer in taps.values() for tap in of_layer]
@@ -179,13 +195,13 @@ def spread_over_time(terms: list[Term], steps: int) -> tuple[When | int, list[li
     return steps - 1 if last else When.MEAN, spread
 
 
-def _offset(term: Term, step: int, steps: int, mover: str) -> int:
+def _offset(term: Term, step: int, steps: int, mover: str, certain: bool) -> int:
     if term.step is When.ALWAYS:
         return 0
     if term.step is When.MEAN:
         raise NotRepeated(term.layer.path, ACROSS_TIME)
     offset = term.step - step
-    if abs(offset) > MAX_OFFSET or abs(offset) == steps - 1 > 1:
+    if abs(offset) > MAX_OFFSET or (offset if certain else abs(offset)) == steps - 1 > 1:
         raise NotRepeated(
             mover,
             f"makes step {step} read step {term.step}; no delay line holds a shift that wraps around, or a "
@@ -195,8 +211,8 @@ def _offset(term: Term, step: int, steps: int, mover: str) -> int:
 
 
 ACROSS_TIME = (
-    "averages over all time steps, and the result is then used at each step or non-linearly; no delay line "
-    "can hold that. Only linear layers may follow a mean over time."
+    "averages over all time steps, or takes them all at once, and a neuron then reads the result, so it "
+    "cannot run a step at a time. Use a running mean, or move this after the last neuron."
 )
 
 
@@ -206,7 +222,7 @@ def _tap_for(taps: list[Tap], term: Term) -> Tap:
     for candidate in [tap] if tap else taps:
         if candidate.absorb(term.index, support):
             return candidate
-    if len(taps) >= MAX_OFFSET:
+    if len(taps) >= MAX_TAPS:
         raise NotRepeated
     taps.append(Tap(term.layer, term.index, support=support))
     return taps[-1]

@@ -11,6 +11,7 @@ import numpy as np
 from snn_deploy import ir
 from snn_deploy.frontends.pytorch.alignment import Layer, Tap, TapSum
 from snn_deploy.frontends.pytorch.forms import Weight, is_zero, same, simplest
+from snn_deploy.frontends.pytorch.formulas import Body
 from snn_deploy.frontends.pytorch.program import Blocked
 
 Weights = dict[int, dict[int, Weight]]  # by offset, then by step
@@ -25,19 +26,23 @@ class _Placed:
 
 
 class Assembly:
-    def __init__(self, output: Layer, steps: int) -> None:
+    def __init__(self, source: Layer, output: Layer, steps: int) -> None:
         self.nodes: list[ir.Node] = []
         self.made: dict[Layer, ir.Node] = {}
         self._steps = steps
         self._names = ir.Names()
         self._feedback: list[tuple[int, Layer]] = []
         wiring = _wiring(output)
+        if source not in wiring:
+            raise Blocked(output.path, "returns something that does not depend on its input.")
         self._loop = {
             layer: n for n, loop in enumerate(nx.strongly_connected_components(wiring)) for layer in loop
         }
         wiring.remove_edges_from(
             [(a, b) for a, b, past in wiring.edges(data="past") if past and self._in_loop(a, b)]
         )
+        if not nx.is_directed_acyclic_graph(wiring):
+            raise Blocked(nx.find_cycle(wiring)[0][0].path, "")
         for layer in nx.lexicographical_topological_sort(wiring, key=lambda layer: layer.order):
             self.made[layer] = self._layer(layer)
         for position, layer in self._feedback:
@@ -66,7 +71,7 @@ class Assembly:
         return self.nodes[-1]
 
     def _layer(self, layer: Layer) -> ir.Node:
-        if layer.node is ir.Conv:
+        if layer.node in (ir.Conv, ir.Conv3d):
             _absorb_padding(layer)
         shapes = layer.operand_shapes or [self._inherited_shape(layer)] * len(layer.operands)
         inputs = [self._mix(mix, shape, layer) for mix, shape in zip(layer.operands, shapes, strict=True)]
@@ -78,7 +83,25 @@ class Assembly:
             fields = {
                 k: v if isinstance(v, bool | ir.Reset) else _per_element(v, shape) for k, v in fields.items()
             }
+        elif "body" in fields:
+            fields = self._formula_fields(fields["body"], shape, layer.node is ir.Cell)
         return self._add(layer.node, layer.path, "", inputs, shape, **fields)
+
+    def _formula_fields(self, body: Body, shape: ir.Shape, stateful: bool) -> dict[str, Any]:
+        constants = {
+            name: _stacked(
+                values + values[-1:] * (self._steps - len(values)) if values[1:] else values, shape
+            )
+            for name, values in body.constants.items()
+        }
+        formula = ir.Formula(
+            arguments=tuple(body.inputs),
+            constants=constants,
+            instructions=tuple(body.instructions),
+            result=body.result,
+        )
+        initial = {name: _per_element(values, shape) for name, values in body.initial.items()}
+        return {"formula": formula} | ({"initial": initial, "updates": body.updates} if stateful else {})
 
     def _inherited_shape(self, layer: Layer) -> ir.Shape:
         sources = (tap.layer for mix in layer.operands for tap in mix.taps if tap.identity)
@@ -86,7 +109,10 @@ class Assembly:
 
     def _mix(self, mix: TapSum, shape: ir.Shape, reader: Layer) -> ir.Node:
         if not mix.taps:
-            raise Blocked(reader.path, "does not depend on the model's input.")
+            nothing = self._add(
+                ir.Gather, reader.path, "zeros", self.nodes[:1], shape, index=np.full(shape, -1)
+            )
+            return self._affine(nothing, dict.fromkeys(range(self._steps), 1.0), mix.constants, reader)
         feeds = [feed for tap in mix.taps for feed in self._feeds(tap, shape, reader, mix.mover)]
         if len(feeds) == 1 and feeds[0][0].identity and set(feeds[0][2]) == {0}:
             _, source, weights = feeds[0]
@@ -103,7 +129,7 @@ class Assembly:
                 [moved] = self._gather([_Placed(source, index)], shape, reader.path)
                 parts.append(self._weighted(moved, weights, reader, mix.mover))
         total = self._sum(
-            parts + self._gather(gathered, shape, reader.path), reader.path, "sum" * bool(reader.node)
+            parts + self._gather(gathered, shape, reader.path), reader.path, "sum" if reader.node else "add"
         )
         return self._affine(total, dict.fromkeys(range(self._steps), 1.0), mix.constants, reader)
 
@@ -180,7 +206,7 @@ class Assembly:
         return nodes
 
     def _sum(self, parts: list[ir.Node], path: str, role: str) -> ir.Node:
-        return parts[0] if len(parts) == 1 else self._add(ir.Add, path, role or "add", parts)
+        return parts[0] if len(parts) == 1 else self._add(ir.Add, path, role, parts)
 
     def _reshaped(self, node: ir.Node, shape: ir.Shape) -> ir.Node:
         return node if node.shape == shape else self._add(ir.Reshape, node.path, "reshape", [node], shape)

@@ -6,12 +6,15 @@ from functools import partial
 import numpy as np
 import torch
 
-from snn_deploy.frontends.pytorch.call import Call, Unsupported
+from snn_deploy.frontends.pytorch.aten_functions import FUNCTION_CALLS
+from snn_deploy.frontends.pytorch.call import ONE, Call, Unsupported
+from snn_deploy.frontends.pytorch.identities import is_binary, is_count
 from snn_deploy.frontends.pytorch.program import Kind, Operand
 from snn_deploy.frontends.pytorch.shadows import constant
 
+ZERO = constant(0.0)
 COMPARISONS = frozenset({"gt", "ge", "lt", "le", "heaviside", "sign"})
-"""The calls whose results may be spikes."""
+"""The calls whose results may be spikes. They are recorded even on a fresh state."""
 
 
 def _add(sign: int, call: Call) -> Operand:
@@ -21,53 +24,56 @@ def _add(sign: int, call: Call) -> Operand:
 
 
 def _divide(call: Call) -> Operand:
-    divisor = call["other"]
-    if divisor.value is None or call.arguments.get("rounding_mode"):
-        return nonlinear(call)
+    x, divisor = call["self"], call["other"]
+    if rounding := call.arguments.get("rounding_mode"):
+        return call.apply(rounding, call.apply("div", x, divisor))
+    if divisor.value is None:
+        return call.apply("div", x, divisor)
     with np.errstate(divide="ignore"):
-        return call.product(call["self"], Operand(divisor.shape, value=np.asarray(1 / divisor.value)))
+        return call.product(x, Operand(divisor.shape, value=np.asarray(1 / divisor.value)), divisor=divisor)
+
+
+def _test_of_spikes(call: Call, x: Operand, other: Operand, test: np.ufunc) -> Operand | None:
+    """`s > 0.5` and `s == 1` are the spikes themselves."""
+    if other.value is None or other.value.size > 1 or x.labels is None or not is_binary(call.program, x):
+        return None
+    silent, firing = test([0, 1], other.value.item())
+    return None if silent == firing else x if firing else call.complement(x)
 
 
 def _compare(greater: bool, inclusive: bool, call: Call) -> Operand:
     left, right = call["self"], call["other"]
     if right.live and not left.live:
         left, right, greater = right, left, not greater
-    excess = call.sum((1, left), (-1, right))
+    test = [[np.less, np.less_equal], [np.greater, np.greater_equal]][greater][inclusive]
+    if spikes := _test_of_spikes(call, left, right, test):
+        return spikes
     # "Below the threshold" is recorded as "does not fire".
-    fires = call.step(excess, inclusive == greater, comparison=call.comparison, inverted=not greater)
-    return fires if greater else call.complement(fires)
+    fires = call.step(call.sum((1, left), (-1, right)), inclusive == greater)
+    return fires if greater else call.complement(call.gives(fires, inverted=True))
 
 
 def _heaviside(call: Call) -> Operand:
-    at_zero = call["values"].value
-    if at_zero is None or at_zero.size > 1 or at_zero.item() not in (0, 1):
-        return nonlinear(call)
-    return call.step(call["self"], bool(at_zero), comparison=call.comparison, inverted=False)
+    x, at_zero = call["self"], call["values"]
+    if at_zero.value is not None and at_zero.value.size == 1 and at_zero.value.item() in (0, 1):
+        return call.step(x, bool(at_zero.value))
+    return call.apply("where", call.apply("eq", x, ZERO), at_zero, call.apply("gt", x, ZERO))
 
 
-def _rectify(call: Call) -> Operand:
-    """relu(sign(x)) is a step."""
-    x, upper = call["self"], call.arguments.get("max")
-    rectifies = (
-        call["min"].value == 0 if call.arguments.get("min") is not None else "min" not in call.arguments
-    )
-    if x.labels is not None and np.all(rectifies) and upper in (None, 1):
-        frame, _ = next(call.program.frames(x.labels), (None, None))
-        if frame and frame == frame.op.whole and frame.op.settings.get("function") == "sign":
-            comparison = frame.op.settings["comparison"]
-            return call.step(frame.op.operands[0], False, comparison=comparison, inverted=False)
-    return nonlinear(call)
+def _equal(call: Call, left: Operand, right: Operand) -> Operand:
+    return _test_of_spikes(call, left, right, np.equal) or call.apply("eq", left, right)
 
 
-def _equal(call: Call) -> Operand:
-    excess = call.sum((1, call["self"]), (-1, call["other"]))
-    return call.sum((1, call.step(excess, True)), (-1, call.step(excess, False)))
+def _differ(call: Call, left: Operand, right: Operand) -> Operand:
+    spikes = _test_of_spikes(call, left, right, np.not_equal)
+    return spikes or call.apply("sub", ONE, call.apply("eq", left, right))
 
 
 def truth(call: Call, name: str) -> Operand:
-    if call.arguments[name].dtype is torch.bool:
-        return call[name]
-    return call.sum((1, call.step(call[name], False)), (1, call.step(call.sum((-1, call[name])), False)))
+    x = call[name]
+    if call.arguments[name].dtype is torch.bool or is_binary(call.program, x):
+        return x
+    return call.step(x if is_count(call.program, x) else call.apply("abs", x), False)
 
 
 def cast(call: Call, source: str) -> Operand:
@@ -94,17 +100,12 @@ def _both(call: Call) -> Operand:
     return call.product(truth(call, "self"), truth(call, "other"))
 
 
+def _one_of_two(call: Call) -> Operand:
+    return _differ(call, truth(call, "self"), truth(call, "other"))
+
+
 def _negation(call: Call) -> Operand:
     return call.complement(truth(call, "self"))
-
-
-def masked_assignment(call: Call) -> Operand:
-    """x[mask] = c, where the mask depends on the data."""
-    mask, *others = call.arguments["indices"]
-    whole = not others and mask.dtype is torch.bool and mask.shape == call.result.shape
-    if not whole or call.arguments["values"].numel() > 1 or call.arguments["accumulate"]:
-        raise Unsupported("picks elements by the data; use torch.where or a product with the mask.")
-    return call.choose(call.shadows.read(mask), call["values"], call["self"])
 
 
 def _batch_norm(call: Call) -> Operand:
@@ -123,14 +124,11 @@ def _batch_norm(call: Call) -> Operand:
 
 
 def nonlinear(call: Call) -> Operand:
-    operands = [call[name] for name, value in call.arguments.items() if call.shadows.labelled(value)]
-    if not any(operand.live for operand in operands):
-        return Operand(tuple(call.result.shape), value=np.asarray(np.nan))  # the recorder reads the true one
-    shape = tuple(call.result.shape)
-    return call.emit(Kind.NONLINEAR, operands, shape, function=call.site.function, comparison=call.comparison)
+    raise Unsupported(f"applies {call.site.function.strip('_')}, which no graph can compute.")
 
 
 ARITHMETIC_CALLS: dict[str, Callable[[Call], Operand]] = {
+    **FUNCTION_CALLS,
     "add": partial(_add, 1),
     "sub": partial(_add, -1),
     "rsub": lambda call: call.sum((1, call["other"]), (-call.arguments["alpha"], call["self"])),
@@ -140,19 +138,18 @@ ARITHMETIC_CALLS: dict[str, Callable[[Call], Operand]] = {
     "addcmul": lambda call: call.sum(
         (1, call["self"]), (call.arguments["value"], call.product(call["tensor1"], call["tensor2"]))
     ),
-    "lerp": lambda call: call.choose(call["weight"], call["end"], call["self"]),
+    "lerp": lambda call: call.blend(call["weight"], call["end"], call["self"]),
     "where": lambda call: call.choose(call["condition"], call["self"], call["other"]),
     "masked_fill": lambda call: call.choose(call["mask"], call["value"], call["self"]),
     "gt": partial(_compare, True, False),
     "ge": partial(_compare, True, True),
     "lt": partial(_compare, False, False),
     "le": partial(_compare, False, True),
-    "eq": _equal,
-    "ne": lambda call: call.complement(_equal(call)),
+    "eq": lambda call: _equal(call, call["self"], call["other"]),
+    "ne": lambda call: _differ(call, call["self"], call["other"]),
     "heaviside": _heaviside,
-    "relu": _rectify,
-    "clamp": _rectify,
-    "clamp_min": _rectify,
+    "logical_xor": _one_of_two,
+    "bitwise_xor": _on_booleans(_one_of_two),
     "logical_not": _negation,
     "logical_and": _both,
     "logical_or": _either,

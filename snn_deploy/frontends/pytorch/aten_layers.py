@@ -31,12 +31,6 @@ def _convolution(call: Call) -> Operand:
     stride, padding, dilation = (
         _each_axis(call.arguments[k], rank) for k in ("stride", "padding", "dilation")
     )
-    planes = rank == 3 and (weight.shape[2], stride[0], padding[0]) == (1, 1, 0) and x.live
-    if planes:
-        stride, padding, dilation = stride[1:], padding[1:], dilation[1:]
-        weight = weight[:, :, 0]
-        x = call.arranged(x, (x.shape[0] * x.shape[2], x.shape[1], *x.shape[3:]), (0, 2, 1, 3, 4))
-        shape = (x.shape[0], shape[1], *shape[3:])
     fields = {
         "weight": weight,
         "bias": call.parameter("bias"),
@@ -45,13 +39,8 @@ def _convolution(call: Call) -> Operand:
         "dilation": dilation,
         "groups": call.arguments["groups"],
     }
-    y = call.layer(
-        Kind.CONV, [x], shape, free=1, node=ir.Conv3d if weight.ndim == 5 else ir.Conv, fields=fields
-    )
-    if planes:
-        y = call.arranged(y, (len(call.result), -(-shape[0] // len(call.result)), *shape[1:]))
-        y = call.arranged(y, tuple(call.result.shape), (0, 2, 1, 3, 4))
-    return y
+    node = ir.Conv3d if rank == 3 else ir.Conv
+    return call.layer(Kind.CONV, [x], shape, free=1, node=node, fields=fields)
 
 
 def _matrix_product(left: str, right: str, call: Call, bias: np.ndarray | None = None) -> Operand:

@@ -4,107 +4,108 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
 
-import numpy as np
-
 from snn_deploy import ir
 from snn_deploy.errors import Refusal
-from snn_deploy.frontends.pytorch.alignment import Layer, NotRepeated, TapSum, When
+from snn_deploy.frontends.pytorch.alignment import Layer, NotRepeated, When
 from snn_deploy.frontends.pytorch.assembly import Assembly
 from snn_deploy.frontends.pytorch.feeding import ASK_FOR_STEPS, Example, Feeding
-from snn_deploy.frontends.pytorch.forms import is_zero, same
 from snn_deploy.frontends.pytorch.harness import Harness
+from snn_deploy.frontends.pytorch.head import Ending, ending_with_head, plain_ending
 from snn_deploy.frontends.pytorch.program import Blocked
 from snn_deploy.frontends.pytorch.recording import Recording
 from snn_deploy.frontends.pytorch.rolling import Roller
 from snn_deploy.frontends.pytorch.series import Placement, Split
-from snn_deploy.frontends.pytorch.source import Comparison, TorchSource
+from snn_deploy.frontends.pytorch.source import TorchSource, Watched
 from snn_deploy.ir import Layout
 
 
 class Builder:
+    """`steps` are those of the data. The graph has more if the model pads time at its end."""
+
     def __init__(
         self, harness: Harness, feeding: Feeding, example: Example, recording: Recording, steps: int
     ) -> None:
         self._harness, self._feeding, self._example, self._recording = harness, feeding, example, recording
-        self._program, self._steps = recording.recorder.program, steps
+        self._program, self._given_steps = recording.recorder.program, steps
+        self._lengths = [steps, *(recording.padded_lengths(steps) if example.temporal else ())]
+        self._steps = max(self._lengths)
 
     def build(self, returned: ir.Shape, samples: int) -> tuple[ir.Graph, TorchSource]:
-        roller = Roller(self._program, self._steps, self._input())
+        program, given = self._program, self._input()
+        roller = Roller(self._recording.flow, self._steps, {program.ops[0]: given}, self._lengths)
         blockers = list(self._recording.recorder.branches)
         try:
-            output_layout, readout, shape, mix = self._output(roller, returned, samples)
+            layout, ending = self._ending(roller, returned, samples)
             roller.wire_neurons()
             if not roller.blockers:
-                output = Layer(self._program.root, len(self._program.ops), shape, None, {}, [mix], [shape])
-                assembly = Assembly(output, self._steps)
+                shape = ending.shape
+                output = Layer(program.root, len(program.ops), shape, None, {}, [ending.tap_sum], [shape])
+                assembly = Assembly(given.layer, output, self._steps)
         except Blocked as blocked:
-            roller.note(blocked, self._program.root)
+            roller.note(blocked, program.root)
         if roller.blockers or blockers:
-            raise Refusal("be captured", blockers + roller.survey(self._recording.output))
+            raise Refusal("be captured", blockers + roller.survey())
         graph = ir.Graph(
             nodes=tuple(assembly.nodes),
             output=assembly.made[output].name,
             steps=self._steps,
-            readout=readout,
+            readout=ending.readout,
             layout=self._feeding.layout,
-            output_layout=output_layout if readout is ir.Readout.STEPS else Layout.TIME_BATCH,
+            output_layout=Layout.TIME_BATCH if layout is Layout.BATCH or ending.head else layout,
+            head=ending.head,
+            notes=tuple(self._notes()),
         )
-        neurons = {
-            node.name: (
-                node.shape,
-                [
-                    Comparison(op.settings["comparison"], op.shape, op.settings["inverted"])
-                    for op in layer.spikes
-                ],
-            )
-            for layer, node in assembly.made.items()
-            if layer.spikes and all("comparison" in op.settings for op in layer.spikes)
-        }
-        read_shape = graph.read_out(np.empty((self._steps, 1, *shape), bool)).shape[1:]
-        source = TorchSource(self._harness, self._feeding, output_layout, read_shape, neurons)
+        neurons = dict(self._watched(graph, assembly))
+        empty = graph.input.empty_steps
+        source = TorchSource(self._harness, self._feeding, layout, graph.output_shape, neurons, empty)
         return replace(graph, source=source), source
+
+    def _notes(self) -> Iterator[str]:
+        if self._steps > self._given_steps:
+            yield (
+                f"The model pads time, and runs {self._steps} steps on samples of {self._given_steps}. An "
+                f"exported network takes {self._steps} steps: append empty ones."
+            )
+
+    def _watched(self, graph: ir.Graph, assembly: Assembly) -> Iterator[tuple[str, Watched]]:
+        results = self._program.results
+        for layer, node in assembly.made.items():
+            steps = [(results[at.op], at.positions) for at in layer.outputs if at and at.op in results]
+            if steps and len(steps) == len(layer.outputs) and layer.node in (ir.Neuron, ir.Cell):
+                yield node.name, Watched(node.shape, graph.bounds[node.name].binary, steps)
 
     def _input(self) -> Placement:
         example, has_time = self._example, self._feeding.layout is not Layout.BATCH
-        fields = {"signal": example.signal, "static": not example.temporal}
-        layer = Layer(
-            "input",
-            0,
-            example.batch.shape[1 + example.temporal :] or (1,),
-            ir.Input,
-            fields,
-            static=not has_time,
-        )
-        return Placement(layer, Split(1, self._steps) if has_time else When.ALWAYS)
+        empty_steps = self._steps - self._given_steps
+        fields = {"signal": example.signal, "static": not example.temporal, "empty_steps": empty_steps}
+        shape = example.batch.shape[1 + example.temporal :] or (1,)
+        layer = Layer("input", 0, shape, ir.Input, fields, static=not has_time)
+        return Placement(layer, Split(1, self._given_steps) if has_time else When.ALWAYS)
 
-    def _output(
-        self, roller: Roller, returned: ir.Shape, samples: int
-    ) -> tuple[Layout, ir.Readout, ir.Shape, TapSum]:
+    def _ending(self, roller: Roller, returned: ir.Shape, samples: int) -> tuple[Layout, Ending]:
         output, steps = self._recording.output, self._steps
-        cause = NotRepeated(
-            self._program.root,
-            f"returns shape {returned} for {samples} samples, so it has no batch axis. {ASK_FOR_STEPS}",
-        )
+        causes: list[Blocked] = []
         for layout, shape in _outputs_with_time(returned, samples, steps):
             try:
                 split = Split(prod(shape) if layout is Layout.TIME_LAST else 1, steps)
-                return layout, ir.Readout.STEPS, shape, roller.per_step(output, split)
-            except NotRepeated as failure:
-                cause = failure
-        if returned[:1] != (samples,):
-            raise cause
-        when, mix = roller.over_time(output)
-        readout = ir.Readout.LAST if when == steps - 1 > 0 else ir.Readout.MEAN
-        weight = mix.common_weight()
-        if (
-            when is When.MEAN
-            and weight is not None
-            and same(weight, float(steps))
-            and all(map(is_zero, mix.constants))
-        ):
-            mix.factor_out(weight)
-            readout = ir.Readout.SUM
-        return Layout.BATCH, readout, returned[1:] or (1,), mix
+                return layout, Ending(shape, roller.per_step(output, split), ir.Readout.STEPS)
+            except Blocked as cause:
+                causes.append(cause)
+        if returned[:1] == (samples,):
+            layout, shape = Layout.BATCH, returned[1:] or (1,)
+            try:
+                return layout, plain_ending(roller, output, shape)
+            except Blocked as cause:
+                causes.append(cause)
+        elif returned[1:2] == (samples,) and not causes:  # some of the steps
+            layout, shape = Layout.TIME_BATCH, (returned[0], *returned[2:])
+        else:
+            reason = f"returns shape {returned} for {samples} samples, so it has no batch axis."
+            raise causes[-1] if causes else NotRepeated(self._program.root, f"{reason} {ASK_FOR_STEPS}")
+        try:
+            return layout, ending_with_head(roller, self._recording.flow, output, shape)
+        except Blocked as cause:
+            raise causes[-1] if causes else cause from None
 
 
 def _outputs_with_time(returned: ir.Shape, samples: int, steps: int) -> Iterator[tuple[Layout, ir.Shape]]:

@@ -1,5 +1,6 @@
 """One ATen call on its way into the program, with the arithmetic that its translations are written in."""
 
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -7,8 +8,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from snn_deploy.frontends.pytorch.identities import (
+    applied,
+    is_binary,
+    is_scalar,
+    left_by_cancelling,
+    producer,
+)
 from snn_deploy.frontends.pytorch.positions import Positions
-from snn_deploy.frontends.pytorch.program import ELEMENTWISE, Kind, Operand, Program, Site
+from snn_deploy.frontends.pytorch.program import (
+    ELEMENTWISE,
+    CallNumber,
+    CallResult,
+    Kind,
+    Operand,
+    Program,
+    Site,
+)
 from snn_deploy.frontends.pytorch.shadows import Shadows, constant
 from snn_deploy.ir import Shape
 from snn_deploy.ir.functions import FUNCTIONS
@@ -21,14 +37,19 @@ class Unsupported(Exception):
 
 
 class Call:
-    """`arguments` are by their names in the ATen schema, with defaults filled in."""
+    """`arguments` are by their names in the ATen schema and in its order, with defaults filled in."""
 
     def __init__(
-        self, program: Program, shadows: Shadows, site: Site, arguments: dict[str, Any], comparison: int
+        self,
+        program: Program,
+        shadows: Shadows,
+        site: Site,
+        arguments: dict[str, Any],
+        number: CallNumber | None,
     ) -> None:
         self.program, self.shadows, self.site = program, shadows, site
         self.arguments = arguments
-        self.comparison = comparison  # how many calls that may be spikes came before
+        self.number = number
         self.result: Tensor  # the first output; of an in-place call, as it was before
         self._emitted = 0
 
@@ -75,14 +96,16 @@ class Call:
 
     def sum(self, *terms: tuple[float, Operand]) -> Operand:
         weights, operands = zip(*terms, strict=True)
+        if len(terms) > 1 and (left := left_by_cancelling(self.program, list(terms))):
+            return left
 
         def total(*values: np.ndarray) -> Any:
             return sum(weight * value for weight, value in zip(weights, values, strict=True))
 
         return self.emit(Kind.SUM, list(operands), value=total, weights=weights)
 
-    def product(self, left: Operand, right: Operand) -> Operand:
-        return self.emit(Kind.PRODUCT, [left, right], value=np.multiply)
+    def product(self, left: Operand, right: Operand, **settings: Any) -> Operand:
+        return self.emit(Kind.PRODUCT, [left, right], value=np.multiply, **settings)
 
     def apply(self, function: str, *operands: Operand) -> Operand:
         """One of the element-wise functions that formulas are written in."""
@@ -90,18 +113,53 @@ class Call:
         def evaluate(*values: np.ndarray) -> np.ndarray:
             return FUNCTIONS[function].evaluate(*map(torch.tensor, values)).numpy()
 
-        return self.emit(Kind.FUNCTION, list(operands), value=evaluate, function=function)
+        simpler = self._as_spikes(function, *operands)
+        return simpler or self.emit(Kind.FUNCTION, list(operands), value=evaluate, function=function)
+
+    def _as_spikes(self, function: str, x: Operand, *others: Operand) -> Operand | None:
+        """Functions that leave spikes as they are, and thresholds that are written without a comparison."""
+        program = self.program
+        rectifies = function == "max" and is_scalar(others[0], 0)
+        rounds = function in ("floor", "ceil", "trunc", "round", "sign")
+        if not (rectifies or rounds or (function == "min" and is_scalar(others[0], 1))):
+            return None
+        if is_binary(program, x):
+            return x
+        if rectifies and (inner := applied(program, x, "sign")):
+            return self.step(inner, False)
+        capped = applied(program, x, "min", 1)
+        inner = applied(program, capped or x, "max", 0)
+        if inner and (function == "sign" or (capped and function == "ceil")):
+            return self.step(inner, False)
+        if inner and capped and rounds:
+            half = function == "round"
+            return self.step(self.sum((1, inner), (-1, constant(0.5 if half else 1))), not half)
+        return None
 
     def complement(self, binary: Operand) -> Operand:
         return self.sum((1, ONE), (-1, binary))
 
-    def choose(self, condition: Operand, chosen: Operand, otherwise: Operand) -> Operand:
-        kept = self.product(self.complement(condition), otherwise)
-        return self.sum((1, self.product(condition, chosen)), (1, kept))
+    def blend(self, share: Operand, chosen: Operand, otherwise: Operand) -> Operand:
+        kept = self.product(self.complement(share), otherwise)
+        return self.sum((1, self.product(share, chosen)), (1, kept))
 
-    def step(self, excess: Operand, inclusive: bool, **settings: Any) -> Operand:
+    def choose(self, condition: Operand, chosen: Operand, otherwise: Operand) -> Operand:
+        """It is linear if the condition is fixed."""
+        if condition.labels is not None:
+            return self.apply("where", condition, chosen, otherwise)
+        return self.blend(condition, _finite(chosen), _finite(otherwise))
+
+    def step(self, excess: Operand, inclusive: bool) -> Operand:
         compare = np.greater_equal if inclusive else np.greater
-        return self.emit(Kind.STEP, [excess], value=lambda x: compare(x, 0), inclusive=inclusive, **settings)
+        return self.emit(Kind.STEP, [excess], value=lambda x: compare(x, 0), inclusive=inclusive)
+
+    def gives(self, result: Operand, inverted: bool = False) -> Operand:
+        """Note where a plain run shows `result`, or 1 - `result`, should that be a neuron's output."""
+        op = producer(self.program, result)
+        # Whether torch makes a clone depends on the batch size.
+        if op and self.number and self.number.name != "clone" and op.size == self.result.numel():
+            self.program.results.setdefault(op, CallResult(self.number, tuple(self.result.shape), inverted))
+        return result
 
     def arranged(self, operand: Operand, shape: Shape, axes: tuple[int, ...] | None = None) -> Operand:
         """`operand`, transposed by `axes`, then reshaped."""
@@ -115,3 +173,10 @@ class Call:
             value = np.broadcast_to(value, operand.shape).transpose(axes).reshape(shape)
         assert prod(shape) == prod(operand.shape)
         return Operand(shape, labels, value, operand.mover)
+
+
+def _finite(operand: Operand) -> Operand:
+    """A mask of -inf must give 0 where it is not chosen."""
+    if operand.value is None or np.isfinite(operand.value).all():
+        return operand
+    return replace(operand, value=np.nan_to_num(operand.value.astype(np.float32)).astype(float))

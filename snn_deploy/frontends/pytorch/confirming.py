@@ -70,11 +70,7 @@ class Trial:
         for graph, source in readings:
             judge = InBatches(source, self._size) if self._size else source
             try:
-                trace = (
-                    judge.trace(self._batch)
-                    if self._size
-                    else source.trace_of(self._result, len(self._batch))
-                )
+                trace = judge.trace(self._batch)
             except (DeployError, ValueError) as error:  # the size was a wrong guess
                 raise NotBatched(str(error)) from error
             if (mismatch := find_mismatch(engine, self._batch, trace)) is None:
@@ -127,7 +123,7 @@ class Trial:
 
     def _calls_grow(self) -> bool:
         single = run_batch(self._harness, self._feeding, self._batch[:1])
-        return len(single.comparisons) < len(self._result.comparisons)
+        return single.comparisons < self._result.comparisons
 
 
 def _like_the_examples(examples: np.ndarray, size: int) -> np.ndarray:

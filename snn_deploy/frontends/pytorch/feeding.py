@@ -1,6 +1,6 @@
 """How samples reach the model, and a plain run of it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from snn_deploy import ir
 from snn_deploy.errors import DeployError
 from snn_deploy.frontends.pytorch.harness import Harness, laid_out
 from snn_deploy.frontends.pytorch.probe import SpikeProbe
+from snn_deploy.frontends.pytorch.program import CallNumber
 from snn_deploy.ir import Layout
 
 WITH_TIME = (
@@ -71,11 +72,14 @@ def feedings(example: Example, steps: int | None, layout: ir.Layout | None) -> I
 
 class Run(NamedTuple):
     output: np.ndarray
-    comparisons: Mapping[int, np.ndarray]
+    results: Mapping[CallNumber, np.ndarray]
+    comparisons: int  # how many were made
 
 
-def run_batch(harness: Harness, feeding: Feeding, batch: np.ndarray) -> Run:
-    model, x, probe = harness.fresh(len(batch)), feeding.tensor(batch), SpikeProbe()
+def run_batch(
+    harness: Harness, feeding: Feeding, batch: np.ndarray, wanted: Collection[CallNumber] = ()
+) -> Run:
+    model, x, probe = harness.fresh(len(batch)), feeding.tensor(batch), SpikeProbe(wanted)
     with harness.isolated(), probe:
         output = harness.call(model, x, feeding.layout)
-    return Run(output.detach().float().numpy(), probe.results)
+    return Run(output.detach().float().numpy(), probe.results, probe.comparisons)

@@ -100,7 +100,7 @@ class Expander:
         if frame not in self._forms:
             op = frame.op
             if op.value is not None and op.kind not in ARITHMETIC and self.program.is_constant(op):
-                self._forms[frame] = Combination(constant=_values_at(op.value, op.shape, frame.positions))
+                self._forms[frame] = Combination(constant=values_at(op.value, op.shape, frame.positions))
             else:
                 self._forms[frame] = self.shortcut(frame) or self.expanded(frame)
         return self._forms[frame]
@@ -108,6 +108,10 @@ class Expander:
     def expanded(self, frame: Elements) -> Combination:
         """The frame in terms of its operands, if it is linear in them; otherwise the frame itself."""
         op = frame.op
+        if op.settings.get("function") == "where" and not any(x.labels for x in op.operands[1:]):
+            chosen, otherwise = (self.argument(frame, which) for which in (1, 2))
+            if np.isfinite(gap := (chosen - otherwise).constant).all():
+                return self.argument(frame) * gap + otherwise
         if op.kind not in ARITHMETIC:
             return Combination({frame: 1.0})
         parts = [self.operand(operand, op.shape, frame.positions) for operand in op.operands]
@@ -126,7 +130,7 @@ class Expander:
         """`positions` of the operand, once it is broadcast to `shape`."""
         if operand.labels is None:
             assert operand.value is not None
-            return Combination(constant=_values_at(operand.value, shape, positions))
+            return Combination(constant=values_at(operand.value, shape, positions))
         labels = operand.labels.take(positions.before_broadcast(operand.shape, shape))
         return total(
             self.form(frame) if mask is None else self.form(frame) * mask.astype(float)
@@ -138,7 +142,7 @@ class Expander:
         return self.operand(frame.op.operands[which], frame.op.shape, frame.positions)
 
 
-def _values_at(values: np.ndarray, shape: Shape, positions: Positions) -> Weight:
+def values_at(values: np.ndarray, shape: Shape, positions: Positions) -> Weight:
     if values.size == 1:
         return float(values.flat[0])
     if positions.scattered is None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from snn_deploy.frontends.pytorch.expressions import evaluated
 from snn_deploy.frontends.pytorch.forms import Combination, Expander, simplest
 from snn_deploy.frontends.pytorch.program import ARITHMETIC, ELEMENTWISE, Elements, Kind, Op, Program
 
@@ -17,9 +18,8 @@ class Chain:
     def __init__(self, program: Program, ops: Sequence[Op], home: str) -> None:
         self.program, self.ops, self.home = program, ops, home
         self.spiking = ops[0].kind is Kind.STEP
-        self.settled: dict[
-            Elements, Combination
-        ] = {}  # comparisons that come out the same whichever steps fire
+        # Comparisons that come out the same whichever steps fire.
+        self.settled: dict[Elements, Combination] = {}
         self.steps = {op: step for step, op in enumerate(ops)}
         self.membranes = [membrane_of(program, op) if step else None for step, op in enumerate(ops)]
         # A batch norm between the membrane and the threshold is part of the neuron; any other is a layer.
@@ -59,7 +59,19 @@ class Potentials(Expander):
             return Combination({frame: 1.0})
         if op.kind is Kind.STEP and step is None and (outcome := self._known_outcome(frame)):
             self.outcomes[frame] = outcome
-        return self.outcomes.get(frame)
+        return self._known_function(frame) if op.kind is Kind.FUNCTION else self.outcomes.get(frame)
+
+    def _known_function(self, frame: Elements) -> Combination | None:
+        """A choice by the spike, or a function of it."""
+        function, first = frame.op.settings["function"], self.argument(frame)
+        if first.terms:
+            return None
+        others = [self.argument(frame, which) for which in range(1, len(frame.op.operands))]
+        if function == "where":
+            return others[0] * first.constant + others[1] * (1.0 - first.constant)
+        if any(other.terms for other in others):
+            return None
+        return Combination(constant=evaluated(function, [each.constant for each in (first, *others)]))
 
     def _known_outcome(self, frame: Elements) -> Combination | None:
         """A reset is often written with a second comparison: of the spike, or of the same potential."""

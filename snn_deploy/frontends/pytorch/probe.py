@@ -1,14 +1,19 @@
-"""Keep the spikes of a plain run of the model."""
+"""Keep the outputs of the neurons in a plain run of the model."""
 
-from collections.abc import Sequence
+import sys
+from collections import Counter
+from collections.abc import Collection, Hashable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from snn_deploy.frontends.pytorch.aten_arithmetic import (
-    COMPARISONS,
-)
+from snn_deploy.frontends.pytorch.aten_arithmetic import COMPARISONS
+from snn_deploy.frontends.pytorch.program import CallNumber
+
+_NOT_THE_MODEL = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 
 
 def call_name(function: Any) -> str:
@@ -17,22 +22,41 @@ def call_name(function: Any) -> str:
 
 
 class EagerMode(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._counts: Counter[Hashable] = Counter()
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # nothing here is compiled, and importing Dynamo takes seconds
 
+    def number(self, name: str) -> CallNumber:
+        """Calls are counted for each line of the model, as torch's own calls differ with the batch size."""
+        frame = sys._getframe(1)
+        while frame.f_back and frame.f_code.co_name != "forward":
+            if not frame.f_code.co_filename.startswith(_NOT_THE_MODEL):
+                break
+            frame = frame.f_back
+        line = (name, frame.f_code.co_filename, frame.f_lineno)
+        self._counts[line] += 1
+        return CallNumber(*line, self._counts[line])
+
 
 class SpikeProbe(EagerMode):
-    """Keeps the result of each comparison, numbered as the recorder numbers them."""
+    """Keeps the results of the `wanted` calls."""
 
-    def __init__(self) -> None:
+    def __init__(self, wanted: Collection[CallNumber]) -> None:
         super().__init__()
-        self.results: dict[int, np.ndarray] = {}
+        self.results: dict[CallNumber, np.ndarray] = {}
+        self.comparisons = 0
+        self._wanted, self._names = wanted, {number.name for number in wanted}
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if call_name(func) in COMPARISONS:
-            self.results[len(self.results) + 1] = np.asarray(result.detach().numpy() > 0)
+        result, name = func(*args, **(kwargs or {})), call_name(func)
+        self.comparisons += name in COMPARISONS
+        if name in self._names and (number := self.number(name)) in self._wanted:
+            first = result[0] if isinstance(result, tuple) else result
+            self.results[number] = first.detach().numpy().copy()
         return result

@@ -35,12 +35,11 @@ class Kind(Enum):
     MATMUL = auto()
     LAYER = auto()  # any other stateless `node` with its `fields`; the first `free` axes become one
     FUNCTION = auto()  # an element-wise `function` of ir/functions.py
-    NONLINEAR = auto()  # any other element-wise function
     UNSUPPORTED = auto()
 
 
 ARITHMETIC = frozenset({Kind.SUM, Kind.PRODUCT, Kind.NORM})
-ELEMENTWISE = ARITHMETIC | {Kind.STEP, Kind.FUNCTION, Kind.NONLINEAR}
+ELEMENTWISE = ARITHMETIC | {Kind.STEP, Kind.FUNCTION}
 
 
 class Site(NamedTuple):
@@ -50,6 +49,23 @@ class Site(NamedTuple):
     function: str
     stack: Hashable
     line: str
+
+
+class CallNumber(NamedTuple):
+    """An ATen call, in a way that finds it again in another run."""
+
+    name: str
+    file: str
+    line: int
+    ordinal: int
+
+
+class CallResult(NamedTuple):
+    """Where a plain run shows an operation's result, or 1 minus it. `shape` is for a single sample."""
+
+    number: CallNumber
+    shape: Shape
+    inverted: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,6 +105,11 @@ class Op:
     def live_operands(self) -> tuple[Operand, ...]:
         return tuple(operand for operand in self.operands if operand.live)
 
+    @cached_property
+    def call_site(self) -> Hashable:
+        """What the steps of a layer have in common."""
+        return (self.site.path, self.site.function, self.kind, self.size, self.site.stack)
+
     @property
     def whole(self) -> "Elements":
         return Elements(self, Positions(0, self.size))
@@ -104,8 +125,8 @@ class Elements(NamedTuple):
 class Blocked(Exception):
     """A part of the model that no graph can hold."""
 
-    def __init__(self, path: str, reason: str) -> None:
-        self.blocker = Blocker(path, reason)
+    def __init__(self, path: str, reason: str, line: str = "") -> None:
+        self.blocker = Blocker(path, f"{reason} ({line})" if line else reason)
 
 
 class Program:
@@ -115,6 +136,7 @@ class Program:
         self._first_labels: list[int] = []
         self._by_site: dict[Hashable, list[Op]] = defaultdict(list)
         self._live_sites: set[Hashable] = set()
+        self.results: dict[Op, CallResult] = {}
         self._parents: dict[Op, list[Op]] = {}
 
     def add(
@@ -147,7 +169,12 @@ class Program:
 
     def is_constant(self, op: Op) -> bool:
         """A call on a fresh state is no constant: it is step 0 of a layer."""
-        return not op.live and _site_keys(op)[0] not in self._live_sites
+        return not op.live and op.call_site not in self._live_sites
+
+    def joins(self, op: Op) -> bool:
+        """Whether two paths meet in it, as they do at the last step if not at the first."""
+        last = self._by_site[op.call_site][-1]
+        return op.kind is Kind.SUM and max(len(op.live_operands), len(last.live_operands)) > 1
 
     def owner(self, label: int) -> Op:
         return self.ops[bisect_right(self._first_labels, label) - 1]
@@ -202,5 +229,4 @@ class Program:
 
 
 def _site_keys(op: Op) -> tuple[Hashable, Hashable]:
-    loose = (op.site.path, op.site.function, op.kind, op.size)
-    return (loose, op.site.stack), loose
+    return op.call_site, (op.site.path, op.site.function, op.kind, op.size)

@@ -31,6 +31,7 @@ from snn_deploy.ir import Shape
 
 Translation = Callable[[Call], Operand | None]
 
+_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")  # that their schemas do not declare
 RANDOM = "draws random numbers that follow the data; draw them outside, and give them with --temporal."
 # Calls that only copy elements, so they can be run on the labels. Views need nothing at all.
 MOVES = frozenset(
@@ -56,7 +57,6 @@ class Recorder(EagerMode):
         self.draws: list[tuple[Site, Shape]] = []  # of random numbers
         self._selections = Selections(self.program, self.shadows)
         self._sites = Sites(model)
-        self._comparisons = 0
         self._calls = 0
         self._ours = False  # calls are being made in place of the model's own
         self._function = ""  # of torch's, as the model called it
@@ -106,11 +106,11 @@ class Recorder(EagerMode):
     def _dispatch(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name = call_name(func)
         self._calls += 1
-        self._comparisons += name in COMPARISONS and not self._ours
+        number = None if self._ours else self.number(name)
         given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         labelled = any(map(self.shadows.labelled, given))
         picked = bool(self._selections) and any(map(self._selections.of, given))
-        if func.is_view or name == "_unsafe_view" or torch.Tag.inplace_view in func.tags:
+        if func.is_view or name in _VIEWS or torch.Tag.inplace_view in func.tags:
             if not labelled or not _is_composite(func):  # reshape may copy
                 return self._view(func, args, kwargs, labelled)
         elif not labelled and not picked and not _may_start_a_layer(name, args):
@@ -128,7 +128,7 @@ class Recorder(EagerMode):
         arguments = _by_name(func, args, kwargs)
         if (outputs := self._in_simpler_calls(func, name, arguments)) is not None:
             return outputs
-        call = Call(self.program, self.shadows, self.site(name), arguments, self._comparisons)
+        call = Call(self.program, self.shadows, self.site(name), arguments, number)
         translate, selection = self._translation(func, name, call), None
         if picked or self._sized_by_data(func, name, arguments):
             if picked and (torch.Tag.pointwise in func.tags or name in COPIES or name in ARITHMETIC_CALLS):
@@ -267,6 +267,7 @@ class Recorder(EagerMode):
     def _store(self, call: Call, meaning: Operand | None) -> None:
         tensor = call.result
         if meaning is not None and meaning.labels is not None:
+            call.gives(meaning)
             if meaning.labels.count != tensor.numel():
                 labels = np.broadcast_to(self.shadows.labels_of(meaning), tuple(tensor.shape))
                 meaning = replace(meaning, labels=Positions.of(labels))
@@ -357,4 +358,5 @@ def _is_random(func: Any) -> bool:
 def _by_name(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     schema = func._schema.arguments
     defaults = {argument.name: argument.default_value for argument in schema if argument.has_default_value()}
-    return defaults | {argument.name: value for argument, value in zip(schema, args, strict=False)} | kwargs
+    given = defaults | {argument.name: value for argument, value in zip(schema, args, strict=False)} | kwargs
+    return {argument.name: given[argument.name] for argument in schema if argument.name in given}

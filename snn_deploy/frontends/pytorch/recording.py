@@ -2,11 +2,17 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
 
-from snn_deploy.frontends.pytorch.dynamics import Fit, fit_dynamics
+from snn_deploy.frontends.pytorch.alignment import NotRepeated
+from snn_deploy.frontends.pytorch.dataflow import Dataflow
+from snn_deploy.frontends.pytorch.dynamics import fit_dynamics
+from snn_deploy.frontends.pytorch.formulas import lift
 from snn_deploy.frontends.pytorch.program import Kind, Op, Operand
 from snn_deploy.frontends.pytorch.recorder import Recorder
 from snn_deploy.frontends.pytorch.series import groups
+from snn_deploy.ir.functions import FUNCTIONS
 
 
 @dataclass(frozen=True)
@@ -16,46 +22,79 @@ class Recording:
     keeps_state: bool
     repeats: dict[Op, int]  # the last call of each threshold that the output needs, and how often it ran
 
+    @cached_property
+    def flow(self) -> Dataflow:
+        return Dataflow(self.recorder.program, self.output)
+
     def shows(self, steps: int) -> bool:
-        return any(count % steps == 0 for count in self.repeats.values())
+        return any(count % steps == 0 for count in self.repeats.values()) or bool(self.padded_lengths(steps))
+
+    def padded_lengths(self, steps: int) -> list[int]:
+        """The other numbers of steps for which neurons run, since a convolution along time made them."""
+        counts, lengths = set(self.repeats.values()), [steps]
+        for op in self.flow.ops:
+            if op.kind is Kind.CONV and steps > 1 and op.shape[0] == 1:
+                lengths += [size for size in op.shape[2:] if size in counts and size % steps and size > 1]
+        return list(dict.fromkeys(lengths))[1:]
 
     def shown_steps(self, surely: bool) -> int | None:
         """The length of the chains that a neuron's calls form; one module may serve several layers.
 
         Unless `surely`, calls that fit no neuron with a memory count too.
         """
-        program = self.recorder.program
-        dividing = Counter(
-            steps for count in self.repeats.values() for steps in range(2, count + 1) if count % steps == 0
+        program, counts = self.recorder.program, Counter(self.repeats.values())
+        votes = Counter(
+            steps for count in counts.elements() for steps in range(2, count + 1) if count % steps == 0
         )
-        candidates = sorted(dividing, key=lambda steps: (-dividing[steps], -steps))
+        # What a fresh state makes constant at step 0 is called one time fewer.
+        votes.update({steps: counts[steps - 1] for steps in counts if steps > 2})
         possible = []
-        for steps in candidates:
-            op = min(
+        for steps in sorted(votes, key=lambda steps: (-votes[steps], -steps)):
+            ops = sorted(
                 (op for op, count in self.repeats.items() if count % steps == 0), key=self.repeats.__getitem__
             )
-            for group, _ in groups(program, op, steps):
-                fit = fit_dynamics(program, group)
-                if fit and fit.remembers and fit.steady:
+            tried = dict.fromkeys([ops[0], *islice(filter(self.flow.loop, ops), 2)])
+            for group, _ in (found for op in tried for found in groups(program, op, steps)):
+                remembers, apart = self._evidence(group)
+                if remembers and apart:
                     return steps
-                if not surely and (fit is None or fit.remembers or self._side_by_side(group[0], fit)):
+                if not surely and (remembers or (apart and not self.keeps_state)):
                     possible.append(steps)
         return next(iter(possible), None)
 
-    def _side_by_side(self, first: Op, fit: Fit) -> bool:
-        """Calls without memory are not steps if one feeds the next, or if state waits for another call."""
-        if self.keeps_state:
-            return False
-        # Judged by the fitted current: with a decay of zero, the code still reads the earlier spike.
-        feeders = {frame.op for frame in fit.currents[-1].terms}
-        ancestors = self.recorder.program.ancestors
-        fed = first in feeders or any(first in ancestors(each) for op in feeders for each in op.operands)
-        return not fed
+    def _evidence(self, group: list[Op]) -> tuple[bool, bool]:
+        """Whether the calls pass on a state, and whether nothing suggests that they are successive layers."""
+        program = self.recorder.program
+        fit = fit_dynamics(program, group) if group[0].kind is Kind.STEP else None
+        if fit and fit.remembers:
+            return True, fit.steady
+        if fit:  # judged by the fitted current: with a decay of zero, the code still reads the earlier spike
+            feeders = [
+                frame.op.whole.positions.moved(frame.op.first_label) for frame in fit.currents[-1].terms
+            ]
+            remembers = False
+        else:
+            try:
+                body = lift(self.flow, [op.whole for op in group], len(group))
+            except NotRepeated:
+                return group[0].kind is Kind.STEP, False
+            feeders = [labels for steps in body.inputs.values() if (labels := steps[-1].labels)]
+            remembers = bool(body.initial)
+        fed = any(group[0] in program.ancestors(Operand((each.count,), each)) for each in feeders)
+        return remembers and (_jumps(group[0]) or not fed), not fed
+
+
+def _jumps(op: Op) -> bool:
+    return op.kind is Kind.STEP or (op.kind is Kind.FUNCTION and FUNCTIONS[op.settings["function"]].jumps)
 
 
 def count_repeats(recorder: Recorder, output: Operand) -> dict[Op, int]:
     program = recorder.program
-    thresholds = [op for op in program.ancestors(output) if op.kind is Kind.STEP and op.live]
+    flow = Dataflow(program, output)
+    thresholds = [op for op in flow.ops if op.live and _jumps(op)]
+    thresholds = thresholds or [
+        op for op in flow.ops if op.live and op.kind is Kind.FUNCTION and flow.loop(op)
+    ]
     # A call that stands alone in its module may be step 0, written apart from the rest.
     apart = {program.siblings(op)[-1][0] for op in thresholds if len(program.siblings(op)[0]) == 1}
     repeated = (program.siblings(op)[-1 if program.siblings(op)[-1][0] in apart else 0] for op in thresholds)

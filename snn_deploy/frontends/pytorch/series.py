@@ -94,6 +94,8 @@ def groups(program: Program, op: Op, length: int) -> Iterator[tuple[list[Op], bo
             if group not in seen and all(_alike(op, other) for other in group):
                 seen.append(group)
                 yield group, layers == 1 or length == 1
+        if seen and layers == 1:
+            return
 
 
 def _alike(op: Op, other: Op) -> bool:
@@ -121,8 +123,7 @@ def layer_of(op: Op, split: Split | None) -> Layer:
     path, steps = op.site.path, split.steps if split else 1
     if "free" not in op.settings:
         shape = without_batch(split.without_time(op.shape) if split else op.shape)
-        node = ir.Product if op.kind is Kind.PRODUCT else None
-        return Layer(path, op.index, shape, node, batch_norm=op.kind is Kind.NORM)
+        return Layer(path, op.index, shape, batch_norm=op.kind is Kind.NORM)
     free = op.settings["free"]
     rows = prod(op.shape[:free]) // steps
     if op.kind is Kind.REDUCE:

@@ -2,21 +2,24 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.frontends.pytorch.feeding import Feeding, Run, run_batch
+from snn_deploy.frontends.pytorch.feeding import Feeding, run_batch
 from snn_deploy.frontends.pytorch.harness import Harness
+from snn_deploy.frontends.pytorch.positions import Positions
+from snn_deploy.frontends.pytorch.program import CallResult
 
 
-class Comparison(NamedTuple):
-    """The call that gives one step of a neuron's spikes, and its shape for a single sample."""
+class Watched(NamedTuple):
+    """A neuron or cell, and where each of its steps is among the elements of a call's result."""
 
-    number: int
     shape: ir.Shape
-    inverted: bool
+    binary: bool
+    steps: Sequence[tuple[CallResult, Positions]]
 
 
 @dataclass(frozen=True)
@@ -25,29 +28,36 @@ class TorchSource:
     feeding: Feeding
     output_layout: ir.Layout
     output_shape: ir.Shape  # of one sample, as `Graph.read_out` gives it
-    neurons: Mapping[str, tuple[ir.Shape, Sequence[Comparison]]]
+    neurons: Mapping[str, Watched]
+    empty_steps: int = 0
 
     def trace(self, batch: np.ndarray) -> ir.Trace:
-        return self.trace_of(run_batch(self.harness, self.feeding, batch), len(batch))
-
-    def trace_of(self, run: Run, samples: int) -> ir.Trace:
+        samples = len(batch)
+        results = {result for neuron in self.neurons.values() for result, _ in neuron.steps}
+        given = batch[:, : self.feeding.steps] if self.empty_steps else batch
+        run = run_batch(self.harness, self.feeding, given, {result.number for result in results})
         output = run.output
         if self.output_layout in (ir.Layout.TIME_BATCH, ir.Layout.MERGED):
-            output = output.reshape(self.output_shape[0], samples, -1).swapaxes(0, 1)
+            output = output.reshape(-1, samples, prod(self.output_shape[1:])).swapaxes(0, 1)
+        rows = {
+            result: _sample_first(values, result, samples)
+            for result in results
+            if (values := run.results.get(result.number)) is not None
+            and values.size in (prod(result.shape), prod(result.shape) * samples)
+        }
         spikes = {}
-        for name, (shape, comparisons) in self.neurons.items():
-            steps = [_sample_first(run.comparisons.get(c.number), c, samples) for c in comparisons]
-            if all(step is not None for step in steps):
-                spikes[name] = np.array(steps).reshape(len(steps), samples, *shape)
+        for name, (shape, binary, steps) in self.neurons.items():
+            if all(result in rows for result, _ in steps):
+                picked = [positions.pick(rows[result].T).T for result, positions in steps]
+                values = np.array(picked, bool if binary else np.float32)
+                spikes[name] = values.reshape(len(steps), samples, *shape)
         return ir.Trace(output.reshape(samples, *self.output_shape), spikes)
 
 
-def _sample_first(result: np.ndarray | None, comparison: Comparison, samples: int) -> np.ndarray | None:
+def _sample_first(values: np.ndarray, result: CallResult, samples: int) -> np.ndarray:
     """The batch axis is the one that has grown since the run on a single sample."""
-    size = int(np.prod(comparison.shape))
-    if result is None or result.size not in (size, size * samples):
-        return None
-    grown = [axis for axis, (a, b) in enumerate(zip(result.shape, comparison.shape, strict=False)) if a != b]
-    outer = int(np.prod(result.shape[: grown[0]])) if grown else 1
-    rows = result.reshape(outer, result.size // size, -1).swapaxes(0, 1).reshape(-1, size)
-    return np.broadcast_to(rows ^ comparison.inverted, (samples, size))
+    size = prod(result.shape)
+    grown = [axis for axis, (a, b) in enumerate(zip(values.shape, result.shape, strict=False)) if a != b]
+    outer = prod(values.shape[: grown[0]]) if grown else 1
+    rows = values.reshape(outer, values.size // size, -1).swapaxes(0, 1).reshape(-1, size)
+    return np.broadcast_to(rows == 0 if result.inverted else rows, (samples, size))

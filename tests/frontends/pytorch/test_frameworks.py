@@ -1,12 +1,15 @@
 """Models built from the real snnTorch, SpikingJelly and Norse."""
 
+import copy
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
 
 import snn_deploy
 from snn_deploy import ir
-from tests.support.models import captured_exactly, events, exact, images, kinds, refusal
+from tests.support.models import captured_exactly, events, exact, images, kinds
 
 snn = pytest.importorskip("snntorch")
 norse = pytest.importorskip("norse.torch")
@@ -75,10 +78,28 @@ def test_snntorch_recurrent_neuron():
     assert len(kinds(graph, ir.Delay)) == 1
 
 
-def test_snntorch_neuron_that_undoes_its_own_reset_is_refused():
-    """With reset_delay=False it gives the threshold back after a potential above twice the threshold."""
-    model = exact(Tutorial(lambda: snn.Leaky(0.5, reset_delay=False)))
-    assert set(refusal(model, images(8))) == {"lif1", "lif2"}
+SNNTORCH = {
+    "Leaky": partial(snn.Leaky, 0.5),
+    "Synaptic": partial(snn.Synaptic, 0.25, 0.5),
+    "Lapicque": partial(snn.Lapicque, beta=0.5),
+    "Alpha": partial(snn.Alpha, 0.75, 0.5),
+    "RLeaky": partial(snn.RLeaky, 0.5, linear_features=6),
+    "one-to-one RLeaky": partial(snn.RLeaky, 0.5, V=0.25, all_to_all=False),
+    "RSynaptic": partial(snn.RSynaptic, 0.25, 0.5, linear_features=6),
+    "Leaky, reset at once": partial(snn.Leaky, 0.5, reset_delay=False),
+    "Synaptic, reset at once": partial(snn.Synaptic, 0.25, 0.5, reset_delay=False),
+    "SLSTM": partial(snn.SLSTM, 6, 6, threshold=0.05),
+}
+
+
+@pytest.mark.parametrize("reset", ["subtract", "zero", "none"])
+@pytest.mark.parametrize("name", SNNTORCH)
+def test_snntorch_neurons_under_every_reset(name, reset):
+    torch.manual_seed(0)
+    model = exact(nn.Sequential(nn.Linear(8, 6), SNNTORCH[name](reset_mechanism=reset, init_hidden=True)))
+    x = events(8, 8)
+    graph = captured_exactly(model, x, stepped(copy.deepcopy(model), x.transpose(0, 1)), temporal=True)
+    assert [node.path for node in graph.spiking][-1] == "1"
 
 
 def jelly(make, mode):
@@ -111,8 +132,11 @@ def test_spikingjelly_in_both_step_modes(make, mode):
     assert not any(node.per_step for node in kinds(graph, ir.Affine))
 
 
-def test_spikingjelly_quadratic_neuron_is_refused():
-    assert set(refusal(jelly(neuron.QIFNode, "m"), images(2, 6, 6), steps=4)) == {"2", "7"}
+@pytest.mark.parametrize("name", ["QIFNode", "EIFNode", "KLIFNode", "IzhikevichNode"])
+def test_spikingjelly_neurons_outside_the_lif_family(name):
+    model, x = jelly(getattr(neuron, name), "m"), images(2, 6, 6)
+    expected = copy.deepcopy(model)(x.expand(4, *x.shape).contiguous()).transpose(0, 1)
+    assert [node.path for node in captured_exactly(model, x, expected, steps=4).spiking] == ["2", "7"]
 
 
 def norse_parameters(kind, **more):

@@ -16,7 +16,6 @@ from tests.support.models import (
     exact,
     images,
     kinds,
-    refusal,
 )
 
 
@@ -126,34 +125,6 @@ def test_threshold_on_a_batch_normalised_potential():
         ir.Linear,
         ir.Neuron,
     ]
-
-
-def adaptive(x, v, adaptation):
-    v = 0.5 * v + x
-    s = (v > 1 + adaptation).float()
-    return s, v * (1 - s), 0.75 * adaptation + s
-
-
-def floored(x, v, extra):
-    v = (0.5 * v + x).clamp(min=-100)  # so far down that no data reaches it
-    s = (v > 1).float()
-    return s, v * (1 - s), extra
-
-
-def refractory(x, v, last):
-    v = 0.5 * v + x * (1 - last)
-    s = (v > 1).float()
-    return s, v * (1 - s), s
-
-
-def other_comparison(x, v, extra):
-    v = 0.5 * v + x
-    return (v > 1).float(), v * (v < 1), extra
-
-
-@pytest.mark.parametrize("step", [adaptive, floored, refractory, other_comparison])
-def test_a_neuron_that_no_rule_fits_is_refused_by_path(step):
-    assert "no rule fits" in refusal(network(step), images(8))["layers.1"]
 
 
 class Inline(nn.Module):

@@ -59,7 +59,6 @@ CASTS = {
 }
 
 
-@pytest.mark.xfail(reason="needs cells")
 @pytest.mark.parametrize("name", CASTS)
 def test_a_cast_is_an_operation(name):
     same_when_loud(in_front(CASTS[name]))
@@ -86,7 +85,6 @@ def by_two_masks(v):
     return v
 
 
-@pytest.mark.xfail(reason="needs cells")
 @pytest.mark.parametrize("assign", [by_where, by_nonzero, by_mask_in_place, by_two_masks])
 def test_an_assignment_to_no_element_is_still_an_assignment(assign):
     same_when_loud(Hooked(assign))

@@ -1,0 +1,100 @@
+"""Which element-wise operations belong together in one cell."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Sequence
+from functools import cached_property
+
+import networkx as nx
+
+from snn_deploy.frontends.pytorch.program import ARITHMETIC, ELEMENTWISE, Kind, Op, Operand, Program
+
+
+class Dataflow:
+    """Of the operations that `output` needs. A *loop* is a cycle of element-wise call sites: a recurrence."""
+
+    def __init__(self, program: Program, output: Operand) -> None:
+        self.program = program
+        self.ops = program.ancestors(output)
+        self._returned = set(program.sources(output))
+
+    @cached_property
+    def _readers(self) -> dict[Op, set[Op]]:
+        readers = defaultdict(set)
+        for op in self.ops:
+            for parent in self.program.parents(op):
+                readers[parent].add(op)
+        return readers
+
+    @cached_property
+    def _loops(self) -> dict[Hashable, int]:
+        edges = {
+            (parent.call_site, op.call_site)
+            for op in self.ops
+            if op.kind in ELEMENTWISE
+            for parent in self.program.parents(op)
+            if parent.kind in ELEMENTWISE and parent.size == op.size
+        }
+        sites = nx.DiGraph(edges)
+        return {
+            site: number
+            for number, loop in enumerate(nx.strongly_connected_components(sites), 1)
+            for site in loop
+            if len(loop) > 1 or sites.has_edge(site, site)
+        }
+
+    def loop(self, op: Op) -> int | None:
+        return self._loops.get(op.call_site)
+
+    def region(self, outputs: Sequence[Op], size: int, stops: Collection[Op]) -> set[Op]:
+        """The operations that a cell with these outputs, of `size` elements a step, computes itself.
+
+        They are its own loop, and whatever its module computes for it alone. Any border would be right, since
+        what lies beyond becomes an input; this one leaves other layers whole, and computes nothing twice.
+        """
+        last = outputs[-1]
+        own = self.loop(last) if last.size == size and len(outputs) > 1 else None
+        modules = {last.site.path, *([] if own else [last.site.path.rpartition(".")[0]])}
+        inside, seen = set(outputs), set(outputs)
+        waiting = [-op.index for op in outputs]
+        heapq.heapify(waiting)
+        while waiting:  # latest first, so that an operation's readers are settled before it
+            op = self.program.ops[-heapq.heappop(waiting)]
+            loop = self.loop(op)
+            if own and loop == own:
+                modules.add(op.site.path)
+            elif op not in inside:
+                other_layer = loop and ((len(outputs) == 1 and op.size == last.size) or self._is_spike(op))
+                if other_layer or op.site.path not in modules or not self._serves_only(op, inside):
+                    continue
+            inside.add(op)
+            for parent in set(self.program.parents(op)) - seen:
+                seen.add(parent)
+                if parent.kind in ELEMENTWISE and parent.size in (size, op.size) and parent not in stops:
+                    heapq.heappush(waiting, -parent.index)
+        return inside - self._feeding(inside, set(outputs))
+
+    def _is_spike(self, op: Op) -> bool:
+        return op.kind is Kind.STEP and any(self.loop(each) != self.loop(op) for each in self._readers[op])
+
+    def _serves_only(self, op: Op, inside: set[Op]) -> bool:
+        readers = self._readers[op]
+        before_the_loop = len({reader.call_site for reader in readers}) < len(readers) and not self.loop(op)
+        return op not in self._returned and readers <= inside and not before_the_loop
+
+    def _feeding(self, inside: set[Op], outputs: set[Op]) -> set[Op]:
+        """Sums and norms of the inputs alone: they stay layers.
+
+        So does all that is linear before a bare product, which more targets take than a formula.
+        """
+        linear: set[Op] = set()
+        layers: set[Op] = set()
+        gate = all(op.kind is Kind.PRODUCT for op in outputs)
+        for op in sorted(inside - outputs, key=lambda op: op.index):
+            multiplies = op.kind is Kind.PRODUCT and len(op.live_operands) > 1
+            parents = inside.intersection(self.program.parents(op))
+            if op.kind in ARITHMETIC and not multiplies and not self.loop(op) and parents <= linear:
+                linear.add(op)
+                if op.kind is Kind.NORM or self.program.joins(op):
+                    layers.add(op)
+        return linear if gate and linear == inside - outputs else layers

@@ -1,0 +1,111 @@
+"""What a model does with its outputs once all steps have run: a graph of one step, behind the readout."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from snn_deploy import ir
+from snn_deploy.frontends.pytorch.alignment import Layer, Tap, TapSum, When
+from snn_deploy.frontends.pytorch.assembly import Assembly
+from snn_deploy.frontends.pytorch.dataflow import Dataflow
+from snn_deploy.frontends.pytorch.forms import is_zero, same
+from snn_deploy.frontends.pytorch.positions import Positions
+from snn_deploy.frontends.pytorch.program import ARITHMETIC, Blocked, Kind, Op, Operand
+from snn_deploy.frontends.pytorch.rolling import Roller
+from snn_deploy.frontends.pytorch.series import Placement, without_batch
+
+
+class Ending(NamedTuple):
+    """The output node's shape and input, and the way from its steps to what the model returns."""
+
+    shape: ir.Shape
+    tap_sum: TapSum
+    readout: ir.Readout
+    head: ir.Graph | None = None
+
+
+def plain_ending(roller: Roller, output: Operand, shape: ir.Shape) -> Ending:
+    """A mean, a sum or the last step."""
+    when, tap_sum = roller.over_time(output)
+    weight = tap_sum.common_weight()
+    summed = weight is not None and same(weight, float(roller.steps)) and all(map(is_zero, tap_sum.constants))
+    if when is When.MEAN and summed:
+        tap_sum.factor_out(float(roller.steps))
+        return Ending(shape, tap_sum, ir.Readout.SUM)
+    return Ending(shape, tap_sum, ir.Readout.LAST if when == roller.steps - 1 > 0 else ir.Readout.MEAN)
+
+
+def ending_with_head(roller: Roller, flow: Dataflow, output: Operand, shape: ir.Shape) -> Ending:
+    """The head begins where the operations that run a step at a time end."""
+    last = _last_placed(roller, output, means=True)
+    if len(last) == 1 and _once_only(roller, *last.items()):
+        [op] = last
+        whole = Operand(op.shape, Positions(op.first_label, op.size))
+        ending = plain_ending(roller, whole, without_batch(op.shape))
+        source = _source(ending.shape)
+        given = {op: Placement(source, When.ALWAYS)}
+    else:
+        ending, given = _all_steps(roller, _last_placed(roller, output, means=False))
+        source = next(iter(given.values())).layer
+    head_roller = Roller(flow, 1, given, head=True)
+    result = Layer(flow.program.root, len(flow.program.ops), shape, operand_shapes=[shape])
+    result.operands = [head_roller.over_time(output)[1]]
+    assembly = Assembly(source, result, 1)
+    return ending._replace(
+        head=ir.Graph(nodes=tuple(assembly.nodes), output=assembly.made[result].name, steps=1)
+    )
+
+
+def _source(shape: ir.Shape) -> Layer:
+    return Layer("readout", 0, shape, ir.Input, {"signal": ir.Signal.ANALOG, "static": True}, static=True)
+
+
+def _once_only(roller: Roller, found: tuple[Op, Placement]) -> bool:
+    return found[1].when in (When.MEAN, When.ALWAYS, roller.steps - 1)
+
+
+def _last_placed(roller: Roller, output: Operand, means: bool) -> dict[Op, Placement]:
+    """The operations nearest to the output that the graph holds, with or without `means` over time."""
+    program, found = roller.program, {}
+    seen = set(waiting := program.sources(output))
+    while waiting:
+        op = waiting.pop()
+        if not op.live:
+            continue
+        multiplies = op.kind is Kind.PRODUCT and len(op.live_operands) > 1
+        if op.kind not in ARITHMETIC or op.kind is Kind.NORM or multiplies or program.joins(op):
+            try:
+                placement = roller.place(op)
+                if means or placement.when is not When.MEAN:
+                    found[op] = placement
+                    continue
+            except Blocked:
+                pass
+        waiting.extend(new := set(program.parents(op)) - seen)
+        seen |= new
+    return dict(sorted(found.items(), key=lambda item: item[0].index))
+
+
+def _all_steps(roller: Roller, last: dict[Op, Placement]) -> tuple[Ending, dict[Op, Placement]]:
+    """The readout is every step of these layers, side by side."""
+    starts, size = {}, 0
+    for layer in dict.fromkeys(placement.layer for placement in last.values()):
+        starts[layer], size = size, size + layer.size
+    shape = next(iter(starts)).shape if len(starts) == 1 else (size,)
+    source, given, taps = _source((roller.steps, *shape)), {}, []
+    for op, placement in last.items():
+        order = np.zeros(op.size, np.int64)
+        for term in placement.terms(op.size, op.whole.positions, 1.0):
+            step = term.step if isinstance(term.step, int) else 0
+            if step >= roller.steps:
+                raise Blocked(op.site.path, "")
+            order = np.where(term.weight, step * size + starts[term.layer] + term.index.array(), order)
+        given[op] = Placement(source, When.ALWAYS, placement.scale, Positions.of(order))
+    for layer, start in starts.items():
+        index = np.arange(size) - start
+        support = (index >= 0) & (index < layer.size)
+        weights = {0: dict.fromkeys(range(roller.steps), 1.0)}
+        taps.append(
+            Tap(layer, Positions.of(index * support), dict(weights), None if support.all() else support)
+        )
+    return Ending(shape, TapSum(taps, [0.0] * roller.steps, roller.program.root), ir.Readout.STEPS), given
