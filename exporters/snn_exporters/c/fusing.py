@@ -19,7 +19,7 @@ def fused(program: Program) -> Program:
                 source = nodes[name]
                 if not isinstance(source, Pointwise) or source.cell or argument in node.windows:
                     continue
-                if not source.formula.instructions and source.inputs:
+                if source.formula.result in source.formula.arguments:
                     node = _read_through(node, argument, source)
                 elif reads[name] == 1 and _may_join(program, source, node):
                     node = _joined(node, argument, source)

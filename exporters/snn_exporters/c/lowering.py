@@ -10,7 +10,7 @@ from snn_deploy.ir.bounds import ANY
 from snn_deploy.ir.formula import Formula, Instruction
 from snn_deploy.passes.pipeline import TO_STREAM, run_passes
 from snn_exporters.c.fusing import fused
-from snn_exporters.c.program import COPY, FOREVER, Pointwise, Program, Synapses, copy_of
+from snn_exporters.c.program import FOREVER, Pointwise, Program, Synapses, copy_of
 from snn_exporters.c.timing import needed_steps
 
 PASSES = TO_STREAM
@@ -112,10 +112,6 @@ def _pointwise(
         Instruction(own(result), function, tuple(map(own, operands)))
         for result, function, operands in formula.instructions
     ]
-    result = own(formula.result)
-    if not instructions and (formula.constants or len(formula.arguments) > 1):
-        # Only a plain copy may be without instructions.
-        instructions, result = [Instruction(f"{result}:y", COPY, (result,))], f"{result}:y"
     return Pointwise(
         name=node.name,
         path=node.path,
@@ -126,7 +122,7 @@ def _pointwise(
             arguments=tuple(map(own, formula.arguments)),
             constants={own(name): values for name, values in formula.constants.items()},
             instructions=tuple(instructions),
-            result=result,
+            result=own(formula.result),
         ),
         initial={own(name): values for name, values in (initial or {}).items()},
         updates={own(name): own(value) for name, value in (updates or {}).items()},

@@ -10,9 +10,12 @@ from snn_deploy import ir
 from snn_deploy.errors import Blocker, DeployError, Refusal
 from snn_deploy.ir.nodes import OPERATIONS
 from snn_deploy.passes.lower_shifts import lags_of
-from snn_deploy.targets import Job, Target, Written
-from snn_exporters.c import folder, footprint, host
+from snn_deploy.targets import IntegerNetwork, Job, Target, Written
+from snn_exporters.c import fixed, folder, footprint, host
 from snn_exporters.c.emit.network import Code
+from snn_exporters.c.engine import as_recorded
+from snn_exporters.c.fixed.formats import INT16_MAX, Scales
+from snn_exporters.c.fixed.network import CNetwork
 from snn_exporters.c.lowering import PASSES, float_program
 
 MAX_CONSTANTS = 2**24  # compilers need about 100 bytes of memory for each
@@ -20,7 +23,7 @@ MAX_STATE_VALUES = 2**27
 
 
 class CTarget(Target):
-    precisions = ("float",)
+    precisions = ("float", "fixed")
     options = ("name",)
     operations = tuple(OPERATIONS)
     passes = PASSES
@@ -45,33 +48,58 @@ class CTarget(Target):
             if sum(map(count, graph.nodes)) > limit
         ]
 
+    def quantise(self, graph: ir.Graph, calibration: np.ndarray, precision: str) -> IntegerNetwork:
+        return fixed.quantise(graph, calibration)
+
     def write(self, job: Job, path: Path) -> Written:
-        code, samples = _code(job), folder.samples_to_store(job.examples).astype(np.float32)
         host.compiler()
-        folder.write_network(path, code, job.graph, None)
-        with host.compiled(code, path, record=False) as executable:
-            outputs, _ = executable.run(samples)
-        if not np.isfinite(outputs).all():
+        code, network, samples = _code(job), _network(job), folder.samples_to_store(job.examples)
+        scales = network.scales if network else None
+        folder.write_network(path, code, job.graph, scales)
+        if network:
+            vectors = folder.Vectors(network.encode(samples), network.integers(samples)[0])
+        else:
+            # Not the model's outputs: one spike that rounding flips would fail a right build.
+            with host.compiled(code, path, record=False) as executable:
+                vectors = folder.Vectors(samples.astype(np.float32), executable.run(samples)[0])
+        if not np.isfinite(vectors.outputs).all():
             raise DeployError("the output has NaN or infinite values; the input may be far out of range")
-        folder.write_checks(path, code, job.graph, None, folder.Vectors(samples, outputs))
-        return footprint.measured(code, path)
+        folder.write_checks(path, code, job.graph, scales, vectors)
+        written = footprint.measured(code, path)
+        if scales is None:
+            return written
+        details = {**written.details, "input_scale": scales.input, "output_scale": scales.output}
+        return Written((*written.notes, _how_to_scale(scales)), details)
 
     def run(
         self, job: Job, path: Path, batches: Iterable[np.ndarray], record: bool
     ) -> Generator[ir.Trace, None, None]:
-        graph = job.graph
+        graph, network = job.graph, _network(job)
         with host.compiled(_code(job), path, record) as executable:
             for batch in batches:
-                output, spikes = executable.run(batch)
-                spikes = {
-                    name: values.astype(bool if graph.bounds[name].binary else np.float32)
-                    for name, values in spikes.items()
-                }
-                yield ir.Trace(output.reshape(len(batch), *graph.output_shape), spikes)
+                if network:
+                    yield network.decode(*executable.run(network.encode(batch)))
+                else:
+                    output, spikes = executable.run(batch)
+                    yield ir.Trace(output.reshape(len(batch), *graph.output_shape), as_recorded(graph, spikes))
+
+
+def _network(job: Job) -> CNetwork | None:
+    if job.fixed is None or isinstance(job.fixed, CNetwork):
+        return job.fixed
+    raise DeployError("these integers are another target's; take them from CTarget.quantise")
 
 
 def _code(job: Job) -> Code:
-    return Code(float_program(job.graph), folder.checked_name(job.name))
+    network = _network(job)
+    return Code(network.program if network else float_program(job.graph), folder.checked_name(job.name))
+
+
+def _how_to_scale(scales: Scales) -> str:
+    return (
+        f"Give inputs times {scales.input:.10g} as 16-bit integers, so up to {INT16_MAX / scales.input:.4g} in "
+        f"size; clip any beyond that. Outputs are the model's times {scales.output:.10g}."
+    )
 
 
 def _constants(node: ir.Node) -> int:

@@ -20,7 +20,8 @@ def emit_pool(code: Function, node: ir.MaxPool | ir.AvgPool) -> None:
     with ExitStack() as loops:
         at = [loops.enter_context(code.loop(f"o{a}", n)) for a, n in zip(axes, node.shape[1:], strict=True)]
         channel = loops.enter_context(code.loop("c", node.shape[0]))
-        lowest = "INT32_MIN" if code.program.integer else literal(np.finfo(np.float32).min)
+        low = code.program.bounds[node.name].low
+        lowest = literal(np.int32(low) if code.program.integer else np.finfo(np.float32).min)
         code.line(f"{code.number} pooled = {lowest if largest else 0};")
         with ExitStack() as window:
             for index, axis in enumerate(axes):

@@ -1,0 +1,60 @@
+"""Compare each layer of the integer network with the float one."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from snn_deploy import ir
+from snn_deploy.integers import QuantisedLayer
+from snn_exporters.c.fixed.calibration import chunks
+from snn_exporters.c.fixed.network import CNetwork
+
+
+def compared_layers(network: CNetwork, samples: np.ndarray) -> tuple[QuantisedLayer, ...]:
+    graph, reference = network.graph, network.float_form()
+    probe = next(chunks(network.exact, samples))
+    expected = reference.trace(probe).spikes
+    free, alone = (network.run(probe, forced).spikes for forced in (None, expected))
+    saturations: Counter[str] = network.saturations(probe)
+
+    def agreement(found, name):
+        if name not in expected:
+            return None
+        either = np.count_nonzero((found[name] != 0) | (expected[name] != 0))
+        return np.count_nonzero((found[name] != 0) & (expected[name] != 0)) / either if either else 1.0
+
+    layers = []
+    for node in dict.fromkeys([*graph.spiking, graph[graph.output]]):
+        feeding = list(_feeding(network, node.name if node in graph.spiking else network.exact.output.name))
+        layers.append(
+            QuantisedLayer(
+                path=node.path,
+                threshold=_threshold(network, node),
+                weight_error=_weight_error(network, feeding),
+                overflows=sum(saturations.pop(each.path, 0) for each in feeding),
+                agreement=agreement(free, node.name),
+                agreement_alone=agreement(alone, node.name),
+            )
+        )
+    return tuple(layers)
+
+
+def _feeding(network: CNetwork, name: str) -> Iterator[ir.Node]:
+    """A node of the float program, and all that lie between it and the neurons that it reads."""
+    seen, waiting = set(network.exact.recorded), [name]
+    while waiting:
+        yield (node := network.exact[waiting.pop()])
+        waiting += sorted(set(node.inputs) - seen)
+        seen.update(node.inputs)
+
+
+def _threshold(network: CNetwork, node: ir.Node) -> int | None:
+    found = (p for p in network.ledger.parameters if (p.node, p.quantity) == (node.name, "threshold"))
+    return next((round(float(each.exact.max()) * each.scale) for each in found), None)
+
+
+def _weight_error(network: CNetwork, nodes: list[ir.Node]) -> float:
+    weights = [network.ledger.weights[node.name] for node in nodes if node.name in network.ledger.weights]
+    total = sum(each.squared_size for each in weights)
+    return (sum(each.squared_error for each in weights) / total) ** 0.5 if total else 0.0
