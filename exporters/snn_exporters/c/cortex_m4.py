@@ -51,10 +51,10 @@ def symbol_sizes(network: Path) -> Counter[str]:
     return sizes
 
 
-def emulate(folder: Path, network: Path, needs_libm: bool, main: Path | None = None) -> str:
-    """Link the network with the folder's `main.c`, or another, run that, and give what it prints."""
+def emulate(folder: Path, network: Path, needs_libm: bool) -> str:
+    """Link the network with the folder's `main.c`, run that, and give what it prints."""
     image = str(network.with_suffix(".elf"))
-    sources = [str(main or "main.c"), "cortex_m4.c", str(network)]
+    sources = ["main.c", "cortex_m4.c", str(network)]
     _run(
         [COMPILER, *FLAGS, *LINK_FLAGS, "-iquote", ".", *sources, "-o", image, *libraries(needs_libm)], folder
     )

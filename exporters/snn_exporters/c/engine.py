@@ -75,8 +75,8 @@ class Engine:
         parameters = self._parameters[node.name]
         if not isinstance(node, Pointwise):
             inputs = [self.read(node, index, values[name]) for index, name in enumerate(node.inputs)]
-            result = self.evaluate(node, parameters, inputs)
-            return dict(zip(node.inputs, inputs, strict=True)) | {node.name: result}
+            output = self.evaluate(node, parameters, inputs)
+            return dict(zip(node.inputs, inputs, strict=True)) | {node.name: output}
         known = {name: at_steps(parameters[name], step - node.lag, 1) for name in node.formula.constants}
         known |= {name: states.get(name, parameters[name][None, None]) for name in node.initial}
         for index, (argument, source) in enumerate(node.sources()):
@@ -138,5 +138,6 @@ class FloatForm:
 def as_recorded(graph: ir.Graph, spikes: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """In the types of `Trace.spikes`."""
     return {
-        name: values.astype(bool if graph.bounds[name].binary else np.float32) for name, values in spikes.items()
+        name: values.astype(bool if graph.bounds[name].binary else np.float32)
+        for name, values in spikes.items()
     }

@@ -81,7 +81,9 @@ class CTarget(Target):
                     yield network.decode(*executable.run(network.encode(batch)))
                 else:
                     output, spikes = executable.run(batch)
-                    yield ir.Trace(output.reshape(len(batch), *graph.output_shape), as_recorded(graph, spikes))
+                    yield ir.Trace(
+                        output.reshape(len(batch), *graph.output_shape), as_recorded(graph, spikes)
+                    )
 
 
 def _network(job: Job) -> CNetwork | None:
@@ -97,8 +99,9 @@ def _code(job: Job) -> Code:
 
 def _how_to_scale(scales: Scales) -> str:
     return (
-        f"Give inputs times {scales.input:.10g} as 16-bit integers, so up to {INT16_MAX / scales.input:.4g} in "
-        f"size; clip any beyond that. Outputs are the model's times {scales.output:.10g}."
+        f"Give inputs times {scales.input:.10g} as 16-bit integers, so up to "
+        f"{INT16_MAX / scales.input:.5g} in size; clip any beyond that. "
+        f"Outputs are the model's times {scales.output:.10g}."
     )
 
 

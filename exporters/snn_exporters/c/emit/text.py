@@ -51,8 +51,10 @@ def initialiser(values: np.ndarray) -> str:
 
 
 def narrowest(low: float, high: float) -> np.dtype:
-    kinds = map(np.dtype, (np.uint8, np.int8, np.int16))
-    return next((k for k in kinds if np.iinfo(k).min <= low and high <= np.iinfo(k).max), np.dtype(np.int32))
+    for kind in ("uint8", "int8", "int16"):
+        if np.iinfo(kind).min <= low and high <= np.iinfo(kind).max:
+            return np.dtype(kind)
+    return np.dtype(np.int32)
 
 
 def offset(*terms: tuple[str, int], start: int = 0) -> str:

@@ -1,4 +1,4 @@
-"""Writes integer formulas. Each value's range is tracked, and saturation is added wherever 32 bits could fail."""
+"""Writes integer formulas. Each value's range is tracked, and it saturates wherever 32 bits could fail."""
 
 from dataclasses import replace
 from math import floor, log2

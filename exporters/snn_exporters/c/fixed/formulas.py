@@ -51,7 +51,9 @@ def _rounded(values: np.ndarray, scale: float) -> np.ndarray:
 
 
 class _Translation:
-    def __init__(self, node: Pointwise, inputs: Sequence[Held], states: Mapping[str, Held], scale: float) -> None:
+    def __init__(
+        self, node: Pointwise, inputs: Sequence[Held], states: Mapping[str, Held], scale: float
+    ) -> None:
         self._node, self._inputs, self._states, self._scale = node, inputs, states, scale
         self._math, self._ledger = Arithmetic(node.name, len(node.shape)), Ledger()
         self._reach = (LIMIT - 1) / max(scale, 1)
@@ -100,7 +102,9 @@ class _Translation:
             return self._math.rescaled(value, scale, whole)[0]
         held = self._math.constant(short(name), _rounded(value, scale), scale, whole)
         error = np.maximum(0.5 / scale, np.abs(value) - (LIMIT - 1) / scale)
-        self._ledger.parameters.append(Parameter(self._node.name, short(name), held.name, scale, value, error))
+        self._ledger.parameters.append(
+            Parameter(self._node.name, short(name), held.name, scale, value, error)
+        )
         return held
 
     def _aligned(self, names: Sequence[str]) -> list[Held]:
@@ -129,7 +133,9 @@ class _Translation:
             pick = min if function == "min" else max
             return math.emit(label, function, pick(a.low, b.low), pick(a.high, b.high), a, b)
         if function in ("neg", "abs"):
-            return math.emit(label, function, *((-a.high, -a.low) if function == "neg" else (0, a.magnitude)), a)
+            return math.emit(
+                label, function, *((-a.high, -a.low) if function == "neg" else (0, a.magnitude)), a
+            )
         if function in COMPARISONS:
             return _count(math.emit(label, function, 0, 1, a, b))
         if function == "sign":
@@ -156,7 +162,9 @@ class _Translation:
         ratio = scale / x.single_scale
         factor, error = self._math.factor(short(names[1]), exact * ratio)
         allowed = np.maximum(error, np.abs(exact * ratio) - 2 * LIMIT) / ratio
-        parameter = Parameter(self._node.name, short(names[1]), factor.name, factor.single_scale * ratio, exact, allowed)
+        parameter = Parameter(
+            self._node.name, short(names[1]), factor.name, factor.single_scale * ratio, exact, allowed
+        )
         self._ledger.parameters.append(parameter)
         if not whole:
             self._ledger.results[result] = Grain((SLACK + x.magnitude * error) / scale, self._reach)
@@ -175,7 +183,9 @@ class _Translation:
             negative = math.emit("negative", "gt", 0, 1, 0, x)
             x = math.added(label, x, math.emit(label, "mul", 0, almost, negative, almost))
         elif function == "round":  # halves go to the even side
-            odd = math.emit("odd", "and", 0, 1, math.emit(label, "shift", x.low >> bits, x.high >> bits, x, bits), 1)
+            odd = math.emit(
+                "odd", "and", 0, 1, math.emit(label, "shift", x.low >> bits, x.high >> bits, x, bits), 1
+            )
             x = math.added(label, math.added(label, x, odd), math.constant("k", almost >> 1))
         return _count(math.emit(label, "shift", x.low >> bits, x.high >> bits, x, bits))
 

@@ -60,7 +60,9 @@ def widened(x: Tensor, grain: Grain) -> Tensor:
 
 
 def _loosened(x: Tensor, grain: Grain) -> Tensor:
-    return torch.cat([x[:1].clamp(max=grain.reach) - grain.slack, x[-1:].clamp(min=-grain.reach) + grain.slack])
+    return torch.cat(
+        [x[:1].clamp(max=grain.reach) - grain.slack, x[-1:].clamp(min=-grain.reach) + grain.slack]
+    )
 
 
 def _centred(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -74,7 +76,11 @@ def _interval(function: str, operands: list[Tensor]) -> Tensor:
         (a, b), (c, d) = ends
         return torch.cat([(a == d) & (b == c), (a <= d) & (c <= b)]).double()
     if function == "where":
-        corners = [evaluate(condition, operands[1][end, None], operands[2][end, None]) for condition in ends[0] for end in (0, -1)]
+        corners = [
+            evaluate(condition, operands[1][end, None], operands[2][end, None])
+            for condition in ends[0]
+            for end in (0, -1)
+        ]
     elif len(ends) == 2:
         corners = [evaluate(a, b) for a in ends[0] for b in ends[1]]
     else:

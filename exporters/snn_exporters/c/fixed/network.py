@@ -39,7 +39,9 @@ class CNetwork(IntegerNetwork):
         if not np.isfinite(integers).all():
             raise DeployError("the input has NaN or infinite values, which integers cannot hold")
         if held.whole and not np.array_equal(integers, batch):
-            raise DeployError("the input was calibrated as event counts, but holds fractions; pass --input-kind analog")
+            raise DeployError(
+                "the input is taken as event counts, but holds fractions; pass --input-kind analog"
+            )
         if integers.min() < held.low or integers.max() > held.high:
             warn(
                 f"Some inputs are past {held.high / held.single_scale:.4g} in size, and were clipped to that; "
@@ -122,7 +124,10 @@ class CNetwork(IntegerNetwork):
         forced = {name: torch.tensor(values, dtype=torch.float64)[:, None] for name, values in spikes.items()}
         loose = {name: _held_as(x.movedim(1, 0), held[name]).movedim(0, 1) for name, x in forced.items()}
         integers, steps = _watched(
-            IntegerEngine(self.program), self._samples(batch), self._forced(spikes), {held[n].name for n in currents if n in held}
+            IntegerEngine(self.program),
+            self._samples(batch),
+            self._forced(spikes),
+            {held[n].name for n in currents if n in held},
         )
         values, exact_steps = _watched(ExactEngine(exact), samples, forced, set(currents))
         given = _held_as(samples, held[exact.input.name])
@@ -138,7 +143,9 @@ class CNetwork(IntegerNetwork):
             integer = whole_output(IntegerEngine(self.program), steps).double() / self.scales.output
             value = whole_output(ExactEngine(exact), exact_steps)
             head_ends = _after_output(exact.head, self.ledger.head, head_ends)
-            yield _rounding(self.graph.output, "final output", integer[None, None], value[None, None], head_ends)
+            yield _rounding(
+                self.graph.output, "final output", integer[None, None], value[None, None], head_ends
+            )
 
 
 def _arguments(node: ir.Stateful) -> list[str]:

@@ -60,7 +60,9 @@ class Quantiser:
             self._nodes[delay.name] = replace(delay, inputs=(source.name,))
         self.output = self._finished_output()
         bounds = {name: self._held[name].bounds for name in self._nodes}
-        self.program = replace(exact, nodes=tuple(self._nodes.values()), bounds=bounds, integer=True, head=None)
+        self.program = replace(
+            exact, nodes=tuple(self._nodes.values()), bounds=bounds, integer=True, head=None
+        )
         self.program, self.result = fused(self.program), self._readout()
         if exact.head and calibration.head:
             head = Quantiser(exact.head, calibration.head, self.result)
@@ -77,7 +79,9 @@ class Quantiser:
         low, high, whole = self._exact.bounds[node.name]
         if whole:
             return Held(node.name, 1.0, int(max(low, -LIMIT)), int(min(high, LIMIT - 1)), whole=True)
-        return Held(node.name, power_scale(self._calibration.peak(node.name), LIMIT / HEADROOM), -LIMIT, LIMIT - 1)
+        return Held(
+            node.name, power_scale(self._calibration.peak(node.name), LIMIT / HEADROOM), -LIMIT, LIMIT - 1
+        )
 
     def _quantise(self, node: ir.Node) -> None:
         if isinstance(node, Pointwise):
@@ -114,8 +118,9 @@ class Quantiser:
         weights = rounded_weights(node, self._calibration.activity.get(node.name))
         if weights.clipped:
             warn(
-                f"In layer {node.path}, {counted(weights.clipped, 'outlying weight')} had to be clipped. Their "
-                "inputs were nearly silent in calibration; on data that drives them the integers will be wrong."
+                f"In layer {node.path}, {counted(weights.clipped, 'outlying weight')} had to be clipped. "
+                "The inputs there were nearly silent in calibration; on data that drives them, the "
+                "integers will be wrong."
             )
         total = int(np.abs(weights.integers.astype(np.int64)).reshape(len(node.weight), -1).sum(1).max())
         x = self._narrowed(node, 0, min(INT32_MAX // max(total, 1), INT16_MAX + 1))
@@ -176,9 +181,11 @@ class Quantiser:
     def _converted(self, reader: ir.Node, index: int, wanted: Held) -> Held:
         """An input of `reader` at the scale of `wanted`, and saturated at its ends."""
         source = self._exact[reader.inputs[index]]
-        copy = replace(copy_of(source, self._names.fresh(source.name)), path=reader.path)
+        copy = copy_of(source, self._names.fresh(source.name))
         math, [argument] = Arithmetic(copy.name, len(copy.shape)), copy.formula.arguments
-        x, slack = math.rescaled(replace(self._held[source.name], name=argument), wanted.single_scale, wanted.whole)
+        x, slack = math.rescaled(
+            replace(self._held[source.name], name=argument), wanted.single_scale, wanted.whole
+        )
         result = math.clamped(x, wanted.low, wanted.high)
         self.ledger.reads[reader.name, index] = Grain(slack, wanted.high / wanted.single_scale)
         if not math.instructions:

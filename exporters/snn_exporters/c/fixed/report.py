@@ -7,6 +7,7 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.integers import QuantisedLayer
+from snn_deploy.integers.network import Spikes
 from snn_exporters.c.fixed.calibration import chunks
 from snn_exporters.c.fixed.network import CNetwork
 
@@ -18,7 +19,7 @@ def compared_layers(network: CNetwork, samples: np.ndarray) -> tuple[QuantisedLa
     free, alone = (network.run(probe, forced).spikes for forced in (None, expected))
     saturations: Counter[str] = network.saturations(probe)
 
-    def agreement(found, name):
+    def agreement(found: Spikes, name: str) -> float | None:
         if name not in expected:
             return None
         either = np.count_nonzero((found[name] != 0) | (expected[name] != 0))
