@@ -11,6 +11,7 @@ from snn_exporters.c.fixed.formats import INT32_MAX, LIMIT, Held
 from snn_exporters.c.program import short
 
 MAX_SHIFT = 62
+COMMON_SHIFT_RANGE = 2**37  # up to here, 31-bit factors with one shift err by at most 64 steps
 
 
 class Arithmetic:
@@ -88,9 +89,20 @@ class Arithmetic:
         """`x` at another scale, and the most that rounding changes it by, in the model's units."""
         if np.all(x.scale == scale):
             return replace(x, scale=scale, whole=whole), 0.0
-        factor, error = self.factor("factor", scale / x.scale)
+        ratio = scale / x.scale
+        if isinstance(ratio, np.ndarray) and x.magnitude * ratio.max() > COMMON_SHIFT_RANGE:
+            return self._rescaled_by_channel(x, scale, ratio)
+        factor, error = self.factor("factor", ratio)
         result = replace(self.times(f"{short(x.name)} scaled", x, factor), scale=scale, whole=whole)
         return result, (0.5 + x.magnitude * error) / scale
+
+    def _rescaled_by_channel(self, x: Held, scale: float, ratio: np.ndarray) -> tuple[Held, float]:
+        """With a shift for each channel, which is slower, lest a huge one take the bits of the others."""
+        shifts = np.clip(np.floor(np.log2(INT32_MAX / ratio)), 0, MAX_SHIFT)
+        factors = np.rint(np.minimum(ratio * 2**shifts, INT32_MAX))
+        operands = x, self.constant("factor", factors), self.constant("shift", shifts)
+        result = self.emit(f"{short(x.name)} scaled", "scale_clamp", -LIMIT, LIMIT - 1, *operands)
+        return replace(result, scale=scale), 1 / scale
 
     def _fresh(self, label: str) -> str:
         return f"{self._node}:integer:{self._names.fresh(label)}"

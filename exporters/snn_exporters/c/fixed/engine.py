@@ -15,8 +15,7 @@ EXACT_IN_FLOAT32 = 2**24
 
 
 def _scaled(x: Tensor, factor: Tensor, shift: Tensor) -> Tensor:
-    bits = int(shift)
-    return (x * factor + (1 << bits >> 1)) >> bits
+    return (x * factor + (1 << shift >> 1)) >> shift
 
 
 RULES: dict[str, Callable[..., Tensor]] = {

@@ -39,7 +39,7 @@ class CNetwork(IntegerNetwork):
         if not np.isfinite(integers).all():
             raise DeployError("the input has NaN or infinite values, which integers cannot hold")
         if held.whole and not np.array_equal(integers, batch):
-            raise DeployError("the input is taken as events, but holds fractions; pass --input-kind analog")
+            raise DeployError("the input is taken as events, but has fractions; use --input-kind analog")
         if integers.min() < held.low or integers.max() > held.high:
             warn(
                 f"Some inputs are past {held.high / held.single_scale:.4g} in size, and were clipped to that; "
