@@ -42,7 +42,7 @@ class CNetwork(IntegerNetwork):
             raise DeployError("the input is taken as events, but has fractions; use --input-kind analog")
         if integers.min() < held.low or integers.max() > held.high:
             warn(
-                f"Some inputs are past {held.high / held.single_scale:.4g} in size, and were clipped to that; "
+                f"Some inputs are past {held.high / held.single_scale:.4g} in size, and were clipped; "
                 "calibrate on data of the full range."
             )
         return np.clip(integers, held.low, held.high).astype(np.int16)
