@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from snn_deploy.cli.data_options import DataOptions
 from snn_deploy.cli.model_options import ModelOptions, load
-from snn_deploy.cli.options import BatchSize, Device, Json, Precision, number
+from snn_deploy.cli.options import BatchSize, Device, Json, number
 from snn_deploy.cli.output import refuse_overwriting, show
 
 
@@ -20,12 +20,21 @@ def attack(
         str | None, typer.Option(help="Any of fgsm,pgd,apgd-ce,apgd-dlr,square; all by default.")
     ] = None,
     gradients: Annotated[str, typer.Option(help="Each gradient attack runs with each.")] = "surrogate,rate",
-    precision: Precision = "float",
+    precision: Annotated[
+        Literal["float", "fixed"], typer.Option(help="fixed judges the integers of --target.")
+    ] = "float",
+    target: Annotated[
+        str | None,
+        typer.Option(help="With --precision fixed, a target that has integers; loihi2 by default."),
+    ] = None,
     iterations: Annotated[int, typer.Option(min=1, help="Of PGD and AutoPGD.")] = 50,
     queries: Annotated[int, typer.Option(min=1, help="Of Square, for each sample.")] = 1000,
     transfer: Annotated[
         bool | None, typer.Option(help="The transferability matrix; by default, up to 16 steps get one.")
     ] = None,
+    transfer_metric: Annotated[
+        Literal["kl", "l2"], typer.Option(help="The distance between predictions in that matrix.")
+    ] = "kl",
     valid_range: Annotated[
         tuple[float, float] | None,
         typer.Option("--range", help="Lowest and highest valid input: 0 1 for images, 0 inf for events."),
@@ -48,7 +57,7 @@ def attack(
     graph, samples = load(model, data)
     result = attacking.attack(
         graph,
-        replace(data, mean=None, std=None).open() if mean or std else samples,
+        replace(data, mean=None, std=None).open(model.steps) if mean or std else samples,
         eps=radius,
         attacks=attacks,
         gradients=gradients,
@@ -62,6 +71,8 @@ def attack(
         batch_size=batch_size,
         seed=model.seed,
         device=device,
+        target=target,
+        transfer_metric=transfer_metric,
     )
     # The figures first: they may have taken hours, and the page can fail to be written.
     show(json, result.to_dict(), lambda: attack_report(result))

@@ -11,7 +11,7 @@ from rich.table import Column, Table
 from snn_deploy.report import charts
 from snn_deploy.report.figures import Grid, joules, percent
 from snn_deploy.report.html import write_page
-from snn_deploy.robustness.findings import MASKING_WARNING, Robustness
+from snn_deploy.robustness.findings import Robustness
 from snn_deploy.words import counted
 
 MOST_STEPS_IN_A_TABLE = 16
@@ -41,16 +41,19 @@ def write_attack_page(result: Robustness, path: str | Path) -> None:
         scope=_scope(result),
         headline=_headline(result),
         attacks=_attack_grid(result),
-        warning=MASKING_WARNING if result.gradient_masking else None,
         steps_chart=_steps_chart(result),
-        transfer_chart=result.transferability and _transfer_chart(result.transferability),
+        transfer_chart=result.transferability and _transfer_chart(result.transferability, _metric(result)),
     )
 
 
 def _scope(result: Robustness) -> str:
     eps = result.settings["eps"]
-    arithmetic = "Loihi's fixed-point arithmetic" if result.precision == "fixed" else "float"
+    arithmetic = f"the fixed-point arithmetic of {result.target}" if result.target else "float"
     return f"{counted(result.samples, 'sample')}, eps {eps:.4g} ({eps * 255:.4g}/255), judged in {arithmetic}"
+
+
+def _metric(result: Robustness) -> str:
+    return result.settings["transfer_metric"].upper()
 
 
 def _headline(result: Robustness) -> list[tuple[str, str]]:
@@ -82,7 +85,12 @@ def _attack_grid(result: Robustness) -> Grid:
 def _step_grid(result: Robustness) -> Grid:
     """Each step's own accuracy, and its row of the transferability matrix."""
     matrix = result.transferability or [[]] * result.timesteps
-    columns = ("Step", "Clean", "Attacked", *(f"KL at {step + 1}" for step in range(len(matrix[0]))))
+    columns = (
+        "Step",
+        "Clean",
+        "Attacked",
+        *(f"{_metric(result)} at {step + 1}" for step in range(len(matrix[0]))),
+    )
     accuracies = zip(result.per_step["clean"], result.per_step["attacked"], strict=True)
     rows = [
         (str(step + 1), *map(percent, pair), *(f"{value:.3f}" for value in matrix[step]))
@@ -103,13 +111,13 @@ def _steps_chart(result: Robustness) -> str:
     return charts.data_uri(axes)
 
 
-def _transfer_chart(matrix: list[list[float]]) -> str:
+def _transfer_chart(matrix: list[list[float]], metric: str) -> str:
     axes, edge = charts.new_axes(), len(matrix) + 0.5
     extent = (0.5, edge, edge, 0.5)
     image = axes.imshow(
         np.array(matrix), cmap="Oranges", vmin=0, aspect="auto", interpolation="none", extent=extent
     )
-    axes.figure.colorbar(image, label="KL divergence")
+    axes.figure.colorbar(image, label="KL divergence" if metric == "KL" else "L2 distance")
     axes.set(xlabel="Step observed", ylabel="Step attacked")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated
 
 import torch
@@ -9,10 +10,19 @@ from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from snn_deploy import ir
+from snn_deploy.doubts import warn
 from snn_deploy.nn.settings import CommaSeparated, Settings
-from snn_deploy.robustness.attacks import Attack, Predict, gradient_attack, square_attack, transferability
+from snn_deploy.robustness.attacks import (
+    Attack,
+    Metric,
+    Predict,
+    gradient_attack,
+    square_attack,
+    transferability,
+)
 from snn_deploy.robustness.gradients import Gradient, GradientEngine
-from snn_deploy.training.perturb import Threat
+from snn_deploy.robustness.scoring import Scores
+from snn_deploy.training.perturb import Threat, input_gradient
 from snn_deploy.training.recipe import Distance, Seed
 
 TRANSFER_ITERATIONS = 10
@@ -26,6 +36,7 @@ class Plan(Settings):
     queries: PositiveInt
     transfer: bool
     seed: Seed
+    transfer_metric: Metric = "kl"
 
 
 @dataclass(frozen=True)
@@ -57,13 +68,8 @@ class Attacker:
         threat: Threat,
         device: torch.device,
     ) -> None:
-        self._graph, self._judge, self._prepare, self._plan, self._threat = (
-            graph,
-            judge,
-            prepare,
-            plan,
-            threat,
-        )
+        self._judge, self._prepare, self._plan, self._threat = judge, prepare, plan, threat
+        self._scores = Scores(graph, device)
         self._engines = {gradient: GradientEngine(graph, device, gradient) for gradient in plan.gradients}
 
     def run(self, x: Tensor, y: Tensor) -> tuple[Outcome, Tensor]:
@@ -77,9 +83,20 @@ class Attacker:
             survived[key] = (clean & correct).cpu()
             worst[margin < lowest] = attacked[margin < lowest]
             lowest = torch.minimum(lowest, margin)
-        per_step = torch.stack([clean_steps, self._judged(worst)]).flatten(3).argmax(3) == y
+        per_step = (
+            torch.stack([*map(self._scores.of_each_step, (clean_steps, self._judged(worst)))]).argmax(3) == y
+        )
         transfer = self._transfer(x).double().sum(2).cpu() if self._plan.transfer else None
         return Outcome(clean.cpu(), survived, per_step.cpu(), transfer), worst
+
+    def warn_of_flat_gradients(self, x: Tensor, y: Tensor) -> None:
+        for gradient in self._engines if set(self._plan.attacks) != {"square"} else ():
+            scores = self._scoring(self._differentiable(gradient))
+            if not input_gradient(partial(_lead, scores, y), x).any():
+                warn(
+                    f"The {gradient} gradient is zero for every input of the first batch, so the attacks "
+                    "that follow it are blind, and overstate robustness. Rely on Square."
+                )
 
     def _attack(self, x: Tensor, y: Tensor) -> Iterator[tuple[tuple[Attack, Gradient | None], Tensor]]:
         plan, threat = self._plan, self._threat
@@ -94,16 +111,17 @@ class Attacker:
     def _transfer(self, x: Tensor) -> Tensor:
         attacked = self._differentiable(self._plan.gradients[0])
         return transferability(
-            lambda x: attacked(x).flatten(2),
-            lambda x: self._judged(x).flatten(2),
+            lambda x: self._scores.of_each_step(attacked(x)),
+            lambda x: self._scores.of_each_step(self._judged(x)),
             x,
             self._threat,
             min(TRANSFER_ITERATIONS, self._plan.iterations),
+            self._plan.transfer_metric,
         )
 
     def _judged(self, x: Tensor) -> Tensor:
         with torch.no_grad():
-            return self._judge(self._prepare(x))
+            return self._judge(self._prepare(x.detach()))
 
     def _differentiable(self, gradient: Gradient) -> Predict:
         return lambda x: self._engines[gradient].per_step(self._prepare(x))
@@ -111,8 +129,9 @@ class Attacker:
     def _scoring(self, per_step: Predict) -> Predict:
         return lambda x: self._scores(per_step(x))
 
-    def _scores(self, steps: Tensor) -> Tensor:
-        return self._graph.scores(self._graph.read_out(steps)).float()
+
+def _lead(scores: Predict, y: Tensor, x: Tensor) -> Tensor:
+    return _verdict(scores(x), y)[1]
 
 
 def _verdict(scores: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:

@@ -18,6 +18,7 @@ from snn_deploy.training.losses import divergence
 from snn_deploy.training.perturb import Threat, fgsm, pgd
 
 Attack = Literal["fgsm", "pgd", "apgd-ce", "apgd-dlr", "square"]
+Metric = Literal["kl", "l2"]
 Predict = Callable[[Tensor], Tensor]
 
 TIE_BREAK = 1e-12
@@ -78,17 +79,24 @@ class _UnitBox:
         return self._threat.project(self.leave(images.detach()), self._x)
 
 
-def transferability(attacked: Predict, judged: Predict, x: Tensor, threat: Threat, steps: int) -> Tensor:
-    """RTE's Eq. 11 for each sample, [T, T, B]: KL[p_m(x) || p_m(x'_t)] at [t, m].
+def _euclidean(clean: Tensor, attacked: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(clean.softmax(-1) - attacked.softmax(-1), dim=-1)
+
+
+def transferability(
+    attacked: Predict, judged: Predict, x: Tensor, threat: Threat, steps: int, metric: Metric = "kl"
+) -> Tensor:
+    """RTE's Eq. 11 for each sample, [T, T, B]: the distance from p_m(x) to p_m(x'_t) at [t, m].
 
     Both functions give logits [T, B, classes]. PGD finds the x'_t that moves step t of `attacked` most.
     """
+    distance = divergence if metric == "kl" else _euclidean
     with torch.no_grad():
         reference, clean = attacked(x), judged(x)
 
     def row(step: int) -> Tensor:
-        moved = pgd(lambda near: divergence(reference[step], attacked(near)[step]), x, threat, steps)
+        moved = pgd(lambda near: distance(reference[step], attacked(near)[step]), x, threat, steps)
         with torch.no_grad():
-            return divergence(clean, judged(moved))
+            return distance(clean, judged(moved))
 
     return torch.stack([row(step) for step in range(len(clean))])

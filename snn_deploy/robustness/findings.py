@@ -40,6 +40,7 @@ class Robustness:
     energy_j: dict[str, float]
     notes: tuple[str, ...]
     warnings: tuple[str, ...] = ()
+    target: str | None = None  # whose integers were judged
 
     def to_dict(self) -> dict[str, Any]:
         return {"schema_version": SCHEMA_VERSION, **asdict(self)}

@@ -11,6 +11,7 @@ from torch import nn
 
 import snn_deploy
 from snn_deploy import ir
+from snn_deploy.engine.kernels.engine import KernelEngine
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.errors import DeployError
 from snn_deploy.report.attack import write_attack_page
@@ -58,6 +59,10 @@ def test_masked_gradients_are_reported(caplog):
     assert result.attacks == {"fgsm": 1, "square": 0}
     assert result.gradient_masking
     assert "gradient masking" in caplog.text
+    assert [text.split(",")[0] for text in result.warnings[-2:]] == [
+        "The rate gradient is zero for every input of the first batch",
+        "Square beat every gradient attack",
+    ]
 
 
 @pytest.mark.parametrize("precision", ["float", "fixed"])
@@ -104,10 +109,8 @@ def test_fixed_precision_is_judged_and_priced_on_the_integer_network():
 def test_eps_is_in_raw_units_where_the_data_is_normalised(monkeypatch):
     graph, seen = shift_network(), []
     x, y = own_labels(graph, 4)
-    run = SequenceEngine.run
-    monkeypatch.setattr(
-        SequenceEngine, "run", lambda self, x, *a, **k: run(self, seen.append(x) or x, *a, **k)
-    )
+    run = KernelEngine.run
+    monkeypatch.setattr(KernelEngine, "run", lambda self, x, *a, **k: run(self, seen.append(x) or x, *a, **k))
     snn_deploy.attack(graph, (x, y), eps=1 / 16, attacks=["pgd"], mean=[0.5, 0.25], std=[0.5, 2], **QUICK)
     raw = torch.stack(seen).detach().numpy() * np.reshape([0.5, 2], (2, 1, 1)) + np.reshape(
         [0.5, 0.25], (2, 1, 1)
@@ -160,6 +163,10 @@ def test_a_model_whose_spikes_have_no_gradient():
         (lambda x, y: (x, y), {"eps": -1}, "eps"),
         (lambda x, y: (x, y), {"std": [0]}, "--std"),
         (lambda x, y: (x, y), {"precision": "int8"}, "fixed"),
+        (lambda x, y: (x, y), {"target": "loihi2"}, "add --precision fixed"),
+        (lambda x, y: (x, y), {"target": "onnx", "precision": "fixed"}, "onnx has no integers"),
+        (lambda x, y: (x, y), {"transfer_metric": "l1"}, "l2"),
+        (lambda x, y: (x, np.full((2, 5), 0.3)), {}, "regression"),
     ],
 )
 def test_bad_input(change, options, cause):

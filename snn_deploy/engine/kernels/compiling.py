@@ -1,4 +1,4 @@
-"""How kernels are compiled, cached and given threads."""
+"""For kernels that are written for numba: how they are compiled, cached and given threads."""
 
 from collections.abc import Callable
 from typing import Any

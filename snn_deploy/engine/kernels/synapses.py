@@ -20,7 +20,8 @@ POSITIONS = 256  # the most output positions that use a block of weights before 
 TOGETHER = 4  # positions that are summed side by side, at most
 ROOM = POSITIONS + 2 * TOGETHER  # for a list of positions and its fillers
 MARKED = 2**14  # inputs in one job of marking
-DENSE_ABOVE = {16: 0.1, 32: 0.15, 64: 0.3, 128: 0.45}  # by tile, the share of non-zero inputs to break even
+TILES = (16, 32, 64, 128)  # output channels whose sums stay in registers
+DENSE_ABOVE = 0.4  # the share of non-zero inputs at which both kernels take about as long
 
 Memory = TypeVar("Memory", np.ndarray, Array)
 Size = TypeVar("Size", int, Value)
@@ -42,9 +43,7 @@ class Synapses:
     ) -> None:
         self._outputs = len(weight)
         self._sources = np.zeros((1, 1), np.int64) if sources is None else sources.astype(np.int64, "C")
-        self._tile = next(
-            tile for tile in DENSE_ABOVE if tile >= min(self._outputs // groups, _widest_tile())
-        )
+        self._tile = next(tile for tile in TILES if tile >= min(self._outputs // groups, _widest_tile()))
         self._weights, self._spans = _packed(weight.reshape(*weight.shape[:2], -1), groups, self._tile)
         self._bias = np.zeros(len(self._weights) * self._tile, weight.dtype)
         self._bias[: self._outputs] = 0 if bias is None else bias
@@ -58,7 +57,7 @@ class Synapses:
         frames, inputs, channels = x.shape
         masks, active, binary = _marked(x)
         if dense is None:
-            dense = frames * inputs >= TOGETHER and active > DENSE_ABOVE[tile] * x.size
+            dense = frames * inputs >= TOGETHER and active > DENSE_ABOVE * x.size
         out = aligned((frames, self._sources.shape[1], self._outputs), self._weights.dtype)
         positions = frames * out.shape[1]
         chunks = max(ceil(positions / POSITIONS), min(ceil(torch.get_num_threads() / tiles), positions))

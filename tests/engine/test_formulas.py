@@ -1,0 +1,104 @@
+"""Cells, per-element functions and the other operations, on the kernels."""
+
+import numpy as np
+import pytest
+import torch
+
+from snn_deploy import ir
+from snn_deploy.engine.fastest import fastest_engine
+from snn_deploy.engine.kernels import native
+from snn_deploy.engine.kernels.census import compiled_census, torch_census
+from snn_deploy.engine.kernels.engine import KernelEngine
+from snn_deploy.engine.sequence import SequenceEngine
+from snn_deploy.engine.verify import find_mismatch
+from snn_deploy.ir.functions import FUNCTIONS
+from snn_deploy.passes.lower_shifts import lower_shifts
+from tests.support import cells
+from tests.support.cells import CELLS, LAYERS, ROUNDED, cell_network
+from tests.support.graphs import Builder, batch_for
+
+BLOCKS = CELLS | LAYERS
+
+
+def assert_equals_the_reference(graph, exact=True, samples=3):
+    x = batch_for(graph, samples)
+    found = fastest_engine(graph).trace(x, record=True)
+    assert all(0 < np.count_nonzero(spikes) < spikes.size for spikes in found.spikes.values())
+    assert find_mismatch(SequenceEngine(graph), x, found) is None
+    if exact:
+        expected = SequenceEngine(graph).trace(x, record=True)
+        np.testing.assert_equal((found.output, found.spikes), (expected.output, expected.spikes))
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.parametrize("late", [False, True])
+def test_each_operation(name, late):
+    graph = lower_shifts(cell_network(BLOCKS[name], late=late, events=late))
+    assert_equals_the_reference(graph, name not in ROUNDED)
+
+
+@pytest.mark.parametrize("name", ["refractory", "started", "per_step", "two_inputs", "integer"])
+def test_cells_in_a_late_loop_and_on_a_static_input(name):
+    def block(net, x):
+        return cells.recurrent(net, x, CELLS[name])
+
+    assert_equals_the_reference(lower_shifts(cell_network(block, late=True)))
+    net = Builder((3, 41, 37), steps=5)  # several runs of elements, and a rest
+    assert_equals_the_reference(net.graph(CELLS[name](net, net.input), readout=ir.Readout.STEPS), samples=7)
+
+
+def test_heads():
+    assert_equals_the_reference(cells.with_maximum_over_time())
+    assert_equals_the_reference(cells.with_final_softmax())
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_each_function_against_torch(name):
+    rng = np.random.default_rng(0)
+    special = [0, -0.0, 0.5, 1.5, 2.5, -2.5, 2, 1e-30, 88.5, 89, -87, -110, 3e38, np.inf, -np.inf, np.nan]
+    values = np.float32(
+        [*special, *rng.standard_normal(500) * 10.0 ** rng.integers(-6, 2, 500), *special[3:]]
+    )
+    net = Builder(values.shape, steps=1)
+    other = net.node(ir.Gather, [net.input], index=np.roll(np.arange(len(values)), 1))
+    operands = ", ".join(["x > z", "x", "z"] if name == "where" else "xz"[: FUNCTIONS[name].operands])
+    graph = net.graph(cells.elementwise(net, [net.input, other], f"{name}({operands})"))
+    found, expected = (engine(graph).trace(values[None]).output for engine in (KernelEngine, SequenceEngine))
+    rounded = name in ("pow", "sqrt", "exp", "log", "sigmoid", "tanh", "erf", "sin", "cos", "atan")
+    np.testing.assert_allclose(found, expected, rtol=4e-7 if rounded else 0, atol=1e-37 if rounded else 0)
+
+
+def test_no_name_reaches_the_code(monkeypatch):
+    written, module, name = [], native._module, 'x"\n; ret void'
+    monkeypatch.setattr(native, "_module", lambda *given: written.append(module(*given)) or written[-1])
+    native._compiled.cache_clear()
+    net, square = Builder((4,)), ir.Instruction(name * 2, "mul", (name, name))
+    formula = ir.Formula(arguments=(name,), constants={}, instructions=(square,), result=name * 2)
+    graph = net.graph(net.node(ir.Elementwise, [net.input], name=name, formula=formula))
+    assert np.array_equal(KernelEngine(graph).trace(x := batch_for(graph)).output, x * x)
+    assert written and not any("; ret" in str(each) for each in written)
+
+
+@pytest.mark.parametrize("openmp", [True, False])
+def test_a_samples_result_depends_on_neither_batch_nor_threads(monkeypatch, openmp):
+    monkeypatch.setattr(native, "WORK_FOR_A_THREAD", 1)
+    if not openmp:
+        monkeypatch.setattr(native, "_torch_openmp", lambda: None)
+    net = Builder((3, 7, 21))
+    x = cells.elementwise(net, [net.conv(net.input, 5)], "tanh(x * 0.37)")
+    graph = net.graph(net.add(*(BLOCKS[name](net, x) for name in [*sorted(ROUNDED), "sum", "recurrent"])))
+    engine, batch, threads = KernelEngine(graph), batch_for(graph, 19), torch.get_num_threads()
+    try:
+        torch.set_num_threads(2)
+        together = engine.trace(batch).output
+        torch.set_num_threads(1)
+        assert np.array_equal(together[-3:], [engine.trace(one[None]).output[0] for one in batch[-3:]])
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_the_census_equals_torchs():
+    rng = np.random.default_rng(0)
+    x = torch.tensor(rng.choice([0, 0, 1, -1, 3, 0.5, -7e7], (2, 3, 37)), dtype=torch.float32)
+    fan_out = torch.tensor(rng.integers(0, 2**20, 37), dtype=torch.int32)
+    assert np.array_equal(compiled_census(x, fan_out), torch_census(x, fan_out))
