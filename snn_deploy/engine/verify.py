@@ -25,8 +25,10 @@ def find_mismatch(engine: SequenceEngine, batch: np.ndarray, recorded: ir.Trace)
     graph = engine.graph
     for node in graph.spiking:
         shape = (graph.steps, len(batch), *node.shape)
-        if node.name in recorded.spikes and recorded.spikes[node.name].shape != shape:
-            return Mismatch(node.path, f"gives shape {recorded.spikes[node.name].shape}, not {shape}")
+        found = recorded.spikes[node.name].shape if node.name in recorded.spikes else shape
+        # A model that appends empty steps may run its early layers for fewer.
+        if found[1:] != shape[1:] or not graph.steps - graph.input.empty_steps <= found[0] <= graph.steps:
+            return Mismatch(node.path, f"gives shape {found}, not {shape}")
     with torch.no_grad():
         if (mismatch := _judged(engine, batch, recorded, {})) is None:
             return None
