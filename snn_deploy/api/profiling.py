@@ -1,86 +1,218 @@
 """Count a network's operations on data, and estimate its energy."""
 
+import os
 from collections.abc import Iterator
+from dataclasses import replace
 from math import ceil
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from snn_deploy import distributed, ir
-from snn_deploy.data import Batch, Samples, open_samples
+from snn_deploy.api.capturing import _choice, capture, readings
+from snn_deploy.api.judging import Verify, Watch
+from snn_deploy.api.live_profiling import count_live
+from snn_deploy.api.pricing import Pricing, checked_counts, cost_table
+from snn_deploy.data import Samples, open_samples
 from snn_deploy.data.feeding import checked_batches
+from snn_deploy.doubts import collecting, warn
 from snn_deploy.engine.batching import default_batch_size
 from snn_deploy.engine.kernels.engine import KernelEngine
 from snn_deploy.engine.sequence import SequenceEngine, choose_device
-from snn_deploy.errors import DeployError
+from snn_deploy.errors import DeployError, Refusal, VerificationError
+from snn_deploy.frontends.pytorch.attempt import Uncaptured
+from snn_deploy.frontends.pytorch.feeding import Example, Feeding, feedings
+from snn_deploy.frontends.pytorch.fixed_batch import InBatches
+from snn_deploy.frontends.pytorch.harness import Harness
+from snn_deploy.frontends.pytorch.source import TorchSource
+from snn_deploy.profiler.live.probing import Runner, find_way
 from snn_deploy.profiler.meter import Meter
 from snn_deploy.profiler.result import Profile
 from snn_deploy.profiler.structure import Structure
-from snn_deploy.profiler.summary import Summary
-from snn_deploy.profiler.tally import CONVENTIONS
-from snn_deploy.progress import track
-from snn_energy import DEFAULT_TABLE, CostTable, TableError, load_table
+from snn_deploy.profiler.tally import COLUMNS
+from snn_deploy.profiler.weights import Size
+from snn_deploy.progress import log, track
+from snn_energy import DEFAULT_TABLE, CostTable
 
-MAX_EVENT_COUNT = 65_535
+__all__ = ["cost_table", "profile"]
 
 
 def profile(
-    graph: ir.Graph,
+    graph: ir.Graph | nn.Module,
     data: Any,
     *,
     convention: str = "events",
     tech: str | Path | CostTable = DEFAULT_TABLE,
     batch_size: int | None = None,
     device: str | torch.device = "cpu",
+    live: bool = False,
+    verify: Verify = None,
+    step_time: str | float | None = None,
+    steps: int | None = None,
+    layout: str | None = None,
+    temporal: bool | None = None,
+    input_kind: str | None = None,
+    seed: int = 0,
+    output: int | str | None = None,
 ) -> Profile:
-    """Run `graph` once over `data`: arrays, tensors, an (x, y) pair, a DataLoader or a file.
+    """Run a graph or a model once over `data`: arrays, tensors, an (x, y) pair, a DataLoader or a file.
 
     All three conventions are counted; `convention` is the one that is broken down. `tech` is a built-in
-    cost table or a TOML file. Under torchrun each rank takes a share, and all return the whole result.
+    cost table or a TOML file. The model itself is counted if `live`, if it has no graph, or if the graph
+    differs from it on the `verify` samples that are compared. `step_time`, in seconds or as "1ms", gives
+    latency and power. From `steps` on, the options are those of `capture`, for a model. Under torchrun each
+    rank takes a share, and all return the whole result.
     """
-    if convention not in CONVENTIONS:
-        raise DeployError(f"there is no convention {convention!r}; choose from {', '.join(CONVENTIONS)}")
-    table, samples, device = cost_table(tech), open_samples(data), choose_device(device)
-    structure = Structure(graph)
-    on_cpu = device.type == "cpu"
-    meter = Meter(
-        structure, KernelEngine(structure.folded) if on_cpu else SequenceEngine(structure.folded, device)
-    )
-    size = default_batch_size(graph) if batch_size is None else batch_size
-    for batch in distributed.shard(_countable_batches(graph, samples, size)):
-        outputs = meter.count(batch.x)
-        if batch.y is not None:
-            meter.tally.correct += _right_answers(graph, outputs, batch.y)
-            meter.tally.labelled += len(batch.y)
-    return Summary(structure, meter.tally.over_all_ranks(), convention, table).profile()
+    pricing = Pricing(convention, tech, step_time)
+    job = _Job(open_samples(data), pricing, batch_size, choose_device(device), verify)
+    with collecting(graph.warnings if isinstance(graph, ir.Graph) else ()) as warnings:
+        if isinstance(graph, nn.Module):
+            result = job.model(graph, live, steps, layout, temporal, input_kind, seed, output)
+        elif not isinstance(graph, ir.Graph):
+            raise DeployError(
+                f"give a torch.nn.Module or a graph, not {type(graph).__name__}; load() opens a file"
+            )
+        elif any(option is not None for option in (steps, layout, temporal, input_kind, output)):
+            raise DeployError(
+                "steps, layout, temporal, input_kind and output are for a model; a graph has its own"
+            )
+        else:
+            result = job.source(graph, None) if live else job.graph(graph)
+    return replace(result, warnings=warnings, data=str(data) if isinstance(data, str | os.PathLike) else None)
 
 
-def cost_table(tech: str | Path | CostTable) -> CostTable:
-    try:
-        return tech if isinstance(tech, CostTable) else load_table(tech)
-    except TableError as error:
-        raise DeployError(str(error)) from error
+class _Job:
+    def __init__(
+        self, samples: Samples, pricing: Pricing, batch_size: int | None, device: torch.device, verify: Verify
+    ) -> None:
+        self._samples, self._pricing, self._batch_size = samples, pricing, batch_size
+        self._device, self._verify = device, verify
 
-
-def _countable_batches(graph: ir.Graph, samples: Samples, size: int) -> Iterator[Batch]:
-    """Every rank checks every batch, so that all stop with the same error."""
-    total = ceil(samples.count / size) if samples.count and size > 0 else None
-    for index, batch in enumerate(track(checked_batches(graph, samples, size), "Profiling", total)):
-        if graph.input.signal is not ir.Signal.ANALOG:
-            _check_counts(batch.x, index * size)
-        yield batch
-
-
-def _check_counts(x: np.ndarray, first_sample: int) -> None:
-    wrong = (x != np.rint(x)) | (np.abs(x) > MAX_EVENT_COUNT)
-    if wrong.any():
-        raise DeployError(
-            f"the input is taken as spikes, but sample {first_sample + np.argwhere(wrong)[0, 0]} holds "
-            f"{x[wrong][0]:g}, which is not a whole number up to {MAX_EVENT_COUNT:,}; use --input-kind analog"
+    def model(
+        self,
+        model: nn.Module,
+        live: bool,
+        steps: int | None,
+        layout: str | None,
+        temporal: bool | None,
+        input_kind: str | None,
+        seed: int,
+        output: int | str | None,
+    ) -> Profile:
+        examples, given = (
+            list(readings(self._samples, steps, temporal, input_kind)),
+            _choice(ir.Layout, layout, "layout"),
         )
+        ways = [(example, feeding) for example in examples for feeding in feedings(example, steps, given)]
+        if live:
+            return self._live(Harness(model, seed, output), ways, None)
+        try:
+            graph = capture(
+                model,
+                self._samples,
+                steps,
+                layout=layout,
+                temporal=temporal,
+                input_kind=input_kind,
+                seed=seed,
+                output=output,
+            )
+        except DeployError as error:
+            failure = error
+        else:
+            return self.graph(graph)
+        harness = Harness(model, seed, output)
+        if isinstance(failure, Uncaptured):
+            harness.fixed_batch, found = failure.harness.fixed_batch, failure.feeding
+            ways.sort(key=lambda way: way[1] != found)
+        try:
+            run = find_way(harness, ways).run
+        except DeployError:
+            raise failure from None
+        if not isinstance(failure, Refusal) and run.shown_steps not in (1, run.steps):
+            raise failure
+        why = f"it has no graph: {_cause(failure)}"
+        log.warning("note: Counting on the running model, since %s.", why)
+        return self._live(harness, ways, why)
+
+    def graph(self, graph: ir.Graph) -> Profile:
+        watch, source = Watch(graph, self._verify), _model_of(graph)
+        structure = Structure(graph, _self_weights(graph, self._example(graph)))
+        meter = Meter(structure, _engine(structure.folded, self._device))
+        size = default_batch_size(graph) if self._batch_size is None else self._batch_size
+        total = ceil(self._samples.count / size) if self._samples.count and size > 0 else None
+        batches = track(checked_batches(graph, self._samples, size), "Profiling", total)
+        for batch in distributed.shard(checked_counts(batches, graph.input.signal)):
+            outputs, tally = meter.count(batch.x), meter.tally
+            watch.see(batch.x, tally.by_sample[-1][COLUMNS.index("spikes")])
+            if batch.y is not None:
+                tally.scorer.add(graph.read_out(outputs).cpu().numpy(), batch.y, graph)
+                if len(tally.correct) and batch.y.dtype.kind != "f":
+                    tally.correct += _right_answers(graph, outputs, batch.y)
+        try:
+            checked = watch.finish()
+        except VerificationError as error:
+            if source is None:
+                raise
+            warn(f"The graph is not the model, so the model was counted live in its place: {error}")
+            return self.source(graph, "its graph differs from it on this data")
+        model = source.harness.users_model if source else None
+        weights = Size.of_graph(graph) if model is None else Size.of_model(model)
+        result = self._pricing.profile(structure, meter.tally.over_all_ranks(), weights)
+        name = None if model is None else type(model).__name__
+        return replace(result, model=name, checked_samples=checked.samples if graph.source else 0)
+
+    def source(self, graph: ir.Graph, why: str | None) -> Profile:
+        """Count the model that `graph` was captured from."""
+        if (source := _model_of(graph)) is None:
+            raise DeployError("only a PyTorch model can be counted live, and this network came from a file")
+        feeding = replace(source.feeding, steps=graph.steps)
+        return self._live(source.harness, [(self._example(graph), feeding)], why)
+
+    def _live(self, harness: Harness, ways: list[tuple[Example, Feeding]], why: str | None) -> Profile:
+        return count_live(harness, ways, self._samples, self._pricing, self._batch_size, self._device, why)
+
+    def _example(self, graph: ir.Graph) -> Example:
+        return Example(next(checked_batches(graph, self._samples, 2)).x, graph.temporal, graph.input.signal)
+
+
+def _model_of(graph: ir.Graph) -> TorchSource | None:
+    source = graph.source.source if isinstance(graph.source, InBatches) else graph.source
+    return source if isinstance(source, TorchSource) else None
+
+
+def _engine(graph: ir.Graph, device: torch.device) -> SequenceEngine:
+    return KernelEngine(graph) if device.type == "cpu" else SequenceEngine(graph, device)
+
+
+def _cause(failure: DeployError) -> str:
+    if not isinstance(failure, Refusal):
+        return str(failure).splitlines()[0].rstrip(".")
+    first, others = failure.blockers[0], len({blocker.path for blocker in failure.blockers}) - 1
+    return f"{first.path} {first.reason.rstrip('.')}" + (
+        f" (and {others} more; check lists them)" if others else ""
+    )
+
+
+def _self_weights(graph: ir.Graph, example: Example) -> dict[str, np.ndarray]:
+    """Capture folds one-to-one recurrence into the neuron, so only a run of the model shows it."""
+    if (source := _model_of(graph)) is None:
+        return {}
+
+    def weights_of_children() -> Iterator[Tensor]:
+        paths = {node.path for node in graph.spiking}
+        for path, module in source.harness.pristine.named_modules():
+            for child in module.children() if path in paths else ():
+                if not isinstance(child, nn.Linear | nn.modules.conv._ConvNd):
+                    yield from (*child.parameters(recurse=False), *child.buffers(recurse=False))
+
+    if not list(weights_of_children()):
+        return {}
+    run, _ = Runner(source.harness, example, source.feeding).run(example.batch[:1])
+    return {path: used for call in run.calls for path, used in call.self_weights.items()}
 
 
 def _right_answers(graph: ir.Graph, outputs: Tensor, labels: np.ndarray) -> np.ndarray:

@@ -20,6 +20,7 @@ from snn_deploy.cli.options import with_groups
 from snn_deploy.cli.output import reserve_stdout, show_warnings
 from snn_deploy.cli.profile import profile
 from snn_deploy.cli.simulate import simulate
+from snn_deploy.cli.table import table
 from snn_deploy.cli.train import train
 from snn_deploy.errors import DeployError
 from snn_deploy.progress import log, stderr
@@ -45,7 +46,7 @@ class _Commands(_PlainSwitches, TyperGroup): ...
 
 
 app = typer.Typer(cls=_Commands, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (demo, check, profile, export, simulate, train, attack):
+for command in (demo, check, profile, table, export, simulate, train, attack):
     app.command(cls=_Command)(with_groups(command))
 
 

@@ -1,14 +1,15 @@
 """`snn-deploy profile`."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
 from snn_deploy.cli.data_options import DataOptions
-from snn_deploy.cli.model_options import ModelOptions, load
-from snn_deploy.cli.options import BatchSize, Device, Json
+from snn_deploy.cli.model_options import ModelOptions
+from snn_deploy.cli.options import BatchSize, Device, Json, Verify
 from snn_deploy.cli.output import refuse_overwriting, show
 
 
@@ -22,8 +23,16 @@ def profile(
         str,
         typer.Option(help="A TOML cost table, or 45nm-fp32, -fp16, -int32, -int8, -memory, rolls or loihi1."),
     ] = "45nm-fp32",
+    live: Annotated[
+        bool, typer.Option("--live", help="Count on the running model, as is done where there is no graph.")
+    ] = False,
+    verify: Verify = None,
+    step_time: Annotated[
+        str | None, typer.Option(help="The time of a step, such as 1ms: gives latency and power.")
+    ] = None,
     csv: Annotated[Path | None, typer.Option(help="Write one row for each layer.")] = None,
     html: Annotated[Path | None, typer.Option(help="Write a self-contained report.")] = None,
+    figures: Annotated[Path | None, typer.Option(help="Write the charts into this folder, as PDF.")] = None,
     compare: Annotated[
         Path | None, typer.Option(help="Show the change from an earlier run's --json output.")
     ] = None,
@@ -33,22 +42,55 @@ def profile(
 ) -> None:
     """Count operations and spikes, and estimate energy."""
     refuse_overwriting([csv, html], [*model.files, *data.files, tech, compare])
+    if figures and figures.exists() and not figures.is_dir():
+        raise typer.BadParameter(f"{figures} is a file; give a folder", param_hint="--figures")
 
+    from snn_deploy import doubts
     from snn_deploy.api import profiling
+    from snn_deploy.api.pricing import Pricing
     from snn_deploy.distributed import rank
     from snn_deploy.progress import log
     from snn_deploy.report import comparison, terminal
-    from snn_deploy.report.html import write_profile_page
+    from snn_deploy.report.html import write_figures, write_profile_page
     from snn_deploy.report.spreadsheet import write_profile_csv
+    from snn_deploy.user_code import is_spec
 
-    table = profiling.cost_table(tech)
+    Pricing(convention, table := profiling.cost_table(tech), step_time)  # a bad request stops before any work
     earlier = comparison.read_earlier(compare) if compare else None
-    graph, samples = load(model, data)
-    result = profiling.profile(
-        graph, samples, convention=convention, tech=table, batch_size=batch_size, device=device
+    samples = data.open(model.steps)
+    count = partial(
+        profiling.profile,
+        convention=convention,
+        tech=table,
+        batch_size=batch_size,
+        device=device,
+        live=live,
+        verify=verify,
+        step_time=step_time,
+    )
+    if is_spec(model.model):
+        result = count(
+            model.build(),
+            samples,
+            steps=model.steps,
+            layout=model.layout,
+            temporal=data.temporal or None,
+            input_kind=model.input_kind,
+            seed=model.seed,
+            output=model.pick,
+        )
+    else:
+        result = count(model.load(samples, data.temporal), samples)
+    checkpoint = model.weights or (model.model if model.model.lower().endswith(".safetensors") else None)
+    result = replace(
+        result,
+        model=model.model,
+        checkpoint=None if checkpoint is None else str(checkpoint),
+        data=data.data,
+        warnings=list(dict.fromkeys([*doubts.raised(), *result.warnings])),
     )
     change = comparison.compare(earlier, result) if earlier else None
-    for path, write in ((csv, write_profile_csv), (html, write_profile_page)):
+    for path, write in ((csv, write_profile_csv), (html, write_profile_page), (figures, write_figures)):
         if path and rank() == 0:
             write(result, path)
             log.info("Wrote %s", path)

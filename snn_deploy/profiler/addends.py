@@ -14,8 +14,8 @@ from torch import Tensor
 from snn_deploy import ir
 from snn_deploy.engine.cells import heaviside
 from snn_deploy.engine.sequence import SequenceEngine
-from snn_deploy.ir.nodes import Parameters, Wiring, shifted
-from snn_deploy.profiler.structure import Structure, Summing, Weighted
+from snn_deploy.ir.nodes import Parameters, shifted
+from snn_deploy.profiler.structure import Structure, Weighted
 
 
 def with_unit_weights(engine: SequenceEngine) -> SequenceEngine:
@@ -32,8 +32,8 @@ def _units(parameters: Parameters) -> dict[str, Tensor]:
 class Addends:
     """The addends of the spike-carrying nodes of one batch, each held until its last reader is done."""
 
-    def __init__(self, unit_engine: SequenceEngine, signed: bool) -> None:
-        self._engine, self._signed = unit_engine, signed
+    def __init__(self, unit_engine: SequenceEngine) -> None:
+        self._engine = unit_engine
         self._held: dict[str, Tensor] = {}
         self._reads_left = Counter(name for node in unit_engine.graph.nodes for name in node.inputs)
 
@@ -41,10 +41,11 @@ class Addends:
         return self._held[name]
 
     def follow(self, stage: Sequence[ir.Node], values: Mapping[str, Tensor]) -> None:
-        signals = self._engine.graph.signals
+        signals, bounds = self._engine.graph.signals, self._engine.graph.bounds
         for node in stage:
             if signals[node.name] is ir.Signal.SPIKES:
-                self._held[node.name] = values[node.name].abs() if self._signed else values[node.name]
+                spikes = values[node.name]
+                self._held[node.name] = spikes.abs() if bounds[node.name].low < 0 else spikes
         sums = [node for node in stage if signals[node.name] is ir.Signal.SPIKE_SUM]
         if len(stage) > 1:
             self._settle(sums, values)
@@ -86,7 +87,7 @@ def operations_caused(structure: Structure, unit_engine: SequenceEngine, source:
             continue
         if isinstance(node, Weighted):
             total += int((held[node.inputs[0]].numpy() * structure.fan_outs[node.name]).sum())
-        elif isinstance(node, Wiring | Summing) and structure.carries_spikes(node.name):
+        elif structure.passes_addends(node):
             silent = {name: spikes.new_zeros(len(spikes), 1, *graph[name].shape) for name in node.inputs}
             inputs = [held.get(name, silent[name]) for name in node.inputs]
             held[node.name] = unit_engine.compute(node, inputs, heaviside)

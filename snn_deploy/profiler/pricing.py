@@ -34,11 +34,18 @@ def energy(columns: np.ndarray, convention: str, table: CostTable) -> Any:
 
 
 def break_even(
-    columns: np.ndarray, firing_rate: float | None, rival_j: float, table: CostTable
+    by_layer: np.ndarray,
+    takes_events: list[bool],
+    firing_rate: float | None,
+    rival_j: float,
+    table: CostTable,
 ) -> float | None:
-    """The rate at which `events` costs `rival_j`, were all spike traffic to scale with it."""
-    driven = np.isin(COLUMNS, SPIKE_DRIVEN)
-    variable, fixed = (energy(columns * part, "events", table) for part in (driven, ~driven))
+    """The rate at which `events` costs `rival_j`, were all traffic that neurons cause to scale with it.
+
+    What the input's own events cause stays, however little the neurons fire.
+    """
+    driven = np.isin(COLUMNS, SPIKE_DRIVEN)[:, None] & ~np.array(takes_events, bool)
+    variable, fixed = (energy((by_layer * part).sum(1), "events", table) for part in (driven, ~driven))
     if not firing_rate or not variable:
         return None
     return float(max(0.0, firing_rate * (rival_j - fixed) / variable))

@@ -1,7 +1,8 @@
 """What profiling gives. Figures are means for one sample, unless they are called `total`."""
 
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from importlib import import_module
+from typing import Any, Literal
 
 import numpy as np
 
@@ -44,7 +45,10 @@ class Spread:
 
 @dataclass(frozen=True, kw_only=True)
 class Layer(Figures):
-    """A silent neuron never fired; a saturated one fired at every step of every sample."""
+    """A silent neuron never fired; a saturated one fired at every step of every sample.
+
+    A live count knows neither those nor `steps`.
+    """
 
     name: str
     path: str
@@ -55,13 +59,13 @@ class Layer(Figures):
     non_spiking_energy_j: float
     firing_rate: float | None = None
     neurons: int = 0
-    silent: int = 0
-    saturated: int = 0
+    silent: int | None = 0
+    saturated: int | None = 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class NonSpiking:
-    """One dense pass through the same weights. No rate breaks even if nothing fires."""
+    """One dense pass through the same weights for each frame. No rate breaks even if nothing fires."""
 
     mac: int
     energy_j: float
@@ -88,6 +92,15 @@ class ShiftCost:
     energy_j: float
     buffer_bits: int
     latency_steps: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unpriced:
+    """An operation with no counting rule. It read `elements` values for each sample, and is in no total."""
+
+    path: str
+    operation: str
+    elements: float
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -117,9 +130,31 @@ class Profile:
     assumptions: list[str] = field(repr=False)
     sample_energy_j: np.ndarray = field(repr=False)
     raster: dict[str, np.ndarray] = field(repr=False)
+    counted_on: Literal["graph", "model"]
+    unpriced: list[Unpriced]
+    live_because: str | None = field(default=None, repr=False)
+    mse: float | None = field(repr=False)
+    r2: float | None = field(repr=False)
+    activation_sparsity: float | None = field(repr=False)
+    dense_synaptic_operations: int = field(repr=False)
+    parameters: int = field(default=0, repr=False)
+    footprint_bytes: int = field(default=0, repr=False)
+    connection_sparsity: float | None = field(default=None, repr=False)
+    step_time_s: float | None = field(default=None, repr=False)
+    latency_s: float | None = field(default=None, repr=False)
+    mean_power_w: float | None = field(default=None, repr=False)
+    model: str | None = None
+    checkpoint: str | None = field(default=None, repr=False)
+    data: str | None = field(default=None, repr=False)
+    checked_samples: int = 0
+    warnings: list[str] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `snn-deploy profile --json` prints."""
         values = asdict(replace(self, raster={}))
         del values["sample_energy_j"], values["raster"]
         return {"schema_version": SCHEMA_VERSION, **values, "tech": self.tech.model_dump()}
+
+    def _repr_html_(self) -> str:
+        """For notebooks. The report is looked up late, since it builds on this module."""
+        return str(import_module("snn_deploy.report.html").notebook_view(self))

@@ -1,6 +1,9 @@
 """What can be counted from the graph alone, before any data is seen."""
 
+import re
 from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from math import prod
 
@@ -9,16 +12,25 @@ import numpy as np
 from snn_deploy import ir
 from snn_deploy.errors import Blocker, Refusal
 from snn_deploy.ir.nodes import OPERATIONS, Wiring
+from snn_deploy.passes.lower_shifts import buffer_bits
 from snn_deploy.passes.pipeline import TO_STREAM, each_form
+from snn_deploy.profiler.outline import LayerOutline, Outline
+from snn_deploy.profiler.weights import sliding_fan_out
 
 Weighted = ir.Conv | ir.Linear
-Summing = ir.Add | ir.AvgPool | ir.Affine | ir.Shift
+Summing = ir.Add | ir.AvgPool | ir.Affine | ir.Shift | ir.Reduce
 
 
 class Structure:
-    """The network as `captured`, as it is run once `folded`, and `lowered` to delay lines."""
+    """The network as `captured`, as it is run once `folded`, and `lowered` to delay lines.
 
-    def __init__(self, captured: ir.Graph) -> None:
+    The layers of its `head` follow its own in the outline. `self_weights` says, for the module of a neuron
+    that capture has folded one-to-one recurrence into, which of those weights are not zero.
+    """
+
+    def __init__(
+        self, captured: ir.Graph, self_weights: Mapping[str, np.ndarray] | None = None, is_head: bool = False
+    ) -> None:
         if unknown := [node for node in captured.nodes if type(node) not in OPERATIONS]:
             reason = "is a {}, for which there is no counting rule."
             raise Refusal("be counted", (Blocker(n.path, reason.format(type(n).__name__)) for n in unknown))
@@ -27,9 +39,69 @@ class Structure:
         self.duration = captured.steps + captured.latency
         self.rows = {node.name: row for row, node in enumerate(captured.nodes)}
         self.runs = {node.name for node in self.folded.nodes}
+        self.buffer_bits = buffer_bits(self.lowered)
+        self.firing = {node.name for node in self.folded.spiking if self.carries_spikes(node.name)}
+        self._self_weights, self._is_head = self_weights or {}, is_head
+        self.head = None
+        if captured.head:
+            counts = captured.signals[captured.output] is ir.Signal.SPIKES
+            signal = (
+                ir.Signal.SPIKES if counts and captured.readout is not ir.Readout.MEAN else ir.Signal.ANALOG
+            )
+            self.head = Structure(captured.head.with_input(signal=signal), is_head=True)
+
+    @cached_property
+    def outline(self) -> Outline:
+        graph = self.captured
+        layers = [self._layer(*each) for each in zip(graph.nodes, self._steps_ahead(), strict=True)]
+        names = ir.Names(self.rows)
+        for layer in self.head.outline.layers if self.head else ():
+            name = names.fresh("readout" if layer.kind == "input" else layer.name)
+            kind = "readout" if layer.kind == "input" else layer.kind
+            layers.append(
+                replace(
+                    layer, name=name, kind=kind, static=False, takes_events=False, steps_ahead=self.duration
+                )
+            )
+        notes = graph.notes
+        if graph.latency:
+            notes = (f"The network is already on delay lines; all {self.duration} steps count.", *notes)
+        return Outline(
+            layers=layers,
+            steps=graph.steps,
+            counted_on="graph",
+            spiking_input=graph.input.signal is not ir.Signal.ANALOG,
+            latency=self.lowered.latency,
+            buffer_bits=sum(self.buffer_bits.values()),
+            notes=notes,
+        )
+
+    def _layer(self, node: ir.Node, steps_ahead: int) -> LayerOutline:
+        graph, passes = self.captured, self.captured.steps if self.captured.temporal else 1
+        read = node.inputs if isinstance(node, Weighted) else (node.name,)
+        return LayerOutline(
+            name=node.name,
+            path=node.path,
+            kind=_kind(node),
+            neurons=prod(node.shape) if node.name in self.firing else 0,
+            weighted=isinstance(node, Weighted | ir.MatMul),
+            static=node.name in graph.static,
+            takes_spikes=any(graph.signals[name] is not ir.Signal.ANALOG for name in node.inputs),
+            takes_events=not self._holding_events.isdisjoint(read),
+            dense=int(self.dense_operations(node).sum()),
+            connections=self._connections(node) * self.duration,
+            without_spikes={action: n * passes for action, n in self._without_spikes(node).items()},
+            steps_ahead=steps_ahead,
+        )
 
     def carries_spikes(self, name: str) -> bool:
         return self.folded.signals[name] is not ir.Signal.ANALOG
+
+    def pools(self, node: ir.Node) -> bool:
+        """Whether `paper` charges it as pooling or batch norm. A head's reduction is the readout."""
+        if isinstance(node, ir.Reduce):
+            return not self._is_head
+        return isinstance(node, ir.Pool) or (isinstance(node, ir.Affine) and node.batch_norm)
 
     @cached_property
     def fan_outs(self) -> dict[str, np.ndarray]:
@@ -40,12 +112,16 @@ class Structure:
         given = self.captured[node.inputs[0]].shape
         if isinstance(node, ir.Linear):
             return np.broadcast_to((node.weight != 0).sum(0, dtype=np.int32), given)
-        grouped = node.weight.reshape(node.groups, len(node.weight) // node.groups, -1)
-        by_tap = (grouped != 0).sum(1, dtype=np.int32).reshape(given[0], -1).T
-        reached = np.zeros((prod(given[1:]), given[0]), np.int32)
-        for sources, weights in zip(node.sources(given), by_tap, strict=True):
-            reached[sources[sources >= 0]] += weights
-        return reached.T.reshape(given)
+        return sliding_fan_out(node.weight != 0, node.groups, node.sources(given), given)
+
+    @cached_property
+    def self_synapses(self) -> dict[str, np.ndarray]:
+        """The weights by which neurons hear their own last spikes. They count as a diagonal matrix."""
+        neurons = (node for node in self.folded.spiking if node.path in self._self_weights)
+        return {
+            node.name: (np.ones((1, *node.shape), bool) & self._self_weights[node.path])[0]
+            for node in neurons
+        }
 
     def dense_operations(self, node: ir.Node) -> np.ndarray:
         """What the `paper` convention charges a layer at each step, before any firing rate."""
@@ -55,7 +131,18 @@ class Structure:
         return dense
 
     def _dense_step(self, node: ir.Node) -> int:
-        return node.dense_operations(self.captured.given_shapes(node))
+        given = self.captured.given_shapes(node)
+        if isinstance(node, ir.Stateful) and node.name not in self.firing:
+            return 0  # syops knows only neurons that fire
+        if isinstance(node, ir.Reduce) and self.pools(node):
+            return prod(given[0])
+        return node.dense_operations(given)
+
+    def _connections(self, node: ir.Node) -> int:
+        if isinstance(node, ir.Conv):
+            inside = np.count_nonzero(node.sources(self.captured[node.inputs[0]].shape) >= 0)
+            return int(inside) * prod(node.weight.shape[:2])
+        return self._dense_step(node) if isinstance(node, ir.Linear | ir.MatMul) else 0
 
     def _elementwise(self, node: ir.Node) -> int:
         return node.elementwise_operations(self.captured.given_shapes(node))
@@ -65,31 +152,34 @@ class Structure:
         if name not in self.runs:
             return Counter()
         node = self.folded[name]
-        if isinstance(node, ir.Dynamics):
+        if isinstance(node, ir.Stateful):
             return Counter(neuron_updates=prod(node.shape))
         if isinstance(node, Weighted) and node.bias is not None:
             return Counter(bias_adds=int(np.count_nonzero(node.bias)) * prod(node.shape) // len(node.bias))
         return Counter() if name in self._absorbed else Counter(elementwise=self._elementwise(node))
 
-    def without_spikes(self, name: str) -> Counter[str]:
+    def _without_spikes(self, node: ir.Node) -> Counter[str]:
         """The actions of one pass through the same layer in a non-spiking network."""
-        node, counts = self.captured[name], self.each_step(name)
+        counts, weights = self.each_step(node.name), self.fan_outs | self.self_synapses
         del counts["neuron_updates"]
-        if name in self.fan_outs:
-            counts["mac"] = int(self.fan_outs[name].sum())
+        if node.name in weights:
+            counts["mac"] = int(weights[node.name].sum())
         elif isinstance(node, ir.MatMul):
             counts["mac"] = self._dense_step(node)
-        elif name in self._absorbed:
+        elif node.name in self._absorbed:
             counts["elementwise"] = self._elementwise(node)
         return Counter() if isinstance(node, ir.Shift) else counts
+
+    def passes_addends(self, node: ir.Node) -> bool:
+        """Whether it only moves, scales or sums spikes."""
+        picks = isinstance(node, ir.Reduce) and node.reduction is not ir.Reduction.SUM
+        return isinstance(node, Wiring | Summing) and not picks and self.carries_spikes(node.name)
 
     @cached_property
     def _absorbed(self) -> set[str]:
         """Sums of spikes that are never formed, because their addends go straight to the next weights."""
         graph = self.folded
-        absorbed = {
-            n.name for n in graph.nodes if isinstance(n, Wiring | Summing) and self.carries_spikes(n.name)
-        }
+        absorbed = {node.name for node in graph.nodes if self.passes_addends(node)}
         formed = [graph.output]
         for node in graph.nodes:
             if node.name not in absorbed and not isinstance(node, Weighted | ir.MatMul):
@@ -103,32 +193,62 @@ class Structure:
     @cached_property
     def made_of_spikes(self) -> set[str]:
         """Nodes with no weights, potentials or analog data between them and spikes. They may be binary."""
-        made = {name for name in self.runs if self.carries_spikes(name)}
+        return self._derived({name for name in self.runs if self.carries_spikes(name)})
+
+    @cached_property
+    def made_of_data(self) -> set[str]:
+        return self._derived({self.folded.input.name})
+
+    def _derived(self, made: set[str]) -> set[str]:
         for node in self.folded.nodes:
-            weighs = isinstance(node, Weighted | ir.MatMul | ir.Dynamics)
+            weighs = isinstance(node, Weighted | ir.MatMul | ir.Stateful)
             if node.inputs and not weighs and made.issuperset(node.inputs):
                 made.add(node.name)
         return made
 
     @cached_property
+    def _holding_events(self) -> set[str]:
+        """Nodes whose spikes are the input's own, at least in part."""
+        holding = {self.folded.input.name}
+        for node in self.folded.nodes * 2:  # a loop reads a later node
+            passes_on = node.name not in self.firing and self.carries_spikes(node.name)
+            if passes_on and not holding.isdisjoint(node.inputs):
+                holding.add(node.name)
+        return holding
+
+    @cached_property
     def delayed(self) -> dict[str, np.ndarray]:
         """For each node that feeds delay lines once lowered, the elements that do."""
-        masks: dict[str, np.ndarray] = {}
+        masks = {name: np.ones(used.shape, bool) for name, used in self.self_synapses.items()}
         for node in self.lowered.nodes:
             if isinstance(node, ir.Delay):
                 used = np.True_ if node.used is None else node.used
                 masks[node.inputs[0]] = masks.get(node.inputs[0], np.zeros(node.shape, bool)) | used
         return masks
 
-    @cached_property
-    def steps_ahead(self) -> np.ndarray:
+    def _steps_ahead(self) -> list[int]:
         """By how many steps each layer must be ahead of the output."""
         known, lags = {node.name: node.lag for node in self.lowered.nodes}, dict[str, int]()
         for node in self.captured.nodes:
             inherited = max((lags.get(name, 0) for name in node.inputs), default=0) + look_ahead(node)
             lags[node.name] = known[node.name] - node.lag if node.name in known else inherited
-        return self.lowered.latency - np.array(list(lags.values()))
+        return [self.lowered.latency - lag for lag in lags.values()]
 
 
 def look_ahead(node: ir.Node) -> int:
     return max(0, *node.offsets) if isinstance(node, ir.Shift) else 0
+
+
+def is_activation(node: ir.Node) -> bool:
+    """Whether it ends in a ReLU or a sigmoid, which NeuroBench takes as activations beside spikes."""
+    if not isinstance(node, ir.Elementwise) or not node.formula.instructions:
+        return False
+    _, function, operands = node.formula.instructions[-1]
+    constants = [node.formula.constants[name] for name in operands if name in node.formula.constants]
+    return function == "sigmoid" or (function == "max" and any(not each.any() for each in constants))
+
+
+def _kind(node: ir.Node) -> str:
+    if isinstance(node, ir.Affine) and node.batch_norm:
+        return "batch_norm"
+    return re.sub("(?<=.)(?=[A-Z])", "_", type(node).__name__).lower()

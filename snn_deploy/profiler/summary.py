@@ -1,29 +1,15 @@
 """Turns a tally into a profile."""
 
-import re
-from math import prod
 from typing import Any
 
 import numpy as np
 
-from snn_deploy import ir
-from snn_deploy.engine.sequence import SequenceEngine
-from snn_deploy.passes.lower_shifts import buffer_bits
 from snn_deploy.profiler import wording
-from snn_deploy.profiler.addends import moved_by, operations_caused, with_unit_weights
+from snn_deploy.profiler.outline import LayerOutline, Outline
 from snn_deploy.profiler.pricing import actions, break_even, energy, with_memory
-from snn_deploy.profiler.result import (
-    Arithmetic,
-    Figures,
-    Layer,
-    NonSpiking,
-    Profile,
-    ShiftCost,
-    Spread,
-    Step,
-    Stop,
-)
-from snn_deploy.profiler.structure import Structure, look_ahead
+from snn_deploy.profiler.result import Arithmetic, Figures, Layer, NonSpiking, Profile, Spread, Step, Stop
+from snn_deploy.profiler.shifts import shift_costs
+from snn_deploy.profiler.structure import Structure
 from snn_deploy.profiler.tally import COLUMNS, CONVENTIONS, Tally
 from snn_energy import CostTable
 
@@ -31,67 +17,77 @@ _SPIKES = COLUMNS.index("spikes")
 
 
 class Summary:
-    def __init__(self, structure: Structure, tally: Tally, convention: str, table: CostTable) -> None:
-        self._structure, self._tally, self._convention, self._table = structure, tally, convention, table
-        self._by_sample = np.concatenate(tally.by_sample, axis=1)
-        self._samples = self._by_sample.shape[1]
-        self._buffer_bits = buffer_bits(structure.lowered)
+    """`network` is a graph's structure, or the outline of a model that was counted live."""
+
+    def __init__(self, network: Structure | Outline, tally: Tally, convention: str, table: CostTable) -> None:
+        self._structure = network if isinstance(network, Structure) else None
+        self._outline = network.outline if isinstance(network, Structure) else network
+        self._tally, self._convention, self._table = tally, convention, table
+        self._samples, self._duration = tally.samples, tally.by_step.shape[2]
 
     def profile(self) -> Profile:
-        structure, table, graph = self._structure, self._table, self._structure.captured
-        totals = self._tally.by_step.sum((1, 2))
-        neurons = sum(prod(node.shape) for node in graph.neurons)
-        firing_rate = self._rate(totals[_SPIKES], neurons * structure.duration)
-        layers = [self._layer(node) for node in graph.nodes]
+        outline, tally, table = self._outline, self._tally, self._table
+        by_layer, score = tally.by_step.sum(2), tally.scorer.score()
+        totals = by_layer.sum(1)
+        firing_rate = _rate(totals[_SPIKES], tally.chances.sum())
+        layers = [self._layer(layer, row) for row, layer in enumerate(outline.layers)]
         rival_j = sum(layer.non_spiking_energy_j for layer in layers)
-        each, curve = self._each_sample(), self._curve()
+        takes_events, each = [layer.takes_events for layer in outline.layers], self._each_sample()
         return Profile(
             samples=self._samples,
-            timesteps=graph.steps,
+            timesteps=outline.steps,
             convention=self._convention,
-            input_kind=wording.input_kind(graph),
+            input_kind="spikes" if outline.spiking_input else "analog",
             firing_rate=firing_rate,
-            accuracy=curve[-1].accuracy,
-            latency_steps=structure.lowered.latency,
-            buffer_bits=sum(self._buffer_bits.values()),
+            accuracy=score.accuracy,
+            latency_steps=outline.latency,
+            buffer_bits=outline.buffer_bits,
             per_sample=Figures(**self._means(totals)),
             total=self._totals(totals),
-            spread={name: _spread(values) for name, values in each.items()},
+            spread={name: _spread(values) for name, values in each.items() if len(values)},
             conventions={name: self._arithmetic(totals, name) for name in CONVENTIONS},
-            difference=wording.difference(structure, self._tally.by_step.sum(2), table),
-            dense_operations=sum(int(structure.dense_operations(node).sum()) for node in graph.nodes),
+            difference=wording.difference(outline, by_layer, table),
+            dense_operations=sum(layer.dense for layer in outline.layers),
             non_spiking=NonSpiking(
                 mac=sum(layer.non_spiking_mac for layer in layers),
                 energy_j=rival_j,
-                break_even_firing_rate=break_even(totals / self._samples, firing_rate, rival_j, table),
+                break_even_firing_rate=break_even(
+                    by_layer / self._samples, takes_events, firing_rate, rival_j, table
+                ),
             ),
             layers=layers,
-            steps=self._steps(self._tally.by_step.sum(1), neurons),
-            curve=curve,
-            shifts=self._shifts(),
+            steps=self._steps(tally.by_step.sum(1), tally.chances.sum()),
+            curve=self._curve(score.accuracy),
+            shifts=shift_costs(self._structure, tally, table) if self._structure else [],
             tech=table,
-            assumptions=wording.assumptions(graph, self._convention, table),
+            assumptions=wording.assumptions(outline, self._convention, table),
             sample_energy_j=each["energy_j"],
-            raster=self._tally.raster,
+            raster=tally.raster,
+            counted_on=outline.counted_on,
+            unpriced=outline.unpriced,
+            mse=score.mse,
+            r2=score.r2,
+            activation_sparsity=_rate(tally.activations - tally.active, tally.activations),
+            dense_synaptic_operations=sum(layer.connections for layer in outline.layers),
         )
 
-    def _layer(self, node: ir.Node) -> Layer:
-        by_step = self._tally.by_step[:, self._structure.rows[node.name]]
-        totals, rival = by_step.sum(1), self._structure.without_spikes(node.name)
-        fired = self._tally.by_neuron.get(node.name, np.zeros(0))
+    def _layer(self, layer: LayerOutline, row: int) -> Layer:
+        by_step, chances = self._tally.by_step[:, row], self._tally.chances[row]
+        totals, fired = by_step.sum(1), self._tally.by_neuron.get(layer.name, np.zeros(0))
+        known = len(fired) == layer.neurons
         return Layer(
             **self._means(totals),
-            name=node.name,
-            path=node.path,
-            kind=_kind(node),
+            name=layer.name,
+            path=layer.path,
+            kind=layer.kind,
             total=self._totals(totals),
-            steps=self._steps(by_step, len(fired)),
-            non_spiking_mac=rival["mac"],
-            non_spiking_energy_j=float(self._table.price(with_memory(rival))),
-            firing_rate=self._rate(totals[_SPIKES], len(fired) * self._structure.duration),
-            neurons=len(fired),
-            silent=int((fired == 0).sum()),
-            saturated=int((fired >= self._samples * self._structure.duration).sum()),
+            steps=self._steps(by_step, chances),
+            non_spiking_mac=round(layer.without_spikes.get("mac", 0)),
+            non_spiking_energy_j=float(self._table.price(with_memory(layer.without_spikes))),
+            firing_rate=_rate(totals[_SPIKES], chances),
+            neurons=layer.neurons,
+            silent=int((fired == 0).sum()) if known else None,
+            saturated=int((fired >= self._samples * self._duration).sum()) if known else None,
         )
 
     def _totals(self, columns: np.ndarray) -> dict[str, int]:
@@ -106,71 +102,43 @@ class Summary:
         ac, mac, energy_j = (float(total / self._samples) for total in (counts["ac"], counts["mac"], joules))
         return Arithmetic(ac=ac, mac=mac, energy_j=energy_j)
 
-    def _steps(self, by_step: np.ndarray, neurons: int) -> list[Step]:
+    def _steps(self, by_step: np.ndarray, chances: int) -> list[Step]:
+        if self._structure is None:
+            return []
         counts, joules = actions(by_step, self._convention), energy(by_step, self._convention, self._table)
         means = (np.stack([counts["ac"], counts["mac"], joules], axis=1) / self._samples).tolist()
         return [
-            Step(ac=ac, mac=mac, energy_j=energy_j, firing_rate=self._rate(spikes, neurons))
+            Step(ac=ac, mac=mac, energy_j=energy_j, firing_rate=_rate(spikes, chances // self._duration))
             for (ac, mac, energy_j), spikes in zip(means, by_step[_SPIKES].tolist(), strict=True)
         ]
 
-    def _rate(self, spikes: int, chances: int) -> float | None:
-        return int(spikes) / (chances * self._samples) if chances else None
-
     def _each_sample(self) -> dict[str, np.ndarray]:
-        counts, joules = (
-            actions(self._by_sample, self._convention),
-            energy(self._by_sample, self._convention, self._table),
-        )
+        columns = np.concatenate([np.zeros((len(COLUMNS), 0), np.int64), *self._tally.by_sample], axis=1)
+        counts, joules = actions(columns, self._convention), energy(columns, self._convention, self._table)
         return {"ac": counts["ac"], "mac": counts["mac"], "energy_j": joules}
 
-    def _curve(self) -> list[Stop]:
+    def _curve(self, accuracy: float | None) -> list[Stop]:
         """To give output step t, each layer must have run as far ahead as the shifts after it look."""
-        structure, tally, stops = self._structure, self._tally, []
-        so_far, rows = tally.by_step.cumsum(2), np.arange(len(structure.rows))
-        for step, correct in enumerate(tally.correct.tolist()):
-            spent = so_far[:, rows, np.clip(step + structure.steps_ahead, 0, structure.duration - 1)].sum(1)
+        outline, tally, stops = self._outline, self._tally, []
+        so_far, rows = tally.by_step.cumsum(2), np.arange(len(outline.layers))
+        ahead = np.array([layer.steps_ahead for layer in outline.layers], int)
+        shares = (tally.correct / self._samples).tolist() if accuracy is not None else []
+        accuracies = dict(enumerate(shares)) | {outline.steps - 1: accuracy}
+        for step in range(0 if self._structure else outline.steps - 1, outline.steps):
+            spent = so_far[:, rows, np.clip(step + ahead, 0, self._duration - 1)].sum(1)
             stops.append(
                 Stop(
                     steps=step + 1,
-                    elapsed_steps=step + 1 + structure.lowered.latency,
+                    elapsed_steps=step + 1 + outline.latency,
                     energy_j=self._arithmetic(spent, self._convention).energy_j,
-                    accuracy=correct / tally.labelled if tally.labelled else None,
+                    accuracy=accuracies.get(step),
                 )
             )
         return stops
 
-    def _shifts(self) -> list[ShiftCost]:
-        """Shifts that are written inline in one module share its path, and so one entry."""
-        structure, by_path = self._structure, dict[str, list[ir.Shift]]()
-        for node in structure.folded.nodes:
-            if isinstance(node, ir.Shift):
-                by_path.setdefault(node.path, []).append(node)
-        engine, costs = with_unit_weights(SequenceEngine(structure.folded)), []
-        for path, shifts in by_path.items():
-            moved = {shift.name: moved_by(shift, self._tally.into_shift[shift.name]) for shift in shifts}
-            spiking = filter(structure.carries_spikes, moved)
-            ac = (
-                sum(operations_caused(structure, engine, name, moved[name]) for name in spiking)
-                / self._samples
-            )
-            costs.append(
-                ShiftCost(
-                    path=path,
-                    events=sum(int(events.sum()) for events in moved.values()) / self._samples,
-                    ac=ac,
-                    energy_j=self._table.price(with_memory({"ac": ac})),
-                    buffer_bits=self._buffer_bits.get(path, 0),
-                    latency_steps=sum(map(look_ahead, shifts)),
-                )
-            )
-        return costs
 
-
-def _kind(node: ir.Node) -> str:
-    if isinstance(node, ir.Affine) and node.batch_norm:
-        return "batch_norm"
-    return re.sub("(?<=.)(?=[A-Z])", "_", type(node).__name__).lower()
+def _rate(count: int, chances: int) -> float | None:
+    return int(count) / int(chances) if chances else None
 
 
 def _spread(values: np.ndarray) -> Spread:

@@ -4,9 +4,8 @@ from collections import Counter
 
 import numpy as np
 
-from snn_deploy import ir
+from snn_deploy.profiler.outline import LayerOutline, Outline
 from snn_deploy.profiler.pricing import energy
-from snn_deploy.profiler.structure import Structure, Weighted
 from snn_deploy.profiler.tally import COLUMNS
 from snn_energy import CostTable
 
@@ -22,12 +21,8 @@ RULES = {
 }
 
 
-def input_kind(graph: ir.Graph) -> str:
-    return "analog" if graph.input.signal is ir.Signal.ANALOG else "spikes"
-
-
-def assumptions(graph: ir.Graph, convention: str, table: CostTable) -> list[str]:
-    reading = "analog" if input_kind(graph) == "analog" else "spikes, a count of n being n spikes"
+def assumptions(outline: Outline, convention: str, table: CostTable) -> list[str]:
+    reading = "spikes, a count of n being n spikes" if outline.spiking_input else "analog"
     priced = [action for action in table.costs if convention == "events" or action in ("ac", "mac")]
     lines = [
         f"Convention {convention}: {RULES[convention]}",
@@ -36,34 +31,31 @@ def assumptions(graph: ir.Graph, convention: str, table: CostTable) -> list[str]
         + (f" ({table.description})" if table.description else "")
         + f". It prices only: {', '.join(priced)}.",
     ]
-    if graph.latency:
-        lines.append(f"The network is already on delay lines; all {graph.steps + graph.latency} steps count.")
-    return [*lines, *graph.notes]
+    return [*lines, *outline.notes]
 
 
-def difference(structure: Structure, by_layer: np.ndarray, table: CostTable) -> str:
+def difference(outline: Outline, by_layer: np.ndarray, table: CostTable) -> str:
     """For each other convention, its ratio to `events` and the cause that moves the most energy."""
     ours, by_cause = energy(by_layer, "events", table), dict[str, list[str]]()
     for convention in ("paper", "neurobench"):
         theirs, causes = energy(by_layer, convention, table), Counter[str]()
         macs = by_layer[COLUMNS.index(f"{convention}_mac")]
-        for node, gap, mac in zip(structure.captured.nodes, theirs - ours, macs, strict=True):
-            causes[_cause(structure, node, convention, gap > 0, mac > 0)] += abs(gap)
-        [(cause, size)] = causes.most_common(1)
+        for layer, gap, mac in zip(outline.layers, theirs - ours, macs, strict=True):
+            causes[_cause(layer, outline.steps, convention, gap > 0, mac > 0)] += abs(gap)
+        [(cause, size)] = causes.most_common(1) or [("", 0)]
         ratio = f"{theirs.sum() / ours.sum():.2f}x" if ours.sum() else "more" if size else "the same"
         by_cause.setdefault(f", mostly by {cause}" if size else "", []).append(f"{convention} gives {ratio}")
     return "Against events, " + "; ".join(" and ".join(who) + why for why, who in by_cause.items()) + "."
 
 
-def _cause(structure: Structure, node: ir.Node, convention: str, dearer: bool, has_macs: bool) -> str:
-    graph = structure.captured
-    if not isinstance(node, Weighted | ir.MatMul):
+def _cause(layer: LayerOutline, steps: int, convention: str, dearer: bool, has_macs: bool) -> str:
+    if not layer.weighted:
         return "charging batch norm, pooling and neurons" if dearer else "pricing arithmetic alone"
     if not dearer:
         return "pricing fewer actions in the weighted layers"
-    if node.name in graph.static and structure.duration > 1:
+    if layer.static and steps > 1:
         return "counting the static input layers again at every step"
-    if has_macs and any(graph.signals[name] is not ir.Signal.ANALOG for name in node.inputs):
+    if has_macs and layer.takes_spikes:
         return "charging MACs for sums of spikes"
     if convention == "paper":
         return "counting padding, zero weights and zero inputs"

@@ -1,9 +1,10 @@
-"""The charts of a page, as data URIs."""
+"""The charts of a profile, for a page or as PDF."""
 
 import base64
 import io
 import warnings
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import rc_context
@@ -38,7 +39,51 @@ def data_uri(axes: Axes) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(picture.getvalue()).decode()
 
 
-def energy_by_layer(profile: Profile) -> str:
+def as_pdf(axes: Axes) -> bytes:
+    """With TrueType fonts, since publishers refuse Type 3."""
+    picture = io.BytesIO()
+    with rc_context({"pdf.fonttype": 42}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        axes.figure.canvas.print_figure(picture, format="pdf", metadata={"CreationDate": None})
+    return picture.getvalue()
+
+
+class Chart(NamedTuple):
+    name: str
+    title: str
+    note: str
+    axes: Axes
+
+
+def charts_of(profile: Profile) -> Iterator[Chart]:
+    """Those that the profile has the figures for."""
+    note = "The costliest layers, in the network's order."
+    yield Chart("energy_by_layer", "Energy by layer", note, energy_by_layer(profile))
+    if profile.steps:
+        note = "What stopping after step t would cost and score, look-ahead included."
+        yield Chart("stopping_early", "Energy and accuracy over time steps", note, stopping_curve(profile))
+    if profile.raster:
+        note = "The mean over all neurons and samples."
+        yield Chart("firing_rates", "Firing rate by layer and step", note, firing_map(profile))
+        note = "The first sample; each row is one of a few evenly spaced neurons."
+        yield Chart("spike_raster", "Spike raster", note, spike_raster(profile))
+    elif profile.firing_rate is not None:
+        note = "The mean over all neurons, steps and samples."
+        yield Chart("firing_rates", "Firing rate by layer", note, firing_bars(profile))
+
+
+def firing_bars(profile: Profile) -> Axes:
+    layers = [layer for layer in profile.layers if layer.neurons]
+    axes, rows = new_axes(max(3.0, 0.2 * min(len(layers), MAX_LABELS) + 0.8)), np.arange(len(layers))
+    axes.barh(rows, [layer.firing_rate or 0 for layer in layers], color=BLUE)
+    _name_rows(axes, rows, [layer.name for layer in layers])
+    axes.invert_yaxis()
+    axes.set_xlabel("Firing rate")
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    return axes
+
+
+def energy_by_layer(profile: Profile) -> Axes:
     """The costliest layers, in the network's order."""
     dearest = {layer.name for layer in sorted(profile.layers, key=lambda layer: -layer.energy_j)[:MAX_BARS]}
     layers = [layer for layer in profile.layers if layer.energy_j and layer.name in dearest]
@@ -60,20 +105,20 @@ def energy_by_layer(profile: Profile) -> str:
     _energy_axis(axes)
     if layers:
         axes.legend(frameon=False, fontsize=9, ncols=3, loc="lower right", bbox_to_anchor=(1, 1), borderpad=0)
-    return data_uri(axes)
+    return axes
 
 
-def firing_map(profile: Profile) -> str:
+def firing_map(profile: Profile) -> Axes:
     layers = [layer for layer in profile.layers if layer.neurons]
     rates = np.array([[step.firing_rate for step in layer.steps] for layer in layers])
     axes = new_axes(max(3.0, 0.2 * min(len(layers), MAX_LABELS) + 0.8))
     image = _show_steps(axes, rates, cmap="Blues", vmin=0, vmax=max(rates.max(), 1e-3))
     axes.figure.colorbar(image, format=PercentFormatter(1)).ax.tick_params(labelsize=9)
     _name_rows(axes, np.arange(len(layers)), [layer.name for layer in layers])
-    return data_uri(axes)
+    return axes
 
 
-def spike_raster(profile: Profile) -> str:
+def spike_raster(profile: Profile) -> Axes:
     names = list(profile.raster)
     names = [names[i] for i in np.linspace(0, len(names) - 1, min(len(names), RASTER_LAYERS)).astype(int)]
     bands = [profile.raster[name].T * (1 + index % 2) for index, name in enumerate(names)]
@@ -84,20 +129,21 @@ def spike_raster(profile: Profile) -> str:
     for end in ends[:-1]:
         axes.axhline(end, color=GREY, linewidth=0.6)
     _name_rows(axes, ends - [len(band) / 2 for band in bands], names)
-    return data_uri(axes)
+    return axes
 
 
-def stopping_curve(profile: Profile) -> str:
+def stopping_curve(profile: Profile) -> Axes:
     axes, stops = new_axes(), profile.curve
     x = [stop.energy_j for stop in stops]
-    y = [stop.steps if stop.accuracy is None else stop.accuracy for stop in stops]
+    by_steps = any(stop.accuracy is None for stop in stops)
+    y = [stop.steps if by_steps else stop.accuracy or 0 for stop in stops]
     axes.plot(x, y, color=BLUE, marker="o" if len(stops) <= MAX_LABELS else None)
     axes.margins(0.12)
     _energy_axis(axes)
-    if profile.accuracy is None:
-        axes.set_ylabel("Steps (the data has no labels)")
+    if by_steps:
+        axes.set_ylabel("Steps")
         axes.yaxis.set_major_locator(MaxNLocator(integer=True))
-        return data_uri(axes)
+        return axes
     axes.set_ylabel("Accuracy")
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=1))
     free_below = np.inf
@@ -107,7 +153,7 @@ def stopping_curve(profile: Profile) -> str:
                 f"t={i + 1}", (x[i], y[i]), (-4, 7), textcoords="offset points", ha="center", size=9
             )
             free_below = x[i] - (x[-1] - x[0]) / 7
-    return data_uri(axes)
+    return axes
 
 
 def _energy_axis(axes: Axes) -> None:

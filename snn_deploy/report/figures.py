@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from matplotlib.ticker import EngFormatter
 
 from snn_deploy.profiler.result import Arithmetic, Layer, Profile
+from snn_deploy.words import counted
 
 MAX_STOPS = 10
 
@@ -21,35 +22,78 @@ class Grid:
     labels: int = 1
 
 
-def joules(value: float) -> str:
+def quantity(value: float, unit: str) -> str:
     text = _ENGINEERING.format_eng(float(f"{value:.4g}"))
-    return text + ("J" if " " in text else " J")
+    return text + (unit if " " in text else f" {unit}")
 
 
-def count(value: float) -> str:
+def joules(value: float) -> str:
+    return quantity(value, "J")
+
+
+def count(value: float | None) -> str:
+    if value is None:
+        return ""
     return f"{value:,.0f}" if abs(value) >= 100 or value == round(value) else f"{value:.2f}"
 
 
 def percent(value: float | None) -> str:
-    return "" if value is None else f"{value:.1%}"
+    """What is not zero never reads as zero."""
+    if value is None:
+        return ""
+    return f"{100 * value:.1g}%" if 0 < value < 0.001 else f"{value:.1%}"
+
+
+def subject(profile: Profile) -> list[tuple[str, str]]:
+    """What was counted."""
+    checked = f", compared with the model on {counted(profile.checked_samples, 'sample')}"
+    if profile.counted_on == "model":
+        counted_on = "the running model" + (f", since {profile.live_because}" if profile.live_because else "")
+    else:
+        counted_on = "the graph" + (checked if profile.checked_samples else "")
+    lines = {
+        "Model": profile.model,
+        "Checkpoint": profile.checkpoint,
+        "Data": profile.data,
+        "Counted on": counted_on,
+    }
+    return [(label, text) for label, text in lines.items() if text]
 
 
 def headline(profile: Profile) -> list[tuple[str, str]]:
-    spread, rival, mean = profile.spread["energy_j"], profile.non_spiking, profile.per_sample
-    lines = [
-        ("Energy per sample", f"{joules(mean.energy_j)} ± {joules(spread.std)}"),
-        ("Worst sample", f"{joules(spread.max)}, number {spread.worst_sample}"),
-        ("Operations", f"{count(mean.ac)} AC, {count(mean.mac)} MAC"),
-        ("Firing rate", percent(profile.firing_rate)),
-        ("Accuracy", percent(profile.accuracy)),
-        ("Without spikes", f"{joules(rival.energy_j)} for {count(rival.mac)} MAC"),
-        ("Break-even", _break_even(rival.break_even_firing_rate)),
-        (
-            "Delay lines",
-            f"{profile.buffer_bits:,} bits, latency {profile.latency_steps}" * bool(profile.buffer_bits),
-        ),
-    ]
-    return [(label, text) for label, text in lines if text]
+    spread, rival, mean = profile.spread.get("energy_j"), profile.non_spiking, profile.per_sample
+    lines = {"Energy per sample": joules(mean.energy_j)}
+    if spread:
+        lines["Energy per sample"] += f" ± {joules(spread.std)}"
+        lines["Worst sample"] = f"{joules(spread.max)}, number {spread.worst_sample}"
+    lines["Operations"] = f"{count(mean.ac)} AC, {count(mean.mac)} MAC"
+    lines["Not priced"] = ", ".join(
+        f"{u.operation} in {u.path} ({count(u.elements)} values)" for u in profile.unpriced
+    )
+    lines["Firing rate"], lines["Accuracy"] = percent(profile.firing_rate), percent(profile.accuracy)
+    if profile.mse is not None:
+        lines["Error"] = f"MSE {profile.mse:.4g}" + ("" if profile.r2 is None else f", R² {profile.r2:.4f}")
+    if profile.latency_s is not None and profile.mean_power_w is not None:
+        lines["Latency"], lines["Mean power"] = (
+            quantity(profile.latency_s, "s"),
+            quantity(profile.mean_power_w, "W"),
+        )
+    lines["Without spikes"] = f"{joules(rival.energy_j)} for {count(rival.mac)} MAC"
+    lines["Break-even"] = _break_even(rival.break_even_firing_rate)
+    if profile.buffer_bits:
+        lines["Delay lines"] = f"{profile.buffer_bits:,} bits, latency {profile.latency_steps}"
+    return [(label, text) for label, text in lines.items() if text]
+
+
+def size_grid(profile: Profile) -> Grid:
+    figures = {
+        "Parameters": count(profile.parameters),
+        "Footprint": quantity(profile.footprint_bytes, "B"),
+        "Connection sparsity": percent(profile.connection_sparsity),
+        "Activation sparsity": percent(profile.activation_sparsity),
+        "Dense operations": count(profile.dense_synaptic_operations),
+    }
+    return Grid("As NeuroBench defines them", tuple(figures), [tuple(figures.values())], labels=0)
 
 
 def _break_even(rate: float | None) -> str:
@@ -57,7 +101,9 @@ def _break_even(rate: float | None) -> str:
         return ""
     if rate == 0:
         return "none: spiking always costs more (events)"
-    return f"at {percent(rate)} firing{', so never' if rate > 1 else ''} (events)"
+    return (
+        "none: spiking costs less at any rate (events)" if rate > 1 else f"at {percent(rate)} firing (events)"
+    )
 
 
 def convention_grid(profile: Profile) -> Grid:
@@ -122,5 +168,6 @@ def shift_grid(profile: Profile) -> Grid:
 def curve_grid(profile: Profile) -> Grid:
     """Of a long run, only a few evenly spaced stops, ending with the last."""
     stops = profile.curve[:: -((len(profile.curve) - 1) // MAX_STOPS + 1)][::-1]
+    stops = stops if profile.steps else []
     rows = [(str(s.steps), str(s.elapsed_steps), joules(s.energy_j), percent(s.accuracy)) for s in stops]
     return Grid("Stopping early", ("After step", "Steps elapsed", "Energy", "Accuracy"), list(rows), labels=0)

@@ -9,6 +9,7 @@ from matplotlib.ticker import MaxNLocator
 
 from snn_deploy.errors import DeployError
 from snn_deploy.files import atomic_output
+from snn_deploy.report.figures import percent
 
 FORMATS = (".png", ".svg", ".pdf")
 MOST_LAYERS = 12
@@ -31,7 +32,9 @@ def write_raster(spikes: Mapping[str, np.ndarray], path: Path) -> None:
         extent = (-0.5, trains.shape[1] - 0.5, len(trains), 0)
         shown = trains[_evenly(len(trains), MOST_NEURONS)]
         axes.imshow(shown, aspect="auto", cmap="Greys", vmin=0, vmax=1, interpolation="none", extent=extent)
-        axes.set_title(f"{name}: {trains.mean():.1%} firing", loc="left", fontsize=9, parse_math=False)
+        axes.set_title(
+            f"{name}: {percent(float(trains.mean()))} firing", loc="left", fontsize=9, parse_math=False
+        )
         axes.set_ylabel("Neuron")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     figure.axes[-1].set_xlabel("Step")

@@ -26,11 +26,11 @@ def write_profile_csv(profile: Profile, path: str | Path) -> None:
         writer.writerow([*_COLUMNS, *settings])
         for layer in profile.layers:
             writer.writerow(
-                map(_inert, [*(getattr(layer, column) for column in _COLUMNS), *settings.values()])
+                map(inert, [*(getattr(layer, column) for column in _COLUMNS), *settings.values()])
             )
 
 
-def _inert(cell: object) -> object:
+def inert(cell: object) -> object:
     """Spreadsheets run a cell that opens like a formula."""
     is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{cell}" if is_formula else cell

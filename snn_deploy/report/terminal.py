@@ -19,12 +19,13 @@ def profile_report(profile: Profile, change: Comparison | None = None) -> Render
         figures.beside_grid,
         figures.shift_grid,
         figures.curve_grid,
+        figures.size_grid,
         figures.convention_grid,
     )
     parts: list[RenderableType] = [_table(grid) for make in grids if (grid := make(profile)).rows]
     parts += [Text(profile.difference + "\n"), *(Text(line, style="dim") for line in profile.assumptions)]
     summary = Table.grid(padding=(0, 2))
-    for label, text in figures.headline(profile):
+    for label, text in (*figures.subject(profile), *figures.headline(profile)):
         summary.add_row(Text(label, style="bold"), Text(text))
     size = f"{counted(profile.samples, 'sample')}, {counted(profile.timesteps, 'step')}"
     scope = f"{size}, {profile.convention}, {profile.tech.name}"

@@ -1,12 +1,12 @@
 """Faults seen in other counters. Each right answer is worked out by hand."""
 
-import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import snn_deploy
 from snn_deploy.nn import LIF
+from tests.support.models import Apply
 
 STEPS = 2
 # On a 3x3 map with padding 1, a 3x3 kernel has 49 real connections, not 81.
@@ -38,7 +38,9 @@ def ones(kind=nn.Conv2d):
 
 def run(model, x=None):
     x = torch.ones(2, 1, 3, 3) if x is None else x
-    return snn_deploy.profile(snn_deploy.capture(model.eval(), x, steps=STEPS), x)
+    result, live = (snn_deploy.profile(model.eval(), x, steps=STEPS, live=live) for live in (False, True))
+    assert result.counted_on == "graph" and operations(live) == operations(result)
+    return result
 
 
 def operations(result):
@@ -114,5 +116,14 @@ def test_the_firing_rate_covers_every_step():
 
 
 def test_an_unknown_layer_is_named():
-    with pytest.raises(snn_deploy.Refusal, match="mystery"):
-        run(Model(lambda m, x: m.mystery(m.conv(x)), conv=ones(), mystery=nn.Softmax(-1)))
+    model = Model(
+        lambda m, x: m.mystery(m.conv(x)), conv=ones(), mystery=Apply(lambda x: torch.fft.fft2(x).real)
+    )
+    result = snn_deploy.profile(model, torch.ones(2, 1, 3, 3))
+    assert (
+        operations(result) == ONE_CONV and result.counted_on == "model" and "mystery" in result.live_because
+    )
+    assert [(each.path, each.operation, each.elements) for each in result.unpriced] == [
+        ("mystery", "fft_c2c", 18)
+    ]
+    assert any("mystery calls fft_c2c" in warning for warning in result.warnings)

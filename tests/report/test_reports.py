@@ -54,14 +54,15 @@ def stored(request):
     return request.config.rootpath / "tests/fixtures/profile_v1.json"
 
 
-def keys(value):
+def keys(value, path=""):
     if isinstance(value, list):
-        return keys(value[0])
-    return {key: keys(inner) for key, inner in value.items()} if isinstance(value, dict) else None
+        return keys(value[0], path) if value else set()
+    inner = value.items() if isinstance(value, dict) else ()
+    return {path}.union(*(keys(each, f"{path}.{key}") for key, each in inner))
 
 
 def test_the_json_keeps_the_keys_of_version_1(stored):
-    assert keys(profiled(networks.events()).to_dict()) == keys(json.loads(stored.read_text()))
+    assert keys(profiled(networks.events()).to_dict()) >= keys(json.loads(stored.read_text()))
 
 
 def test_the_summary_says_why_the_conventions_differ(result):

@@ -1,0 +1,189 @@
+"""Count on the running model: over data that we feed it, or inside the user's own loop."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import replace
+from math import ceil
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import nn
+
+from snn_deploy import distributed, ir
+from snn_deploy.api.capturing import _choice
+from snn_deploy.api.pricing import Pricing, checked_counts
+from snn_deploy.data import Samples
+from snn_deploy.data.scoring import Scorer
+from snn_deploy.doubts import collecting, warn
+from snn_deploy.errors import DeployError
+from snn_deploy.frontends.pytorch.feeding import Example, Feeding
+from snn_deploy.frontends.pytorch.harness import Harness
+from snn_deploy.ir.validity import check_steps
+from snn_deploy.profiler.live.ledger import Ledger
+from snn_deploy.profiler.live.probing import Probe, find_way
+from snn_deploy.profiler.live.run import Run
+from snn_deploy.profiler.live.visits import ModelCall
+from snn_deploy.profiler.live.watcher import Calling, Watcher
+from snn_deploy.profiler.result import Profile
+from snn_deploy.profiler.weights import Size
+from snn_deploy.progress import track
+from snn_energy import DEFAULT_TABLE, CostTable
+
+_NOT_BY_STEP = (
+    "A live count has no breakdown by step and no delay lines, and takes the per-element arithmetic of a "
+    "module that fires as its neuron updates."
+)
+
+
+def count_live(
+    harness: Harness,
+    readings: Iterable[tuple[Example, Feeding]],
+    samples: Samples,
+    pricing: Pricing,
+    batch_size: int | None,
+    device: torch.device,
+    why: str | None,
+) -> Profile:
+    """`readings` are the ways that the model may take the data; `why` is the reason for using no graph."""
+    probe, seed = find_way(harness, readings), harness.seed
+    runner, ledger, scorer = probe.runner, Ledger(), Scorer()
+    example, size = runner.example, probe.batch_size if batch_size is None else batch_size
+    returned = probe.sample_first(probe.output, probe.run.samples)
+    batches = samples.batches(
+        size, temporal=example.temporal, shape=example.batch.shape[1:], outputs=returned[0].size
+    )
+    total = ceil(samples.count / size) if samples.count and size > 0 else None
+    batches = checked_counts(track(batches, "Profiling", total), example.signal)
+    notes = [
+        f"Counted on the running model, since {why}." if why else "Counted on the running model.",
+        _NOT_BY_STEP,
+        *_guesses(probe, seed, size),
+    ]
+    try:
+        harness.pristine.to(device)
+        for index, batch in distributed.shard(enumerate(batches)):
+            harness.seed = (seed + index) % 2**32  # so that no draw depends on the number of ranks
+            with torch.random.fork_rng([device] if device.type == "cuda" else []):
+                if device.type == "cuda":
+                    torch.cuda.manual_seed(harness.seed)
+                run, output = runner.run(batch.x, device)
+            ledger.add(run)
+            if batch.y is not None:
+                scorer.add(_scored(probe.sample_first(output, len(batch.x)), batch.y, run.steps), batch.y)
+    finally:
+        harness.seed = seed
+        harness.pristine.cpu()
+    outline, tally = ledger.over_all_ranks().outline_and_tally(None, notes)
+    tally.scorer = Scorer.merged(distributed.gather(scorer))
+    result = pricing.profile(outline, tally, Size.of_model(harness.users_model))
+    return replace(result, model=type(harness.users_model).__name__, live_because=why)
+
+
+def _guesses(probe: Probe, seed: int, size: int) -> Iterable[str]:
+    feeding, run = probe.runner.feeding, probe.run
+    if feeding.steps is None and run.fires:
+        yield f"The model shows {run.steps} time steps; --steps corrects that."
+    if feeding.layout is not ir.Layout.BATCH:
+        yield f"The model was called with layout {feeding.layout}; --layout changes that."
+    if probe.runner.harness.draw is not None:
+        yield f"The model draws random numbers. Batch k of {size} samples drew them from seed {seed} + k."
+    if size > 1 and any(call.branches for call in run.calls):
+        warn(
+            "The model turns data into Python values, so counts may depend on the batch; use --batch-size 1."
+        )
+
+
+def _scored(output: np.ndarray, y: np.ndarray, steps: int) -> np.ndarray:
+    """Where there is one label or target for a whole sample, the output's steps are averaged."""
+    if output.ndim < 3 or output.size == y.size or steps not in (output.shape[1], output.shape[-1]):
+        return output
+    return np.asarray(output.mean(1 if output.shape[1] == steps else -1))
+
+
+class Profiler:
+    """Counts every call of `model` in a `with` block. No output, gradient or random state changes.
+
+        with snn_deploy.Profiler(model) as profiler:
+            evaluate(model, loader)
+        profiler.result(samples=len(loader.dataset))
+
+    Calls that read the state of an earlier one are further steps of the same samples. `steps`, `layout` and
+    `input_kind` are as in `capture`, and are needed only where the result shows that they were misjudged.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        steps: int | None = None,
+        layout: str | None = None,
+        input_kind: str | None = None,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise DeployError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+        if steps is not None:
+            check_steps(steps)
+        self._model, self._ledger, self._calls = model, Ledger(), list[ModelCall]()
+        self._calling = Calling(
+            layout=_choice(ir.Layout, layout, "layout"),
+            steps=steps,
+            signal=_choice(ir.Signal, input_kind, "input kind"),
+        )
+        if self._calling.layout in (ir.Layout.MERGED, ir.Layout.BATCH_MERGED) and steps is None:
+            raise DeployError(f"with layout {layout}, give steps")
+        self._watcher: Watcher | None = None
+        self._called_in_parts = False
+
+    def __enter__(self) -> Self:
+        if self._watcher:
+            raise DeployError("this Profiler is already counting; make another, or leave its block first")
+        self._watcher, self._stack = Watcher(self._calling, self._receive), ExitStack()
+        self._stack.enter_context(self._watcher.watch(self._model))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        assert self._watcher
+        self._stack.close()
+        self._called_in_parts |= self._watcher.called_in_parts
+        self._watcher = None
+        self._close_run()
+
+    def _receive(self, call: ModelCall) -> None:
+        assert self._watcher
+        whole = not self._watcher.called_in_parts
+        if self._calls and not (
+            call.reads_state and (call.samples[:1] == self._calls[0].samples[:1] or not whole)
+        ):
+            self._close_run()
+        self._calls.append(call)
+
+    def _close_run(self) -> None:
+        if self._calls:
+            self._ledger.add(Run(self._calls, self._calling))
+        self._calls = []
+
+    def result(
+        self,
+        samples: int | None = None,
+        *,
+        convention: str = "events",
+        tech: str | Path | CostTable = DEFAULT_TABLE,
+        step_time: Any = None,
+    ) -> Profile:
+        """The profile of this process's calls so far. `samples` is how many they ran, if that is known."""
+        pricing = Pricing(convention, tech, step_time)
+        if samples is not None and (not isinstance(samples, int | np.integer) or samples < 1):
+            raise DeployError(f"samples must be a whole number from 1 up, not {samples!r}")
+        self._close_run()
+        with collecting() as warnings:
+            if self._called_in_parts or (self._watcher and self._watcher.called_in_parts):
+                warn(
+                    "Layers ran outside the model's own call, and what ran between them is not counted. "
+                    "Call model(x), not model.forward(x) or another method."
+                )
+            notes = ["Counted on the running model, in the caller's loop.", _NOT_BY_STEP]
+            outline, tally = self._ledger.outline_and_tally(samples and int(samples), notes)
+        result = pricing.profile(outline, tally, Size.of_model(self._model))
+        return replace(result, model=type(self._model).__name__, warnings=warnings)

@@ -1,0 +1,69 @@
+"""What counting on a graph and counting live share: the request, and the figures that it adds."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import numpy as np
+
+from snn_deploy import ir
+from snn_deploy.data import Batch
+from snn_deploy.data.events.binning import bin_microseconds
+from snn_deploy.errors import DeployError
+from snn_deploy.profiler.outline import Outline
+from snn_deploy.profiler.result import Profile
+from snn_deploy.profiler.structure import Structure
+from snn_deploy.profiler.summary import Summary
+from snn_deploy.profiler.tally import CONVENTIONS, Tally
+from snn_deploy.profiler.weights import Size
+from snn_energy import CostTable, TableError, load_table
+
+MAX_EVENT_COUNT = 65_535
+
+
+def cost_table(tech: str | Path | CostTable) -> CostTable:
+    try:
+        return tech if isinstance(tech, CostTable) else load_table(tech)
+    except TableError as error:
+        raise DeployError(str(error)) from error
+
+
+class Pricing:
+    """A request, checked before any work. `step_time` is seconds, or text such as "1ms"."""
+
+    def __init__(self, convention: str, tech: str | Path | CostTable, step_time: str | float | None) -> None:
+        if convention not in CONVENTIONS:
+            raise DeployError(f"there is no convention {convention!r}; choose from {', '.join(CONVENTIONS)}")
+        self._convention, self._table = convention, cost_table(tech)
+        try:
+            self._step_time = None if step_time is None else bin_microseconds(step_time) / 1e6
+        except DeployError:
+            raise DeployError(
+                f"the step time {step_time!r} is not a time such as 1ms, 500us or 0.01s"
+            ) from None
+
+    def profile(self, network: Structure | Outline, tally: Tally, size: Size) -> Profile:
+        result = replace(Summary(network, tally, self._convention, self._table).profile(), **asdict(size))
+        if self._step_time is None:
+            return result
+        latency = (result.timesteps + result.latency_steps) * self._step_time
+        power = result.per_sample.energy_j / latency
+        return replace(result, step_time_s=self._step_time, latency_s=latency, mean_power_w=power)
+
+
+def checked_counts(batches: Iterable[Batch], signal: ir.Signal) -> Iterator[Batch]:
+    """Every rank checks every batch, so that all stop with the same error."""
+    done = 0
+    for batch in batches:
+        x = batch.x
+        if (
+            signal is not ir.Signal.ANALOG
+            and (wrong := (x != np.rint(x)) | (np.abs(x) > MAX_EVENT_COUNT)).any()
+        ):
+            raise DeployError(
+                f"the input is taken as spikes, but sample {done + np.argwhere(wrong)[0, 0]} holds "
+                f"{x[wrong][0]:g}, which is not a whole number up to {MAX_EVENT_COUNT:,}; "
+                "use --input-kind analog"
+            )
+        done += len(x)
+        yield batch

@@ -1,0 +1,279 @@
+"""What per-element operations make of spikes. Anything that is not here gives analog values."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snn_deploy.ir import Signal
+from snn_deploy.profiler.live import measuring, terms
+from snn_deploy.profiler.live.axes import Place, shifted
+from snn_deploy.profiler.live.flow import Call
+from snn_deploy.profiler.live.tags import Hidden, Tag, Value, analog, mixture
+from snn_deploy.profiler.live.visits import Row, Visit
+
+DECAYS_OF_A_STATE = 2  # a sum that one module scales and adds to this often is a trace, not a sum of spikes
+GLANCE = 16  # values that are compared before all are
+
+
+class Constant(NamedTuple):
+    """What matters of an operand that does not depend on the data."""
+
+    low: float
+    high: float
+    whole: bool
+
+    @classmethod
+    def of(cls, x: Any) -> "Constant":
+        if not isinstance(x, Tensor) or x.numel() == 1:
+            return cls(float(x), float(x), float(x).is_integer())
+        low, high = map(float, x.float().aminmax())
+        return cls(low, high, low.is_integer() if low == high else not x.float().frac().any())
+
+    def all(self, number: float) -> bool:
+        return self.low == self.high == number
+
+    @property
+    def selects(self) -> bool:
+        return self.whole and self.low >= 0 and self.high <= 1
+
+
+def copy(call: Call, source: Value | None = None) -> None:
+    if (source := source or call.value(call.args[call.name in ("copy", "fill")])) is None:
+        return call.flow.tags.forget(call.result)
+    old, dtype = source.tag, call.result.dtype
+    to_whole = source.tensor.is_floating_point() and not dtype.is_floating_point and not dtype.is_complex
+    if not old.binary and (dtype is torch.bool or (to_whole and not old.whole)):
+        return call.store_firing(binary=dtype is torch.bool)
+    pieces = source.pieces(counted=False) if old.spiking else []
+    places = shifted(source.places, call.result.ndim - source.tensor.ndim)
+    return call.store(replace(old, overwritten=None), pieces, places)
+
+
+def compare(call: Call) -> None:
+    encodes = call.flow.call.drew_noise and all(value.tag.is_data for value in call.values)
+    falling = (call.name in ("lt", "le")) == (call.values[0].tensor is call.args[0])
+    binary = call.name in COMPARISONS
+    if call.name == "heaviside" and not Constant.of(call.args[1]).selects:
+        call.store_analog()
+    else:
+        call.store_firing(binary, falling and binary, encodes)
+
+
+def encode(call: Call) -> None:
+    call.store_firing(call.name == "bernoulli", encodes=call.values[0].tag.is_data)
+
+
+def add(call: Call) -> None:
+    first, second = reversed(call.args[:2]) if call.name == "rsub" else call.args[:2]
+    factor = call.kwargs.get("alpha", call.args[2] if len(call.args) > 2 else 1)
+    factor = factor if call.name == "add" else -factor
+    left, right = call.value(first), call.value(second)
+    if left and right:
+        if left.tag.spiking and right.tag.spiking:
+            return _sum(call, left, right, factor)
+    elif (value := call.values[0]).tag.spiking:
+        offset = Constant.of(call.constant(second if left else first))
+        if offset.all(0):
+            return _scale(call, value, 1 if left else factor)
+        if right and factor == -1 and offset.all(1):
+            return _complement(call, right)
+    return _analog_sum(call, [(value, sign) for value, sign in ((left, 1), (right, factor)) if value])
+
+
+def _sum(call: Call, left: Value, right: Value, factor: float) -> None:
+    tags, path = [left.tag, right.tag], call.flow.paths[-1]
+    if call.result.dtype is torch.bool or (factor == -1 and all(map(_is_fresh, tags))):
+        return _whole(call)  # an OR, or a ternary spike
+    decays = max((each.decays[1] if each.decays[0] == path else 0) + each.scaled for each in tags)
+    if decays >= DECAYS_OF_A_STATE:
+        call.store_analog().is_state = True
+        return None
+    first, second = left.pieces(), right.pieces()
+    tag = mixture(tags)
+    tag.signal, tag.binary, tag.decays = Signal.SPIKE_SUM, False, (path, decays)
+    tag.whole &= float(factor).is_integer()
+    tag.counts_itself &= factor == 1 and all(a.sources.isdisjoint(b.sources) for a in first for b in second)
+    return call.store(tag, terms.joined(first, second, call.result))
+
+
+def _analog_sum(call: Call, parts: list[tuple[Value, float]]) -> None:
+    """A straight-through estimator adds an analog value to spikes, and takes it away again."""
+    hidden, result = None, call.result
+    for value, sign in parts:
+        tag = value.tag
+        if tag.feeds_back and tag.feeds_back[0] == call.flow.paths[-1]:
+            tag.feeds_back[1]()
+        if len(parts) < 2 or abs(sign) != 1 or value.tensor.shape != result.shape:
+            continue
+        if tag.hidden and tag.hidden.sums_left:
+            hidden = Hidden(*tag.hidden[:2], tag.hidden.sign * int(sign), tag.hidden.sums_left - 1)
+        elif tag.signal is Signal.SPIKES:
+            hidden = Hidden(value.held, tag, int(sign), 1)
+            if call.name == "add" and sign == 1:
+                call.flow.travels(tag)
+    if hidden and hidden.sign == 1 and _agree(result, hidden.spikes):
+        call.store(mixture([hidden.tag]))
+    else:
+        call.store_analog().hidden = hidden
+
+
+def _agree(found: Tensor, spikes: Tensor) -> bool:
+    def close(a: Tensor, b: Tensor) -> bool:
+        return float((a.float() - b.float()).abs_().max()) <= max(1e-4, 2 * torch.finfo(found.dtype).eps)
+
+    if not found.is_floating_point() or found.shape != spikes.shape:
+        return False
+    return close(found.reshape(-1)[:GLANCE], spikes.reshape(-1)[:GLANCE]) and close(found, spikes)
+
+
+def _complement(call: Call, value: Value) -> None:
+    if _is_fresh(value.tag) and all(firing.falling for firing in value.tag.origins):
+        return call.store_firing(binary=True)
+    tag = analog([value.tag])
+    tag.negates = value.tag
+    return call.store(tag)
+
+
+def invert(call: Call) -> None:
+    [value] = call.values
+    if value.tag.spiking:
+        _complement(call, value)
+    else:
+        call.store_analog()
+
+
+def multiply(call: Call) -> None:
+    if len(call.values) == 2:
+        return _whole(call) if call.name != "div" else _to_analog(call)
+    [value] = call.values
+    if not value.tag.spiking:
+        return _to_analog(call)
+    if call.name == "neg":
+        return _scale(call, value, -1)
+    other = call.constant(call.args[value.tensor is call.args[0]])
+    if call.name != "div":
+        return _scale(call, value, other)
+    if call.kwargs.get("rounding_mode") or value.tensor is not call.args[0]:
+        return _to_analog(call)
+    return _scale(call, value, 1 / other)
+
+
+def _scale(call: Call, value: Value, factor: Any) -> None:
+    old, scale, paths = value.tag, Constant.of(factor), call.flow.paths
+    tag = mixture([old])
+    tag.decays, tag.scaled = old.decays, old.scaled
+    if not scale.selects:
+        tag.signal, tag.scaled, tag.counts_itself, tag.binary = Signal.SPIKE_SUM, True, False, False
+        tag.whole &= scale.whole
+    pieces = value.pieces(counted=not scale.selects)
+    if isinstance(factor, Tensor) and scale.low <= 0 <= scale.high:
+        pieces = [terms.mapped(partial(torch.mul, other=factor != 0), piece) for piece in pieces]
+    elif scale.all(0):
+        pieces = [terms.zeros(call.result)]
+    if isinstance(factor, Tensor) and len(paths) > 1 and any(f.site.path == paths[-2] for f in old.origins):
+        tag.feeds_back = paths[-2], _self_synapse(call, value, factor)
+    call.store(tag, pieces)
+
+
+def _self_synapse(call: Call, value: Value, weights: Tensor) -> Callable[[], None]:
+    """A neuron's child module scales its spikes. Added to its potential, that is recurrence."""
+    flow, site = call.flow, call.flow.site("self_synapse")
+
+    def measure(place: Place, counts: np.ndarray) -> None:
+        counts[Row.PRODUCTS] = measuring.totals(value.addends() * (weights != 0), place)
+
+    def record() -> None:
+        visit = Visit(site, measuring.for_each_candidate(value.places, measure), (value.reading(),))
+        visit.synapses = int(torch.count_nonzero(weights)) * value.tensor.numel() // weights.numel()
+        flow.record(visit)
+        flow.call.self_weights[flow.paths[-1]] = (weights != 0).cpu().numpy()
+
+    return record
+
+
+def _is_fresh(tag: Tag) -> bool:
+    """Whether it is a comparison's result that has gone nowhere yet, and so may be only part of a spike."""
+    return tag.signal is Signal.SPIKES and bool(tag.origins) and all(f.visit is None for f in tag.origins)
+
+
+def _whole(call: Call, binary: bool = True) -> None:
+    """A product, a choice or a limit of whole numbers of spikes is again such a number."""
+    own = [value.tag for value in call.values]
+    tags = [tag.negates or tag for tag in own]
+    if not all(tag.whole for tag in tags) or all(tag.negates for tag in own):
+        return _to_analog(call)
+    binary &= all(tag.binary for tag in tags) and call.name not in ("sub", "rsub")
+    encoded = any(tag.holds_events and not tag.origins and not tag.is_data for tag in tags)
+    if encoded and call.flow.call.drew_noise:
+        return call.store_firing(binary, encodes=True)  # a random encoder's sign
+    if all(map(_is_fresh, tags)):
+        return call.store_firing(binary)
+    tag = mixture(tags)
+    tag.signal, tag.binary, tag.counts_itself = Signal.SPIKES, binary, binary
+    return call.store(tag)
+
+
+def limit(call: Call) -> None:
+    """Also what NeuroBench takes as an activation."""
+    if call.name == "relu":
+        call.flow.call.activations += call.result.numel()
+        call.flow.call.active += int(torch.count_nonzero(call.result))
+    if not all(value.tag.spiking for value in call.values):
+        return _to_analog(call)
+    given = (each for each in call.args if each is not None and not call.value(each))
+    limits = [Constant.of(call.constant(each)) for each in given]
+    if not all(each.whole for each in limits):
+        return _to_analog(call)
+    return _whole(call, all(each.selects for each in limits))
+
+
+def choose(call: Call) -> None:
+    """`where`, and assignment through a mask."""
+    if call.name == "where":
+        mask, chosen, other = call.args
+    else:
+        other, mask, chosen = call.args[:3]
+        mask = mask[0] if isinstance(mask, list | tuple) else mask
+    condition, values = call.value(mask), [value for value in call.values if value.tensor is not mask]
+    if not all(value.tag.spiking for value in values):
+        return _to_analog(call)
+    constants = [(each, Constant.of(call.constant(each))) for each in (chosen, other) if not call.value(each)]
+    if condition is None and len(values) == 1 and constants[0][1].all(0):
+        return _scale(call, values[0], mask if values[0].tensor is chosen else ~mask)
+    if condition and not values and constants[1][1].all(0) and call.constant(chosen) is not None:
+        uniform = constants[0][1].low == constants[0][1].high
+        if condition.tag.spiking and (uniform or call.name == "where"):
+            return _scale(call, condition, constants[0][1].low if uniform else chosen)
+    if condition and not values and constants[0][1].all(0) and constants[1][1].all(1):
+        return _complement(call, condition)
+    if all(constant.whole for _, constant in constants):
+        return _whole(call, all(constant.selects for _, constant in constants))
+    return _to_analog(call)
+
+
+def _to_analog(call: Call) -> None:
+    call.store_analog()
+
+
+def _rules(rule: Callable[[Call], None], names: str) -> dict[str, Callable[[Call], None]]:
+    return dict.fromkeys(names.split(), rule)
+
+
+COMPARISONS = _rules(compare, "gt ge lt le eq ne heaviside")
+ARITHMETIC = {
+    **COMPARISONS,
+    **_rules(compare, "sign sgn floor ceil round trunc floor_divide"),
+    **_rules(encode, "bernoulli poisson"),
+    **_rules(copy, "clone _to_copy copy fill"),
+    **_rules(add, "add sub rsub"),
+    **_rules(multiply, "mul div neg logical_and bitwise_and"),
+    **_rules(invert, "logical_not bitwise_not"),
+    **_rules(limit, "relu abs clamp clamp_min clamp_max hardtanh maximum minimum"),
+    **_rules(limit, "logical_or logical_xor bitwise_or bitwise_xor"),
+    **_rules(choose, "where masked_fill"),
+}

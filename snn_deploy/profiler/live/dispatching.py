@@ -1,0 +1,142 @@
+"""Hands each ATen call to its rule. The call itself always runs as it would have."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from snn_deploy.ir import Signal
+from snn_deploy.profiler.live import layers
+from snn_deploy.profiler.live.arithmetic import ARITHMETIC
+from snn_deploy.profiler.live.axes import LOST
+from snn_deploy.profiler.live.flow import Call, Flow
+from snn_deploy.profiler.live.fused import FUSED
+from snn_deploy.profiler.live.moves import MOVES, note_copies
+from snn_deploy.profiler.live.synapses import SYNAPSES
+from snn_deploy.profiler.live.tags import Tag, Value
+
+_RULES = ARITHMETIC | MOVES | SYNAPSES | layers.LAYERS
+_NOISE = frozenset({"rand", "rand_like", "uniform", "randn", "randn_like", "normal"})
+_COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
+
+
+class Plan(NamedTuple):
+    """A call without a `rule` gives a view, or values that do not depend on the data."""
+
+    name: str
+    rule: Callable[[Call], object] | None
+    in_place: bool
+    composite: bool
+    unseen: bool
+
+
+@cache
+def _plan(func: Any) -> Plan:
+    name = str(func.overloadpacket.__name__).removesuffix("_")
+    composite = (
+        torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd")
+        if func.namespace == "aten"
+        else False
+    )
+    view = func.is_view or name == "_unsafe_view" or torch.Tag.inplace_view in func.tags
+    in_place = func._schema.is_mutable and not view and "batch_norm" not in name
+    overwrites = in_place and (name == "zero" or torch.Tag.nondeterministic_seeded in func.tags)
+    rule: Callable[[Call], object] | None = _RULES.get(name, layers.unpriced)
+    if view or overwrites or name.endswith("_like") or name.startswith("new_"):
+        rule = None
+    elif name not in _RULES and torch.Tag.pointwise in func.tags:
+        rule = Call.store_analog
+    return Plan(name, rule, in_place, composite, view and name != "expand" and not composite)
+
+
+class Counting(TorchDispatchMode):
+    def __init__(self, flow: Flow) -> None:
+        super().__init__()
+        self._flow = flow
+        self.paused = False
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing here is compiled, and importing Dynamo takes seconds
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        plan, kwargs, flow = _plan(func), kwargs or {}, self._flow
+        if plan.unseen or self.paused:
+            return func(*args, **kwargs)
+        if plan.composite:  # they arrive whole under inference_mode
+            with self:
+                return func._op_dk(_COMPOSITE, *args, **kwargs)
+        if plan.rule is None:
+            return self._without_rule(plan, func(*args, **kwargs), args)
+        values = self._read(args)
+        if not values and plan.name not in SYNAPSES:
+            outputs = func(*args, **kwargs)
+            return (
+                self._without_rule(plan, outputs, args) if plan.name in (*_NOISE, "copy", "fill") else outputs
+            )
+        call = Call(flow, func, plan.name, args, kwargs, values)
+        if plan.in_place:
+            _hold(call)
+        outputs = call.outputs = func(*args, **kwargs)
+        result = outputs[0] if isinstance(outputs, tuple | list) and outputs else outputs
+        if not isinstance(result, Tensor):
+            flow.call.branches |= plan.name in ("_local_scalar_dense", "equal", "allclose")
+        elif result.numel():
+            call.result = result
+            self._apply(plan, call)
+        return outputs
+
+    def _apply(self, plan: Plan, call: Call) -> None:
+        assert plan.rule
+        if plan.name in FUSED and not call.result.is_nested:
+            named = {each.name: call.argument(each.name) for each in call.func._schema.arguments}
+            with self:
+                plain = self._flow.tags.read(FUSED[plan.name](named))
+            call.store(
+                Tag(before_neurons=bool(plain and plain.tag.before_neurons)),
+                places=plain.places if plain else LOST,
+            )
+        elif call.result.is_nested or call.result.layout is not torch.strided:
+            layers.unpriced(call)
+        else:
+            plan.rule(call)
+
+    def _read(self, args: Sequence[Any]) -> list[Value]:
+        flow, values = self._flow, []
+        for argument in args:
+            for each in argument if isinstance(argument, list | tuple) else (argument,):
+                if value := flow.tags.read(each):
+                    values.append(value)
+                    if value.tag.left_module:
+                        flow.travels(value.tag)
+                    if value.tag.call != flow.call.number and (any(value.tag.axes) or 1 in flow.call.samples):
+                        flow.call.reads_state = True
+        return values
+
+    def _without_rule(self, plan: Plan, result: Any, args: Sequence[Any]) -> Any:
+        flow = self._flow
+        flow.call.drew_noise |= plan.name in _NOISE
+        if plan.in_place:
+            flow.tags.forget(result)
+        elif plan.name == "expand" and (value := flow.tags.read(args[0])):
+            note_copies(flow.call, value, result)
+        return result
+
+
+def _hold(call: Call) -> None:
+    """Keep what an in-place call is about to overwrite, where its rule may need that."""
+    call.in_place, target = True, call.args[0]
+    if call.name in ("copy", "fill") or "out" in call.kwargs or not isinstance(target, Tensor):
+        return
+    if (value := call.value(target)) is None:
+        call.before = target.clone()
+    elif value.tag.signal is Signal.SPIKES or value.tag.counts_itself:
+        held = target.clone()
+        for each in call.values:
+            if each.tensor is target:
+                each.held = held

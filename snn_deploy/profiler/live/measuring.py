@@ -1,0 +1,77 @@
+"""Counts for each sample, in a few passes of torch on the model's own device."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snn_deploy.profiler.live.axes import POOLED, Place, Places, by_sample
+from snn_deploy.profiler.live.tags import Value
+from snn_deploy.profiler.live.visits import Row
+
+ROWS = max(Row) + 1
+EXACT = 2**24  # float32 holds every whole number up to here
+ROUNDING = 1e-6  # a straight-through estimator leaves spikes a rounding error away from 1
+
+
+def for_each_candidate(
+    places: Places, measure: Callable[[Place, np.ndarray], None]
+) -> list[np.ndarray | None]:
+    """The `counts` of a visit. `measure` fills in [row, sample]."""
+
+    def measured(place: Place) -> np.ndarray:
+        counts = np.zeros((ROWS, place.samples), np.int64)
+        measure(place, counts)
+        return counts
+
+    found = [place and measured(place) for place in places]
+    known = [counts for counts in found if counts is not None]
+    return [*found, known[0].sum(1, keepdims=True) if known else measured(POOLED)]
+
+
+def totals(x: Tensor, place: Place) -> np.ndarray:
+    """The sum of each sample's whole numbers."""
+    rows = by_sample(x, place)
+    if x.dtype is torch.bool and rows.shape[2] < 2**31:
+        sums = rows.view(torch.uint8).sum((2, 3), dtype=torch.int32)
+    elif x.dtype is torch.float32 and rows.shape[2] < EXACT // 256:
+        sums = rows.sum((2, 3))
+    else:
+        sums = rows.sum((2, 3), dtype=torch.float64)
+    return np.rint(sums.cpu().numpy()).sum(0, dtype=np.int64)
+
+
+def weighed(x: Tensor, place: Place, fan_out: Tensor) -> np.ndarray:
+    """[2, sample]: the sum of `x`, and its sum with each element counted by its fan-out.
+
+    `fan_out` is [elements, 2], ones beside the fan-out of each element of the last axes; or, where that
+    differs between the matrices of a batch, it broadcasts to `x`.
+    """
+    if fan_out.ndim > 2:
+        return np.stack([totals(x, place), totals(x * fan_out, place)])
+    rows = by_sample(x, place, len(fan_out))
+    if len(rows) * rows.shape[2] > 1:
+        rows = rows.sum((0, 2), dtype=torch.float32)
+    sums = rows.reshape(place.samples, -1).double().round() @ fan_out
+    return sums.cpu().numpy().T.astype(np.int64)
+
+
+def nonzero(value: Value, x: Tensor) -> Tensor:
+    return x if value.tag.binary else x != 0
+
+
+def grade(value: Value, x: Tensor, place: Place, census: np.ndarray) -> None:
+    """Fill in the rest of a census that has its non-zero values. `x` is the value's tensor, in some order."""
+    tag = value.tag
+    if tag.binary:
+        return
+    census[Row.GRADED] = census[Row.NONZERO]
+    if tag.made_of_spikes or tag.is_data:
+        census[Row.GRADED] -= totals(x.float().abs().sub_(1).abs_() <= ROUNDING, place)
+        census[Row.NEGATIVE] = 0 if tag.counts_itself else totals(x < 0, place)
+
+
+def census(value: Value, place: Place, counts: np.ndarray) -> None:
+    counts[Row.NONZERO] = totals(nonzero(value, value.held), place)
+    grade(value, value.held, place, counts)

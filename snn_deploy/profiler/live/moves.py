@@ -1,0 +1,98 @@
+"""Operations that only copy elements, so that they can be run again on a sum's terms."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snn_deploy.ir import Signal
+from snn_deploy.profiler.live import arithmetic, terms
+from snn_deploy.profiler.live.axes import LOST, Places, either, shifted
+from snn_deploy.profiler.live.flow import Call
+from snn_deploy.profiler.live.tags import Value, analog, mixture
+from snn_deploy.profiler.live.visits import ModelCall
+
+# Each takes the values first, as a tensor or a list; a number is the position of a second source.
+_SOURCES = dict.fromkeys(
+    """cat stack roll flip repeat constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d
+    replication_pad1d replication_pad2d replication_pad3d index index_select gather pixel_shuffle
+    pixel_unshuffle channel_shuffle upsample_nearest1d upsample_nearest2d upsample_nearest3d im2col tril
+    triu""".split(),  # noqa: SIM905
+    0,
+) | {"slice_scatter": 1, "select_scatter": 1, "index_put": 2, "index_copy": 3}
+
+
+def move(call: Call) -> None:
+    args, second = call.args, _SOURCES[call.name]
+    mask = call.value(args[1][0]) if call.name == "index_put" and len(args[1]) == 1 else None
+    if mask and mask.tensor.dtype is torch.bool and mask.tensor.shape == args[0].shape:
+        return arithmetic.choose(call)
+    sources = list(args[0]) if isinstance(args[0], list | tuple) else [args[0]]
+    if second:
+        sources.append(args[second])
+    by_identity = {id(value.tensor): value for value in call.values}
+    values = [by_identity.get(id(source)) for source in sources]
+    tagged = [value for value in values if value]
+    if not tagged:  # the data chooses from a table
+        return call.store(analog(value.tag for value in call.values), places=call.kept_places(call.result))
+    for value in tagged:
+        call.flow.travels(value.tag)
+    tag, places = mixture([value.tag for value in tagged]), _places(call, tagged)
+    if call.name in ("cat", "stack", "repeat") and len({value.tensor.data_ptr() for value in tagged}) == 1:
+        tag.repeated |= call.name == "repeat" or len(tagged) > 1
+        note_copies(call.flow.call, tagged[0], call.result)
+    others = [call.constant(source) for source, value in zip(sources, values, strict=True) if not value]
+    if (
+        not tag.spiking
+        or call.argument("value")
+        or call.argument("accumulate")
+        or any(x.any() for x in others)
+    ):
+        return call.store(analog([tag]), places=places)
+    counted = tag.signal is Signal.SPIKE_SUM
+    each = [value.pieces(counted) if value else [] for value in values]
+    replay = _replay(call, second)
+    columns = (
+        [pieces[k] if k < len(pieces) else terms.zeros(x) for pieces, x in zip(each, sources, strict=True)]
+        for k in range(max(map(len, each)))
+    )
+    return call.store(tag, [terms.mapped(replay, *column) for column in columns], places)
+
+
+def _replay(call: Call, second: int) -> Callable[..., Tensor]:
+    """The same move on other values. It keeps none of the data alive."""
+    many, in_place, func, kwargs = (
+        isinstance(call.args[0], list | tuple),
+        call.in_place,
+        call.func,
+        call.kwargs,
+    )
+    rest = [None if position in (0, second) else each for position, each in enumerate(call.args)]
+
+    def replay(*sources: Tensor) -> Any:
+        args = list(rest)
+        args[second] = sources[-1]
+        args[0] = list(sources) if many else sources[0].clone() if in_place else sources[0]
+        return func(*args, **(kwargs | {"out": sources[0].new_empty(0)} if "out" in kwargs else kwargs))
+
+    return replay
+
+
+def _places(call: Call, values: list[Value]) -> Places:
+    if call.name not in ("cat", "stack", "repeat"):
+        return call.kept_places(call.result)
+    places: Places = LOST
+    for value in values:
+        places = either(places, value.places)
+    added = call.result.ndim - values[0].tensor.ndim
+    return shifted(places, added, call.argument("dim", 0) % call.result.ndim)
+
+
+def note_copies(model_call: ModelCall, value: Value, result: Tensor) -> None:
+    """A static input is repeated for each step, before or after the layers that need not know of time."""
+    if value.tag.before_neurons and not model_call.copies and result.numel() > value.tensor.numel():
+        model_call.copies = result.numel() // value.tensor.numel()
+
+
+MOVES = dict.fromkeys(_SOURCES, move)

@@ -1,0 +1,263 @@
+"""Convolutions and matrix products."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from snn_deploy.ir import Shape
+from snn_deploy.ir.windows import window_sources
+from snn_deploy.profiler import rules
+from snn_deploy.profiler.live import measuring
+from snn_deploy.profiler.live.axes import LOST, Place, Places, before, either
+from snn_deploy.profiler.live.flow import Call
+from snn_deploy.profiler.live.tags import Tag, Value
+from snn_deploy.profiler.live.visits import Row, Visit
+from snn_deploy.profiler.weights import sliding_fan_out
+
+
+class Weights(NamedTuple):
+    """`fan_out` is as `measuring.weighed` takes it; `synapses` is its sum for one row of the input."""
+
+    fan_out: Tensor
+    synapses: float
+
+    @classmethod
+    def of(cls, reached: Tensor, batched: bool = False) -> "Weights":
+        reached = reached.double()
+        if batched:
+            return cls(reached[:, None], float(reached.sum(1).mean()))
+        return cls(torch.stack([torch.ones_like(reached), reached], -1).view(-1, 2), float(reached.sum()))
+
+
+Recount = Callable[[Weights], None]
+
+
+class Window(NamedTuple):
+    """All that a convolution's connections depend on, but the weights."""
+
+    given: Shape
+    shape: Shape
+    kernel: Shape
+    stride: Shape
+    padding: Shape
+    dilation: Shape
+    transposed: bool
+    groups: int
+
+    def weights(self, weight: Tensor) -> Weights:
+        if int(torch.count_nonzero(weight)) == weight.numel():
+            return _all_connected(self, weight.shape, weight.device)
+        return self.reached(weight != 0)
+
+    def reached(self, used: Tensor) -> Weights:
+        if self.transposed:  # each input reaches the outputs that an ordinary convolution would read
+            convolve, ones = (
+                getattr(F, f"conv{len(self.kernel)}d"),
+                torch.ones(1, self.groups, *self.shape[1:]),
+            )
+            by_tap = used.sum(1, keepdim=True).cpu().double()
+            sums = convolve(
+                ones.double(), by_tap, None, self.stride, self.padding, self.dilation, self.groups
+            )
+            return Weights.of(sums[(0, *map(slice, self.given))].to(used.device))
+        sources = window_sources(self.given[1:], self.shape[1:], *self[2:6])
+        reached = sliding_fan_out(used.cpu().numpy(), self.groups, sources, self.given)
+        return Weights.of(torch.tensor(reached, device=used.device))
+
+
+@lru_cache(maxsize=256)
+def _all_connected(window: Window, shape: Shape, device: torch.device) -> Weights:
+    return window.reached(torch.ones(shape, dtype=torch.bool, device=device))
+
+
+def convolution(call: Call) -> None:
+    x, weight, bias, *spatial, transposed, _, groups = call.args[:9]
+    value, rank = call.value(x), weight.ndim - 2
+    spatial = [tuple(each) * (rank // len(each)) for each in spatial]
+    window = Window(x.shape[1:], call.result.shape[1:], weight.shape[2:], *spatial, transposed, groups)  # type: ignore[call-arg]
+    weights = _remembered(call, weight, window, lambda: window.weights(weight))
+    visit, recount = _visit(
+        call, "conv", value, lambda each: each, before(value.places, 1) if value else LOST, weights
+    )
+    outputs, channels = call.result.numel(), call.result.shape[1]
+    visit.dense = outputs * (weight.numel() // channels + (bias is not None))
+    visit.connections = len(x) * int(_all_connected(window, weight.shape, weight.device).synapses)
+    visit.synapses = len(x) * int(weights.synapses)
+    visit.bias_adds = 0 if bias is None else outputs // channels * int(torch.count_nonzero(bias))
+
+    def pruned(kept: Tensor) -> Weights | None:
+        fits = not transposed and len(kept) == len(weight)
+        return window.reached((weight != 0) & kept.view(-1, *[1] * (rank + 1))) if fits else None
+
+    _finish(call, visit, recount, before(value.places, 1) if value else LOST, pruned)
+
+
+def product(call: Call) -> None:
+    """mm, bmm, mv and dot, and their forms that add a first argument."""
+    adds = "add" in call.name
+    left, right = call.args[adds : adds + 2]
+    first, second = call.value(left), call.value(right)
+    if first and second:
+        return _between_signals(call, first, second)
+    # A state before its first step is a constant. Of two constants, the weights are the one the model owns.
+    flipped = bool(second) or (not first and _is_fixed(call, left))
+    value, x, weight = (second, right, left) if flipped else (first, left, right)
+    if not value and _is_fixed(call, x):
+        return _unless_constant(call)
+
+    def arranged(each: Tensor) -> Tensor:
+        return each.mT if flipped and each.ndim > 1 else each
+
+    def matrix() -> Tensor:
+        """[inputs, outputs], behind an axis of matrices if they differ."""
+        dense = arranged(weight.to_dense())
+        return (
+            dense[:, None]
+            if dense.ndim == 1
+            else dense[0]
+            if dense.ndim > 2 and not dense.stride(0)
+            else dense
+        )
+
+    def counted() -> Weights:
+        return Weights.of((used := matrix() != 0).sum(-1), batched=used.ndim > 2)
+
+    inputs, places = x.shape[-2 if flipped and x.ndim > 1 else -1], value.places if value else LOST
+    if flipped and x.ndim > 1:
+        places = tuple(p.at(2 * x.ndim - 3 - p.dim) if p and p.dim >= x.ndim - 2 else p for p in places)
+    places, weights = before(places, x.ndim - 1), _remembered(call, weight, flipped, counted)
+    visit, recount = _visit(call, "linear", value, arranged, places, weights)
+    visit.dense = visit.connections = call.result.numel() * inputs
+    visit.synapses = round(weights.synapses * (x.numel() // inputs))
+    if adds and not flipped and not call.value(bias := call.args[0]) and bias.shape == call.result.shape[1:]:
+        visit.bias_once, visit.bias_adds = len(bias), len(call.result) * int(torch.count_nonzero(bias))
+    elif adds:
+        visit.elementwise = call.result.numel()
+    if flipped:
+        places = tuple(p.at(call.result.ndim - 1) if p and p.dim == x.ndim - 2 else p for p in places)
+
+    def pruned(kept: Tensor) -> Weights | None:
+        used = matrix() != 0
+        return Weights.of((used & kept).sum(-1)) if used.shape[1:] == kept.shape else None
+
+    return _finish(call, visit, recount, places, pruned)
+
+
+def _is_fixed(call: Call, x: Tensor) -> bool:
+    return x.layout is not torch.strided or x.untyped_storage().data_ptr() in call.flow.fixed
+
+
+def _remembered(call: Call, weight: Tensor, use: object, count: Callable[[], Weights]) -> Weights:
+    if weight.layout is not torch.strided or not _is_fixed(call, weight):
+        return count()
+    key, known = (weight.data_ptr(), weight.shape, weight.stride(), use), call.flow.fan_outs
+    return known[key] if key in known else known.setdefault(key, count())
+
+
+def _visit(
+    call: Call,
+    kind: str,
+    value: Value | None,
+    arranged: Callable[[Tensor], Tensor],
+    places: Places,
+    weights: Weights,
+) -> tuple[Visit, Recount | None]:
+    """Also gives a function that counts the `events` of the visit again, with fewer weights."""
+    flow = call.flow
+    if value is None:
+        return flow.record(Visit(flow.site(kind), [])), None
+    flow.travels(value.tag)
+    x, tag = arranged(value.held), value.tag
+
+    def measure(place: Place, counts: np.ndarray, weights: Weights = weights) -> None:
+        found = measuring.weighed(measuring.nonzero(value, x), place, weights.fan_out)
+        counts[Row.NONZERO], counts[Row.REACHED], counts[Row.PRODUCTS] = found[0], found[1], found[1]
+        measuring.grade(value, x, place, counts)
+        if tag.spiking and not tag.binary:
+            counts[Row.PRODUCTS] = measuring.weighed(arranged(value.addends()), place, weights.fan_out)[1]
+
+    def recount(pruned: Weights) -> None:
+        again = measuring.for_each_candidate(places, lambda place, counts: measure(place, counts, pruned))
+        for counts, fewer in zip(visit.counts, again, strict=True):
+            if counts is not None and fewer is not None:
+                counts[Row.PRODUCTS] = fewer[Row.PRODUCTS]
+        visit.synapses = round(visit.synapses * pruned.synapses / max(weights.synapses, 1))
+
+    visit = flow.record(
+        Visit(flow.site(kind), measuring.for_each_candidate(places, measure), (value.reading(),))
+    )
+    if tag.before_neurons:
+        rows = x.flatten(1) if kind == "conv" else x
+        visit.frames = rows.float() @ _signature(rows.shape[-1], x.device), places
+    return visit, recount
+
+
+@lru_cache(maxsize=64)
+def _signature(size: int, device: torch.device) -> Tensor:
+    return torch.arange(size, device=device, dtype=torch.float32).cos()
+
+
+def _finish(
+    call: Call,
+    visit: Visit,
+    recount: Recount | None,
+    places: Places,
+    pruned: Callable[[Tensor], Weights | None],
+) -> None:
+    if recount is None:
+        return _unless_constant(call)
+    outputs = call.result.numel()
+
+    def fold(kept: Tensor) -> None:
+        """Batch norm joins the weights: it gives each output a bias, and a scale of zero prunes."""
+        visit.bias_adds = outputs
+        if not kept.all() and (weights := pruned(kept)):
+            recount(weights)
+
+    tag = Tag(before_neurons=all(each.tag.before_neurons for each in call.values), prune=fold)
+    return call.store(tag, places=places)
+
+
+def _unless_constant(call: Call) -> None:
+    """The result depends on the data all the same if the bias or the kernel does."""
+    if call.values:
+        call.store(Tag(), places=call.kept_places(call.result))
+
+
+def _between_signals(call: Call, first: Value, second: Value) -> None:
+    """Attention: each operand serves as the other's weights."""
+    flow, values = call.flow, (first, second)
+    batched = first.tensor.ndim - 2
+    places = before(either(first.places, second.places), batched)
+
+    def pairs(left: Tensor, right: Tensor) -> Tensor:
+        return rules.pairs(
+            torch.atleast_2d(left).float(), (right[:, None] if right.ndim == 1 else right).float()
+        )
+
+    def measure(place: Place, counts: np.ndarray) -> None:
+        for value, census in zip(values, (counts, counts[Row.SECOND :]), strict=True):
+            measuring.census(value, place, census)
+        nonzero = [measuring.nonzero(value, value.held) for value in values]
+        addends = [v.addends() if v.tag.spiking else each for v, each in zip(values, nonzero, strict=True)]
+        counts[Row.REACHED] = measuring.totals(pairs(*nonzero).view(-1), place)
+        counts[Row.PRODUCTS] = measuring.totals(pairs(*addends).view(-1), place)
+
+    for value in values:
+        flow.travels(value.tag)
+    visit = Visit(flow.site("mat_mul"), measuring.for_each_candidate(places, measure))
+    visit.readings = first.reading(), second.reading()
+    visit.dense = visit.connections = visit.synapses = prod(call.result.shape) * first.tensor.shape[-1]
+    flow.record(visit)
+    call.store(Tag(before_neurons=first.tag.before_neurons and second.tag.before_neurons), places=places)
+
+
+SYNAPSES = dict.fromkeys(("convolution", "_convolution"), convolution) | dict.fromkeys(
+    ("mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addmv", "_addmm_activation", "_sparse_addmm"), product
+)

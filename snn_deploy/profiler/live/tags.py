@@ -1,0 +1,196 @@
+"""What is known of each tensor that depends on the data, judged by what produced it."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from snn_deploy.ir import Signal
+from snn_deploy.ir.nodes.base import widest
+from snn_deploy.profiler.live import terms
+from snn_deploy.profiler.live.axes import LOST, Axes, Places, axes_of, either, places_in
+from snn_deploy.profiler.live.terms import Geometry, Piece, Term
+from snn_deploy.profiler.live.visits import Reading, Site, Visit
+
+
+@dataclass(slots=True, eq=False)
+class Firing:
+    """The result of a comparison. It is a layer's spikes only if it travels: resets compare too."""
+
+    site: Site
+    spikes: Tensor | None
+    places: Places
+    falling: bool = False  # true below the threshold, so its complement may be the spikes
+    visit: Visit | None = None
+
+
+class Hidden(NamedTuple):
+    """Spikes that went into a sum with analog values, which the next sum may take out again."""
+
+    spikes: Tensor
+    tag: "Tag"
+    sign: int
+    sums_left: int
+
+
+@dataclass(slots=True, eq=False)
+class Tag:
+    """It holds for a whole storage."""
+
+    signal: Signal = Signal.ANALOG
+    made_of_spikes: bool = False
+    is_data: bool = False  # no weights or neurons stand between it and the input
+    before_neurons: bool = False  # nor anything random: if the input is static, it may be
+    repeated: bool = False  # and has been copied for each step
+    holds_events: bool = False  # some of its spikes are the input's
+    whole: bool = False
+    counts_itself: bool = False  # each value is its own number of addends
+    binary: bool = False
+    origins: frozenset[Firing] = frozenset()
+    terms: tuple[Term, ...] = ()
+    axes: Axes = LOST
+    call: int = 0
+    left_module: bool = False
+    scaled: bool = False
+    decays: tuple[str, int] = ("", 0)  # a module, and how often it scaled this sum and added to it
+    is_state: bool = False  # a trace or a potential that spikes drive
+    negates: "Tag | None" = None  # it is 1 - s
+    hidden: Hidden | None = None
+    feeds_back: tuple[str, Callable[[], None]] | None = None  # in which module a sum makes it a synapse
+    prune: Callable[[Tensor], None] | None = None  # tells the weights that made it of a batch norm
+    overwritten: dict[Geometry, "Tag"] | None = field(default=None, repr=False)
+
+    @property
+    def spiking(self) -> bool:
+        return self.signal is not Signal.ANALOG
+
+
+class Value:
+    """A tagged tensor as one operation reads it. `held` has its values from before an in-place call."""
+
+    __slots__ = ("held", "tag", "tensor")
+
+    def __init__(self, tensor: Tensor, tag: Tag) -> None:
+        self.tensor = self.held = tensor
+        self.tag = tag
+
+    @property
+    def places(self) -> Places:
+        return places_in(self.tensor.shape, self.tensor.stride(), self.tag.axes)
+
+    @property
+    def repeated(self) -> bool:
+        return self.tag.repeated or self.tensor.numel() > terms.storage_size(self.tensor)
+
+    def pieces(self, counted: bool = True) -> list[Piece]:
+        """Its terms. Spikes that stay spikes need not be `counted`, which copies them."""
+        found = [term.read(self.tensor) for term in self.tag.terms] or [terms.fresh(self.tensor)]
+        if counted and self.tag.signal is Signal.SPIKES:
+            return [terms.with_counts(found[0], self.held.float().abs())]
+        return found
+
+    def addends(self) -> Tensor:
+        if self.tag.counts_itself:
+            return self.held
+        if self.tag.signal is Signal.SPIKES:
+            return self.held.float().abs()
+        return terms.total(self.pieces(), self.tensor)
+
+    def reading(self) -> Reading:
+        tag = self.tag
+        return Reading(
+            tag.signal,
+            self.tensor.numel(),
+            tag.made_of_spikes,
+            tag.is_data,
+            tag.before_neurons,
+            tag.holds_events,
+            tag.is_state,
+            tag.before_neurons and self.repeated,
+        )
+
+
+def analog(tags: Iterable[Tag]) -> Tag:
+    """A per-element function of these."""
+    result = Tag(Signal.ANALOG, True, True, True)
+    for tag in tags:
+        result.made_of_spikes &= tag.made_of_spikes
+        result.is_data &= tag.is_data
+        result.before_neurons &= tag.before_neurons
+        result.is_state |= tag.is_state
+        result.repeated |= tag.repeated
+    return result
+
+
+def mixture(tags: list[Tag]) -> Tag:
+    """Each element is one of theirs, or zero."""
+    result = analog(tags)
+    result.signal = widest(*(tag.signal for tag in tags))
+    if result.spiking:
+        result.holds_events = any(tag.holds_events for tag in tags)
+        result.whole = all(tag.whole for tag in tags)
+        result.counts_itself = all(tag.counts_itself for tag in tags)
+        result.binary = all(tag.binary for tag in tags)
+        result.origins = tags[0].origins.union(*(tag.origins for tag in tags[1:]))
+    return result
+
+
+class Tags:
+    """Tags go when their storage does."""
+
+    def __init__(self) -> None:
+        self._by_storage: WeakKeyDictionary[Any, Tag] = WeakKeyDictionary()
+
+    def read(self, x: object) -> Value | None:
+        if not isinstance(x, Tensor) or x.layout is not torch.strided or x.is_nested:
+            return None
+        tag = self._by_storage.get(x.untyped_storage())
+        if tag is None:
+            return None
+        return Value(x, tag.overwritten.get(terms.geometry(x), tag) if tag.overwritten else tag)
+
+    def forget(self, x: Tensor) -> None:
+        if x.layout is torch.strided and x.numel() == terms.storage_size(x):
+            self._by_storage.pop(x.untyped_storage(), None)
+
+    def put(self, x: Tensor, tag: Tag, places: Places, pieces: Iterable[Piece] = ()) -> None:
+        """`tag` then holds for all of `x`'s storage."""
+        if x.layout is torch.strided and not x.is_nested:
+            tag.axes = axes_of(x.shape, x.stride(), places)
+            tag.terms = tuple(terms.EMPTY.written(x, piece) for piece in pieces)
+            self._by_storage[x.untyped_storage()] = tag
+
+    def put_part(self, x: Tensor, tag: Tag, places: Places, pieces: list[Piece]) -> None:
+        """After a write to the slice `x`. What the rest of a storage without a tag holds is taken as zero."""
+        storage = x.untyped_storage()
+        old, tag.axes = self._by_storage.get(storage), axes_of(x.shape, x.stride(), places)
+        merged = mixture([tag] if old is None else [old, tag])
+        merged.axes, merged.call = tag.axes if old is None else either(old.axes, tag.axes), tag.call
+        merged.repeated |= old is not None and merged.before_neurons
+        if merged.spiking:
+            earlier = list(old.terms) if old else []
+            if old and old.signal is Signal.SPIKES and merged.signal is Signal.SPIKE_SUM:
+                everything = x.as_strided((terms.storage_size(x),), (1,), 0)
+                earlier = [terms.EMPTY.written(everything, Value(everything, old).pieces()[0])]
+            if tag.signal is Signal.SPIKES and merged.signal is Signal.SPIKE_SUM:
+                pieces = [terms.with_counts(pieces[0], x.float().abs())]
+            earlier += [terms.EMPTY] * (len(pieces) - len(earlier))
+            pieces = pieces + [terms.zeros(x)] * (len(earlier) - len(pieces))
+            merged.terms = tuple(term.written(x, piece) for term, piece in zip(earlier, pieces, strict=True))
+        elif old and tag.signal is Signal.SPIKES:
+            merged = self._overwrite(x, old, tag, merged)
+        self._by_storage[storage] = merged
+
+    def _overwrite(self, x: Tensor, old: Tag, tag: Tag, merged: Tag) -> Tag:
+        """A neuron may put each step's spikes where its currents were."""
+        view = terms.geometry(x)
+        parts = {other: part for other, part in (old.overwritten or {}).items() if other[:2] == view[:2]}
+        merged.overwritten = parts | {view: tag}
+        if len(merged.overwritten) * x.numel() != terms.storage_size(x):
+            return merged
+        spikes = mixture(list(merged.overwritten.values()))
+        spikes.axes, spikes.call = tag.axes, tag.call
+        return spikes

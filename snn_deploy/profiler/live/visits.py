@@ -1,0 +1,86 @@
+"""What one call of the model leaves behind: measurements, before any convention is applied to them."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from snn_deploy.ir import Signal
+from snn_deploy.profiler.live.axes import Places
+
+
+class Site(NamedTuple):
+    """A layer. `code` tells apart those of one module: it is where each calling function stands."""
+
+    path: str
+    kind: str
+    code: tuple[int, ...]
+
+
+class Row(IntEnum):
+    """Of a visit's counts. The first three are a census of one operand; a second's starts at `SECOND`."""
+
+    NONZERO = 0
+    GRADED = 1
+    NEGATIVE = 2
+    SECOND = 3
+    REACHED = 6  # products of non-zero values
+    PRODUCTS = 7  # products of addends; for neurons, their spikes
+
+
+class Reading(NamedTuple):
+    """An operand, as the `Tag` of the same names describes it. `elements` are those of the whole batch."""
+
+    signal: Signal
+    elements: int
+    made_of_spikes: bool = False
+    is_data: bool = False
+    before_neurons: bool = False
+    holds_events: bool = False
+    is_state: bool = False
+    repeated: bool = False
+
+
+@dataclass(slots=True)
+class Visit:
+    """One execution of a layer. Integers are for the whole batch.
+
+    `counts` has [row, sample] for each candidate of the batch axis that reaches it, then the pooled batch.
+    It has no `readings` if its input was a constant, such as a state before the first step.
+    """
+
+    site: Site
+    counts: list[np.ndarray | None]
+    readings: tuple[Reading, ...] = ()
+    dense: int = 0
+    bias_once: int = 0  # what `paper` adds for each sample
+    connections: int = 0
+    synapses: int = 0  # the connections whose weight is not zero
+    bias_adds: int = 0
+    elementwise: int = 0
+    reduces: int = 0  # the length of the one axis that it sums over, which may be time
+    used: bool = True  # spikes that nothing reads are activations, but no traffic
+    frames: tuple[Tensor, Places] | None = None  # a number for each row of its input, equal for equal rows
+
+
+@dataclass
+class ModelCall:
+    """`samples` is the length of each candidate of the batch axis, or 0."""
+
+    number: int
+    samples: tuple[int, ...] = ()
+    input_shape: tuple[int, ...] = ()
+    spiking_input: bool = False
+    visits: list[Visit] = field(default_factory=list)
+    elementwise: Counter[str] = field(default_factory=Counter)  # by module
+    unpriced: Counter[tuple[str, str]] = field(default_factory=Counter)  # by module and operation
+    self_weights: dict[str, np.ndarray] = field(default_factory=dict)  # by neuron: which are not zero
+    activations: int = 0
+    active: int = 0
+    copies: int = 0  # how often the input was first repeated
+    reads_state: bool = False  # of an earlier call, so it is a further step of the same samples
+    branches: bool = False  # Python saw a value that depends on the data
+    drew_noise: bool = False

@@ -1,0 +1,202 @@
+"""Follows a model's calls, and counts inside them. The model's own hooks and attributes stay as they are."""
+
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from snn_deploy.ir import Layout, Signal
+from snn_deploy.profiler.live import terms
+from snn_deploy.profiler.live.axes import Place, Places
+from snn_deploy.profiler.live.dispatching import Counting
+from snn_deploy.profiler.live.flow import Flow
+from snn_deploy.profiler.live.tags import Tag
+from snn_deploy.profiler.live.visits import ModelCall
+
+_watching: list["Watcher"] = []
+_STOCK_RECURRENCE = (nn.RNN.forward, nn.LSTM.forward, nn.GRU.forward)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Calling:
+    """What is known of how the model is called. The rest is worked out from what it does."""
+
+    layout: Layout | None = None
+    steps: int | None = None
+    temporal: bool | None = None
+    signal: Signal | None = None
+
+    def places(self, x: Tensor) -> Places:
+        """The candidates for the batch axis of the first input."""
+        if self.layout is None:
+            second = Place(1, 1, x.shape[1]) if x.ndim > 2 else None
+            return Place(0, 1, len(x) if x.ndim > 1 else 1), second
+        if self.layout in (Layout.MERGED, Layout.BATCH_MERGED):
+            steps = self.steps or 1
+            return Place(0, 1 if self.layout is Layout.MERGED else steps, max(len(x) // steps, 1)), None
+        dim = int(self.layout is Layout.TIME_BATCH)
+        return Place(dim, 1, x.shape[dim]), None
+
+
+class Watcher:
+    """Gives each finished call of `model` to `receive`. With `fixed_weights`, fan-outs are found once."""
+
+    def __init__(
+        self, calling: Calling, receive: Callable[[ModelCall], None], fixed_weights: bool = False
+    ) -> None:
+        self.flow, self.called_in_parts = Flow(), False
+        self._calling, self._receive, self._fixed_weights = calling, receive, fixed_weights
+        self._counting, self._hooks = Counting(self.flow), ExitStack()
+        self._running: list[nn.Module] = []
+        self._paths: dict[int, str] = {}
+
+    def watch(self, model: nn.Module) -> Self:
+        self._model = model
+        self._paths = {id(module): path or type(model).__name__ for path, module in model.named_modules()}
+        return self
+
+    def __enter__(self) -> None:
+        self._thread = threading.get_ident()
+        _watching.append(self)
+        self._hooks.callback(_watching.remove, self)
+        self._hooks.enter_context(register_module_forward_pre_hook(self._enter))
+        self._hooks.enter_context(register_module_forward_hook(self._leave, always_call=True))
+        for module in self._model.modules():  # only a module's own hook is given keyword arguments
+            if module is self._model or _is_stock_recurrence(module):
+                self._hooks.enter_context(module.register_forward_pre_hook(_given, with_kwargs=True))
+
+    def __exit__(self, *_: object) -> None:
+        self._hooks.close()
+        if self._running:  # an interrupt skips the hooks
+            self._running.clear()
+            self.flow.paths.clear()
+            self._counting.__exit__(None, None, None)
+
+    def _enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if id(module) not in self._paths or threading.get_ident() != self._thread:
+            return
+        if not self._running:
+            if torch._C._current_graph_task_id() != -1:  # a checkpoint runs its layers again in backward
+                return
+            self._begin(module, args)
+        self._running.append(module)
+        self.flow.paths.append(self._paths[id(module)])
+
+    def _begin(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        flow = self.flow
+        self.called_in_parts |= module is not self._model
+        flow.call, flow.outermost = ModelCall(flow.call.number + 1), sys._getframe(2)
+        owned = (x for x in chain(module.parameters(), module.buffers()) if not nn.parameter.is_lazy(x))
+        if not (self._fixed_weights and flow.fixed):
+            flow.fixed = {
+                x.untyped_storage().data_ptr()
+                for x in owned
+                if x.layout is torch.strided and not flow.tags.read(x)
+            }
+            flow.fan_outs.clear()
+        self._places: Places = ()
+        self._tag_inputs(args)
+        self._counting.paused = False
+        self._counting.__enter__()
+
+    def given(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not self._running or self._running[-1] is not module or threading.get_ident() != self._thread:
+            return
+        if len(self._running) == 1 and kwargs:
+            with _disable_current_modes():
+                self._tag_inputs(kwargs)
+        if _is_stock_recurrence(module):
+            self._counting.paused, self._recurrence_given = True, (args, kwargs)
+
+    def _tag_inputs(self, inputs: Any) -> None:
+        flow, call, signal = self.flow, self.flow.call, self._calling.signal
+        for x in (each.detach() for each in tree_leaves(inputs) if isinstance(each, Tensor) and each.ndim):
+            if x.layout is not torch.strided or not x.numel():
+                continue
+            first = not self._places
+            if first:
+                self._places = self._calling.places(x)
+                call.samples = tuple(place.samples if place else 0 for place in self._places)
+                call.input_shape = tuple(x.shape)
+            if (known := flow.tags.read(x)) and not known.tag.is_data:
+                continue  # a state that the caller hands back
+            analog = x.is_complex() or (signal is Signal.ANALOG and first)
+            low, high = (0.0, 0.0) if analog else map(float, x.float().aminmax())
+            spiking = not analog and not x.float().frac().any() and (low >= 0 or signal is Signal.SPIKES)
+            spiking &= known is None or known.tag.call != call.number or known.tag.spiking
+            tag = Tag(Signal.SPIKES if spiking else Signal.ANALOG, spiking, True, not self._calling.temporal)
+            tag.holds_events = tag.whole = spiking
+            tag.counts_itself, tag.binary = spiking and low >= 0, spiking and low >= 0 and high <= 1
+            tag.call = call.number
+            call.spiking_input |= spiking and first
+            places = tuple(place and _matched(place, x) for place in self._places)
+            flow.tags.put(x, tag, places, [terms.fresh(x)] if spiking else [])
+
+    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        if not self._running or self._running[-1] is not module or threading.get_ident() != self._thread:
+            return
+        flow = self.flow
+        try:
+            if self._counting.paused:
+                self._counting.paused = False
+                self._count_recurrence(module, output)
+            self._counting.paused = True
+            for x in (output,) if isinstance(output, Tensor) else tree_leaves(output):
+                if (value := flow.tags.read(x)) and value.tag.origins:
+                    flow.travels(value.tag, used=len(self._running) == 1)
+            if isinstance(module, nn.Sigmoid) and output is not None:
+                flow.call.activations += output.numel()
+                flow.call.active += int(torch.count_nonzero(output))
+        finally:
+            self._counting.paused = False
+            self._running.pop()
+            flow.paths.pop()
+            if not self._running:
+                self._counting.__exit__(None, None, None)
+                flow.outermost = None
+        if not self._running and (output is not None or sys.exc_info()[1] is None):
+            self._receive(flow.call)
+
+    def _count_recurrence(self, module: nn.Module, output: Any) -> None:
+        """Its real call was one kernel, so it is counted on a second one, made of plain layers."""
+        (args, kwargs), flow, backends = self._recurrence_given, self.flow, torch.backends
+        if output is None:
+            return
+        enabled, training = (backends.mkldnn.enabled, backends.cudnn.enabled), module.training
+        try:
+            backends.mkldnn.enabled = backends.cudnn.enabled = module.training = False  # type: ignore[assignment]
+            with torch.no_grad():
+                plain = module.forward(*args, **kwargs)
+        finally:
+            (backends.mkldnn.enabled, backends.cudnn.enabled), module.training = enabled, training  # type: ignore[assignment]
+        for real, same in zip(tree_leaves(output), tree_leaves(plain), strict=True):
+            if value := flow.tags.read(same):
+                flow.tags.put(real, Tag(call=flow.call.number), value.places)
+
+
+def _given(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """A plain function, so that the model can be copied or saved while it is watched."""
+    for watcher in _watching:
+        watcher.given(module, args, kwargs)
+
+
+def _is_stock_recurrence(module: nn.Module) -> bool:
+    return type(module).forward in _STOCK_RECURRENCE
+
+
+def _matched(place: Place, x: Tensor) -> Place | None:
+    """Where a candidate for the batch axis lies in any of the inputs. One sample needs no following."""
+    if place.samples == 1:
+        return None
+    if place.dim < x.ndim and x.shape[place.dim] % (place.samples * place.inner) == 0:
+        return place
+    return Place(x.shape.index(place.samples), 1, place.samples) if place.samples in x.shape else None

@@ -1,0 +1,51 @@
+"""Two counters that share only their rules: one follows the graph, the other the running model."""
+
+import pytest
+
+import snn_deploy
+from snn_deploy.nn import zoo
+from tests.frontends.pytorch.styles import RandomNetwork
+from tests.support.models import events, exact, images
+
+
+def figures(result):
+    return {
+        "conventions": {name: (found.ac, found.mac) for name, found in result.conventions.items()},
+        "spikes": result.total["spikes"],
+        "each sample": result.sample_energy_j.tolist(),
+        "rate": result.firing_rate,
+        "steps": result.timesteps,
+        "dense": (result.dense_operations, result.dense_synaptic_operations),
+        "without spikes": result.non_spiking.mac,
+        "input": result.input_kind,
+    }
+
+
+def assert_equal_counts(model, x, name="", **options):
+    graph, live = (snn_deploy.profile(model, x, live=live, **options) for live in (False, True))
+    assert (graph.counted_on, live.counted_on, live.unpriced) == ("graph", "model", [])
+    assert figures(live) == figures(graph), name
+    return graph
+
+
+@pytest.mark.parametrize("name", zoo.NAMES)
+def test_on_the_zoo(name):
+    side, temporal = 36 if name.endswith(("18", "34")) else 18, name.endswith("19")
+    width = {"demo": 1 / 4, "spikformer": 1 / 48}.get(name, 1 / 32)
+    options = {"shift": "paper", "shift_random": False, "temporal": temporal}
+    model = exact(zoo.build(name, input_shape=(3, side, side), steps=2, width=width, **options))
+    x = events(2, 3, side, side, samples=3) if temporal else images(3, side, side, samples=3)
+    result = assert_equal_counts(model, x, temporal=temporal)
+    assert 0.02 < result.firing_rate < 0.9 and result.shifts
+
+
+def test_on_random_networks_in_random_styles():
+    fired = 0
+    for seed in range(40):
+        model = RandomNetwork(seed)
+        x = events(model.steps, 2, 4, 4) if model.temporal else images(2, 4, 4)
+        result = assert_equal_counts(
+            model, x, seed, steps=1 if model.steps == 1 else None, temporal=model.temporal
+        )
+        fired += 0 < result.firing_rate < 1
+    assert fired > 36
