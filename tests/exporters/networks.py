@@ -103,6 +103,101 @@ def one_dimensional(net, x):
     )
 
 
+def subtracting(reset=ir.Reset.SUBTRACT, **neuron):
+    return firing(**{"reset": reset, "reset_value": 1} | neuron)
+
+
+def subtracting_loop(net, x):
+    name = f"loop{len(net.nodes)}"
+    feedback = net.conv(net.node(ir.Delay, [name], (4, *x.shape[1:]), steps=1), 4)
+    total = net.add(net.conv(x, 4), feedback)
+    return net.neuron(total, name=name, reset=ir.Reset.SUBTRACT_NEXT, reset_value=1, synapse_decay=0.5)
+
+
+def spike_sum(net, x, sign=1):
+    """Whole numbers from 0 to 2, or from -1 to 1."""
+    first, second = (firing(threshold=0.25)(net, x) for _ in range(2))
+    return net.add(first, affine(net, second, sign, 0))
+
+
+def pooled_sum(sign):
+    def block(net, x):
+        largest = pool(net, spike_sum(net, x, sign), ir.MaxPool, (2, 2), (1, 1), ((0, 1), (0, 1)))
+        return firing()(net, largest)
+
+    return block
+
+
+def multiplied_sums(*signs):
+    return lambda net, x: firing()(net, net.node(ir.Product, [spike_sum(net, x, sign) for sign in signs]))
+
+
+def scale_per_step(net, x):
+    steps = np.arange(net.steps).reshape(-1, 1, 1, 1)
+    return net.neuron(affine(net, net.conv(x, 4), 1 + steps // 2 / 2, steps / 8))
+
+
+def delay_line(net, x):
+    weights = net.eighths(3, x.shape[0], 1, 1, low=0, high=8)
+    return firing()(net, net.node(ir.Shift, [x], offsets=(-3, -1, 0), weights=weights))
+
+
+def formula(net, inputs, text, states=None, kind=ir.Cell, **constants):
+    """`text` has lines of `result function operands`. The last result is the output; `v'` updates state v."""
+    rules = [
+        ir.Instruction(result, name, tuple(rest)) for result, name, *rest in map(str.split, text.split(";"))
+    ]
+    shape, states = inputs[0].shape, states or {}
+    numbers = {name: float(name) for rule in rules for name in rule.operands if name[-1].isdigit()}
+    constants = {name: ir.per_element(value, (1, *shape)) for name, value in (numbers | constants).items()}
+    arguments = tuple("xyz"[: len(inputs)])
+    body = ir.Formula(
+        arguments=arguments, constants=constants, instructions=tuple(rules), result=rules[-1].result
+    )
+    if kind is ir.Elementwise:
+        return net.node(kind, inputs, formula=body)
+    initial = {name: ir.per_element(value, shape) for name, value in states.items()}
+    return net.node(
+        kind, inputs, formula=body, initial=initial, updates={name: f"{name}'" for name in states}
+    )
+
+
+def cell(text, **states):
+    def block(net, x):
+        current = net.conv(x, 4)
+        return firing()(net, formula(net, [current], text, states, c=per_channel(net, current, 0.5, -1, 2)))
+
+    return block
+
+
+def of_spike_sums(text):
+    def block(net, x):
+        sums = [spike_sum(net, x), spike_sum(net, x, -1)]
+        return firing()(net, formula(net, sums, text, kind=ir.Elementwise))
+
+    return block
+
+
+def reduced(reduction):
+    def block(net, x):
+        sums = spike_sum(net, x, -1)
+        return net.node(ir.Reduce, [sums], (*sums.shape[:-1], 1), reduction=reduction)
+
+    return block
+
+
+def three_dimensional(net, x):
+    volume = net.node(ir.Reshape, [x], (2, x.shape[0] // 2, *x.shape[1:]))
+    window = {"stride": (1, 2, 1), "padding": ((1, 0), (0, 0), (1, 1)), "dilation": (1, 1, 1)}
+    shape = (3, *windowed_shape(volume.shape[1:], (2, 2, 3), **window))
+    weight, bias = net.eighths(3, 2, 2, 2, 3), net.eighths(3)
+    return net.neuron(net.node(ir.Conv3d, [volume], shape, weight=weight, bias=bias, **window), threshold=0.5)
+
+
+def loop_on_a_flat_map(net, x):
+    return looped_map(net, net.node(ir.Reshape, [net.neuron(net.linear(net.flatten(x), 18))], (2, 3, 3)))
+
+
 # Each takes spikes of shape (C, H, W), and gives the same.
 MAPS = {
     "lif": firing(),
@@ -160,6 +255,51 @@ MAPS = {
     "long loop": long_loop,
 }
 
+# The same; NIR has no node for these, and builds them from several.
+CONSTRUCTIONS = {
+    "subtract": subtracting(),
+    "subtract next": subtracting(ir.Reset.SUBTRACT_NEXT),
+    "subtract next, no memory": subtracting(ir.Reset.SUBTRACT_NEXT, decay=0),
+    "subtract, no leak": subtracting(decay=1, inclusive=True),
+    "subtract, input decays": subtracting(gain=0.5, threshold=0.5, reset_value=0.5),
+    "subtract, current based": subtracting(synapse_decay=0.5, gain=0.5),
+    "subtract, recurrent": subtracting_loop,
+    "subtract, fires at rest": subtracting(threshold=-0.125, reset_value=0.5),
+    "subtract, growing": subtracting(decay=1.5, synapse_decay=-0.5),
+    "restless": firing(threshold=-0.125, reset_value=-1),
+    "restless, current based": firing(threshold=-0.125, reset_value=-1, synapse_decay=0.5),
+    "analog shift": lambda net, x: net.neuron(net.shift(net.norm(net.conv(x, 4)))),
+    "two analog shifts": lambda net, x: subtracting()(net, net.shift(net.conv(net.shift(net.conv(x, 4)), 4))),
+    "scale per step": scale_per_step,
+    "delay line": delay_line,
+    "max of sums": pooled_sum(1),
+    "max of signed sums": pooled_sum(-1),
+    "product of sums": multiplied_sums(1, 1),
+    "product of signed sums": multiplied_sums(-1, -1),
+}
+
+# The same, with operations that a target may lack.
+FORMULAS = {
+    "threshold": cell("s ge x c"),
+    "staircase": cell("a mul x c; b add a 0.5; f floor b; d div f 4; e max d 0; s min e 1"),
+    "ternary": cell("up gt x 0.5; down gt -0.5 x; s sub up down"),
+    "integer lif": cell(
+        "u add v x; a max u 0; b min a 4; n round b; w sub u n; v' mul w 0.25; s mul n 1", v=0
+    ),
+    "starts high": cell("d mul v 0.5; u add d x; n gt u 1; v' where n -0.25 u; s mul n 1", v=0.875),
+    "starts high, current based": cell(
+        "k mul i 0.5; i' add k x; u add v i'; n ge u 1; m sub 1 n; w mul u m; v' mul w 0.75; s mul n 1",
+        v=0.5,
+        i=0.25,
+    ),
+    "adaptive threshold": cell(
+        "u add v x; t add a 0.5; n gt u t; w sub u n; v' mul w 0.5; b mul a 0.75; a' add b n; s mul n 1",
+        v=0.25,
+        a=0,
+    ),
+    "function of sums": of_spike_sums("a abs y; m max x y; e eq x y; p mul a m; s where e 2 p"),
+}
+
 # Each takes spikes of shape (C, H, W), and gives any shape.
 ENDS = {
     "pooled": lambda net, x: net.linear(
@@ -182,22 +322,23 @@ ENDS = {
     "flat shift": lambda net, x: net.linear(net.shift(net.neuron(net.linear(net.flatten(x), 6))), 5),
 }
 
-# Only ONNX can hold these; the value is a word of NIR's reason.
+# The same; NIR builds these from several nodes.
+OTHER_ENDS = {
+    **{f"{reduction} over an axis": reduced(reduction) for reduction in ir.Reduction},
+    "three dimensional": three_dimensional,
+    "loop on a flat map": loop_on_a_flat_map,
+    "attention": attention,
+}
+
+# The value is a word of NIR's reason.
 BEYOND_NIR = {
-    "subtract": (firing(reset=ir.Reset.SUBTRACT, reset_value=1), "--approximate"),
-    "subtract next": (firing(reset=ir.Reset.SUBTRACT_NEXT, reset_value=1, decay=0), "--approximate"),
-    "attention": (attention, "matrices"),
     "growing": (firing(decay=1.5), "decay"),
-    "analog shift": (lambda net, x: net.neuron(net.shift(net.conv(x, 4))), "looks ahead"),
-    "analog max": (lambda net, x: net.neuron(net.pool(net.conv(x, 4), kind=ir.MaxPool)), "maximum"),
+    "analog max": (lambda net, x: net.neuron(net.pool(net.conv(x, 4), kind=ir.MaxPool)), "--approximate"),
     "analog product": (lambda net, x: net.neuron(net.node(ir.Product, [net.conv(x, 4), x])), "multiplies"),
-    "scale per step": (
-        lambda net, x: net.neuron(
-            affine(net, net.conv(x, 4), np.arange(1, net.steps + 1).reshape(-1, 1, 1, 1), 0)
-        ),
-        "each time step",
+    "shift of potentials": (
+        lambda net, x: net.neuron(net.shift(integrator(net, net.conv(x, 4), decay=0.5, gain=1))),
+        "switched off",
     ),
-    "restless": (firing(threshold=-0.125, reset_value=-1), "without input"),
 }
 
 

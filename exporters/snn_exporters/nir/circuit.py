@@ -6,15 +6,35 @@ from dataclasses import dataclass
 from itertools import combinations
 from math import prod
 
+import networkx as nx
 import nir
 import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.frontends.nir_reader.hdf5 import MAX_ARRAY_ELEMENTS, MAX_BYTES
 from snn_deploy.frontends.nir_reader.metadata import INPUT, OUTPUT, VALID, Origin, Role
-from snn_exporters.synapses.maps import Inexpressible
 
 _MOST_TERMS = 8  # a longer sum gets a node of its own, so that edges grow in step with depth
+
+
+class Inexpressible(Exception):
+    """Why a layer cannot be written, continuing its path."""
+
+
+def spiking_names(graph: ir.Graph) -> dict[str, str]:
+    """The NIR node that gives each neuron layer's output. It follows from the graph, whatever is written."""
+    uses = Counter([INPUT, VALID, OUTPUT])
+    return {node.name: _fresh(node.name, uses) for node in graph.spiking}
+
+
+def _fresh(wanted: str, uses: Counter[str]) -> str:
+    # A slash would break the file, and importers turn names into Python identifiers.
+    stem = name = re.sub(r"\W", "_", wanted, flags=re.ASCII)[-200:] or "layer"
+    while name in uses:
+        uses[stem] += 1
+        name = f"{stem}_{uses[stem]}"
+    uses[name] = 1
+    return name
 
 
 @dataclass(frozen=True)
@@ -29,14 +49,16 @@ class Wire:
 
 
 class Circuit:
-    """New nodes are recorded as coming from `layer`."""
+    """New nodes are recorded as coming from `layer`. A `sketch` leaves out the values of large weights."""
 
-    def __init__(self, layer: ir.Node, dt: float) -> None:
-        self.layer, self.dt = layer, dt
+    def __init__(self, graph: ir.Graph, dt: float, sketch: bool) -> None:
+        self.layer: ir.Node = graph.input
+        self.dt, self.sketch = dt, sketch
+        self._reserved = spiking_names(graph)
         self.nodes: dict[str, nir.NIRNode] = {}
         self.edges: list[tuple[str, str]] = []
         self.origins: dict[str, Origin] = {}
-        self._uses = Counter([INPUT, VALID, OUTPUT])
+        self._uses = Counter([INPUT, VALID, OUTPUT, *self._reserved.values()])
         self._named: set[str] = set()
         self._bytes = 0
 
@@ -49,10 +71,11 @@ class Circuit:
         main: bool = False,
     ) -> Wire:
         """`main` marks the node that is the layer itself, rather than a helper of it."""
-        main = main and self.layer.name not in self._named
-        name = self._fresh(
-            self.layer.name if main else f"{self.layer.name}_{role or type(node).__name__.lower()}"
-        )
+        layer = self.layer.name
+        if main := main and layer not in self._named:
+            name = self._reserved.get(layer) or _fresh(layer, self._uses)
+        else:
+            name = _fresh(f"{layer}_{role or type(node).__name__.lower()}", self._uses)
         self.place(name, node, given, role, main)
         return Wire((name,), shape)
 
@@ -68,32 +91,43 @@ class Circuit:
         self.origins[name] = Origin(
             path=layer.path, name=layer.name if main else None, lag=layer.lag, role=role
         )
-        self._named.update([layer.name] * main)
+        if main:
+            self._named.add(layer.name)
         if given:
             self.connect(given, name)
 
     def connect(self, given: Wire, name: str) -> None:
         self.edges += [(term, name) for term in given.terms]
 
-    def _fresh(self, wanted: str) -> str:
-        # A slash would break the file, and importers turn names into Python identifiers.
-        stem = name = re.sub(r"\W", "_", wanted, flags=re.ASCII)[-200:] or "layer"
-        while name in self._uses:
-            self._uses[stem] += 1
-            name = f"{stem}_{self._uses[stem]}"
-        self._uses[name] = 1
-        return name
+    def prune(self) -> None:
+        """Drop what the output does not depend on."""
+        needed = nx.ancestors(nx.DiGraph(self.edges), OUTPUT) | {INPUT, OUTPUT}
+        self.nodes = {name: node for name, node in self.nodes.items() if name in needed}
+        self.origins = {name: self.origins[name] for name in self.nodes}
+        self.edges = [edge for edge in self.edges if edge[1] in needed]
 
     def spread(self, values: np.ndarray | float, wire: Wire) -> np.ndarray:
         """Per-element values of the layer in the wire's full shape: NIR does not broadcast."""
+        if np.size(values) == 1:
+            return np.broadcast_to(np.ravel(values)[0], wire.shape)
         return np.broadcast_to(values, self.layer.shape).reshape(wire.shape)
 
     def scale(self, wire: Wire, values: np.ndarray | float, main: bool = False) -> Wire:
         full = self.spread(np.asarray(values, np.float32), wire)
         return self.add(nir.Scale(full), wire, wire.shape, main=main)
 
-    def threshold(self, wire: Wire, values: np.ndarray | float, role: Role | None, main: bool = True) -> Wire:
+    def threshold(
+        self, wire: Wire, values: np.ndarray | float, role: Role | None, main: bool = False
+    ) -> Wire:
         return self.add(nir.Threshold(self.spread(values, wire)), wire, wire.shape, role, main)
+
+    def times(self, wire: Wire, values: np.ndarray | float) -> Wire:
+        return wire if np.all(values == 1) else self.scale(wire, values)
+
+    def is_bit(self, wire: Wire) -> bool:
+        """Whether it is 0 or 1 at every step of the file, and not only at its layer's own."""
+        kinds = (nir.Threshold, nir.IF, nir.LIF, nir.CubaLIF)
+        return len(wire.terms) == 1 and isinstance(self.nodes[wire.terms[0]], kinds)
 
     def delay(self, wire: Wire | None, shape: ir.Shape, steps: int) -> Wire:
         return self.add(nir.Delay(np.broadcast_to(steps * self.dt, shape)), wire, shape)
@@ -104,9 +138,8 @@ class Circuit:
         shape = wires[0].shape
         terms: list[str] = []
         for term, count in Counter(term for wire in wires for term in wire.terms).items():
-            terms += (
-                [term] if count == 1 else self.scale(Wire((term,), shape), count).terms
-            )  # an edge counts once
+            once = Wire((term,), shape)  # an edge counts once
+            terms += self.times(once, count).terms
         total = Wire(tuple(terms), shape)
         return self.scale(total, 1) if len(terms) > _MOST_TERMS else total
 

@@ -1,5 +1,8 @@
 """Discrete neurons as NIR's continuous ones, such that forward Euler gives the same steps."""
 
+from dataclasses import replace
+from typing import TypeVar
+
 import nir
 import numpy as np
 
@@ -9,6 +12,15 @@ from snn_exporters.nir.valid import ValidLine
 
 _NO_LEAK = 2.0**-60  # 1 minus this is 1, in float64 too
 _TIE_MARGIN = 2.0**-40  # above the rounding of dt / tau in float64, and lost in float32
+_OVERWHELMING = 2.0**100  # an input that fires a neuron whatever else it gets
+
+EARLY = (
+    "follows a look-ahead shift on analog data, whose first step it would also take in. No NIR node can "
+    "hold back an analog value, and only a hard reset without synaptic decay wipes it. "
+    "Put the shift after a neuron, or use --target onnx."
+)
+
+Layer = TypeVar("Layer", bound=ir.Dynamics)
 
 
 def takes_its_gain(node: ir.Dynamics) -> bool:
@@ -16,37 +28,73 @@ def takes_its_gain(node: ir.Dynamics) -> bool:
     return _gain_is_leak(node) or not isinstance(node, ir.Neuron) or bool((node.gain == 1).all())
 
 
-def translate_dynamics(circuit: Circuit, valid: ValidLine, node: ir.Dynamics, wire: Wire) -> Wire:
-    for decay in (node.decay, node.synapse_decay):
-        if decay is not None and not ((decay >= 0) & (decay <= 1)).all():
-            raise Inexpressible(
-                "has a decay outside 0 to 1, which no time constant gives. Clamp it, or use --target onnx."
-            )
+def translate_dynamics(valid: ValidLine, node: ir.Dynamics, wire: Wire, early: bool = False) -> Wire:
+    """`early` says that the wire is not zero before the layer's first step."""
+    circuit = valid.circuit
+    wire = valid.reachable(wire) if node.lag else wire
+    resets = isinstance(node, ir.Neuron) and node.reset is ir.Reset.TO_VALUE
+    if early and not (resets and node.synapse_decay is None):
+        raise Inexpressible(EARLY)
     if not isinstance(node, ir.Neuron):
-        return circuit.add(_integrator(circuit, node, wire), wire, wire.shape, main=True)
-    spikes = _firing(circuit, node, wire)
+        return _potential(circuit, node, wire, main=True)
     at_rest = node.threshold <= 0 if node.inclusive else node.threshold < 0
-    if not (node.lag and at_rest.any()):
-        return spikes
-    if node.reset is ir.Reset.TO_VALUE and (at_rest * node.reset_value * node.decay).any():
+    restless = bool(node.lag and at_rest.any())
+    if not resets:
+        return _subtracting(valid, node, wire, restless)
+    if not _is_a_leak(node.decay):
         raise Inexpressible(
-            "fires without input, which would change its state while it waits for a shift. Use --target onnx."
+            "has a hard reset and a decay outside 0 to 1, which no time constant gives. "
+            "Clamp the decay, or use --target onnx."
         )
-    return valid.gate(spikes, [node.lag])
+    disturbed = early or (restless and (at_rest * node.reset_value * node.decay).any())
+    if node.synapse_decay is not None and (disturbed or not _is_a_leak(node.synapse_decay)):
+        node, wire = _past_the_synapse(circuit, node, wire)
+    if disturbed:
+        # A forced spike wipes the potential, and the next input takes away what the reset leaves.
+        wire = valid.plus(wire, _OVERWHELMING, range(node.lag - 1, node.lag))
+        wire = valid.plus(wire, -node.decay * node.reset_value / node.gain, range(node.lag, node.lag + 1))
+    spikes = circuit.add(_resetting(circuit, node, wire), wire, wire.shape, main=True)
+    return valid.gate(spikes, valid.steps_of(node)) if restless or disturbed else spikes
 
 
-def _firing(circuit: Circuit, node: ir.Neuron, wire: Wire) -> Wire:
-    if node.reset is ir.Reset.TO_VALUE:
-        return circuit.add(_resetting(circuit, node, wire), wire, wire.shape, main=True)
-    kept = node.reset_value * (node.decay if node.reset is ir.Reset.SUBTRACT else 1)
-    if node.reset is not ir.Reset.NONE and kept.any():
-        raise Inexpressible(
-            "resets by subtraction; NIR's neurons reset to a value. Retrain with a hard reset, "
-            "use --target onnx, or pass --approximate to reset to zero and see what that changes."
-        )
+def _subtracting(valid: ValidLine, node: ir.Neuron, wire: Wire, restless: bool) -> Wire:
+    """A leaky integrator and a threshold. What a spike takes away comes back as input, a step later."""
+    circuit, fed_back = valid.circuit, None
+    taken = node.reset_value * (node.decay if node.reset is ir.Reset.SUBTRACT else 1)
+    if node.reset is not ir.Reset.NONE and taken.any():
+        if node.synapse_decay is not None:
+            node, wire = _past_the_synapse(circuit, node, wire)
+        fed_back = circuit.delay(None, wire.shape, 1)
+        wire = circuit.sum([wire, circuit.scale(fed_back, -taken / node.gain)])
     if node.decay.any() or node.synapse_decay is not None or (node.gain != 1).any():
-        wire = circuit.add(_integrator(circuit, node, wire), wire, wire.shape)
-    return circuit.threshold(wire, _threshold(node, 1), None)
+        wire = _potential(circuit, node, wire)
+    spikes = circuit.threshold(wire, _threshold(node, 1), None, main=True)
+    spikes = valid.gate(spikes, valid.steps_of(node)) if restless else spikes
+    if fed_back:
+        circuit.connect(spikes, fed_back.terms[0])
+    return spikes
+
+
+def _potential(circuit: Circuit, node: ir.Dynamics, wire: Wire, main: bool = False) -> Wire:
+    if _is_a_leak(node.decay) and (node.synapse_decay is None or _is_a_leak(node.synapse_decay)):
+        return circuit.add(_integrator(circuit, node, wire), wire, wire.shape, main=main)
+    if node.synapse_decay is not None:
+        return _potential(circuit, *_past_the_synapse(circuit, node, wire), main)
+    before = circuit.delay(None, wire.shape, 1)
+    total = circuit.sum([circuit.times(wire, node.gain), circuit.scale(before, node.decay)])
+    circuit.connect(potential := circuit.scale(total, 1, main), before.terms[0])
+    return potential
+
+
+def _past_the_synapse(circuit: Circuit, node: Layer, wire: Wire) -> tuple[Layer, Wire]:
+    """The layer without its synapse, and the synapse's current, so that an input can bypass it."""
+    assert node.synapse_decay is not None
+    current = _potential(circuit, replace(node, decay=node.synapse_decay, synapse_decay=None), wire)
+    return replace(node, synapse_decay=None, gain=np.ones_like(node.gain)), current
+
+
+def _is_a_leak(decay: np.ndarray) -> bool:
+    return bool(((decay >= 0) & (decay <= 1)).all())
 
 
 def _resetting(circuit: Circuit, node: ir.Neuron, wire: Wire) -> nir.NIRNode:

@@ -1,107 +1,169 @@
 """A prepared graph as stock NIR nodes.
 
 NIR's neurons cannot wait for their lag, so every wire is kept at zero until then: the bias of a lagged
-layer comes from the delayed `valid` input, and a window on spikes is an AND with it.
+layer comes from the delayed `valid` input. Only whole numbers can be gated, so a window on anything else
+moves up through the linear layers that made it, which are written once more.
 """
 
+from collections.abc import Collection
 from dataclasses import replace
+from functools import cached_property, partial
 from math import prod
+from typing import NamedTuple
 
 import nir
 import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.errors import Blocker
-from snn_deploy.frontends.nir_reader.metadata import INPUT, OUTPUT, Role
-from snn_exporters.nir import weights
+from snn_deploy.frontends.nir_reader.metadata import INPUT, OUTPUT
+from snn_exporters.nir import layers, weights, whole
 from snn_exporters.nir.circuit import Circuit, Inexpressible, Wire
+from snn_exporters.nir.formulas import translate_formula
 from snn_exporters.nir.loops import drop_implied_delays
-from snn_exporters.nir.neurons import translate_dynamics
-from snn_exporters.nir.valid import ValidLine
+from snn_exporters.nir.neurons import EARLY, translate_dynamics
+from snn_exporters.nir.prepare import pairing_weights
+from snn_exporters.nir.valid import ValidLine, overlap, runs
 from snn_exporters.nir.wiring import translate_gather
 
-_WIDEST_DIAGONAL = 1024
+Linear = ir.Conv | ir.Linear | ir.Affine | ir.AvgPool | ir.Add | ir.Reshape | ir.Gather
+
+
+class Timed(NamedTuple):
+    """A wire that is zero before step `first`."""
+
+    wire: Wire
+    first: int
+
+
+class Cut(NamedTuple):
+    """A value is wanted during `steps`, and zero before them. It must be zero after them if it `ends`.
+
+    Before step `heeded`, a value that cannot be cut off is left to the neuron that it reaches.
+    """
+
+    steps: range
+    ends: bool
+    heeded: int
+
+    def earlier(self, count: int) -> "Cut":
+        start, stop = self.steps.start - count, self.steps.stop - count
+        return Cut(range(max(start, 0), stop), self.ends, self.heeded - count)
+
+
+class _Uncuttable(Exception):
+    """Names what gives the values."""
+
+
+def translate(graph: ir.Graph, dt: float, sketch: bool = False) -> "Translation":
+    flat: set[str] = set()
+    while (translation := Translation(graph, dt, sketch, flat)).misshapen:
+        flat |= translation.misshapen
+    return translation
 
 
 class Translation:
-    """`circuit` is whole only if there are no `blockers`."""
+    """`circuit` is whole only if there are no `blockers`, and no loop came back `misshapen`.
 
-    def __init__(self, graph: ir.Graph, dt: float) -> None:
-        self._graph = graph
-        self.circuit = Circuit(graph.input, dt)
+    `flat_loops` are the delays to write flattened. `relies_on_levels` says whether the file is right only
+    for event counts within the input's `levels`.
+    """
+
+    def __init__(self, graph: ir.Graph, dt: float, sketch: bool, flat_loops: Collection[str]) -> None:
+        self._graph, self._flat_loops = graph, flat_loops
+        self.circuit = Circuit(graph, dt, sketch)
         self.blockers: list[Blocker] = []
-        self._valid = ValidLine(self.circuit)
-        self._wires: dict[str, Wire] = {}
+        self.misshapen: set[str] = set()
+        self.relies_on_levels = False
+        self._valid = ValidLine(self.circuit, graph.steps)
+        self._done: dict[str, Timed] = {}
+        self._cuts: dict[tuple[str, Cut], Timed] = {}
         self._open_loops: list[ir.Delay] = []
         self._read_until = _read_until(graph)
         self._has_delays = any(isinstance(node, ir.Delay | ir.Window) for node in graph.nodes)
         for node in graph.nodes:
             self._attempt(node)
         self._close_loops()
-        self.circuit.layer, last = graph[graph.output], self._wires[graph.output]
-        if not self.blockers:
+        self.circuit.layer, last = graph[graph.output], self._done[graph.output].wire
+        if not (self.blockers or self.misshapen):
             self.circuit.place(OUTPUT, nir.Output(np.array(last.shape)), last)
-            steps = [self._wires[delay.name].terms[0] for delay in self._open_loops if delay.steps == 1]
-            drop_implied_delays(self.circuit, steps)
+            self.circuit.prune()
+            steps = (self._done[delay.name].wire.terms[0] for delay in self._open_loops if delay.steps == 1)
+            drop_implied_delays(self.circuit, [name for name in steps if name in self.circuit.nodes])
 
     def _attempt(self, node: ir.Node) -> None:
         self.circuit.layer = node
         try:
-            self._wires[node.name] = self._translate(node)
-        except Inexpressible as reason:
-            self.blockers.append(Blocker(node.path, str(reason)))
-            self._wires[node.name] = Wire((), node.shape)
+            self._done[node.name] = self._translate(node)
+            return
+        except Inexpressible as error:
+            reason = str(error)
+        except _Uncuttable as source:
+            action = "scales each time step differently" if isinstance(node, ir.Affine) else "shifts in time"
+            reason = (
+                f"{action}, which needs {source} switched off at some steps; NIR's weights never change, and "
+                "its thresholds can gate only whole numbers. Put it after a neuron, or use --target onnx."
+            )
+        self.blockers.append(Blocker(node.path, reason))
+        self._done[node.name] = Timed(Wire((), node.shape), node.lag)
 
     def _close_loops(self) -> None:
         for delay in self._open_loops:
-            self.circuit.layer = self._graph[delay.inputs[0]]
-            fed_back = self.circuit.reshaped(self._wires[delay.inputs[0]], delay.shape)
-            if fed_back.shape != delay.shape:
-                reason = "feeds back a map that NIR, which can only flatten, cannot shape. Use --target onnx."
-                self.blockers.append(Blocker(delay.path, reason))
-            for name in self._wires[delay.name].terms:
-                self.circuit.connect(fed_back, name)
+            self.circuit.layer = source = self._graph[delay.inputs[0]]
+            line, (wire, first) = self._done[delay.name].wire, self._done[source.name]
+            if (fed_back := self.circuit.reshaped(wire, line.shape)).shape != line.shape:
+                self.misshapen.add(delay.name)
+            if first < source.lag:
+                self.blockers.append(Blocker(delay.path, EARLY))
+            self.circuit.connect(fed_back, line.terms[0])
 
-    def _translate(self, node: ir.Node) -> Wire:
-        circuit = self.circuit
+    def _translate(self, node: ir.Node) -> Timed:
         match node:
             case ir.Input():
-                return self._input(node)
+                return Timed(self._input(node), 0)
             case ir.Valid():
-                return self._valid.ones(node.shape, 0)
+                return Timed(self._valid.ones(node.shape, range(self._graph.steps)), 0)
             case ir.Delay():
                 return self._delay(node)
-        wire, *_ = wires = [self._wires[name] for name in node.inputs]
-        match node:
-            case ir.Conv() | ir.Linear():
-                return self._weighted(node, wire)
-            case ir.Affine():
-                return self._affine(node, wire)
-            case ir.AvgPool():
-                return self._average(node, wire)
-            case ir.MaxPool():
-                self._require_spikes(
-                    node, "takes the maximum of values that are not single spikes", "Pool spikes"
-                )
-                return circuit.threshold(self._sum_pool(node, wire), 0.5, Role.MAX)
-            case ir.Product():
-                self._require_spikes(node, "multiplies signals that are not both spikes", "Add them instead")
-                return circuit.threshold(circuit.sum(wires), 1.5, Role.AND)
-            case ir.Add():
-                return circuit.sum(wires)
-            case ir.Reshape():
-                return circuit.reshaped(wire, node.shape)
-            case ir.Gather():
-                return translate_gather(circuit, node, wires)
             case ir.Window():
-                return self._window(node, wire)
-            case ir.Dynamics():
-                return translate_dynamics(circuit, self._valid, node, wire)
-        raise Inexpressible("multiplies two signals as matrices; no NIR node does that. Use --target onnx.")
+                ends = node.stop < self._read_until[node.name]
+                return self._cut(node.inputs[0], Cut(range(node.start, node.stop), ends, node.lag))
+        if isinstance(node, Linear):
+            return self._linear(node, None)
+        wires = [self._done[name].wire for name in node.inputs]
+        early = any(self._done[name].first < node.lag for name in node.inputs)
+        return Timed(self._non_linear(node, wires, early), node.lag)
 
-    def _require_spikes(self, node: ir.Node, fault: str, cure: str) -> None:
-        if not all(self._graph.bounds[name].binary for name in node.inputs):
-            raise Inexpressible(f"{fault}; no NIR node does that. {cure}, or use --target onnx.")
+    def _non_linear(self, node: ir.Node, wires: list[Wire], early: bool) -> Wire:
+        valid, given = self._valid, self._graph.given_shapes(node)
+        if isinstance(node, ir.Dynamics):
+            return translate_dynamics(valid, node, wires[0], early)
+        if isinstance(node, ir.MatMul):
+            why = "multiplies two signals as matrices, which in NIR needs a node for each pair of values"
+            weights.require_room(pairing_weights(given), why)
+        bounds = [self._bounds(name) for name in node.inputs]
+        if isinstance(node, ir.MaxPool):
+            cure = "Pool spikes, pass --approximate to move the pool behind its neuron, or use --target onnx."
+            whole.require_countable("takes the maximum of", cure, *bounds)
+            count = partial(layers.sum_pool, self.circuit, node, given[0])
+            return whole.maximum(valid, wires[0], bounds[0], count)
+        if isinstance(node, ir.Product):
+            whole.require_countable("multiplies", "Use --target onnx.", *bounds)
+            return whole.product(valid, wires, bounds)
+        assert isinstance(node, ir.Cell | ir.Elementwise)
+        if early:
+            raise Inexpressible(EARLY)
+        return translate_formula(valid, node, wires, bounds)
+
+    def _bounds(self, name: str) -> ir.Bounds:
+        bounds = self._graph.bounds[name]
+        if self._graph.input.levels and bounds != self._bounds_for_any_input[name]:
+            self.relies_on_levels = True
+        return bounds
+
+    @cached_property
+    def _bounds_for_any_input(self) -> dict[str, ir.Bounds]:
+        return self._graph.with_input(levels=None).bounds
 
     def _input(self, node: ir.Input) -> Wire:
         """No NIR node adds an axis, so an input that the model first gives more axes comes with them."""
@@ -112,111 +174,94 @@ class Translation:
         self.circuit.place(INPUT, nir.Input(np.array(shape)), None, main=True)
         return Wire((INPUT,), shape)
 
-    def _delay(self, node: ir.Delay) -> Wire:
-        [source] = node.inputs
-        self.circuit.layer = replace(node, lag=self._graph[source].lag)
-        if source in self._wires:
-            return self.circuit.delay(self._wires[source], self._wires[source].shape, node.steps)
-        self._open_loops.append(node)
-        return self.circuit.delay(None, node.shape, node.steps)
-
-    def _window(self, node: ir.Window, wire: Wire) -> Wire:
-        if node.start >= node.stop:
-            return self.circuit.scale(wire, 0)
+    def _delay(self, node: ir.Delay) -> Timed:
         source = self._graph[node.inputs[0]]
-        zero_until = (
-            self._graph[source.inputs[0]].lag + source.steps if isinstance(source, ir.Delay) else source.lag
-        )
-        starts = [node.start] * (zero_until < node.start)
-        starts += [node.stop - self._graph.steps] * (node.stop < self._read_until[node.name])
-        if not starts:
-            return wire
-        fault = "looks ahead on values that are not spikes, and needs them cut off at both ends"
-        self._require_spikes(node, fault, "Put the shift after a neuron")
-        return self._valid.gate(wire, starts)
+        self.circuit.layer = replace(node, lag=source.lag)
+        if source.name in self._done:
+            return self._delayed(self._done[source.name], node.steps)
+        self._open_loops.append(node)
+        shape = (prod(node.shape),) if node.name in self._flat_loops else node.shape
+        return Timed(self.circuit.delay(None, shape, node.steps), source.lag + node.steps)
 
-    def _weighted(self, node: ir.Conv | ir.Linear, wire: Wire) -> Wire:
-        circuit, given = self.circuit, self._graph[node.inputs[0]].shape
-        own_bias = node.bias if node.bias is not None and not node.lag else None
-        across = (-1, *[1] * (len(node.shape) - 1)) if isinstance(node, ir.Conv) else (-1,)
-        wire = circuit.reshaped(wire, given) if isinstance(node, ir.Conv) else wire
-        if isinstance(node, ir.Conv) and wire.shape == given:
-            weight = weights.ungrouped(node.weight, node.groups)
-            wire = weights.conv(
-                circuit, wire, weights.Kernel(weight, node.padding, node.stride, node.dilation), own_bias
-            )
-        else:
-            one_row = isinstance(node, ir.Linear) and prod(given[:-1]) == 1
-            weight = node.weight if one_row else weights.as_matrix(node, given)
-            bias = None if own_bias is None else np.broadcast_to(own_bias.reshape(across), node.shape).ravel()
-            wire = weights.matrix(circuit, wire, weight, bias)
-        if node.lag and node.bias is not None and node.bias.any():
-            return self._valid.plus(wire, node.bias.reshape(across), node.lag)
-        return wire
+    def _delayed(self, value: Timed, steps: int) -> Timed:
+        wire = self.circuit.delay(value.wire, value.wire.shape, steps) if steps else value.wire
+        return Timed(wire, value.first + steps)
 
-    def _affine(self, node: ir.Affine, wire: Wire) -> Wire:
-        if (node.scale != node.scale[:1]).any():
-            raise Inexpressible(
-                "scales each time step differently; NIR's weights never change. Use --target onnx."
-            )
-        if (node.scale == 1).all() and not node.offset.any():
-            return wire
-        if diagonal := self._as_diagonal(node, wire):
+    def _linear(self, node: Linear, cut: Cut | None) -> Timed:
+        own = self._valid.steps_of(node)
+        steps = cut.steps if cut else own
+        if isinstance(node, ir.Affine) and (node.scale != node.scale[:1]).any():
+            stretches = list(runs(node.scale, own, steps))
+            inputs = [self._cut(node.inputs[0], Cut(each, True, 0)).wire for _, each in stretches]
+            parts = [self.circuit.scale(x, scale) for x, (scale, _) in zip(inputs, stretches, strict=True)]
+            wire = self._valid.plus_by_step(self.circuit.sum(parts), node.offset, own, steps)
+            return Timed(wire, steps.start)
+        values = [self._cut(name, cut) if cut else self._done[name] for name in node.inputs]
+        wire = self._apply(node, [value.wire for value in values], steps if cut or node.lag else None)
+        return Timed(wire, min(steps.start, *(value.first for value in values)))
+
+    def _apply(self, node: Linear, wires: list[Wire], steps: range | None) -> Wire:
+        """Constants are there during `steps`, if given."""
+        circuit, wire, given = self.circuit, wires[0], self._graph[node.inputs[0]].shape
+        match node:
+            case ir.Conv() | ir.Linear():
+                return layers.weighted(self._valid, node, given, wire, steps)
+            case ir.AvgPool():
+                return layers.average(circuit, node, given, wire)
+            case ir.Add():
+                return circuit.sum(wires)
+            case ir.Reshape():
+                return circuit.reshaped(wire, node.shape)
+            case ir.Gather():
+                return translate_gather(circuit, node, wires)
+        scales, own = (node.scale != 1).any(), self._valid.steps_of(node)
+        plain = steps is None and not self._has_delays and (scales or node.offset.any())
+        if plain and (diagonal := layers.as_diagonal(circuit, node, wire)):
             return diagonal
-        wire = wire if (node.scale == 1).all() else self.circuit.scale(wire, node.scale[0], main=True)
-        for step, change in enumerate(np.diff(node.offset, axis=0, prepend=0)):
-            wire = self._valid.plus(wire, change, node.lag + step) if change.any() else wire
-        return wire
+        wire = circuit.scale(wire, node.scale[0], main=True) if scales else wire
+        return self._valid.plus_by_step(wire, node.offset, own, steps or own)
 
-    def _as_diagonal(self, node: ir.Affine, wire: Wire) -> Wire | None:
-        """Importers run a 1x1 convolution but no Scale, which matters if they can run all the rest."""
-        if self._has_delays or node.per_step or len(wire.shape) > 3 or wire.shape[0] > _WIDEST_DIAGONAL:
-            return None
-        scale, offset = (
-            self.circuit.spread(v[0], wire).reshape(wire.shape[0], -1) for v in (node.scale, node.offset)
+    def _cut(self, name: str, cut: Cut) -> Timed:
+        if cut.steps and cut.steps.start <= self._done[name].first and not cut.ends:
+            return self._done[name]
+        if (name, cut) not in self._cuts:
+            asking, self.circuit.layer = self.circuit.layer, self._graph[name]
+            self._cuts[name, cut] = self._new_cut(self._graph[name], cut)
+            self.circuit.layer = asking
+        return self._cuts[name, cut]
+
+    def _new_cut(self, node: ir.Node, cut: Cut) -> Timed:
+        (wire, _), steps = self._done[node.name], cut.steps
+        if not (steps and wire.terms):
+            return Timed(self.circuit.scale(wire, 0), steps.start)
+        if isinstance(node, Linear):
+            return self._linear(node, cut)
+        if isinstance(node, ir.Window):
+            shared = overlap(steps, range(node.start, node.stop))
+            heeded = cut.heeded if node.start <= steps.start else 0
+            return self._cut(node.inputs[0], Cut(shared, cut.ends or node.stop < steps.stop, heeded))
+        if isinstance(node, ir.Delay) and node not in self._open_loops:
+            return self._delayed(self._cut(node.inputs[0], cut.earlier(node.steps)), node.steps)
+        after_the_data = isinstance(node, ir.Input) and steps.stop >= self._graph.steps
+        if after_the_data and not steps.start:
+            return self._done[node.name]
+        if whole.is_countable(self._graph.bounds[node.name]):
+            return Timed(whole.during(self._valid, wire, self._bounds(node.name), steps), steps.start)
+        if isinstance(node, ir.Input) and node.static:
+            begun, ended = (self._delayed(self._held_input, step).wire for step in (steps.start, steps.stop))
+            return Timed(self.circuit.sum([begun, self.circuit.scale(ended, -1)]), steps.start)
+        if (after_the_data or not cut.ends) and steps.start <= cut.heeded:
+            return self._done[node.name]
+        raise _Uncuttable(
+            "the input's values" if isinstance(node, ir.Input) else f"the values of {node.path}"
         )
-        if (scale != scale[:, :1]).any() or (offset != offset[:, :1]).any():
-            return None
-        weight, bias = np.diag(scale[:, 0]), offset[:, 0].copy()
-        if len(wire.shape) == 1:
-            return weights.matrix(self.circuit, wire, weight, bias, Role.SCALE)
-        kernel = weights.Kernel.plain(weight.reshape(*weight.shape, *[1] * (len(wire.shape) - 1)))
-        return weights.conv(self.circuit, wire, kernel, bias, Role.SCALE)
 
-    def _average(self, node: ir.AvgPool, wire: Wire) -> Wire:
-        if (
-            self._is_stock(node, wire)
-            and (node.divisor == prod(node.kernel)).all()
-            and not np.any(node.padding)
-        ):
-            return self.circuit.add(nir.AvgPool2d(*_geometry(node)), wire, node.shape, main=True)
-        sums = self._sum_pool(node, wire)
-        return sums if (node.divisor == 1).all() else self.circuit.scale(sums, 1 / node.divisor)
-
-    def _is_stock(self, node: ir.Pool, wire: Wire) -> bool:
-        even = all(
-            before == after <= size // 2
-            for (before, after), size in zip(node.padding, node.kernel, strict=True)
-        )
-        return even and len(node.kernel) == 2 and wire.shape == self._graph[node.inputs[0]].shape
-
-    def _sum_pool(self, node: ir.Pool, wire: Wire) -> Wire:
-        circuit, given = self.circuit, self._graph[node.inputs[0]].shape
-        if self._is_stock(node, wire):
-            return circuit.add(
-                nir.SumPool2d(*_geometry(node)), wire, node.shape, main=isinstance(node, ir.AvgPool)
-            )
-        ones, gaps = np.ones((given[0], 1, *node.kernel), np.float32), (1,) * len(node.kernel)
-        if wire.shape == given:
-            kernel = weights.Kernel(weights.ungrouped(ones, given[0]), node.padding, node.stride, gaps)
-            return weights.conv(circuit, wire, kernel, role=Role.POOL)
-        window = {key: getattr(node, key) for key in ("name", "path", "shape", "stride", "padding")}
-        depthwise = ir.Conv(**window, weight=ones, dilation=gaps, groups=given[0])
-        return weights.matrix(circuit, wire, weights.as_matrix(depthwise, given))
-
-
-def _geometry(node: ir.Pool) -> tuple[np.ndarray, ...]:
-    return np.array(node.kernel), np.array(node.stride), np.array(node.padding)[:, 0].copy()
+    @cached_property
+    def _held_input(self) -> Timed:
+        """An input that is the same at every step, kept up for the whole run."""
+        graph, given = self._graph, self._done[self._graph.input.name]
+        starts = range(0, graph.steps + graph.latency, graph.steps)
+        return Timed(self.circuit.sum([self._delayed(given, start).wire for start in starts]), 0)
 
 
 def _read_until(graph: ir.Graph) -> dict[str, int]:
@@ -226,6 +271,6 @@ def _read_until(graph: ir.Graph) -> dict[str, int]:
         passing = (
             reader for reader in graph.readers[node.name] if not isinstance(reader, ir.Delay | ir.Window)
         )
-        ends = [r.lag + graph.steps if isinstance(r, ir.Dynamics) else until[r.name] for r in passing]
+        ends = [r.lag + graph.steps if isinstance(r, ir.Stateful) else until[r.name] for r in passing]
         until[node.name] = max([node.lag + graph.steps, *ends])
     return until

@@ -1,5 +1,6 @@
 """Convolutions and matrices in the forms that `nir.read` accepts: ungrouped, square and evenly padded."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import prod
 
@@ -10,9 +11,9 @@ from snn_deploy import ir
 from snn_deploy.frontends.nir_reader.metadata import Role
 from snn_deploy.ir.windows import windowed_shape
 from snn_exporters.nir.circuit import Circuit, Inexpressible, Wire
-from snn_exporters.synapses import flows, maps
 
 MAX_EXPANDED = 2**25  # weights of a layer that is written with added zeros
+_ODD_KERNEL = "has a kernel or padding that NIR cannot state"
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ def conv(
     square = len(set(kernel.weight.shape[2:])) == 1
     if not square or not all(before == after >= 0 for before, after in kernel.padding):
         wire, kernel = _evened(circuit, wire, kernel)
-    weight, size = kernel.weight.astype(np.float32), wire.shape[1:]
+    weight, size = kernel.weight.astype(np.float32, copy=False), wire.shape[1:]
     bias = np.zeros(len(weight), np.float32) if bias is None else bias
     window = (size, kernel.stride, tuple(before for before, _ in kernel.padding), kernel.dilation)
     size_, stride, padding, dilation = (axes[0] for axes in window) if len(size) == 1 else window
@@ -49,36 +50,59 @@ def conv(
 def matrix(
     circuit: Circuit, wire: Wire, weight: np.ndarray, bias: np.ndarray | None = None, role: Role | None = None
 ) -> Wire:
-    weight = weight.astype(np.float32)
+    weight = weight.astype(np.float32, copy=False)
     node = nir.Linear(weight) if bias is None else nir.Affine(weight, bias)
     return circuit.add(node, circuit.flat(wire), (len(weight),), role, main=role is None)
 
 
-def ungrouped(weight: np.ndarray, groups: int) -> np.ndarray:
+def ungrouped(circuit: Circuit, weight: np.ndarray, groups: int) -> np.ndarray:
     if groups == 1:
         return weight
     outputs, inputs, *size = weight.shape
-    full = zeros(
-        (groups, outputs // groups, groups, inputs, *size), "has groups, which nir.read cannot check"
+
+    def fill(full: np.ndarray) -> None:
+        blocks, each = full.reshape(groups, -1, groups, inputs, *size), np.arange(groups)
+        blocks[each, :, each] = weight.reshape(groups, -1, inputs, *size)
+
+    return expanded(
+        circuit, (outputs, groups * inputs, *size), "has groups, which nir.read cannot check", fill
     )
-    full[np.arange(groups), :, np.arange(groups)] = weight.reshape(groups, -1, inputs, *size)
-    return full.reshape(outputs, -1, *size)
 
 
-def as_matrix(node: ir.Conv | ir.Linear, given: ir.Shape) -> np.ndarray:
+def as_matrix(circuit: Circuit, node: ir.Conv | ir.Linear, given: ir.Shape) -> np.ndarray:
     """A linear layer of any kind, less its bias, as one matrix on its flattened input."""
-    full = zeros(
-        (prod(node.shape), prod(given)), "needs axes that NIR, which can only flatten, cannot give it"
-    )
-    return maps.matrix(flows.weights_of(node, given)).toarray(out=full)
+
+    def fill(full: np.ndarray) -> None:
+        if isinstance(node, ir.Linear):
+            rows = np.arange(prod(given[:-1]))
+            full.reshape(len(rows), -1, len(rows), given[-1])[rows, :, rows] = node.weight
+            return
+        taps = ungrouped(circuit, node.weight, node.groups).reshape(node.shape[0], given[0], -1)
+        planes = full.reshape(node.shape[0], -1, given[0], prod(given[1:]))
+        for tap, sources in enumerate(node.sources(given)):
+            planes[:, sources >= 0, :, sources[sources >= 0]] = taps[..., tap]
+
+    why = "needs axes that NIR, which can only flatten, cannot give it"
+    if isinstance(node, ir.Conv3d):
+        why = "is a 3-D convolution, for which NIR has no node"
+    return expanded(circuit, (prod(node.shape), prod(given)), why, fill)
 
 
-def zeros(shape: ir.Shape, why: str) -> np.ndarray:
-    if prod(shape) > MAX_EXPANDED:
+def expanded(circuit: Circuit, shape: ir.Shape, why: str, fill: Callable[[np.ndarray], None]) -> np.ndarray:
+    """Weights that are zero but for those that `fill` sets."""
+    require_room(prod(shape), why)
+    if circuit.sketch:
+        return np.broadcast_to(np.float32(0), shape)
+    fill(full := np.zeros(shape, np.float32))
+    return full
+
+
+def require_room(count: int, why: str) -> None:
+    if count > MAX_EXPANDED:
         raise Inexpressible(
-            f"{why}, and would take {prod(shape):,} weights written out in full. Use --target onnx."
+            f"{why}, and would take {count:,} weights written out in full; the limit is {MAX_EXPANDED:,}. "
+            "Use --target onnx."
         )
-    return np.zeros(shape, np.float32)
 
 
 def _evened(circuit: Circuit, wire: Wire, kernel: Kernel) -> tuple[Wire, Kernel]:
@@ -92,15 +116,18 @@ def _evened(circuit: Circuit, wire: Wire, kernel: Kernel) -> tuple[Wire, Kernel]
     sides = spans + 2 * even - padding.sum(axis=1)
     even += (sides.max() - sides) // 2
     size = (*kernel.weight.shape[:2], *[int(sides.max())] * len(spans))
-    weight = zeros(size, "has a kernel or padding that NIR cannot state")
     places = zip(even - padding[:, 0], spans, kernel.dilation, strict=True)
-    weight[:, :, *(slice(start, start + span, gap) for start, span, gap in places)] = kernel.weight
+
+    def fill(full: np.ndarray) -> None:
+        full[:, :, *(slice(start, start + span, gap) for start, span, gap in places)] = kernel.weight
+
+    weight = expanded(circuit, size, _ODD_KERNEL, fill)
     widths = tuple((width, width) for width in even.tolist())
     return wire, replace(kernel, weight=weight, padding=widths, dilation=(1,) * len(spans))
 
 
 def _one_row_and_two_columns_more(circuit: Circuit, wire: Wire) -> Wire:
     """Square kernels and even padding change both sides by an odd amount or both by an even one."""
-    weight = zeros((wire.shape[0], wire.shape[0], 2, 2), "has a kernel or padding that NIR cannot state")
-    weight[:, :, 1, 1] = np.eye(len(weight))
+    size = (wire.shape[0], wire.shape[0], 2, 2)
+    weight = expanded(circuit, size, _ODD_KERNEL, lambda full: np.fill_diagonal(full[:, :, 1, 1], 1))
     return conv(circuit, wire, Kernel(weight, ((1, 1), (2, 2)), (1, 1), (1, 2)), role=Role.WIRING)

@@ -22,7 +22,7 @@ def routes(index: np.ndarray, shapes: list[ir.Shape]) -> list[np.ndarray]:
 def translate_gather(circuit: Circuit, node: ir.Gather, wires: list[Wire]) -> Wire:
     parts = list(zip(wires, routes(node.index, [wire.shape for wire in wires]), strict=True))
     parts = [(wire, route) for wire, route in parts if route.max() >= 0] or parts[:1]
-    kernels = [_as_kernel(route, wire.shape) for wire, route in parts]
+    kernels = [_as_kernel(circuit, route, wire.shape) for wire, route in parts]
     if all(kernels):
         pairs = zip(parts, filter(None, kernels), strict=True)
         return circuit.sum(
@@ -32,12 +32,18 @@ def translate_gather(circuit: Circuit, node: ir.Gather, wires: list[Wire]) -> Wi
 
 
 def _by_matrix(circuit: Circuit, wire: Wire, route: np.ndarray) -> Wire:
-    selection = weights.zeros((len(route), prod(wire.shape)), _WHY)
-    selection[route >= 0, route[route >= 0]] = 1
+    selection = _selection(circuit, route, (len(route), prod(wire.shape)))
     return weights.matrix(circuit, wire, selection, role=Role.WIRING)
 
 
-def _as_kernel(route: np.ndarray, given: ir.Shape) -> weights.Kernel | None:
+def _selection(circuit: Circuit, route: np.ndarray, shape: ir.Shape) -> np.ndarray:
+    def fill(full: np.ndarray) -> None:
+        full[route >= 0, route[route >= 0]] = 1
+
+    return weights.expanded(circuit, shape, _WHY, fill)
+
+
+def _as_kernel(circuit: Circuit, route: np.ndarray, given: ir.Shape) -> weights.Kernel | None:
     """A 1x1 convolution, if the route takes whole channels and pads, crops or strides all alike."""
     if route.ndim != len(given) or len(given) not in (2, 3) or route.max() < 0:
         return None
@@ -57,7 +63,6 @@ def _as_kernel(route: np.ndarray, given: ir.Shape) -> weights.Kernel | None:
         return None
     after = (np.array(route.shape[1:]) - 1) * stride + 1 - before - given[1:]
     after = np.where((after < before) & (before < after + stride), before, after)  # gives the same size
-    weight = weights.zeros((len(route), given[0], *[1] * len(stride)), _WHY)
-    weight[channels >= 0, channels[channels >= 0]] = 1
+    weight = _selection(circuit, channels, (len(route), given[0], *[1] * len(stride)))
     padding = tuple(zip(before.tolist(), after.tolist(), strict=True))
     return weights.Kernel(weight, padding, tuple(stride.tolist()), (1,) * len(stride))

@@ -9,6 +9,7 @@ import h5py
 import numpy as np
 
 from snn_deploy.errors import DeployError
+from snn_deploy.files import note_read
 from snn_deploy.ir.validity import MAX_NODES
 
 MAX_NESTING = 32  # graphs within graphs
@@ -26,6 +27,7 @@ def read_tree(path: Path) -> Tree:
     """Text comes as `str`, and numbers as arrays. All limits are checked before any array is read."""
     if not path.is_file():
         raise DeployError(f"there is no file {path}")
+    note_read(path)
     try:
         _check_string_heaps(path)
         with h5py.File(path, "r") as file:

@@ -1,9 +1,10 @@
 """A graph that does, step by step, just what the nodes and edges of a NIR file say."""
 
 from collections import defaultdict, deque
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from math import isfinite, prod
-from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,37 +15,49 @@ from snn_deploy.errors import Blocker, DeployError, Refusal
 from snn_deploy.frontends.nir_reader import ordering
 from snn_deploy.frontends.nir_reader.layers import Chain, Unreadable, convert
 from snn_deploy.frontends.nir_reader.metadata import VALID, Metadata, Origin
-from snn_deploy.frontends.nir_reader.netlist import Netlist, read_netlist
+from snn_deploy.frontends.nir_reader.netlist import Netlist
 from snn_deploy.ir.graph import reachable
 
 DEFAULT_DT = 1e-4
+
+
+class Place(NamedTuple):
+    """The node that gives a layer's step t at step t + `lag`."""
+
+    node: str
+    lag: int
 
 
 @dataclass(frozen=True)
 class Literal:
     """No node of `graph` has a lag but the last, so nothing is gated that the file does not gate."""
 
-    path: Path
     graph: ir.Graph
     origins: dict[str, Origin]  # empty unless the file is an export of ours
+    readings: tuple[str, ...]  # those notes that say how nodes were read
 
-    def trace(self, engine: SequenceEngine, batch: np.ndarray, record: bool) -> ir.Trace:
-        """Run a batch, keeping the spikes of the model's own neurons, in its own steps."""
+    def trace(
+        self, engine: SequenceEngine, batch: np.ndarray, layers: ir.Graph, places: Mapping[str, Place]
+    ) -> ir.Trace:
+        """Run a batch, keeping the output of those neurons of `layers` that have a place, in their own steps."""
+        wanted = {places[layer.name].node: layer for layer in layers.spiking if layer.name in places}
         spikes = {}
 
         def keep(node: ir.Node, inputs: object, output: torch.Tensor) -> None:
-            if isinstance(node, ir.Neuron) and not self.origins[node.name].role:
-                spikes[node.name] = output[self.origins[node.name].lag :][: self.graph.steps].bool().numpy()
+            if layer := wanted.get(node.name):
+                own = engine.every_step(output)[places[layer.name].lag :][: layers.steps]
+                if prod(own.shape[2:]) == prod(layer.shape):  # the file may hold a layer flattened
+                    own = own.reshape(*own.shape[:2], *layer.shape)
+                spikes[layer.name] = (own.bool() if layers.bounds[layer.name].binary else own).numpy()
 
         with torch.no_grad():
-            steps = engine.run(torch.tensor(batch), observe=keep if record else None)
+            steps = engine.run(torch.tensor(batch), observe=keep if wanted else None)
         return ir.Trace(self.graph.read_out(steps).contiguous().numpy(), spikes)
 
 
 def read_literal(
-    path: Path, steps: int | None = None, temporal: bool | None = None, dt: float | None = None
+    net: Netlist, steps: int | None = None, temporal: bool | None = None, dt: float | None = None
 ) -> Literal:
-    net = read_netlist(path)
     facts = _settings(net, steps, temporal, dt)
     assembly = _Assembly(net, facts)
     nodes, output = assembly.nodes_and_output()
@@ -55,9 +68,9 @@ def read_literal(
         readout=facts.readout,
         layout=facts.layout or (ir.Layout.BATCH_TIME if facts.temporal else ir.Layout.BATCH),
         output_layout=facts.output_layout,
-        notes=tuple(net.notes),
+        notes=(*net.notes, *assembly.readings),
     )
-    return Literal(path, graph, assembly.origins if facts.nodes else {})
+    return Literal(graph, assembly.origins if facts.nodes else {}, tuple(assembly.readings))
 
 
 def _settings(net: Netlist, steps: int | None, temporal: bool | None, dt: float | None) -> Metadata:
@@ -103,6 +116,7 @@ class _Assembly:
         self._entries: dict[str, ir.Node] = {}
         self._exits: dict[str, ir.Node] = {}
         self.origins: dict[str, Origin] = {}
+        self.readings: list[str] = []
 
     def nodes_and_output(self) -> tuple[tuple[ir.Node, ...], str]:
         net = self._net
@@ -115,9 +129,9 @@ class _Assembly:
         output = self._connect(self._finish(net.outputs[0]))
         if delays := ordering.delay_loops(self._nodes, self._names):
             self.origins |= {delay.name: self.origins[delay.inputs[0]] for delay in delays}
-            net.notes.append("Spikes take one step to go round each loop that has no Delay node.")
+            self.readings.append("Spikes take one step to go round each loop that has no Delay node.")
         if any(np.any(node.get("v_leak", 0)) for node in net.nodes.values()):
-            net.notes.append("Each potential starts at its v_leak.")
+            self.readings.append("Each potential starts at its v_leak.")
         return reachable(ordering.in_order(self._nodes), output), output
 
     def _convert_all(self) -> None:

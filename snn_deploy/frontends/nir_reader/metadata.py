@@ -11,7 +11,7 @@ from snn_deploy.errors import DeployError
 from snn_deploy.ir.validity import MAX_STEPS
 
 KEY = "snn_deploy"
-VERSION = 1
+VERSION = 2
 INPUT, VALID, OUTPUT = "input", "valid", "output"
 
 Steps = Annotated[int, Field(ge=0, le=MAX_STEPS)]
@@ -23,10 +23,11 @@ class Role(StrEnum):
     GATE = "gate"  # a Threshold that passes spikes while `valid` is 1
     MAX = "max"  # a Threshold after a sum pool
     AND = "and"  # a Threshold on the sum of two spike trains
+    LEVEL = "level"  # a Threshold for one level of a whole number, or one step of a staircase
     WIRING = "wiring"  # weights that only move values
     POOL = "pool"  # a kernel of ones on each channel
     SCALE = "scale"  # diagonal weights
-    CONSTANT = "constant"  # weights that make a constant from `valid`
+    CONSTANT = "constant"  # what makes a constant from `valid`
 
 
 class Origin(BaseModel):
@@ -39,7 +40,7 @@ class Origin(BaseModel):
 
 
 class _Versioned(BaseModel):
-    version: int = VERSION
+    version: int = 1
 
 
 class Metadata(_Versioned):
@@ -58,7 +59,7 @@ class Metadata(_Versioned):
 
 def parse_metadata(text: str, path: Path) -> Metadata:
     try:
-        if (version := _Versioned.model_validate_json(text).version) != VERSION:
+        if not 1 <= (version := _Versioned.model_validate_json(text).version) <= VERSION:
             raise DeployError(f"{path} has export version {version}, not {VERSION}; upgrade snn-deploy")
         return Metadata.model_validate_json(text)
     except ValidationError as error:

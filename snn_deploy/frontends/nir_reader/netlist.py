@@ -16,6 +16,7 @@ class Netlist:
 
     path: Path
     metadata: Metadata | None = None
+    attachments: Tree = field(default_factory=dict)  # all of the graph's metadata, as it is stored
     nodes: dict[str, Tree] = field(default_factory=dict)
     edges: list[tuple[str, str]] = field(default_factory=list)
     inputs: list[str] = field(default_factory=list)
@@ -23,14 +24,15 @@ class Netlist:
     notes: list[str] = field(default_factory=list)
 
 
-def read_netlist(path: Path) -> Netlist:
+def read_netlist(path: Path, metadata: Metadata | None = None) -> Netlist:
+    """`metadata` stands in for the file's own, which is then not looked at."""
     graph = read_tree(path).get("node")
     if _kind(graph) != "NIRGraph":
         raise DeployError(f"{path} holds no NIR graph")
     assert isinstance(graph, dict)
-    net = Netlist(path)
-    if isinstance(metadata := graph.get("metadata"), dict) and KEY in metadata:
-        net.metadata = parse_metadata(str(metadata[KEY]), path)
+    net = Netlist(path, metadata)
+    if metadata is None and isinstance(stored := graph.get("metadata"), dict) and KEY in stored:
+        net.metadata, net.attachments = parse_metadata(str(stored[KEY]), path), stored
     net.inputs, net.outputs = _open(net, graph, "")
     return net
 

@@ -11,10 +11,22 @@ from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.errors import DeployError, Refusal
 from snn_deploy.frontends.nir_reader import read_nir
 from snn_deploy.passes.lower_shifts import buffer_bits, lower_shifts
+from snn_deploy.passes.pipeline import FOLD
 from snn_deploy.targets import Job
 from snn_exporters.nir import NirTarget
 from tests.exporters import networks
-from tests.exporters.networks import BEYOND_NIR, ENDS, MAPS, assert_fires, assert_same, exported, stack
+from tests.exporters.networks import (
+    BEYOND_NIR,
+    CONSTRUCTIONS,
+    ENDS,
+    FORMULAS,
+    MAPS,
+    OTHER_ENDS,
+    assert_fires,
+    assert_same,
+    exported,
+    stack,
+)
 from tests.exporters.nir.nir_interpreter import run_file
 from tests.support.graphs import Builder, batch_for, shift_network
 
@@ -30,13 +42,19 @@ def path(tmp_path):
 def check(graph, path, again=True):
     """The file is the network: for an independent interpreter, for `run`, read back, and exported again."""
     job, expected = exported(TARGET, graph, path)
-    steps, _ = run_file(path, job.examples, graph.temporal)
+    steps, history = run_file(path, job.examples, graph.temporal)
+    for node, origin in json.loads(nir.read(path).metadata["snn_deploy"])["nodes"].items():
+        if (spikes := expected.spikes.get(origin.get("name"))) is not None:
+            np.testing.assert_array_equal(
+                history[node][origin["lag"] :][: graph.steps].ravel(), spikes.ravel()
+            )
     steps = steps.reshape(*steps.shape[:2], *graph[graph.output].shape)
     np.testing.assert_allclose(graph.read_out(steps), expected.output, rtol=0, atol=1e-9)
     [found] = TARGET.run(job, path, [job.examples], record=True)
     assert_same(found, expected)
     assert all(found.spikes[name].shape == spikes.shape for name, spikes in expected.spikes.items())
     back = read_nir(path)
+    assert [type(node) for node in back.nodes] == [type(node) for node in FOLD.run(graph).nodes]
     assert_same(SequenceEngine(back).trace(job.examples, record=True), expected)
     if again:
         TARGET.write(job := replace(job, graph=back), path)
@@ -71,6 +89,19 @@ def test_constructs_that_run_late(path, name):
     assert_fires(check(networks.around_shifts(MAPS[name]), path, again=False))
 
 
+@pytest.mark.parametrize("late", [False, True], ids=["at once", "late"])
+@pytest.mark.parametrize("name", CONSTRUCTIONS | FORMULAS)
+def test_each_construction(path, name, late):
+    block = (CONSTRUCTIONS | FORMULAS)[name]
+    expected = check(networks.around_shifts(block) if late else stack(block), path, again=False)
+    assert all(spikes.any() and not spikes.all() for spikes in expected.spikes.values())
+
+
+@pytest.mark.parametrize("name", OTHER_ENDS)
+def test_each_construction_that_changes_the_shape(path, name):
+    assert check(stack(MAPS["shift"], OTHER_ENDS[name]), path, again=False).output.std() > 0
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_random_networks(path, seed):
     check(networks.random_network(seed), path, again=False)
@@ -90,22 +121,8 @@ def test_what_nir_cannot_hold_is_refused_with_a_way_out(path, name):
 
 
 def test_all_blockers_come_at_once():
-    graph = stack(BEYOND_NIR["subtract"][0], BEYOND_NIR["attention"][0])
-    assert [blocker.path for blocker in TARGET.blockers(graph)] == ["neuron#2", "matmul", "matmul#2"]
-
-
-@pytest.mark.parametrize("end", [0, 1])
-def test_each_end_of_the_gate_matters(path, end):
-    job, expected = exported(TARGET, stack(networks.firing(threshold=-1), MAPS["shift"]), path)
-    graph = nir.read(path)
-    gates = [name for name in graph.nodes if name.endswith("gate")]
-    for gate in gates:
-        ones = [edge for edge in graph.edges if edge[1] == gate and "constant" in edge[0]]
-        graph.edges.remove(ones[end])
-        graph.nodes[gate].threshold -= 1
-    nir.write(path, graph)
-    [found] = TARGET.run(job, path, [job.examples], record=True)
-    assert not np.array_equal(found.output, expected.output)
+    graph = stack(BEYOND_NIR["growing"][0], BEYOND_NIR["analog max"][0])
+    assert [blocker.path for blocker in TARGET.blockers(graph)] == ["neuron#2", "maxpool"]
 
 
 @pytest.mark.parametrize("decay", [0.1, 0.2, 0.9, 0.99, 1 / 3])
@@ -163,22 +180,6 @@ def test_settings_that_contradict_the_file_are_refused(path):
         read_nir(path, steps=5)
     with pytest.raises(DeployError, match="leave out --dt"):
         read_nir(path, dt=1.0)
-
-
-def test_an_export_edited_out_of_step_with_its_metadata_is_refused(path):
-    exported(TARGET, shift_network(), path)
-    graph = nir.read(path)
-    next(
-        node
-        for node in graph.nodes.values()
-        if isinstance(node, nir.Conv2d)
-        and len(node.bias) == 4
-        and not node.bias.any()
-        and node.weight.shape[-1] == 3
-    ).bias += 0.5
-    nir.write(path, graph)
-    with pytest.raises(DeployError, match="does not fit its own metadata"):
-        read_nir(path)
 
 
 def test_the_stored_version_1_file_opens():

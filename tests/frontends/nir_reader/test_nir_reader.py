@@ -195,7 +195,7 @@ def declare_many(file):
         (lambda file: file.create_group("node" + "/nodes/g" * 40), "32 deep"),
         (lambda file: file.__setitem__("node/nodes/self", file["node"]), "two places"),
         (lambda file: file.__setitem__("node/other", h5py.ExternalLink("other.h5", "/")), "links"),
-        (lambda file: file.__setitem__("node/metadata/snn_deploy", '{"version": 2}'), "upgrade"),
+        (lambda file: file.__setitem__("node/metadata/snn_deploy", '{"version": 3}'), "upgrade"),
         (lambda file: file.__setitem__("node/metadata/snn_deploy", "{"), "damaged metadata"),
         (lambda file: file.move("node/nodes/n0", "node/n0"), "an edge names n0"),
         (lambda file: file.move("node", "other"), "no NIR graph"),

@@ -1,0 +1,109 @@
+"""Find a LIF neuron with a hard reset in a cell, such as one that starts at a potential other than zero.
+
+Once it is known whether the neuron fires, its step is linear. So the formula is worked out twice, on
+linear forms, and the two results are compared with what a LIF would give.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from snn_deploy import ir
+
+Form = dict[str | None, np.ndarray]
+"""The weight on each argument and state. The constant term stands under None."""
+
+
+class HardReset(NamedTuple):
+    """`spike` is what `neuron` gives for the weighted `inputs` plus `bias`, and `first_input` once."""
+
+    spike: str
+    neuron: ir.Neuron
+    inputs: dict[str, np.ndarray]
+    bias: np.ndarray
+    first_input: np.ndarray
+
+
+def find_hard_reset(cell: ir.Cell, constants: Mapping[str, np.ndarray]) -> HardReset | None:
+    for rule in cell.formula.instructions:
+        if rule.function in ("gt", "ge") and rule.result not in constants:
+            silent, fired = (_forms(cell, constants, rule.result, spike) for spike in (0, 1))
+            for state, update in cell.updates.items():
+                if {*rule.operands, update} <= silent.keys() & fired.keys():
+                    excess = _combined(*(silent[name] for name in rule.operands), -1)
+                    if found := _fitted(cell, rule, state, excess, silent[update], fired[update]):
+                        return found
+    return None
+
+
+def _fitted(
+    cell: ir.Cell, rule: ir.Instruction, state: str, excess: Form, silent: Form, fired: Form
+) -> HardReset | None:
+    """The potential is `excess` less its constant, in which `state` is all that the neuron carries."""
+    if not _is_constant(fired) or state not in excess or state not in silent:
+        return None
+    weight, decay = excess[state], silent[state]
+    leaked = _combined(_scaled(silent, weight), excess, -decay)
+    if not (decay.all() and all(np.allclose(v, 0, atol=1e-7) for key, v in leaked.items() if key)):
+        return None
+    bias = weight * silent[None]
+    values = {
+        "decay": decay,
+        "threshold": -excess[None],
+        "reset_value": (weight * fired[None] - bias) / decay,
+    }
+    neuron = ir.Neuron(
+        name=cell.name,
+        path=cell.path,
+        shape=cell.shape,
+        lag=cell.lag,
+        inclusive=rule.function == "ge",
+        gain=ir.per_element(1, cell.shape),
+        **{key: ir.per_element(value[0], cell.shape) for key, value in values.items()},  # type: ignore[arg-type]
+    )
+    inputs = {name: value for name, value in excess.items() if name and name != state}
+    return HardReset(rule.result, neuron, inputs, bias, (weight * cell.initial[state] - bias)[0])
+
+
+def _forms(cell: ir.Cell, constants: Mapping[str, np.ndarray], spike: str, value: int) -> dict[str, Form]:
+    """Every name that is linear in the arguments and states, given the value of `spike`."""
+    one = np.ones((1,) * (1 + len(cell.shape)))
+    forms: dict[str, Form] = {
+        name: {None: 0 * one, name: one} for name in (*cell.formula.arguments, *cell.initial)
+    }
+    forms |= {name: {None: values * one} for name, values in constants.items() if len(values) == 1}
+    for result, function, operands in cell.formula.instructions:
+        if result == spike:
+            forms[result] = {None: value * one}
+        elif forms.keys() >= set(operands) and (form := _applied(function, [forms[n] for n in operands])):
+            forms[result] = form
+    return forms
+
+
+def _applied(function: str, operands: list[Form]) -> Form | None:
+    first, last = operands[0], operands[-1]
+    match function:
+        case "add" | "sub":
+            return _combined(first, last, 1 if function == "add" else -1)
+        case "neg":
+            return _scaled(first, -1)
+        case "mul" | "div" if _is_constant(last):
+            return _scaled(first, last[None] if function == "mul" else 1 / last[None])
+        case "mul" if _is_constant(first):
+            return _scaled(last, first[None])
+        case "where" if _is_constant(first):
+            return _combined(_scaled(operands[1], first[None]), last, 1 - first[None])
+    return None
+
+
+def _scaled(form: Form, factor: np.ndarray | float) -> Form:
+    return {key: weight * factor for key, weight in form.items()}
+
+
+def _combined(first: Form, second: Form, factor: np.ndarray | float) -> Form:
+    return first | {key: first.get(key, 0) + weight * factor for key, weight in second.items()}
+
+
+def _is_constant(form: Form) -> bool:
+    return not any(weight.any() for key, weight in form.items() if key)

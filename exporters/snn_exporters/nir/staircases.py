@@ -1,0 +1,55 @@
+"""A function of one value that takes few values itself, as its steps: f(x) = base + sum of height [x > place]."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from snn_deploy import ir
+from snn_exporters.nir import whole
+
+Function = Callable[[np.ndarray], np.ndarray]
+"""Per-element, in float32. Its constants may give the result more elements than the argument."""
+
+MAX_STAIRS = 256
+_FAR = np.float32(2.0**100)
+_TINY = np.finfo(np.float32).tiny
+
+
+class Staircase(NamedTuple):
+    base: np.ndarray
+    stairs: list[tuple[np.ndarray, np.ndarray]]  # places and heights
+
+
+def on_whole_numbers(function: Function, bounds: ir.Bounds) -> Staircase:
+    values = [function(np.array(x, np.float32)) for x in np.arange(bounds.low, bounds.high + 1)]
+    stairs = zip(whole.levels(bounds), np.diff(values, axis=0), strict=True)
+    return Staircase(values[0], [(np.array(place), height) for place, height in stairs if height.any()])
+
+
+def by_bisection(function: Function) -> Staircase | None:
+    """For a monotonic function. Each place is the last float32 before a step, so ties fall as they did."""
+    base, top = function(np.array(-_FAR)), function(np.array(_FAR))
+    if not (abs(np.array([base, top])) < np.sqrt(_FAR)).all():
+        return None
+    far = int(_FAR.view(np.int32))
+    start, value, stairs = np.full(base.shape, -far), base, list[tuple[np.ndarray, np.ndarray]]()
+    while (rising := value != top).any():
+        if len(stairs) == MAX_STAIRS:
+            return None
+        low, high = start, np.full(base.shape, far)
+        while (high - low > 1).any():
+            same = function(_float(middle := (low + high) // 2)) == value
+            low, high = np.where(same, middle, low), np.where(same, high, middle)
+        place, following = np.where(rising, _float(low), 0), function(_float(high))
+        # A denormal may read as zero.
+        stairs.append(
+            (np.where(abs(place) < _TINY, np.where(place < 0, -_TINY, 0), place), following - value)
+        )
+        start, value = high, following
+    return Staircase(base, stairs)
+
+
+def _float(rank: np.ndarray) -> np.ndarray:
+    """The float32 that is this many from zero."""
+    return np.copysign(np.abs(rank).astype(np.int32).view(np.float32), rank).astype(np.float32)
