@@ -1,4 +1,4 @@
-"""A function of one value that takes few values itself, as its steps: f(x) = base + sum of height [x > place]."""
+"""A function that takes few values, as its steps: f(x) = base + the sum of height [x > place]."""
 
 from collections.abc import Callable
 from typing import NamedTuple

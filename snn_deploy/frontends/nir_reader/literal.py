@@ -39,7 +39,7 @@ class Literal:
     def trace(
         self, engine: SequenceEngine, batch: np.ndarray, layers: ir.Graph, places: Mapping[str, Place]
     ) -> ir.Trace:
-        """Run a batch, keeping the output of those neurons of `layers` that have a place, in their own steps."""
+        """Run a batch, keeping what each neuron of `layers` that has a place gives in its own steps."""
         wanted = {places[layer.name].node: layer for layer in layers.spiking if layer.name in places}
         spikes = {}
 
