@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from snn_deploy.api.capturing import capture, load
     from snn_deploy.api.checking import check
     from snn_deploy.api.exporting import export
+    from snn_deploy.api.live_profiling import Profiler
     from snn_deploy.api.profiling import profile
     from snn_deploy.api.simulation import simulate
     from snn_deploy.data import Events
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 __all__ = [
     "DeployError",
     "Events",
+    "Profiler",
     "Refusal",
     "VerificationError",
     "attack",
@@ -34,6 +36,7 @@ __all__ = [
 # Loaded on first use, so that `snn-deploy --help` does not wait for torch.
 _HOMES = {
     "Events": "data",
+    "Profiler": "api.live_profiling",
     "attack": "api.attacking",
     "capture": "api.capturing",
     "check": "api.checking",

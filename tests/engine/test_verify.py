@@ -5,6 +5,7 @@ import pytest
 
 from snn_deploy import ir
 from snn_deploy.api.chain import _excess
+from snn_deploy.doubts import collecting
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.engine.verify import find_mismatch
 from snn_deploy.integers import Rounding
@@ -76,18 +77,19 @@ def test_the_integer_link():
     assert _excess(Rounding("n", "current", exact * np.nan, exact, 0.5))
 
 
-def test_rounding_that_the_network_magnifies_is_allowed_for_and_warned_of(caplog):
+def test_rounding_that_the_network_magnifies_is_allowed_for_and_warned_of():
     """The input is scaled by 1024, so its last bit moves the potential by 1.2e-4."""
-    net = Builder((1,), steps=1)
     scale, offset = np.float32([[1024]]), np.float32([[-1023.5]])
-    norm = net.node(ir.Affine, [net.input], scale=scale, offset=offset)
 
     def fires_though_short_by(distance):
+        net = Builder((1,), steps=1)
+        norm = net.node(ir.Affine, [net.input], scale=scale, offset=offset)
         graph = net.graph(net.neuron(norm, threshold=0.5 + distance))
         recorded = ir.Trace(np.float32([[1]]), {graph.output: np.ones((1, 1, 1), bool)})
         return find_mismatch(SequenceEngine(graph), np.float32([[1]]), recorded) is None
 
-    assert not fires_though_short_by(3e-3)
-    assert not caplog.text
-    assert fires_though_short_by(3e-4)
-    assert "magnify rounding" in caplog.text
+    with collecting() as warnings:
+        assert not fires_though_short_by(3e-3)
+        assert not warnings
+        assert fires_though_short_by(3e-4)
+    assert "magnify rounding" in warnings[0]
