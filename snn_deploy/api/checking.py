@@ -11,6 +11,7 @@ from snn_deploy.api.admitting import as_given_to, blockers_of
 from snn_deploy.api.arguments import graph_of
 from snn_deploy.api.calibrating import event_levels
 from snn_deploy.api.judging import FEWEST, Watch
+from snn_deploy.api.showing import Shown
 from snn_deploy.data import open_samples
 from snn_deploy.data.feeding import spread
 from snn_deploy.doubts import collecting
@@ -36,7 +37,7 @@ class CheckedLayer:
 
 
 @dataclass(frozen=True)
-class Check:
+class Check(Shown):
     """`blockers` has an entry for each target that was checked; it is empty if the target takes the graph."""
 
     timesteps: int
@@ -49,6 +50,8 @@ class Check:
     notes: tuple[str, ...]
     head: tuple[str, ...] = ()  # what the model does to the readout
     warnings: tuple[str, ...] = ()
+
+    _report = "check_report"
 
     @property
     def ready(self) -> bool:

@@ -19,6 +19,7 @@ from snn_deploy.api.chain import Chain
 from snn_deploy.api.judging import FEWEST, Checked, Verify, Watch
 from snn_deploy.api.loss import Loss, equal_predictions
 from snn_deploy.api.preparing import Prepared, check_max_loss, measure_loss, prepare
+from snn_deploy.api.showing import Shown
 from snn_deploy.data import Samples, open_samples
 from snn_deploy.data.feeding import checked_batches
 from snn_deploy.doubts import collecting, warn
@@ -43,7 +44,7 @@ class Verification(Checked):
 
 
 @dataclass(frozen=True)
-class Export:
+class Export(Shown):
     """`details` is what the target has to add, such as the fit on a chip. An exact export has no `loss`."""
 
     target: str
@@ -56,6 +57,8 @@ class Export:
     approximation: Approximation | None
     loss: Loss | None = None
     warnings: tuple[str, ...] = ()
+
+    _report = "export_report"
 
     def to_dict(self) -> dict[str, Any]:
         return {"schema_version": SCHEMA_VERSION} | asdict(self) | {"path": str(self.path)}

@@ -19,6 +19,7 @@ from snn_deploy.api.chain import Chain
 from snn_deploy.api.judging import Checked, Verify, Watch
 from snn_deploy.api.loss import Loss, loss_between, tell
 from snn_deploy.api.preparing import Prepared, check_max_loss, measure_loss, prepare
+from snn_deploy.api.showing import Shown
 from snn_deploy.data import Batch, Samples, open_samples
 from snn_deploy.data.feeding import checked_batches
 from snn_deploy.data.scoring import predictions
@@ -40,7 +41,7 @@ TARGET_BATCH = 32  # a simulator may be slow, and progress shows only between ba
 
 
 @dataclass(frozen=True)
-class Simulation:
+class Simulation(Shown):
     """`output` is what the model's `forward` returns, sample axis first. `spikes` are [samples, T, ...].
 
     `agreement` is the share of predictions equal to those of the reference engine in float, which scores
@@ -66,6 +67,8 @@ class Simulation:
     reference_r2: float | None = None
     loss: Loss | None = None
     warnings: tuple[str, ...] = ()
+
+    _report = "simulation_report"
 
     def to_dict(self) -> dict[str, Any]:
         return {

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
+from io import StringIO
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from rich import box
-from rich.console import Group, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -117,6 +118,12 @@ def _checks(checked: "Checked", precision: str, approximated: bool) -> Iterator[
         yield f"Verified against {checked.against}, layer by layer, on {samples}: {chain}."
     if checked.silent_layers:
         yield f"Silent on them: {', '.join(checked.silent_layers)}."
+
+
+def as_html(report: RenderableType, warnings: Sequence[str]) -> str:
+    console = Console(file=StringIO(), record=True, width=120, force_jupyter=False)
+    console.print(report, *(Text(f"warning: {warning}") for warning in warnings), sep="\n")
+    return console.export_html(inline_styles=True, code_format="<pre>{code}</pre>")
 
 
 def records_table(title: str, records: Sequence[Mapping[str, Any]]) -> Table:

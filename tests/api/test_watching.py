@@ -100,3 +100,13 @@ def test_the_choice_holds_each_extreme_whatever_the_batch_size():
 def test_what_is_neither_a_model_nor_a_graph(given, words):
     with pytest.raises(snn_deploy.DeployError, match=words):
         snn_deploy.simulate(given, np.zeros((2, 8)))
+
+
+def test_a_notebook_shows_the_report_with_names_as_text():
+    model, x = model_and_data(60)
+    graph = snn_deploy.capture(model, x)
+    graph = graph.with_nodes(replace(node, path="<b>") for node in graph.nodes)
+    page = snn_deploy.simulate(graph, x, precision="fixed")._repr_html_()
+    assert "Cost against the model" in page
+    assert "&lt;b&gt;" in page
+    assert "<b>" not in page
