@@ -1,17 +1,19 @@
 """Copy a model, so that running the copy leaves the user's object as it was."""
 
 import copy
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from types import CellType, FunctionType
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 Memo = dict[int, Any]  # as `copy.deepcopy` takes it: what stands for the object of each id
 
+_TABLES = (OrderedDict, set)  # each module has a dozen, mostly empty
 _PRIVATE = (nn.Module, Tensor, list, dict, FunctionType)  # what a closure must not share with the original
 
 
@@ -81,7 +83,15 @@ def _copied(model: nn.Module, memo: Memo) -> nn.Module:
         vars(twin).update(vars(function))
         memo[id(function)] = twin
         twins.append((function, twin))
-    result = copy.deepcopy(model, memo)
+    # Not by a module's own `__deepcopy__`, which may rebuild it from its arguments and lose what was set.
+    modules = modules_of(model).values()
+    memo |= {id(module): object.__new__(type(module)) for module in modules}
+    for module in modules:
+        vars(memo[id(module)]).update(
+            (name, type(value)() if type(value) in _TABLES and not value else copy.deepcopy(value, memo))
+            for name, value in vars(module).items()
+            if name != "_compiled_call_impl"
+        )
 
     def private(value: object) -> object:
         if isinstance(value, _PRIVATE) or isinstance(getattr(value, "__self__", None), nn.Module):
@@ -94,7 +104,7 @@ def _copied(model: nn.Module, memo: Memo) -> nn.Module:
             new.cell_contents = private(value)
     for function, twin in twins:
         twin.__defaults__ = tuple(map(private, function.__defaults__ or ()))
-    return result
+    return cast(nn.Module, memo[id(model)])
 
 
 def _closures(model: nn.Module) -> list[FunctionType]:

@@ -24,7 +24,7 @@ class Verdict(NamedTuple):
 def judge(seed):
     model, generator = DrawnNetwork(seed), torch.Generator().manual_seed(seed)
     shape = (SAMPLES, model.steps, *FRAME) if model.temporal else (SAMPLES, *FRAME)
-    quiet = (torch.rand(shape, generator=generator)[:2] < 0.05 * (seed % 2)).float()
+    quiet = (torch.rand(shape, generator=generator)[:2] < 0.05 * (seed % 3 > 0)).float()
     loud = torch.randint(9, shape, generator=generator) * (torch.rand(shape, generator=generator) < 0.5)
     loud = loud / (1 if model.temporal else 2)
     # In float32, rounding may flip a spike that lies at its threshold. Such samples prove nothing.
@@ -43,6 +43,7 @@ def judge(seed):
             model.train(model.quirk == "closure"),
             quiet,
             None if model.layout == "b" else model.steps,
+            layout=model.layout if seed % 4 else None,  # the search for it takes most of the time
             temporal=model.temporal,
             output="second" if model.quirk == "second head" else None,
         )
