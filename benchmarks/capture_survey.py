@@ -30,7 +30,9 @@ def main() -> int:
         verdict = judge(seed)
         counts.update({verdict.outcome: 1, "all": 1, "firing": verdict.fires})
         counts["steered"] += verdict.outcome == "refused" and verdict.steers
-        if verdict.outcome == "wrong" or (arguments.refusals and verdict.outcome == "refused" and not verdict.steers):
+        if verdict.outcome == "wrong" or (
+            arguments.refusals and verdict.outcome == "refused" and not verdict.steers
+        ):
             print(verdict.outcome, verdict.detail, flush=True)
     print(
         f"{counts['all']} models: {counts['exact']} exact, {counts['refused']} refused, {counts['wrong']} wrong\n"

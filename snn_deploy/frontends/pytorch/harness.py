@@ -145,7 +145,7 @@ class Harness:
             finally:
                 if samples > 1:
                     self._squeezed[way] = squeezes.dropped
-                self.squeezed_blindly = bool(squeezes.dropped) and way not in self._squeezed
+                self.squeezed_blindly = len(squeezes.dropped) > len(self._squeezed.get(way, ()))
 
 
 def _random_state() -> tuple[object, ...]:

@@ -25,7 +25,7 @@ class Crash(DeployError):
 
 def record(harness: Harness, feeding: Feeding, sample: np.ndarray) -> Recording:
     """Stale state, and what else the model needs, shows only in a run. That run is then made again."""
-    following, first_crash = True, None
+    following, first_crash, may_learn = True, None, True
     harness.flags_first_step = False
     harness.forget_state()
     while True:
@@ -43,8 +43,10 @@ def record(harness: Harness, feeding: Feeding, sample: np.ndarray) -> Recording:
             crash = Crash(str(error), len(ops))
         state = harness.state_of(model, recorder.is_live)
         if harness.clear_stale(state):
+            may_learn = True
             continue
-        if harness.squeezed_blindly:
+        if harness.squeezed_blindly and may_learn:
+            may_learn = False
             with suppress(DeployError):
                 run_batch(harness, feeding, sample.repeat(2, axis=0))
             continue
@@ -53,7 +55,7 @@ def record(harness: Harness, feeding: Feeding, sample: np.ndarray) -> Recording:
             stepped = feeding.layout is Layout.STEP and len(ends) > 1
             keeps = _carries(recorder.program, ends[0]) if stepped else bool(state) or harness.returned_state
             return Recording(recorder, result, keeps, count_repeats(recorder, result))
-        first_crash = first_crash or crash
+        first_crash, may_learn = first_crash or crash, True
         if recorder.escapes.followed:
             following = False
         elif not harness.start.try_another_way():

@@ -120,7 +120,17 @@ def quadratic(x, s, fire):
 
 CELLS = [
     *(lif, lif, lif, current_based, subtracting, adaptive, refractory, two_compartments, fires_first),
-    *(blended_reset, clamped, clamped_by_index, reset_by_mask, ternary, integer, starts_high, gated, quadratic),
+    *(
+        blended_reset,
+        clamped,
+        clamped_by_index,
+        reset_by_mask,
+        ternary,
+        integer,
+        starts_high,
+        gated,
+        quadratic,
+    ),
 ]
 
 

@@ -76,7 +76,9 @@ LAYERS = {
     "a matrix for each head": lambda x: x @ WEIGHTS,
     "einsum": lambda x: torch.einsum("nchw,cvw->nvch", x, WEIGHTS),
     "matrix and vector": lambda x: x @ WEIGHTS[0, 0],
-    "sparse weights": lambda x: torch.sparse.mm(WEIGHTS[0].relu().to_sparse(), x.reshape(-1, 6).T).T.reshape(x.shape),
+    "sparse weights": lambda x: torch.sparse.mm(WEIGHTS[0].relu().to_sparse(), x.reshape(-1, 6).T).T.reshape(
+        x.shape
+    ),
     "baddbmm": lambda x: torch.baddbmm(x[:, 0, :, :5], x[:, 1], x[:, 2].mT, beta=2, alpha=0.5),
     "attention": lambda x: F.scaled_dot_product_attention(x, x.flip(1), x * 2),
     "causal attention": lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True, scale=0.5),
