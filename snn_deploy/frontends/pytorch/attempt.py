@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
@@ -24,6 +25,7 @@ from snn_deploy.ir import Layout
 from snn_deploy.words import counted
 
 WAY_OUT = "`snn-deploy profile` needs no graph: it counts any model as it runs."
+_OTHER_AXIS = "steps its neurons along another axis than the one that was taken for time."
 
 
 class Uncaptured(Refusal):
@@ -71,9 +73,23 @@ class Attempt:
         """The steps that the model surely takes within one call."""
         return self._recording.shown_steps(surely=True)
 
-    @property
+    @cached_property
     def waits_for_steps(self) -> bool:
-        return self.feeding.steps is None and self._shown is None and self._recording.keeps_state
+        """Whether it ran one step, and left a state that the next call would read."""
+        if self.feeding.steps is not None or self._shown is not None or not self._recording.keeps_state:
+            return False
+        with suppress(DeployError):
+            twice = Feeding(Layout.STEP, False, 2)
+            return record(copy(self._harness), twice, self.example.batch[:1]).keeps_state
+        return True
+
+    @cached_property
+    def unsupported(self) -> list[Blocker]:
+        """What no graph holds, however the time is read."""
+        needed = (op for op in self._recording.flow.ops if op.kind is Kind.UNSUPPORTED)
+        return self._recording.recorder.branches + [
+            Blocker(op.site.path, op.settings["reason"]) for op in needed
+        ]
 
     def graph(self) -> ir.Graph:
         self.tried = True
@@ -84,6 +100,8 @@ class Attempt:
         try:
             builder = Builder(harness, self.feeding, self.example, self._recording, self._steps)
             graph, source = builder.build(trial.returned, trial.samples)
+            if self._recording.repeats and graph.head and not graph.spiking and self.likely:
+                raise Refusal("be captured", [Blocker(self._program.root, f"{_OTHER_AXIS} {ASK_FOR_STEPS}")])
             if trial.draw != self._draw and self._draws_matter():
                 graph = trial.with_one_draw(graph)
             graph = trial.confirmed(graph, source, self.feeding.steps is not None or self._shown is not None)
@@ -136,19 +154,18 @@ class Attempt:
         harness.seed ^= 1
         other = record(harness, self.feeding, self.example.batch[:1])
         ours, theirs = (
-            [x.value for op in each.recorder.program.ancestors(each.output) for x in (op, *op.operands)]
-            for each in (self._recording, other)
+            [x.value for op in each.flow.ops for x in (op, *op.operands)] for each in (self._recording, other)
         )
         return len(ours) != len(theirs) or not all(map(np.array_equal, ours, theirs))  # type: ignore[arg-type]
 
     def _causes(self, refusal: Refusal) -> list[Blocker]:
         """A call that has no operation explains whatever else is wrong in its module."""
-        needed = self._program.ancestors(self._recording.output)
-        known = [Blocker(op.site.path, op.settings["reason"]) for op in needed if op.kind is Kind.UNSUPPORTED]
-        known = self._recording.recorder.branches + known
-        explained = {blocker.path for blocker in known}
+        explained = {blocker.path for blocker in self.unsupported}
         first_call = {op.site.path: op.index for op in reversed(self._program.ops)}
-        causes = [*known, *(blocker for blocker in refusal.blockers if blocker.path not in explained)]
+        causes = [
+            *self.unsupported,
+            *(blocker for blocker in refusal.blockers if blocker.path not in explained),
+        ]
         return sorted(dict.fromkeys(causes), key=lambda blocker: first_call.get(blocker.path, 0))
 
     def _in_users_words(self, blocker: Blocker) -> Blocker:

@@ -118,6 +118,10 @@ def _gated(a: Arguments) -> Tensor:
     return values * gates.sigmoid()
 
 
+def _random_leak(a: Arguments) -> Tensor | None:
+    return None if a["training"] else F.leaky_relu(a["self"], (a["lower"] + a["upper"]) / 2)
+
+
 def _attention(a: Arguments) -> tuple[Tensor, Tensor]:
     query, mask = a["query"], a["attn_mask"]
     key, value = (a[k].repeat_interleave(query.shape[-3] // a[k].shape[-3], -3) for k in ("key", "value"))
@@ -220,6 +224,7 @@ DECOMPOSITIONS: dict[str, Callable[[Arguments], object]] = {
     "cumsum": _running_sum,
     "prod": _product,
     "glu": _gated,
+    "rrelu_with_noise": _random_leak,
     "_scaled_dot_product_flash_attention_for_cpu": _attention,
     "mv": lambda a: (a["self"] @ a["vec"][:, None])[:, 0],
     "dot": lambda a: (a["self"] * a["tensor"]).sum(),

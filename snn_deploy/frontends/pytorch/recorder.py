@@ -1,6 +1,6 @@
 """Watch a model's ATen calls, and write them down as a program."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
@@ -12,9 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from snn_deploy.errors import Blocker
-from snn_deploy.frontends.pytorch.aten_arithmetic import ARITHMETIC_CALLS, COMPARISONS, cast, nonlinear
-from snn_deploy.frontends.pytorch.aten_layers import LAYER_CALLS, STARTS_A_LAYER
-from snn_deploy.frontends.pytorch.call import ONE, Call, Unsupported
+from snn_deploy.frontends.pytorch.call import Call, Unsupported
 from snn_deploy.frontends.pytorch.decompositions import (
     DECOMPOSITIONS,
     FUNCTION_DECOMPOSITIONS,
@@ -27,23 +25,17 @@ from snn_deploy.frontends.pytorch.program import Kind, Operand, Program, Site
 from snn_deploy.frontends.pytorch.selections import MASKED_CALLS, PICKS, Selection, Selections
 from snn_deploy.frontends.pytorch.shadows import Shadows, constant
 from snn_deploy.frontends.pytorch.sites import Sites
+from snn_deploy.frontends.pytorch.translations import (
+    Translation,
+    is_elementwise,
+    is_random,
+    may_start_a_layer,
+    refusing,
+    translation,
+)
 from snn_deploy.ir import Shape
 
-Translation = Callable[[Call], Operand | None]
-
 _VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")  # that their schemas do not declare
-RANDOM = "draws random numbers that follow the data; draw them outside, and give them with --temporal."
-# Calls that only copy elements, so they can be run on the labels. Views need nothing at all.
-MOVES = frozenset(
-    """cat stack roll flip repeat constant_pad_nd reflection_pad1d reflection_pad2d replication_pad1d
-    replication_pad2d index index_select index_put index_copy gather slice_scatter select_scatter
-    pixel_shuffle pixel_unshuffle channel_shuffle upsample_nearest1d upsample_nearest2d im2col tril triu
-    reflection_pad3d replication_pad3d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
-    _upsample_nearest_exact3d diag_embed take scatter _unsafe_index""".split()  # noqa: SIM905
-)
-COPIES = {"clone": "self", "_to_copy": "self", "copy": "src", "fill": "value"}
-FILLS = frozenset({"zero", "new_zeros", "new_ones", "new_full", "new_empty", "new_empty_strided"})
-_INDEX_ARGUMENTS = ("index", "indices")
 
 
 class Recorder(EagerMode):
@@ -113,9 +105,9 @@ class Recorder(EagerMode):
         if func.is_view or name in _VIEWS or torch.Tag.inplace_view in func.tags:
             if not labelled or not _is_composite(func):  # reshape may copy
                 return self._view(func, args, kwargs, labelled)
-        elif not labelled and not picked and not _may_start_a_layer(name, args):
+        elif not labelled and not picked and not may_start_a_layer(name, args):
             outputs = func(*args, **kwargs)
-            if _is_random(func) and isinstance(outputs, Tensor):
+            if is_random(func) and isinstance(outputs, Tensor):
                 self.draws.append((self.site(name), tuple(outputs.shape)))
             return outputs
         if _is_composite(func):  # they arrive whole under inference_mode
@@ -129,12 +121,14 @@ class Recorder(EagerMode):
         if (outputs := self._in_simpler_calls(func, name, arguments)) is not None:
             return outputs
         call = Call(self.program, self.shadows, self.site(name), arguments, number)
-        translate, selection = self._translation(func, name, call), None
-        if picked or self._sized_by_data(func, name, arguments):
-            if picked and (torch.Tag.pointwise in func.tags or name in COPIES or name in ARITHMETIC_CALLS):
+        translate, selection = translation(func, call, self._function, self._calls), None
+        if is_random(func) and "self" in arguments:
+            self.draws.append((call.site, tuple(arguments["self"].shape)))
+        if picked or self._selections.sized_by_data(func, name, arguments):
+            if picked and is_elementwise(func):
                 selection = self._selections.through(given)
             if selection is None:
-                translate, selection = _refusing(PICKS), Selection()
+                translate, selection = refusing(PICKS), Selection()
         return self._run(func, args, kwargs, call, translate, selection)
 
     def _run(
@@ -193,21 +187,19 @@ class Recorder(EagerMode):
         return outputs
 
     def _in_simpler_calls(self, func: Any, name: str, arguments: dict[str, Any]) -> Any:
-        if name in MASKED_CALLS:
-            with self, self._in_its_place():
-                result = self._selections.rewrite(name, arguments)
-                in_place = result is not None and func._schema.is_mutable
-                return arguments["self"].copy_(result) if in_place else result
         simpler = DECOMPOSITIONS.get(name)
-        if (
-            name == "bmm"
-            and len(fixed := [k for k in ("self", "mat2") if not self.is_live(arguments[k])]) == 1
-        ):
-            simpler = partial(matrix_by_matrix, fixed=fixed[0])
-        if simpler is None or func._schema.is_mutable or any(map(self._selections.of, arguments.values())):
+        if name in MASKED_CALLS:
+            simpler = partial(self._selections.rewrite, name)
+        elif any(map(self._selections.of, arguments.values())) or "out" in arguments:
+            return None
+        elif name == "bmm" and self.is_live(arguments["self"]) != self.is_live(arguments["mat2"]):
+            simpler = partial(matrix_by_matrix, fixed="mat2" if self.is_live(arguments["self"]) else "self")
+        if simpler is None:
             return None
         with self, self._in_its_place():
-            return simpler(arguments)
+            result = simpler(arguments)
+            in_place = result is not None and func.overloadpacket.__name__.endswith("_")
+            return arguments["self"].copy_(result) if in_place else result
 
     @contextmanager
     def _in_its_place(self) -> Iterator[None]:
@@ -216,31 +208,6 @@ class Recorder(EagerMode):
             yield
         finally:
             self._ours = earlier
-
-    def _sized_by_data(self, func: Any, name: str, arguments: dict[str, Any]) -> bool:
-        if name == "index":
-            masks = (index for index in arguments["indices"] if index is not None and index.itemsize == 1)
-            return any(map(self.is_live, masks))
-        sizing = arguments.get("mask", arguments.get("repeats", list(arguments.values())))
-        return torch.Tag.dynamic_output_shape in func.tags and any(map(self.is_live, tree_leaves(sizing)))
-
-    def _translation(self, func: Any, name: str, call: Call) -> Translation:
-        if _is_random(func) and not name.endswith("_like") and not func._schema.is_mutable:
-            return _refusing(RANDOM)
-        if name in FILLS or name.endswith("_like") or _is_random(func):
-            if _is_random(func):
-                self.draws.append((call.site, tuple(call.arguments["self"].shape)))
-            return _refusing(RANDOM) if self.is_live(call.arguments.get("p")) else lambda call: None
-        if name in COPIES:
-            return lambda call: self._copy(call, COPIES[name])
-        if name in MOVES:
-            indices = tree_leaves([call.arguments.get(k) for k in _INDEX_ARGUMENTS])
-            return _refusing(PICKS) if any(map(self.is_live, indices)) else partial(self._move, func)
-        if translate := ARITHMETIC_CALLS.get(name) or LAYER_CALLS.get(name):
-            return translate
-        if torch.Tag.pointwise in func.tags:
-            return nonlinear
-        return _refusing(f"calls {self._function or name.lstrip('_')}, for which the graph has no operation.")
 
     def _other_result(self, call: Call, first: Operand) -> str:
         [op, *_] = self.program.sources(first)
@@ -277,41 +244,6 @@ class Recorder(EagerMode):
         elif self.shadows.labelled(tensor):
             self.shadows.write(tensor, constant(tensor))
 
-    def _copy(self, call: Call, source: str) -> Operand:
-        given, wanted = call.arguments[source], call.result.dtype
-        operand = cast(call, source)
-        if (
-            not operand.live
-            or given.dtype in (wanted, torch.bool)
-            or wanted is torch.bool
-            or wanted.itemsize > 2
-        ):
-            return operand
-        if wanted.is_floating_point:
-            raise Unsupported(f"rounds its values to {wanted}; deploy it in float32.")
-        # A narrow integer wraps around.
-        low, span = torch.iinfo(wanted).min, 256.0**wanted.itemsize
-        turns = call.apply("floor", call.sum((1 / span, operand), (-low / span, ONE)))
-        return call.sum((1, operand), (-span, turns))
-
-    def _move(self, func: Any, call: Call) -> Operand:
-        def labels(value: Tensor | float) -> Tensor:
-            return torch.tensor(self.shadows.labels_of(self.shadows.read(value)), dtype=torch.float64)
-
-        arguments = {
-            name: value if name in _INDEX_ARGUMENTS else tree_map_only(Tensor, labels, value)
-            for name, value in call.arguments.items()
-        }
-        if arguments.get("accumulate") or arguments.get("reduce"):
-            raise Unsupported("accumulates by index; write it as a linear layer.")
-        if "value" in arguments:
-            arguments["value"] = labels(arguments["value"]).item()
-        moved = Positions.of(func(**arguments).contiguous().long().numpy())
-        live = any(map(self.shadows.live, tree_leaves(call.arguments)))
-        return Operand(
-            tuple(call.result.shape), moved, None if live else np.zeros(()), (self._calls, call.site.path)
-        )
-
 
 def _reads_data(call: Call) -> bool:
     return any(map(call.shadows.live, tree_leaves(call.arguments)))
@@ -319,13 +251,6 @@ def _reads_data(call: Call) -> bool:
 
 def _is_plain(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor.is_complex() and not tensor.is_quantized
-
-
-def _refusing(reason: str) -> Translation:
-    def refuse(call: Call) -> Operand:
-        raise Unsupported(reason)
-
-    return refuse
 
 
 def _located(reason: str, site: Site) -> str:
@@ -336,23 +261,12 @@ def _located(reason: str, site: Site) -> str:
     return f"{cause}{at(site)};{cure}" if cure else f"{cause.removesuffix('.')}{at(site)}."
 
 
-def _may_start_a_layer(name: str, args: Sequence[Any]) -> bool:
-    """A layer that meets a fresh state at step 0 sees no data yet, but it is still that layer's step 0."""
-    if name in STARTS_A_LAYER:
-        return not args[1 if name == "addmm" else 0].any()
-    return name in COMPARISONS or (name in ARITHMETIC_CALLS and "batch_norm" in name)
-
-
 @cache
 def _is_composite(func: Any) -> bool:
     name = func.name()
     return name.startswith("aten::") and torch._C._dispatch_has_kernel_for_dispatch_key(
         name, "CompositeImplicitAutograd"
     )
-
-
-def _is_random(func: Any) -> bool:
-    return torch.Tag.nondeterministic_seeded in func.tags
 
 
 def _by_name(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

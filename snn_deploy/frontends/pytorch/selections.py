@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from snn_deploy.frontends.pytorch.program import Operand, Program
 from snn_deploy.frontends.pytorch.shadows import Shadows
@@ -62,6 +63,13 @@ class Selections:
             return None
         mask = mask.reshape(*mask.shape, *[1] * (x.ndim - mask.ndim))
         return torch.where(mask, x + values if arguments["accumulate"] else values, x)
+
+    def sized_by_data(self, func: Any, name: str, arguments: dict[str, Any]) -> bool:
+        live = self._shadows.live
+        if name == "index":
+            return any(live(index) and index.itemsize == 1 for index in arguments["indices"])
+        sizing = arguments.get("mask", arguments.get("repeats", list(arguments.values())))
+        return torch.Tag.dynamic_output_shape in func.tags and any(map(live, tree_leaves(sizing)))
 
     def through(self, operands: Sequence[Tensor]) -> Selection | None:
         """What an element-wise call on these gives, if it does the same as on the whole tensors."""

@@ -63,6 +63,8 @@ class _Search:
                 self.unbatched.append(error)
             except DeployError as error:
                 self.refusals.append(error)
+                if attempt.unsupported:
+                    break
         return None
 
     def _attempts(self) -> Iterator[Attempt]:

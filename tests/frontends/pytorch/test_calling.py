@@ -66,6 +66,15 @@ def test_steps_do_not_multiply_a_model_of_one_step():
     assert (graph.steps, model.steps) == (4, 1)
 
 
+def test_an_attribute_that_no_later_call_reads_is_no_state():
+    def keep(spikes):
+        model.last = spikes
+        return spikes
+
+    model = Classifier(dense(), Apply(keep), steps=1)
+    assert snn_deploy.capture(model, images(8)).steps == 1
+
+
 def test_steps_do_not_turn_events_into_a_static_sample():
     model, x = dense(), events(6, 8)
     graph = captured_exactly(model, x, model(x.transpose(0, 1)).transpose(0, 1), steps=6)

@@ -58,6 +58,7 @@ LAYERS = {
     "RMS norm": drawn(nn.RMSNorm(6, eps=0.1)),
     "softmax": nn.Softmax(1),
     "log softmax": nn.LogSoftmax(-1),
+    "random leak": nn.Sequential(Apply(lambda x: x - 0.5), nn.RReLU(inplace=True)),
     "GLU": nn.GLU(1),
     "bilinear": nn.Upsample(scale_factor=1.5, mode="bilinear"),
     "bicubic": nn.Upsample((7, 4), mode="bicubic", align_corners=True),

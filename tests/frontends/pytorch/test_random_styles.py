@@ -7,7 +7,7 @@ import snn_deploy
 from tests.frontends.pytorch.styles import RandomNetwork
 from tests.support.models import events, images
 
-SEEDS = range(60)
+SEEDS = range(40)
 
 
 def test_never_different():

@@ -64,6 +64,12 @@ def test_a_cast_is_an_operation(name):
     same_when_loud(in_front(CASTS[name]))
 
 
+@pytest.mark.parametrize("kind", [torch.bool, torch.uint8, torch.int64, torch.float16])
+def test_a_cast_of_spikes_is_none(kind):
+    model = exact(nn.Sequential(nn.Linear(8, 8), Lif(), Apply(lambda s: s.to(kind).float().sum(0))))
+    assert len(same_when_loud(model).nodes) == 3
+
+
 def by_where(v):
     v[torch.where(v < -1)] = -1.0
     return v
@@ -71,7 +77,7 @@ def by_where(v):
 
 def by_nonzero(v):
     rows = (v < -1).nonzero()
-    v[rows[:, 0], rows[:, 1]] = -1.0
+    v[rows.unbind(1)] = -1.0
     return v
 
 

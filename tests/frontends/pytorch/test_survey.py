@@ -1,0 +1,14 @@
+"""Networks drawn at random are each equal to PyTorch on loud samples, or refused. None is wrong."""
+
+from tests.frontends.pytorch.survey import judge
+
+SEEDS = range(60)  # benchmarks/capture_survey.py runs any number
+
+
+def test_never_wrong():
+    verdicts = [judge(seed) for seed in SEEDS]
+    assert [each.detail for each in verdicts if each.outcome == "wrong"] == []
+    assert all(each.outcome == "refused" for each in verdicts if each.steers)
+    needless = [each.detail for each in verdicts if each.outcome == "refused" and not each.steers]
+    assert len(needless) <= 2, needless
+    assert sum(each.fires for each in verdicts) > 0.8 * len(SEEDS)
