@@ -56,7 +56,7 @@ def capture(
         check_steps(steps)
     examples = list(readings(open_samples(example_batch), steps, temporal, input_kind))
     harness = Harness(model, seed, output, parse_settings(settings))
-    return _announced(capture_graph(harness, examples, steps, _choice(ir.Layout, layout, "layout")))
+    return _announced(capture_graph(harness, examples, steps, choice(ir.Layout, layout, "layout")))
 
 
 def load(
@@ -86,7 +86,7 @@ def load(
     samples = None if data is None else open_samples(data)
     if samples is not None and samples.temporal:
         temporal = True
-    signal, suffix = _choice(ir.Signal, input_kind, "input kind"), Path(model).suffix.lower()
+    signal, suffix = choice(ir.Signal, input_kind, "input kind"), Path(model).suffix.lower()
     _refuse_for_whole_network(model, weights or arguments or settings or output is not None)
     if suffix == ".nir":
         return _announced(_read_nir(Path(model), samples, steps, temporal, signal, dt))
@@ -115,9 +115,7 @@ def load(
     time = (steps,) if temporal and steps else ()
     shapes = [tuple(input_shape)] if input_shape else [(*time, *shape) for shape in _usual_shapes(module)]
     examples = [_example(None, shape, bool(temporal), signal) for shape in shapes]
-    graph = capture_graph(
-        Harness(module, seed, output), examples, steps, _choice(ir.Layout, layout, "layout")
-    )
+    graph = capture_graph(Harness(module, seed, output), examples, steps, choice(ir.Layout, layout, "layout"))
     assumed = f"Samples of shape {graph.sample_shape} are assumed; give --data or --input-shape for others."
     return _announced(graph if input_shape else replace(graph, notes=(*graph.notes, assumed)))
 
@@ -156,7 +154,7 @@ def _announced(graph: ir.Graph) -> ir.Graph:
     return graph
 
 
-def _choice(kind: type[Choice], value: str | None, what: str) -> Choice | None:
+def choice(kind: type[Choice], value: str | None, what: str) -> Choice | None:
     allowed = [each.value for each in kind if each is not ir.Signal.SPIKE_SUM]
     if value is not None and value not in allowed:
         raise DeployError(f"there is no {what} {value!r}; choose from {', '.join(allowed)}")
@@ -167,7 +165,7 @@ def readings(
     samples: Samples, steps: int | None, temporal: bool | None, input_kind: str | None
 ) -> Iterator[Example]:
     """The ways in which the data may be meant: static or with time, and in each likely shape."""
-    signal, temporal = _choice(ir.Signal, input_kind, "input kind"), samples.temporal or temporal
+    signal, temporal = choice(ir.Signal, input_kind, "input kind"), samples.temporal or temporal
     length = samples.sample_shape[0] if len(samples.sample_shape) > 1 else 0
     may_be_time = length > 1 and steps in (None, length)
     for with_time in [temporal] if temporal is not None else [False, True][: 1 + may_be_time]:

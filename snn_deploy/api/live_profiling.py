@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from snn_deploy import distributed, ir
-from snn_deploy.api.capturing import _choice
+from snn_deploy.api.capturing import choice
 from snn_deploy.api.pricing import Pricing, checked_counts
 from snn_deploy.data import Samples
 from snn_deploy.data.scoring import Scorer
@@ -127,9 +127,9 @@ class Profiler:
             check_steps(steps)
         self._model, self._ledger, self._calls = model, Ledger(), list[ModelCall]()
         self._calling = Calling(
-            layout=_choice(ir.Layout, layout, "layout"),
+            layout=choice(ir.Layout, layout, "layout"),
             steps=steps,
-            signal=_choice(ir.Signal, input_kind, "input kind"),
+            signal=choice(ir.Signal, input_kind, "input kind"),
         )
         if self._calling.layout in (ir.Layout.MERGED, ir.Layout.BATCH_MERGED) and steps is None:
             raise DeployError(f"with layout {layout}, give steps")

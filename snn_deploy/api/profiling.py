@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from snn_deploy import distributed, ir
-from snn_deploy.api.capturing import _choice, capture, readings
+from snn_deploy.api.capturing import choice, capture, readings
 from snn_deploy.api.judging import Verify, Watch
 from snn_deploy.api.live_profiling import count_live
 from snn_deploy.api.pricing import Pricing, checked_counts, cost_table
@@ -104,7 +104,7 @@ class _Job:
     ) -> Profile:
         examples, given = (
             list(readings(self._samples, steps, temporal, input_kind)),
-            _choice(ir.Layout, layout, "layout"),
+            choice(ir.Layout, layout, "layout"),
         )
         ways = [(example, feeding) for example in examples for feeding in feedings(example, steps, given)]
         if live:
