@@ -34,8 +34,9 @@ def main() -> int:
             arguments.refusals and verdict.outcome == "refused" and not verdict.steers
         ):
             print(verdict.outcome, verdict.detail, flush=True)
+    outcomes = ", ".join(f"{counts[each]} {each}" for each in ("exact", "refused", "wrong"))
     print(
-        f"{counts['all']} models: {counts['exact']} exact, {counts['refused']} refused, {counts['wrong']} wrong\n"
+        f"{counts['all']} models: {outcomes}\n"
         f"{counts['steered']} of the refused are steered by their data, and have no graph\n"
         f"{counts['firing']} gave outputs that differ between the judged samples\n"
         f"{(time.process_time() - start) / max(counts['all'], 1):.3f} s of CPU a model"

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from snn_deploy import distributed, ir
-from snn_deploy.api.capturing import choice, capture, readings
+from snn_deploy.api.capturing import capture, choice, readings
 from snn_deploy.api.judging import Verify, Watch
 from snn_deploy.api.live_profiling import count_live
 from snn_deploy.api.pricing import Pricing, checked_counts, cost_table
