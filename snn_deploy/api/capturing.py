@@ -74,6 +74,7 @@ def load(
     seed: int = 0,
     output: int | str | None = None,
     settings: Settings = (),
+    nir_reset: str | None = None,
 ) -> ir.Graph:
     """The graph of a MODEL as the commands take it: `file.py:name`, a checkpoint of ours, or a `.nir` file.
 
@@ -89,7 +90,9 @@ def load(
     signal, suffix = choice(ir.Signal, input_kind, "input kind"), Path(model).suffix.lower()
     _refuse_for_whole_network(model, weights or arguments or settings or output is not None)
     if suffix == ".nir":
-        return _announced(_read_nir(Path(model), samples, steps, temporal, signal, dt))
+        return _announced(_read_nir(Path(model), samples, steps, temporal, signal, dt, nir_reset))
+    if nir_reset:
+        raise DeployError(f"--nir-reset is for a .nir file, and {model} is none")
     if suffix == ".safetensors":
         checkpoint = load_checkpoint(model)
         if steps not in (None, checkpoint.steps):
@@ -204,12 +207,14 @@ def _read_nir(
     temporal: bool | None,
     signal: ir.Signal | None,
     dt: float | None,
+    reset: str | None,
 ) -> ir.Graph:
     from snn_deploy.frontends.nir_reader import read_nir
 
     if temporal and samples is not None and samples.sample_shape:
         steps = steps or samples.sample_shape[0]
-    graph = read_nir(path, steps=steps, temporal=temporal, dt=dt)
+    shape = None if samples is None else samples.sample_shape
+    graph = read_nir(path, steps=steps, temporal=temporal, dt=dt, reset=reset, sample_shape=shape)
     if signal is None and samples is None:
         return graph
     source = replace(graph.input, signal=signal or _usual_signal(samples, graph.temporal))

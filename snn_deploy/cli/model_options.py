@@ -65,6 +65,10 @@ class ModelOptions:
     dt: Annotated[
         float | None, typer.Option(help="Seconds a step, for .nir files.", rich_help_panel=MODEL)
     ] = None
+    nir_reset: Annotated[
+        Literal["hard", "subtract", "subtract-next"] | None,
+        typer.Option(help="The reset that another tool's .nir file was trained with.", rich_help_panel=MODEL),
+    ] = None
     seed: Seed = 0
 
     @property
@@ -95,6 +99,7 @@ class ModelOptions:
             input_kind=self.input_kind,
             input_shape=input_shape,
             dt=self.dt,
+            nir_reset=self.nir_reset,
             seed=self.seed,
             output=self.pick,
         )

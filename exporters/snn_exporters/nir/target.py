@@ -12,8 +12,9 @@ from snn_deploy import ir
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.errors import Blocker, DeployError, Refusal
 from snn_deploy.frontends.nir_reader import metadata, source
+from snn_deploy.frontends.nir_reader.habits import DEFAULT_DT
 from snn_deploy.frontends.nir_reader.hdf5 import Tree
-from snn_deploy.frontends.nir_reader.literal import DEFAULT_DT, Place, read_literal
+from snn_deploy.frontends.nir_reader.literal import Place, Request, read_literal
 from snn_deploy.frontends.nir_reader.netlist import read_netlist
 from snn_deploy.passes.pipeline import each_form, run_passes
 from snn_deploy.targets import Job, Target, Written
@@ -57,7 +58,7 @@ class NirTarget(Target):
     ) -> Generator[ir.Trace, None, None]:
         """Only nodes and edges are read. How to run them, and where each layer's spikes are, the job says."""
         graph = run_passes(job.graph, self.passes)
-        literal = read_literal(read_netlist(path, _facts(graph, _time_step(job))))
+        literal = read_literal(read_netlist(path, _facts(graph, _time_step(job))), Request())
         places = {name: Place(node, graph[name].lag) for name, node in spiking_names(graph).items()}
         engine = SequenceEngine(literal.graph)
         for batch in batches:

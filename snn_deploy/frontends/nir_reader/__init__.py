@@ -1,9 +1,11 @@
 """NIR files as graphs: those of other tools, and our own exports."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from snn_deploy import ir
-from snn_deploy.frontends.nir_reader.literal import read_literal
+from snn_deploy.doubts import collecting
+from snn_deploy.frontends.nir_reader.literal import Request, read_literal
 from snn_deploy.frontends.nir_reader.netlist import read_netlist
 from snn_deploy.frontends.nir_reader.restore import restored
 
@@ -11,8 +13,20 @@ __all__ = ["read_nir"]
 
 
 def read_nir(
-    path: str | Path, *, steps: int | None = None, temporal: bool | None = None, dt: float | None = None
+    path: str | Path,
+    *,
+    steps: int | None = None,
+    temporal: bool | None = None,
+    dt: float | None = None,
+    reset: str | None = None,
+    sample_shape: ir.Shape | None = None,
 ) -> ir.Graph:
-    """What is None comes from the file's metadata. Our own exports come back with their shifts."""
-    net = read_netlist(Path(path))
-    return restored(net, read_literal(net, steps, temporal, dt))
+    """What is None comes from the file. Our own exports come back as the layers that they were made from.
+
+    `reset` (hard, subtract or subtract-next) is what another tool's neurons were trained with, and
+    `sample_shape` is that of the data.
+    """
+    with collecting() as warnings:
+        net = read_netlist(Path(path))
+        graph = restored(net, read_literal(net, Request(steps, temporal, dt, reset, sample_shape)))
+    return replace(graph, warnings=tuple(warnings))

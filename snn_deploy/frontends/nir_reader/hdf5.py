@@ -23,7 +23,7 @@ _HEAP_HEADER, _HEAP_OBJECT = struct.Struct("<8xQ"), struct.Struct("<H6xQ")
 Tree = dict[str, Any]
 
 
-def read_tree(path: Path) -> Tree:
+def read_tree(path: Path, kind: str = "NIR") -> Tree:
     """Text comes as `str`, and numbers as arrays. All limits are checked before any array is read."""
     if not path.is_file():
         raise DeployError(f"there is no file {path}")
@@ -34,7 +34,7 @@ def read_tree(path: Path) -> Tree:
             tree = _Survey(path).visit(file, depth=0)
             return _loaded(file, tree)
     except (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError, struct.error) as error:
-        raise DeployError(f"cannot read {path}: it is truncated or damaged, or is no NIR file") from error
+        raise DeployError(f"cannot read {path}: it is truncated or damaged, or is no {kind} file") from error
 
 
 def _check_string_heaps(path: Path) -> None:

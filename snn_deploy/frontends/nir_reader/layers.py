@@ -6,12 +6,15 @@ from typing import Any
 import numpy as np
 
 from snn_deploy import ir
+from snn_deploy.frontends.nir_reader.habits import Assumptions
 from snn_deploy.frontends.nir_reader.hdf5 import Tree
+from snn_deploy.ir.nodes.base import broadcasts, by
 from snn_deploy.ir.validity import MAX_STEPS
 from snn_deploy.ir.windows import windowed_shape
 
 MAX_DISTINCT_DELAYS = 256
 _STEP_TOLERANCE = 1e-4
+_FLOAT32_ROUNDING = 1e-6
 
 
 class Unreadable(Exception):
@@ -21,9 +24,9 @@ class Unreadable(Exception):
 class Chain:
     """The nodes made from one NIR node. `last` gives its output."""
 
-    def __init__(self, entry: ir.Node, name: str, names: ir.Names, dt: float) -> None:
+    def __init__(self, entry: ir.Node, name: str, names: ir.Names, assumed: Assumptions) -> None:
         self.nodes: list[ir.Node] = []
-        self.last, self.dt = entry, dt
+        self.last, self.assumed, self.dt = entry, assumed, assumed.dt
         self._name, self._names, self._named = name, names, False
 
     def add(
@@ -53,8 +56,10 @@ class Chain:
             array = array.reshape(shape)
         elif array.size == 1 or (array.shape == shape[:1] and array.shape != shape[-1:]):
             array = array.reshape(-1, *[1] * (len(shape) - 1))
-        elif np.broadcast_shapes(array.shape, shape) != shape:
-            raise ValueError(f"parameters of shape {array.shape} do not fit an input of shape {shape}")
+        elif not broadcasts((1,) * (len(shape) - array.ndim) + array.shape, shape):
+            raise Unreadable(
+                f"is damaged: parameters of shape {array.shape} do not fit an input of shape {shape}."
+            )
         for axis in reversed(range(array.ndim)):
             if (array == (first := array.take([0], axis))).all():
                 array = first
@@ -101,6 +106,14 @@ def _linear(chain: Chain, node: Tree) -> None:
     outputs, inputs = weight.shape
     if inputs == prod(chain.last.shape):
         chain.reshape((inputs,))
+    if inputs != chain.last.shape[-1]:
+        transposed = (
+            " Its weights seem transposed, as Spyx writes them." if outputs == chain.last.shape[-1] else ""
+        )
+        raise Unreadable(
+            f"takes {inputs} inputs but gets {by(chain.last.shape)}, so it cannot make shape ({outputs},)."
+            f"{transposed}"
+        )
     chain.add(ir.Linear, (*chain.last.shape[:-1], outputs), weight=weight, bias=_bias(node))
 
 
@@ -113,6 +126,8 @@ def _conv(chain: Chain, node: Tree) -> None:
     weight, (groups,) = node["weight"].astype(np.float32), _whole(node["groups"], 1)
     stride, dilation, kernel = _whole(node["stride"], rank), _whole(node["dilation"], rank), weight.shape[2:]
     _as_map(chain, rank)
+    if (channels := weight.shape[1] * groups) != chain.last.shape[0]:
+        raise Unreadable(f"takes {channels} channels but gets an input of shape {chain.last.shape}.")
     if isinstance(node["padding"], str):
         same = {"same": True, "valid": False}[node["padding"]]
         totals = [gap * (size - 1) * same for size, gap in zip(kernel, dilation, strict=True)]
@@ -138,11 +153,15 @@ def _as_map(chain: Chain, rank: int) -> None:
     shape = (1, *chain.last.shape)
     if prod(shape[: -rank - 1]) == 1:
         chain.reshape(shape[-rank - 1 :])
+    if len(chain.last.shape) != rank + 1:
+        raise Unreadable(
+            f"takes channels and {rank} more axes, but gets an input of shape {chain.last.shape}."
+        )
 
 
 def _whole(values: np.ndarray, count: int) -> tuple[int, ...]:
     if (values != np.round(values)).any():
-        raise ValueError(f"{values} is not whole")
+        raise Unreadable("is damaged: a size, a stride or an axis is not a whole number.")
     return tuple(map(int, np.broadcast_to(values.ravel(), count)))
 
 
@@ -187,22 +206,38 @@ def _dynamics(chain: Chain, node: Tree) -> None:
         return chain.parameter(node[key] if default is None else node.get(key, default))
 
     def rate(key: str) -> np.ndarray:
-        if not (value(key) > chain.dt / 2).all():
+        if not (tau := value(key).min()) > 0:
+            fault = "NaN or zero" if not tau < 0 else f"negative, {tau:g} s, which is a decay above 1"
             raise Unreadable(
-                f"has a {key} of {value(key).min():g} s, too short for steps of {chain.dt:g} s; check --dt."
+                f"has a {key} that is {fault}; no time step runs that. Clamp the decay, and export again."
             )
-        return chain.dt / value(key)
+        if tau < chain.dt * (1 - _FLOAT32_ROUNDING):
+            raise Unreadable(
+                f"has a {key} of {tau:g} s, too short for steps of {chain.dt:g} s: they give a decay of "
+                f"{1 - chain.dt / tau:.3g}. {chain.assumed.step_that_fits(tau)}"
+            )
+        return np.minimum(chain.dt / value(key), 1)
+
+    def gain(key: str, factor: np.ndarray | float, default: float | None = None) -> np.ndarray:
+        """snnTorch writes a decay of 1 as an infinite time constant and an infinite factor."""
+        return np.where(np.isposinf(value(key, default)) & (factor == 0), 1, value(key, default) * factor)
 
     leak = 0 if kind in ("I", "IF") else rate("tau_mem" if "Cuba" in kind else "tau")
-    fields = {"decay": 1 - leak, "gain": value("r") * (chain.dt if kind in ("I", "IF") else leak)}
+    fields = {"decay": 1 - leak, "gain": gain("r", chain.dt if kind in ("I", "IF") else leak)}
     if "Cuba" in kind:
         fields["synapse_decay"] = 1 - rate("tau_syn")
-        fields["gain"] = fields["gain"] * value("w_in", 1) * rate("tau_syn")
+        fields["gain"] = fields["gain"] * gain("w_in", rate("tau_syn"), 1)
     rest, fires = value("v_leak", 0), kind.endswith("IF")
     if fires:
-        fields |= {"threshold": value("v_threshold") - rest, "reset_value": value("v_reset", 0) - rest}
-    chain.add(
-        ir.Neuron if fires else ir.Integrator, None, True, **{k: chain.each(v) for k, v in fields.items()}
-    )
+        reset, threshold, after = chain.assumed.reset, value("v_threshold"), value("v_reset", 0)
+        fields |= {
+            "threshold": threshold - rest,
+            "reset_value": after - rest if reset is ir.Reset.TO_VALUE else threshold - after,
+        }
+    each: dict[str, Any] = {key: chain.each(values) for key, values in fields.items()}
+    if fires:
+        chain.add(ir.Neuron, reset=reset, **each)
+    else:
+        chain.add(ir.Integrator, **each)
     if rest.any() and not fires:
         chain.affine(1, rest)

@@ -13,12 +13,21 @@ from snn_deploy import ir
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.errors import Blocker, DeployError, Refusal
 from snn_deploy.frontends.nir_reader import ordering
+from snn_deploy.frontends.nir_reader.habits import Assumptions, assumptions
 from snn_deploy.frontends.nir_reader.layers import Chain, Unreadable, convert
 from snn_deploy.frontends.nir_reader.metadata import VALID, Metadata, Origin
 from snn_deploy.frontends.nir_reader.netlist import Netlist
 from snn_deploy.ir.graph import reachable
 
-DEFAULT_DT = 1e-4
+
+class Request(NamedTuple):
+    """What the user says of a file and of the data."""
+
+    steps: int | None = None
+    temporal: bool | None = None
+    dt: float | None = None
+    reset: str | None = None
+    sample_shape: ir.Shape | None = None
 
 
 class Place(NamedTuple):
@@ -55,11 +64,9 @@ class Literal:
         return ir.Trace(self.graph.read_out(steps).contiguous().numpy(), spikes)
 
 
-def read_literal(
-    net: Netlist, steps: int | None = None, temporal: bool | None = None, dt: float | None = None
-) -> Literal:
-    facts = _settings(net, steps, temporal, dt)
-    assembly = _Assembly(net, facts)
+def read_literal(net: Netlist, request: Request) -> Literal:
+    facts, assumed = _settings(net, request)
+    assembly = _Assembly(net, facts, assumed)
     nodes, output = assembly.nodes_and_output()
     graph = ir.Graph(
         nodes=nodes,
@@ -73,7 +80,8 @@ def read_literal(
     return Literal(graph, assembly.origins if facts.nodes else {}, tuple(assembly.readings))
 
 
-def _settings(net: Netlist, steps: int | None, temporal: bool | None, dt: float | None) -> Metadata:
+def _settings(net: Netlist, request: Request) -> tuple[Metadata, Assumptions]:
+    steps, temporal, dt, reset, sample_shape = request
     if dt is not None and not (isfinite(dt) and dt > 0):
         raise DeployError(f"--dt must be a number of seconds above zero, not {dt}")
     if (own := net.metadata) is None:
@@ -82,7 +90,16 @@ def _settings(net: Netlist, steps: int | None, temporal: bool | None, dt: float 
                 f"{net.path} does not say how many time steps to run; "
                 "give --steps, or data with a time axis and --temporal"
             )
-        own = Metadata(dt=dt or _usual_dt(net), steps=1, latency=0, readout=ir.Readout.STEPS)
+        assumed = assumptions(net, dt, reset)
+        if sample_shape:
+            _drop_batch_and_time(net, sample_shape[1:] if temporal else sample_shape)
+        own = Metadata(dt=assumed.dt, steps=1, latency=0, readout=ir.Readout.STEPS)
+    elif reset is None:
+        assumed = Assumptions(own.dt)
+    else:
+        raise DeployError(
+            f"{net.path} was written by snn-deploy, and holds its own resets; leave out --nir-reset"
+        )
     if dt not in (None, own.dt):
         raise DeployError(f"{net.path} was written for steps of {own.dt:g} s; leave out --dt")
     if VALID in net.inputs and net.metadata and steps not in (None, own.steps):
@@ -90,22 +107,23 @@ def _settings(net: Netlist, steps: int | None, temporal: bool | None, dt: float 
     changes = {"steps": own.steps if steps is None else steps}
     if temporal not in (None, own.temporal):
         changes |= {"temporal": temporal, "layout": None, "input_kind": None}  # type: ignore[dict-item]
-    return own.model_copy(update=changes)
+    return own.model_copy(update=changes), assumed
 
 
-def _usual_dt(net: Netlist) -> float:
-    timed = any(key.startswith(("tau", "delay")) for node in net.nodes.values() for key in node)
-    unit = not timed and all(np.all(node.get("r", 1) == 1) for node in net.nodes.values())
-    dt = 1.0 if unit else DEFAULT_DT
-    net.notes.append(f"The file does not give its time step, so {dt:g} s is assumed; --dt sets another.")
-    return dt
+def _drop_batch_and_time(net: Netlist, step: ir.Shape) -> None:
+    """Some exporters give the input the whole shape of their example batch."""
+    for name in net.inputs:
+        declared = tuple(np.ravel(net.nodes[name].get("shape", ())).tolist())
+        if step and declared[-len(step) :] == step and set(extra := declared[: -len(step)]) - {1}:
+            net.notes.append(f"The input's first axes, {extra}, are taken for batch and time, and dropped.")
+            net.nodes[name]["shape"] = np.array(step)
 
 
 class _Assembly:
     """Each NIR node becomes a sum of its incoming edges, followed by a chain."""
 
-    def __init__(self, net: Netlist, facts: Metadata) -> None:
-        self._net, self._facts = net, facts
+    def __init__(self, net: Netlist, facts: Metadata, assumed: Assumptions) -> None:
+        self._net, self._facts, self._assumed = net, facts, assumed
         self._names = ir.Names()
         known = {name: facts.nodes.get(name, Origin(path=name)) for name in net.nodes}
         # The model's own layers have the first pick of names.
@@ -150,8 +168,8 @@ class _Assembly:
                 blockers.append(Blocker(name, str(reason)))
             except KeyError as error:
                 blockers.append(Blocker(name, f"is damaged: it has no {error}."))
-            except (ValueError, TypeError, AttributeError, ArithmeticError, IndexError) as error:
-                blockers.append(Blocker(name, f"is damaged: {error}."))
+            except (ValueError, TypeError, AttributeError, ArithmeticError, IndexError):
+                blockers.append(Blocker(name, "is damaged: one of its fields has the wrong type or size."))
             else:
                 fresh = [reader for reader in dict.fromkeys(readers[name]) if reader not in seen]
                 seen.update(fresh)
@@ -167,7 +185,7 @@ class _Assembly:
         else:
             entry = ir.Add(name=self._names.fresh(f"{own_name}.sum"), path=origin.path, shape=arriving)
             self._entries[name] = entry
-        chain = Chain(entry, own_name, self._names, self._facts.dt)
+        chain = Chain(entry, own_name, self._names, self._assumed)
         chain.reshape(arriving or declared)
         convert(chain, node)
         self._exits[name] = chain.last

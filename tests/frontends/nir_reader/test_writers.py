@@ -1,0 +1,143 @@
+"""Files of other tools give their writer's spikes, or a warning that names the cause."""
+
+import nir
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from snn_deploy.engine.sequence import SequenceEngine
+from snn_deploy.errors import DeployError
+from snn_deploy.frontends.nir_reader import read_nir
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+STEPS, WIDTH = 30, 8
+X = 3 * torch.rand(2, STEPS, 5, generator=torch.Generator().manual_seed(0))
+ONE = np.ones(1)
+
+
+def linear(gain=1):
+    torch.manual_seed(0)
+    layer = nn.Linear(5, WIDTH)
+    layer.weight.data *= gain
+    return layer
+
+
+@pytest.fixture
+def read(tmp_path):
+    def written_and_read(graph, x=X, **options):
+        nir.write(tmp_path / "net.nir", graph)
+        steps, shape = x.shape[1], tuple(x.shape[1:])
+        graph = read_nir(tmp_path / "net.nir", steps=steps, temporal=True, sample_shape=shape, **options)
+        return SequenceEngine(graph).trace(np.asarray(x, np.float32)).output, " ".join(graph.warnings)
+
+    return written_and_read
+
+
+def chain(*nodes, shape=(1,)):
+    named = {"input": nir.Input(np.array(shape)), **{f"n{i}": node for i, node in enumerate(nodes)}}
+    named["output"] = nir.Output(np.array([1]))
+    return nir.NIRGraph(named, list(zip(named, list(named)[1:], strict=False)), type_check=False)
+
+
+def lif(tau, r=1.0, width=1):
+    return nir.LIF(*(np.full(width, value) for value in (tau, r, 0.0, 1.0)))
+
+
+def assert_equal_spikes(found, expected):
+    assert 0.02 < expected.mean() < 0.9
+    np.testing.assert_array_equal(found.reshape(expected.shape), expected.detach())
+
+
+@pytest.mark.parametrize(("mechanism", "reset"), [("subtract", "subtract-next"), ("zero", "hard")])
+@pytest.mark.parametrize("beta", [0.9, 1.0])
+def test_snntorch(read, mechanism, reset, beta):
+    snn, exporter = pytest.importorskip("snntorch"), pytest.importorskip("snntorch.export_nir")
+    each = torch.ones(WIDTH)
+    neuron = snn.Leaky(beta * each, each, init_hidden=True, reset_mechanism=mechanism)
+    model = nn.Sequential(linear(), neuron)
+    graph = exporter.export_to_nir(model, X[0, 0])
+    neuron.reset_mem()
+    expected = torch.stack([model(x) for x in X.unbind(1)], 1)
+    found, warnings = read(graph, reset=reset)
+    assert_equal_spikes(found, expected)
+    assert "infinite" in warnings if beta == 1 else not warnings
+    assert "--nir-reset subtract-next" in read(graph)[1]
+
+
+@pytest.mark.parametrize("dt", [1e-4, 5e-3])
+@pytest.mark.parametrize("kind", ["IF", "LIF", "LIF whose input decays"])
+def test_spikingjelly(read, kind, dt):
+    exchange = pytest.importorskip("spikingjelly.activation_based.nir_exchange")
+    neurons = pytest.importorskip("spikingjelly.activation_based.neuron")
+    hidden_step = kind.endswith("decays")
+    model = nn.Sequential(linear(3), neurons.IFNode() if kind == "IF" else neurons.LIFNode(3.0, hidden_step))
+    graph = exchange.export_to_nir(model, X[:, 0], dt=dt)
+    expected = torch.stack([model(x) for x in X.unbind(1)], 1)
+    assert_equal_spikes(read(graph, dt=dt if hidden_step else None)[0], expected)
+    assert ("Give --dt" in read(graph)[1]) == hidden_step
+
+
+@pytest.mark.parametrize("kind", ["LIFBoxCell", "LIFCell"])
+def test_norse(read, kind):
+    norse = pytest.importorskip("norse.torch")
+    usual = norse.LIFParameters() if kind == "LIFCell" else norse.LIFBoxParameters()
+    each = {
+        key: value * torch.ones(WIDTH) for key, value in usual._asdict().items() if key[:2] in ("ta", "v_")
+    }
+    neuron = getattr(norse, kind)(type(usual)(**each))  # nir cannot write its scalars
+    model, state, expected = norse.SequentialState(linear(4), neuron), None, []
+    for x in X.unbind(1):
+        spikes, state = model(x, state)
+        expected.append(spikes)
+    graph = norse.to_nir(model, X[:, 0])
+    with pytest.raises(DeployError, match=r"Norse.*--dt 1e-06"):
+        read(graph)
+    found, warnings = read(graph, dt=1e-6)
+    if kind == "LIFCell":
+        assert "Norse adds each input to the current whole" in warnings
+    else:
+        assert_equal_spikes(found, torch.stack(expected, 1))
+
+
+@pytest.mark.parametrize(
+    ("node", "writer", "dt"),
+    [
+        (lif(0.02, 20 * np.exp(-1 / 20)), "Rockpool", 1e-3),
+        (lif(1 / 0.3, 0.7), "Spyx", 1),
+        (lif(10), "Sinabs", 1),
+    ],
+)
+def test_the_habits_of_other_writers_give_the_step_and_a_warning(read, node, writer, dt):
+    x = np.full((1, 40, 1), 4.0)
+    (found, warnings), (given, _) = read(chain(node), x), read(chain(node), x, dt=dt)
+    assert found.any()
+    np.testing.assert_array_equal(found, given)
+    assert writer in warnings
+    assert f"steps of {dt:g} s" in read(chain(node), x, dt=dt / 2)[1]
+
+
+def test_a_subtracting_reset_on_request(read):
+    graph, x = chain(nir.IF(ONE, ONE)), np.full((1, 20, 1), 0.4375)
+    assert [read(graph, x, reset=reset)[0].sum() for reset in (None, "subtract")] == [6, 8]
+    assert "hard reset is assumed for n0" in read(graph, x)[1]
+
+
+def test_an_input_with_the_axes_of_an_example_batch(read):
+    graph = chain(nir.Linear(np.ones((1, 4))), nir.IF(ONE, ONE), shape=(1, 20, 4))
+    assert read(graph, np.ones((1, 20, 4)))[0].sum() == 20
+
+
+@pytest.mark.parametrize(
+    ("nodes", "message"),
+    [
+        ([lif(6.25e-5, width=4)], r"n0 .* decay of -0.6. Give --dt 6.25e-05 or less"),
+        ([lif(-0.005, -50, width=4)], "n0 .* tau that is negative"),
+        ([nir.Linear(np.ones((4, 3))), lif(0.01, width=3)], "n0  takes 3 inputs but gets 4.*transposed"),
+        ([nir.Linear(np.ones((3, 4))), lif(0.01, width=5)], r"n1 .* shape \(5,\) do not fit .* \(3,\)"),
+    ],
+)
+def test_the_node_at_fault_is_blamed(read, nodes, message):
+    with pytest.raises(DeployError, match=message):
+        read(chain(*nodes, shape=(4,)), np.ones((1, 2, 4)))
