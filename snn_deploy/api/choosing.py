@@ -12,6 +12,7 @@ from snn_deploy import distributed
 # The largest value, the least, the largest sum, the most spikes and the least sum. The last key is a
 # checksum: it breaks ties, and draws a sample that depends on neither batch size nor rank.
 EXTREMES = 5
+VALUES_IN_CHECKSUM = 256
 
 
 class _Candidate(NamedTuple):
@@ -29,14 +30,13 @@ class Chooser:
 
     def see(self, x: np.ndarray, activity: np.ndarray | None = None) -> None:
         """`activity` is the number of spikes that each sample caused."""
-        flat = np.ascontiguousarray(x).reshape(len(x), -1)
-        total = np.abs(flat).sum(1)
-        columns = flat.max(1), -flat.min(1), total, total if activity is None else activity, -total
-        keys = zip(
-            *(np.asarray(column).tolist() for column in columns),
-            (crc32(row.data) for row in flat),
-            strict=True,
-        )
+        flat = x.reshape(len(x), -1)
+        low, high = flat.min(1), flat.max(1)
+        total = (np.abs(flat) if low.min() < 0 else flat).sum(1)
+        digests = np.column_stack([total, flat[:, :: ceil(flat.shape[1] / VALUES_IN_CHECKSUM)]])
+        columns = [high, -low, total, total if activity is None else activity, -total]
+        checksums = [crc32(row.tobytes()) for row in digests]
+        keys = zip(*(np.asarray(column).tolist() for column in columns), checksums, strict=True)
         pool = [*self._held, *map(_Candidate, keys, x)]
         kept = sorted(set(chain(*_rankings(pool, self._room))))
         self._held = [pool[i] if i < len(self._held) else pool[i]._replace(x=pool[i].x.copy()) for i in kept]

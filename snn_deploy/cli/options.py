@@ -17,7 +17,6 @@ Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Seed of every ran
 BatchSize = Annotated[
     int | None, typer.Option(min=1, help="Samples a batch; by default, what suits the model.")
 ]
-Precision = Annotated[Literal["float", "fixed"], typer.Option(help="fixed is Loihi's integer arithmetic.")]
 Approximate = Annotated[
     bool,
     typer.Option(

@@ -75,7 +75,9 @@ class SequenceEngine:
                 spikes[node.name] = (own.bool() if self.graph.bounds[node.name].binary else own).cpu().numpy()
 
         with torch.no_grad():
-            steps = self.run(torch.tensor(batch), observe=keep if record else None)
+            steps = self.run(
+                torch.from_numpy(np.require(batch, requirements=("C", "W"))), observe=keep if record else None
+            )
         return ir.Trace(self.graph.read_out(steps).contiguous().cpu().numpy(), spikes)
 
     def compute(self, node: ir.Node, inputs: Sequence[Tensor], fire: Fire) -> Tensor:
