@@ -14,7 +14,9 @@ class Scores:
 
     def __init__(self, graph: ir.Graph, device: torch.device) -> None:
         self._headless = replace(graph, head=None)
-        self._head = graph.head and GradientEngine(_without_final_softmax(graph.head), device, "surrogate")
+        self._head = None
+        if graph.head:
+            self._head = GradientEngine(_without_final_softmax(graph.head), device, "surrogate")
 
     def __call__(self, steps: Tensor) -> Tensor:
         readout = self._headless.read_out(steps)

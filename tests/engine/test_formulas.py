@@ -13,6 +13,7 @@ from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.engine.verify import find_mismatch
 from snn_deploy.ir.functions import FUNCTIONS
 from snn_deploy.passes.lower_shifts import lower_shifts
+from tests.exporters.networks import ENDS, MAPS, stack
 from tests.support import cells
 from tests.support.cells import CELLS, LAYERS, ROUNDED, cell_network
 from tests.support.graphs import Builder, batch_for
@@ -45,6 +46,13 @@ def test_cells_in_a_late_loop_and_on_a_static_input(name):
     assert_equals_the_reference(lower_shifts(cell_network(block, late=True)))
     net = Builder((3, 41, 37), steps=5)  # several runs of elements, and a rest
     assert_equals_the_reference(net.graph(CELLS[name](net, net.input), readout=ir.Readout.STEPS), samples=7)
+
+
+@pytest.mark.parametrize("name", [*MAPS, *ENDS])
+def test_each_construct_of_the_lif_family(name):
+    graph = stack(MAPS["shift"], (MAPS | ENDS)[name], events=True)
+    assert_equals_the_reference(graph, exact=False)
+    assert_equals_the_reference(lower_shifts(graph), exact=False)
 
 
 def test_heads():

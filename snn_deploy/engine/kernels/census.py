@@ -26,7 +26,7 @@ def compiled_census(x: Tensor, fan_out: Tensor) -> Census:
     """For float32 [steps, batch, elements] and int32 [elements], on the CPU."""
     found = np.empty((len(Census._fields), len(x) * x.shape[1]), np.int64)
     given = x.contiguous().numpy(), fan_out.contiguous().numpy()
-    native.run(_count, (), found.shape[1], *given, found, found.shape[1], x.shape[2], work=x.numel())
+    native.Call(_count, (), found.shape[1], *given, found, found.shape[1], x.shape[2], work=x.numel()).run()
     return Census(*found.reshape(-1, *x.shape[:2]))
 
 

@@ -1,13 +1,15 @@
 """The sequence engine on the compiled kernels."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from snn_deploy import ir
-from snn_deploy.engine.cells import CellRun, Fire, heaviside
+from snn_deploy.engine.cells import Fire, heaviside
+from snn_deploy.engine.kernels import loops
 from snn_deploy.engine.kernels.formulas import CompiledFormula, Fired
 from snn_deploy.engine.kernels.layout import (
     aligned,
@@ -15,13 +17,13 @@ from snn_deploy.engine.kernels.layout import (
     as_row,
     as_tensor,
     channels_last,
+    in_stored_order,
     is_channels_last,
     per_element_row,
 )
 from snn_deploy.engine.kernels.shifts import sum_of_taps
 from snn_deploy.engine.kernels.synapses import Synapses
 from snn_deploy.engine.sequence import SequenceEngine
-from snn_deploy.ir.nodes import Parameters
 from snn_deploy.ir.nodes.base import at_steps
 
 __all__ = ["KernelEngine", "channels_last", "per_element_row"]
@@ -62,23 +64,12 @@ class KernelEngine(SequenceEngine):
             self.fired[node.name] = Fired(np.pad(by_frame, ((node.lag, 0), (0, 0))), by_neuron)
         return as_tensor(out, node.shape, order)
 
-    def start(self, node: ir.Stateful, fire: Fire) -> CellRun:
-        if fire is not heaviside:
-            return super().start(node, fire)
-        return _CompiledRun(node, self.parameters[node.name], self._formula(node.cell, False))
-
     def apply(self, node: ir.Node, inputs: Sequence[Tensor], first_step: int = 0) -> Tensor:
         x, parameters = inputs[0], self.parameters[node.name]
-        steps, samples = max(each.shape[0] for each in inputs), x.shape[1]
+        steps = max(each.shape[0] for each in inputs)
         match node:
-            case ir.Conv():
-                frames = channels_last(x).numpy().reshape(steps * samples, -1, x.shape[2])
-                return as_tensor(
-                    self._synapses[node.name](frames).reshape(steps, samples, -1), node.shape, True
-                )
-            case ir.Linear():
-                rows = self._synapses[node.name](x.contiguous().numpy().reshape(-1, 1, x.shape[-1]))
-                return torch.from_numpy(rows.reshape(steps, samples, *node.shape))
+            case ir.Conv() | ir.Linear():
+                return in_stored_order(partial(self._weighted, node), x)
             case ir.Shift():
                 order = is_channels_last(x)
                 weights = np.stack([as_row(tap, node.shape, order) for tap in parameters["weights"].numpy()])
@@ -102,26 +93,47 @@ class KernelEngine(SequenceEngine):
                 return node.evaluate(parameters, [value.double() for value in inputs], first_step).float()
         return node.evaluate(parameters, inputs, first_step)
 
+    def _weighted(self, node: ir.Conv | ir.Linear, x: Tensor) -> Tensor:
+        synapses, convolves = self._synapses[node.name], isinstance(node, ir.Conv)
+        if convolves:
+            y = synapses(channels_last(x).numpy().reshape(x.shape[0] * x.shape[1], -1, x.shape[2]))
+        else:
+            y = synapses(x.contiguous().numpy().reshape(-1, 1, x.shape[-1]))
+        return as_tensor(y.reshape(*x.shape[:2], -1), node.shape, convolves)
+
+    def _step_through(
+        self, stage: Sequence[ir.Node], known: dict[str, Tensor], samples: int, fire: Fire
+    ) -> dict[str, Tensor]:
+        if fire is not heaviside:
+            return super()._step_through(stage, known, samples, fire)
+        values = {node.name: aligned((self.duration, samples, *node.shape), FLOAT32) for node in stage}
+        outside = {name for node in stage for name in node.inputs} - values.keys()
+        values |= {name: self.every_step(known[name]).numpy() for name in outside}
+        steps = [
+            self._step(node, [values[name] for name in node.inputs], values[node.name]) for node in stage
+        ]
+        with np.errstate(all="ignore"):  # outside its own steps a layer may give NaN
+            for step in range(self.duration):
+                for advance in steps:
+                    advance(step)
+        return {node.name: torch.from_numpy(values[node.name]) for node in stage}
+
+    def _step(self, node: ir.Node, inputs: Sequence[np.ndarray], out: np.ndarray) -> loops.Step:
+        match node:
+            case ir.Delay():
+                return loops.delay_step(node, inputs[0], out)
+            case ir.Add() if len(inputs) > 1:
+                return loops.sum_step(inputs, out)
+            case ir.Linear():
+                return loops.linear_step(self._synapses[node.name], inputs[0], out)
+            case ir.Dynamics() | ir.Cell():
+                return loops.cell_step(self._formula(node.cell, False), node.lag, inputs, out)
+        given = [torch.from_numpy(x) for x in inputs]
+        return lambda step: np.copyto(
+            out[step], self.apply(node, [x[step, None] for x in given], step)[0].numpy()
+        )
+
     def _formula(self, node: ir.Cell | ir.Elementwise, order: bool) -> CompiledFormula:
         if (node.name, order) not in self._formulas:
             self._formulas[node.name, order] = CompiledFormula(node, order)
         return self._formulas[node.name, order]
-
-
-class _CompiledRun(CellRun):
-    """A neuron inside a recurrent loop."""
-
-    def __init__(self, node: ir.Stateful, parameters: Parameters, formula: CompiledFormula) -> None:
-        super().__init__(node, parameters, heaviside)
-        self._formula = formula
-        self._held: np.ndarray | None = None
-
-    def step(self, step: int, inputs: Sequence[Tensor]) -> Tensor:
-        if step < self.node.lag:
-            return torch.zeros_like(inputs[0])
-        given = [x.contiguous().numpy().reshape(1, x.shape[0], -1) for x in inputs]
-        if self._held is None:
-            self._held = self._formula.start(given[0].shape[1])
-        out = np.empty_like(given[0])
-        self._formula(given, out, step - self.node.lag, self._held)
-        return torch.from_numpy(out.reshape(-1, *self.node.shape))

@@ -3,7 +3,7 @@
 A formula's names become numbers and its constants stay data, so no text of the user's reaches the code.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import count
 from math import ceil, prod
 from typing import NamedTuple
@@ -57,30 +57,37 @@ class CompiledFormula:
         rows = [as_row(initial[state], node.shape, channels_last) for state in updates]
         self._initial = np.array(rows, np.float32).reshape(1, len(rows), self._size)
 
-    def start(self, samples: int) -> np.ndarray:
-        """The states before the first step, for calls that take a few steps each."""
-        return self._initial.repeat(samples, axis=0)
+    def __call__(self, inputs: Sequence[np.ndarray], out: np.ndarray, first: int = 0) -> Fired:
+        """Fill `out` with its own steps from `first` on. Inputs may be static."""
+        call, by_frame, by_neuron = self._call(inputs, out, len(out), first, None)
+        call.run()
+        return Fired(by_frame.sum(0), by_neuron.sum(0))
 
-    def __call__(
-        self, inputs: Sequence[np.ndarray], out: np.ndarray, first: int = 0, states: np.ndarray | None = None
-    ) -> Fired:
-        """Fill `out` with its own steps from `first` on, and advance `states`. Inputs may be static."""
-        steps, samples, size = out.shape
+    def stepper(self, inputs: Sequence[np.ndarray], out: np.ndarray) -> Callable[[int], None]:
+        """A function that fills the step of `out` that it is given, and keeps the states for the next."""
+        return self._call(inputs, out, 1, 0, self._initial.repeat(out.shape[1], axis=0))[0].run_with
+
+    def _call(
+        self, inputs: Sequence[np.ndarray], out: np.ndarray, steps: int, first: int, states: np.ndarray | None
+    ) -> tuple[native.Call, np.ndarray, np.ndarray]:
+        _, samples, size = out.shape
         runs = ceil(size / RUN)
         groups = min(samples, ceil(4 * torch.get_num_threads() / runs))
         by_frame, by_neuron = np.empty((runs, steps, samples), np.int64), np.zeros((groups, size), np.int32)
-        native.run(
+        inputs = [x if size == 1 or x.strides[2] == x.itemsize else x.copy() for x in inputs]
+        strides = [
+            stride // x.itemsize for x in inputs for stride in np.broadcast_to(x, out.shape).strides[:2]
+        ]
+        call = native.Call(
             _advance,
             (self._program,),
             runs * groups,
-            *(steps, samples, size, groups, first, self._constants, self._places),
+            *(0, steps, samples, size, groups, first, self._constants, self._places),
             *((self._initial, 0) if states is None else (states, 1)),
-            *(out, by_frame, by_neuron),
-            *inputs,
-            *(len(x) - 1 for x in inputs),
-            work=out.size,
+            *(out, by_frame, by_neuron, *inputs, *strides),
+            work=steps * samples * size,
         )
-        return Fired(by_frame.sum(0), by_neuron.sum(0))
+        return call, by_frame, by_neuron
 
 
 def _numbered(formula: ir.Formula, updates: Mapping[str, str]) -> Program:
@@ -108,6 +115,7 @@ def _advance(
     code: Code,
     program: Program,
     job: Value,
+    begin: Value,
     steps: Value,
     samples: Value,
     size: Value,
@@ -122,9 +130,9 @@ def _advance(
     by_neuron: Array,
     *given: Array | Value,
 ) -> None:
-    """One run of elements, for one group of samples. `given` are the inputs, then the last step of each."""
+    """One run of elements, for one group of samples. `given` are the inputs, then two strides for each."""
     inputs = [each for each in given if isinstance(each, Array)]
-    last_steps = [each for each in given if isinstance(each, Value)]
+    strides = [each for each in given if isinstance(each, Value)]
     run, group = job // groups, job % groups
     start = run * RUN
     length, fired = (size - start).at_most(RUN), by_neuron + group * size + start
@@ -132,10 +140,10 @@ def _advance(
     with code.loop(group * samples // groups, (group + 1) * samples // groups) as sample:
         stored = [states + (sample * kept * len(held) + index) * size + start for index in range(len(held))]
         _copy(code, stored, held, length)
-        with code.loop(0, steps) as step:
+        with code.loop(begin, begin + steps) as step:
             rows = [
-                x + (step.at_most(last) * samples + sample) * size + start
-                for x, last in zip(inputs, last_steps, strict=True)
+                x + step * by_step + sample * by_sample + start
+                for x, by_step, by_sample in zip(inputs, strides[::2], strides[1::2], strict=True)
             ]
             now: list[Array | Value] = []
             for index, uniform in enumerate(program.uniform):
@@ -143,7 +151,7 @@ def _advance(
                 now.append(table[row.at_least(0)] if uniform else table + row.at_least(0) * size + start)
             target = out + (step * samples + sample) * size + start
             total = _step(code, program, [*rows, *now, *held], held, target, fired, length)
-            by_frame[(run * steps + step) * samples + sample] = total
+            by_frame[(run * steps + step - begin) * samples + sample] = total
         with code.when(kept > 0):
             _copy(code, held, stored, length)
 

@@ -1,5 +1,6 @@
 """The order of elements in the kernels' arrays: convolutions need channels last."""
 
+from collections.abc import Callable
 from math import prod
 
 import numpy as np
@@ -30,15 +31,20 @@ def as_row(values: np.ndarray, shape: ir.Shape, channels_last: bool) -> np.ndarr
 
 
 def as_frames(x: Tensor, channels_last: bool) -> np.ndarray:
-    """Contiguous [steps, batch, elements]. What is the same at every step keeps only one."""
+    """As [steps, batch, elements], copied only if need be. What is the same at every step keeps only one."""
     x = x[:1] if x.stride(0) == 0 else x
-    return (x.movedim(2, -1) if channels_last else x).contiguous().numpy().reshape(*x.shape[:2], -1)
+    return (x.movedim(2, -1) if channels_last else x).numpy().reshape(*x.shape[:2], -1)
 
 
 def as_tensor(frames: np.ndarray, shape: ir.Shape, channels_last: bool) -> Tensor:
     if channels_last:
         return torch.from_numpy(frames.reshape(*frames.shape[:2], *shape[1:], shape[0])).movedim(-1, 2)
     return torch.from_numpy(frames.reshape(*frames.shape[:2], *shape))
+
+
+def in_stored_order(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """For a function that treats steps and samples alike. It saves a copy of sample-first data."""
+    return function(x.transpose(0, 1)).transpose(0, 1) if 0 < x.stride(0) < x.stride(1) else function(x)
 
 
 def aligned(shape: ir.Shape, dtype: np.dtype) -> np.ndarray:

@@ -20,26 +20,41 @@ Writer = Callable[..., None]
 Kinds = tuple[np.dtype | None, ...]
 
 
-def run(
-    write: Writer, settings: tuple[Hashable, ...], jobs: int, *arguments: np.ndarray | int, work: int
-) -> None:
-    """Do jobs 0 to `jobs` - 1, in any order. `work` is about the number of elements that they touch.
+class Call:
+    """Jobs 0 to `jobs` - 1, to be done in any order. `work` is about the number of elements that they touch.
 
     `write(code, *settings, job, *arguments)` writes one job, and is called once for each `settings` and set
-    of dtypes. It gets each array, which must be contiguous, as an `Array` and each integer as a `Value`.
+    of dtypes. It gets each array as an `Array` of the memory from its start, and each integer as a `Value`.
     """
-    kinds = tuple([each.dtype if isinstance(each, np.ndarray) else None for each in arguments])
-    words = [each.ctypes.data if isinstance(each, np.ndarray) else each for each in arguments]
-    block = (ctypes.c_int64 * (FIRST_ARGUMENT + len(words)))(0, jobs, *words)
-    function, _owner = _compiled(write, settings, kinds)
-    threads = min(torch.get_num_threads(), jobs, work // WORK_FOR_A_THREAD)
-    if threads <= 1:
-        function(block)
-    elif parallel := _torch_openmp():
-        parallel(function, block, threads, 0)
-    else:
-        with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(function, [block] * threads))
+
+    def __init__(
+        self,
+        write: Writer,
+        settings: tuple[Hashable, ...],
+        jobs: int,
+        *arguments: np.ndarray | int,
+        work: int,
+    ) -> None:
+        kinds = tuple([each.dtype if isinstance(each, np.ndarray) else None for each in arguments])
+        words = [each.ctypes.data if isinstance(each, np.ndarray) else each for each in arguments]
+        self._block = (ctypes.c_int64 * (FIRST_ARGUMENT + len(words)))(0, jobs, *words)
+        self._function, owner = _compiled(write, settings, kinds)
+        self._kept_alive = owner, arguments
+        self._threads = min(torch.get_num_threads(), jobs, work // WORK_FOR_A_THREAD)
+
+    def run(self) -> None:
+        self._block[NEXT_JOB] = 0
+        if self._threads <= 1:
+            self._function(self._block)
+        elif parallel := _torch_openmp():
+            parallel(self._function, self._block, self._threads, 0)
+        else:
+            with ThreadPoolExecutor(self._threads) as pool:
+                list(pool.map(self._function, [self._block] * self._threads))
+
+    def run_with(self, first_argument: int) -> None:
+        self._block[FIRST_ARGUMENT] = first_argument
+        self.run()
 
 
 @cache

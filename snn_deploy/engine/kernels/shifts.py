@@ -9,9 +9,10 @@ from snn_deploy.engine.kernels.layout import aligned
 
 def sum_of_taps(x: np.ndarray, steps: int, offsets: tuple[int, ...], weights: np.ndarray) -> np.ndarray:
     """y[t] = the sum over k of weights[k] x[t + offsets[k]], with x zero beyond both ends, or static."""
+    x = np.ascontiguousarray(x)
     out = aligned((steps, *x.shape[1:]), x.dtype)
     taps = len(offsets), np.array(offsets, np.int64), weights
-    native.run(_add_taps, (), steps * x.shape[1], x, len(x) - 1, *taps, out, *out.shape, work=out.size)
+    native.Call(_add_taps, (), steps * x.shape[1], x, len(x) - 1, *taps, out, *out.shape, work=out.size).run()
     return out
 
 

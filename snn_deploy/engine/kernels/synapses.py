@@ -48,24 +48,26 @@ class Synapses:
         self._bias = np.zeros(len(self._weights) * self._tile, weight.dtype)
         self._bias[: self._outputs] = 0 if bias is None else bias
 
-    def __call__(self, x: np.ndarray, dense: bool | None = None) -> np.ndarray:
+    def __call__(self, x: np.ndarray, dense: bool | None = None, out: np.ndarray | None = None) -> np.ndarray:
         """From [frames, input positions, channels] to [frames, output positions, channels].
 
         For a linear layer there is one position. By default the faster kernel for this input is chosen.
+        `out`, if given, must be contiguous.
         """
         x, (tiles, taps, rows, tile) = np.ascontiguousarray(x), self._weights.shape
         frames, inputs, channels = x.shape
         masks, active, binary = _marked(x)
         if dense is None:
             dense = frames * inputs >= TOGETHER and active > DENSE_ABOVE * x.size
-        out = aligned((frames, self._sources.shape[1], self._outputs), self._weights.dtype)
+        if out is None:
+            out = aligned((frames, self._sources.shape[1], self._outputs), self._weights.dtype)
         positions = frames * out.shape[1]
         chunks = max(ceil(positions / POSITIONS), min(ceil(torch.get_num_threads() / tiles), positions))
         layer = _Layer(x, masks, self._sources, self._weights, self._spans, self._bias, out)
         sizes = _Sizes(inputs, channels, taps, rows, out.shape[1], self._outputs, positions, chunks)
         work = out.size * taps * rows // BLOCK
         method = _Method.DENSE if dense else _Method.SPIKES if binary else _Method.EVENTS
-        native.run(_accumulate, (tile, method), tiles * chunks, *layer, *sizes, work=work)
+        native.Call(_accumulate, (tile, method), tiles * chunks, *layer, *sizes, work=work).run()
         return out
 
 
@@ -122,7 +124,7 @@ def _marked(x: np.ndarray) -> tuple[np.ndarray, int, bool]:
     positions, channels = len(x) * x.shape[1], x.shape[2]
     masks, jobs = np.empty((positions, ceil(channels / BLOCK)), np.int64), ceil(x.size / MARKED)
     found = np.empty((jobs, 2), np.int64)
-    native.run(_mark, (), jobs, x, masks, found, positions, channels, jobs, work=x.size)
+    native.Call(_mark, (), jobs, x, masks, found, positions, channels, jobs, work=x.size).run()
     active, ones = found.sum(0).tolist()
     return masks, active, active == ones
 
