@@ -44,13 +44,12 @@ class NirTarget(Target):
         layers = folded if translation.relies_on_levels else folded.with_input(levels=None)
         facts = _facts(graph, circuit.dt).model_copy(update={"nodes": circuit.origins})
         attached = _attachments(circuit, facts, layers)
+        file = nir.NIRGraph(circuit.nodes, circuit.edges, attached, type_check=False)
         # HDF5 cannot be relied on to report a full disk, so the file is made in memory.
-        nir.write(
-            contents := BytesIO(), nir.NIRGraph(circuit.nodes, circuit.edges, attached, type_check=False)
-        )
+        nir.write(contents := BytesIO(), file)
         path.write_bytes(contents.getbuffer())
         strict = any(not neuron.inclusive for neuron in graph.neurons)
-        notes = (*_how_to_run(graph, translation), *importer_notes(circuit, strict))
+        notes = (*_how_to_run(graph, translation), *importer_notes(file, circuit.dt, strict))
         return Written(notes, {"nodes": len(circuit.nodes), "dt": circuit.dt})
 
     def run(

@@ -1,4 +1,7 @@
-"""A plain conv, batch norm and LIF network, exported to NIR and run by other frameworks."""
+"""Our exports, run by other frameworks."""
+
+import json
+from importlib.util import find_spec
 
 import nir
 import numpy as np
@@ -7,7 +10,10 @@ import torch
 
 from snn_deploy import ir
 from snn_exporters.nir import NirTarget
+from snn_exporters.nir.importers import FEATURES, TABLE
 from tests.exporters.networks import Balanced, affine, assert_fires, exported
+from tests.exporters.nir import trials
+from tests.exporters.nir.trials import steps_of
 
 
 @pytest.fixture(params=[{"decay": 0.25}, {"decay": 0.5, "gain": 0.5}, {"decay": 0.75, "gain": 2}], ids=str)
@@ -22,18 +28,21 @@ def plain(request, tmp_path):
     return tmp_path / "net.nir", torch.tensor(job.examples), expected.output
 
 
-def steps_of(model, x, steps):
-    state, outputs = None, []
-    for _ in range(steps):
-        output, state = model(x) if state is None else model(x, state)
-        outputs.append(output.detach().numpy())
-    return np.stack(outputs, axis=-2)
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("feature", FEATURES)
+def test_the_table_of_effects_is_what_the_importers_do(feature, tmp_path):
+    stated = json.loads(TABLE.read_text())["effects"][feature]
+    stated = {name: effect for name, effect in stated.items() if find_spec(trials.IMPORTERS[name][0])}
+    if not stated:
+        pytest.skip("no other importer is installed")
+    assert trials.effects(feature, tmp_path / "net.nir", stated) == stated
 
 
 def test_spikingjelly(plain):
     exchange = pytest.importorskip("spikingjelly.activation_based.nir_exchange")
     path, x, expected = plain
-    np.testing.assert_array_equal(steps_of(exchange.import_from_nir(path), x, 6), expected)
+    found = steps_of(exchange.import_from_nir(path), x, 6)
+    np.testing.assert_array_equal(found.reshape(6, len(x), -1).swapaxes(0, 1), expected)
 
 
 @pytest.mark.filterwarnings("ignore:nirtorch.load")

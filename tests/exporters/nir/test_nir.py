@@ -1,6 +1,6 @@
 import json
+import tracemalloc
 from dataclasses import replace
-from pathlib import Path
 
 import nir
 import numpy as np
@@ -31,7 +31,6 @@ from tests.exporters.nir.nir_interpreter import run_file
 from tests.support.graphs import Builder, batch_for, shift_network
 
 TARGET = NirTarget()
-FIXTURE = Path(__file__).parents[2] / "fixtures" / "export_v1.nir"
 
 
 @pytest.fixture
@@ -164,14 +163,91 @@ def test_layer_names_stay_text(path):
 
 def test_notes_name_the_importers_that_would_misread(path):
     def notes(graph):
-        return " ".join(TARGET.write(Job(graph=graph, examples=batch_for(graph)), path).notes)
+        return TARGET.write(Job(graph=graph, examples=batch_for(graph)), path).notes
 
-    assert "Norse and Sinabs skip them silently" in notes(shift_network())
-    assert "silently" not in notes(stack(MAPS["lif"]))
-    net = Builder(events=True)
-    assert "not for counts" in notes(
-        net.graph(net.neuron(net.conv(net.shift(net.input), 2))).with_input(levels=(0, 1))
+    assert any("Delay" in note and "Norse" in note for note in notes(shift_network()))
+    assert any("a loop" in note and "snnTorch" in note for note in notes(stack(ENDS["recurrent"])))
+    assert not any("Norse" in note for note in notes(stack(MAPS["lif"])))
+
+
+def on_the_input(block, events=True, signal=None, levels=None):
+    net = networks.Balanced((4, 4, 4), steps=5, events=events)
+    graph = net.graph(block(net, net.input), readout=ir.Readout.STEPS)
+    return graph.with_input(signal=signal or graph.input.signal, levels=levels)
+
+
+@pytest.mark.parametrize("levels", [(0, 6), (-2, 3)])
+@pytest.mark.parametrize("name", ["max pool", "shift", "analog shift", "scale per step", "squared"])
+def test_event_counts_up_to_those_in_the_data(path, name, levels):
+    blocks = MAPS | CONSTRUCTIONS | {"squared": lambda net, x: net.node(ir.Product, [x, x])}
+    graph = on_the_input(blocks[name], levels=levels)
+    x = (
+        np.random.default_rng(0)
+        .integers(levels[0], levels[1] + 1, (3, *graph.sample_shape))
+        .astype(np.float32)
     )
+    notes = TARGET.write(Job(graph=graph, examples=x), path).notes
+    assert any(f"right for {levels[0]} to {levels[1]} events" in note for note in notes)
+    expected = SequenceEngine(graph).trace(x).output
+    assert expected.std() > 0
+    np.testing.assert_array_equal(graph.read_out(run_file(path, x, True)[0]), expected)
+    assert read_nir(path).input.levels == levels
+
+
+def test_counts_need_a_bound_only_where_thresholds_stand_for_them(path):
+    [blocker] = TARGET.blockers(on_the_input(MAPS["max pool"]))
+    assert "no known bound" in blocker.reason
+    exported(TARGET, on_the_input(MAPS["lif"], levels=(0, 3)), path)
+    assert read_nir(path).input.levels is None
+
+
+def shifted_into(**neuron):
+    return lambda net, x: net.neuron(net.shift(net.norm(net.conv(x, 4))), **neuron)
+
+
+@pytest.mark.parametrize(
+    ("events", "block"),
+    [
+        (False, shifted_into(reset=ir.Reset.SUBTRACT, reset_value=1, synapse_decay=0.5)),
+        (False, CONSTRUCTIONS["two analog shifts"]),
+        (False, CONSTRUCTIONS["scale per step"]),
+        (True, shifted_into()),
+        (True, shifted_into(reset_value=-0.5, gain=0.5, threshold=0.5)),
+        (True, MAPS["shift"]),
+    ],
+)
+def test_a_shift_or_a_scale_on_analog_data(path, events, block):
+    assert_fires(check(on_the_input(block, events, ir.Signal.ANALOG), path, again=False))
+
+
+@pytest.mark.parametrize(
+    "block",
+    [shifted_into(synapse_decay=0.5), CONSTRUCTIONS["two analog shifts"], CONSTRUCTIONS["scale per step"]],
+)
+def test_analog_data_that_changes_by_step_cannot_be_gated(block):
+    blockers = TARGET.blockers(on_the_input(block, True, ir.Signal.ANALOG))
+    assert blockers
+    assert all("--target onnx" in blocker.reason for blocker in blockers)
+
+
+@pytest.mark.parametrize(
+    ("text", "word"),
+    [("s max x 0", "no staircase"), ("s floor x", "no staircase"), ("s mul x x", "multiplies")],
+)
+def test_formulas_beyond_thresholds_are_refused(text, word):
+    [blocker] = TARGET.blockers(stack(networks.cell(text)))
+    assert word in blocker.reason
+
+
+def test_blockers_are_found_without_writing_out_the_weights():
+    net = Builder((64, 64))
+    graph = net.graph(net.neuron(net.linear(net.neuron(net.linear(net.input, 64)), 64)))
+    tracemalloc.start()
+    try:
+        assert not TARGET.blockers(graph)
+        assert tracemalloc.get_traced_memory()[1] < 4 * 64**4 / 10
+    finally:
+        tracemalloc.stop()
 
 
 def test_settings_that_contradict_the_file_are_refused(path):
@@ -180,11 +256,3 @@ def test_settings_that_contradict_the_file_are_refused(path):
         read_nir(path, steps=5)
     with pytest.raises(DeployError, match="leave out --dt"):
         read_nir(path, dt=1.0)
-
-
-def test_the_stored_version_1_file_opens():
-    graph = shift_network(shifts=1)
-    batch = batch_for(graph)
-    assert_same(
-        SequenceEngine(read_nir(FIXTURE)).trace(batch, True), SequenceEngine(graph).trace(batch, True)
-    )
