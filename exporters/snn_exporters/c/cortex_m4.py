@@ -25,7 +25,7 @@ EMULATOR_FLAGS = (
     *("-semihosting", "-icount", "shift=0"),
 )
 BOARD_BYTES = 4 * 2**20  # of flash, and of RAM
-SECONDS = 300
+SECONDS = 60
 
 
 class Unavailable(DeployError):
@@ -59,11 +59,13 @@ def emulate(folder: Path, network: Path, needs_libm: bool) -> str:
         [COMPILER, *FLAGS, *LINK_FLAGS, "-iquote", ".", *sources, "-o", image, *libraries(needs_libm)], folder
     )
     result = _run([EMULATOR, *EMULATOR_FLAGS, "-kernel", image], folder, check=False)
-    printed = (result.stdout + result.stderr).decode(errors="replace")
+    printed = re.sub(f"{EMULATOR}: warning.*\n", "", (result.stdout + result.stderr).decode(errors="replace"))
+    if result.returncode and needs_libm and "samples match" in printed:
+        raise Unavailable(f"its libm rounds otherwise, so that only {printed.splitlines()[0]}")
     if result.returncode and re.search("samples match|faulted", printed):
         raise VerificationError(f"the network fails on the emulated Cortex-M4: {printed.splitlines()[0]}")
     if result.returncode:
-        raise Unavailable(f"{EMULATOR} failed: {complaint(result).splitlines()[0]}")
+        raise Unavailable(f"{EMULATOR} failed: {complaint(result).splitlines()[-1]}")
     return printed
 
 

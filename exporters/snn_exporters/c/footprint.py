@@ -35,12 +35,14 @@ def measured(code: Code, folder: Path) -> Written:
             obstacle = error
     layers, flash = _by_layer(code, symbols), symbols.total()
     how = "compiled for a Cortex-M4" if flash_measured else "with the size of the code estimated"
+    if code.needs_libm:
+        how += ", without libm"
     notes = [f"Flash: {flash:,} bytes, {how}. RAM: {code.state_bytes:,} bytes, and a little stack."]
     width = max(len(layer.path) for layer in layers)
     rows = (f"  {each.path:<{width}} {each.flash_bytes:>11,} {each.ram_bytes:>11,}" for each in layers)
     notes.append("\n".join([f"  {'Bytes by layer':<{width}} {'flash':>11} {'RAM':>11}", *rows]))
     if obstacle:
-        notes.append(f"It was not run on an emulated Cortex-M4: {obstacle}.")
+        notes.append(f"It is not checked on an emulated Cortex-M4: {obstacle}.")
     else:
         notes.append(
             f"On an emulated Cortex-M4 the stored samples match, at {instructions:,} instructions a sample. "

@@ -71,6 +71,10 @@ class CTarget(Target):
         details = {**written.details, "input_scale": scales.input, "output_scale": scales.output}
         return Written((*written.notes, _how_to_scale(scales)), details)
 
+    def write_to_run(self, job: Job, path: Path) -> None:
+        network = _network(job)
+        folder.write_network(path, _code(job), job.graph, network.scales if network else None)
+
     def run(
         self, job: Job, path: Path, batches: Iterable[np.ndarray], record: bool
     ) -> Generator[ir.Trace, None, None]:

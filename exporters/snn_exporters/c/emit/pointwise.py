@@ -72,11 +72,17 @@ def emit_pointwise(code: Function, node: Pointwise, steps: range) -> None:
         texts[name] = code.local(short(name))
         code.line(f"const {code.number} {texts[name]} = {value};")
 
+    def gated(name: str, value: str) -> str:
+        """A mask is the quickest for spikes. Other values may be NaN, and a frame may be absent."""
+        if name not in gates:
+            return value
+        return f"{value} & {gates[name]}" if name in maskable else f"{gates[name]} ? {value} : 0"
+
+    maskable = {name for name, source in node.sources() if _is_bits(code, source)}
     with code.each_element(node.shape, out.strides, *(view.strides for view in views.values())) as offsets:
         for (name, view), index in zip(views.items(), offsets[1:], strict=True):
             if name in used:
-                value = code.read(view, index)
-                declare(name, f"{gates[name]} ? {value} : 0" if name in gates else value)
+                declare(name, gated(name, code.read(view, index)))
         for result, function, operands in formula.instructions:
             if result in used and function == COPY:
                 texts[result] = texts[operands[0]]
@@ -94,6 +100,10 @@ def emit_pointwise(code: Function, node: Pointwise, steps: range) -> None:
 def expression(code: Function, function: str, *operands: str) -> str:
     text = re.sub(r"@(\w+)", lambda found: code.helper(found[1]), EXPRESSIONS[function])
     return re.sub(r"\$(\w+)", lambda found: code.libm(found[1]), text).format(*operands)
+
+
+def _is_bits(code: Function, source: str) -> bool:
+    return code.program.bounds[source].binary and code.memory.view(source).dtype == np.uint8
 
 
 def _used(node: Pointwise) -> set[str]:

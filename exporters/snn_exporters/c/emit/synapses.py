@@ -16,7 +16,7 @@ from snn_exporters.c.emit.memory import View
 from snn_exporters.c.emit.text import TYPES, offset
 
 MAX_EVENTS = 64  # in one list
-INTEGER_BLOCK, FLOAT_BLOCK = 8, 16  # a Cortex-M4 has 14 integer registers to spare, and 32 for floats
+BLOCK = 16  # sums
 
 
 def emit_linear(code: Function, node: ir.Linear) -> None:
@@ -96,7 +96,7 @@ def _events(
             code.line("if (value == 0) continue;")
             code.line(f"end->row = {offset(('c', outputs))};")
             if not _is_binary(code, node):
-                code.line("end->value = value;")
+                code.line(f"end->value = {'(int16_t)' if code.program.integer else ''}value;")
             code.line("end++;")
         with code.block("if (end > state->events)"):
             yield
@@ -104,15 +104,14 @@ def _events(
 
 def _add_rows(code: Function, node: ir.Node, sums: str, weights: str, outputs: int) -> None:
     kind = "int8_t" if code.program.integer else "float"
-    block = INTEGER_BLOCK if code.program.integer else FLOAT_BLOCK
     code.line(f"{code.number} *sums = {sums.removesuffix(' + 0')};")
     code.line(f"const {kind} *weights = {weights};")
-    if outputs >= block:
-        count = outputs // block
-        with code.block(f"for (int b = 0; b < {count}; b++, sums += {block}, weights += {block})"):
-            code.line(f"{code.helper(_adder(code, node, block))}(sums, weights, state->events, end);")
-    if outputs % block:
-        code.line(f"{code.helper(_adder(code, node, outputs % block))}(sums, weights, state->events, end);")
+    if outputs >= BLOCK:
+        count = outputs // BLOCK
+        with code.block(f"for (int b = 0; b < {count}; b++, sums += {BLOCK}, weights += {BLOCK})"):
+            code.line(f"{code.helper(_adder(code, node, BLOCK))}(sums, weights, state->events, end);")
+    if outputs % BLOCK:
+        code.line(f"{code.helper(_adder(code, node, outputs % BLOCK))}(sums, weights, state->events, end);")
 
 
 def _adder(code: Function, node: ir.Node, width: int) -> str:

@@ -66,16 +66,18 @@ class Arithmetic:
             if max(-low, high) <= INT32_MAX:
                 return self.emit(label, "scale", low, high, a, b, shift)
             return self.emit(label, "scale_clamp", -LIMIT, LIMIT - 1, a, b, shift)
-        product = self.emit(label, "mul", min(corners), max(corners), a, b)
+        product = a if b.low == b.high == 1 else self.emit(label, "mul", min(corners), max(corners), a, b)
         if not shift:
             return product
         biased = self.emit(label, "add", product.low + half, product.high + half, product, half)
         return self.emit(label, "shift", low, high, biased, shift)
 
-    def factor(self, label: str, ratio: np.ndarray | float) -> tuple[Held, float]:
-        """`ratio` as integers over a power of two, which is their scale, and the most that it is off by."""
+    def factor(self, label: str, ratio: np.ndarray | float, x: Held) -> tuple[Held, float]:
+        """`ratio`, to multiply `x` by, as integers whose scale is a power of two; and their error."""
         largest = float(np.abs(ratio).max())
         shift = min(max(floor(log2(INT32_MAX / largest)), 0), MAX_SHIFT) if largest else 0
+        if x.magnitude <= 1:  # a spike needs no bits below the result's
+            shift = 0
         error = 0.5 / 2**shift
         integers = np.rint(np.clip(np.multiply(ratio, 2.0**shift), -INT32_MAX, INT32_MAX)).astype(np.int64)
         while shift and not (integers & 1).any():
@@ -92,7 +94,7 @@ class Arithmetic:
         ratio = scale / x.scale
         if isinstance(ratio, np.ndarray) and x.magnitude * ratio.max() > COMMON_SHIFT_RANGE:
             return self._rescaled_by_channel(x, scale, ratio)
-        factor, error = self.factor("factor", ratio)
+        factor, error = self.factor("factor", ratio, x)
         result = replace(self.times(f"{short(x.name)} scaled", x, factor), scale=scale, whole=whole)
         return result, (0.5 + x.magnitude * error) / scale
 

@@ -153,14 +153,16 @@ class _Translation:
         if isinstance(other, Held):
             if not (x.whole or other.whole):
                 raise NotPiecewiseLinear("multiplies two analog values")
-            return self._math.multiplied(short(result), *((x, other) if x.whole else (other, x)))
+            count, value = (x, other) if x.whole else (other, x)
+            product = self._math.multiplied(short(result), count, value)
+            return replace(product, scale=value.scale, whole=value.whole)
         if function == "div" and not other.all():
             raise NotPiecewiseLinear("divides by zero")
         exact = other if function == "mul" else 1 / other
         whole = x.whole and _is_whole(exact)
         scale = 1.0 if whole else self._scale
         ratio = scale / x.single_scale
-        factor, error = self._math.factor(short(names[1]), exact * ratio)
+        factor, error = self._math.factor(short(names[1]), exact * ratio, x)
         allowed = np.maximum(error, np.abs(exact * ratio) - 2 * LIMIT) / ratio
         parameter = Parameter(
             self._node.name, short(names[1]), factor.name, factor.single_scale * ratio, exact, allowed

@@ -167,9 +167,9 @@ class Quantiser:
         return total if self._exact.readout is ir.Readout.SUM else x
 
     def _narrowed(self, reader: ir.Node, index: int, largest: int) -> Held:
-        """An input of `reader`, at a single scale and no greater than `largest` in size."""
+        """An input of `reader`, at a single scale and in the range [-largest, largest)."""
         x = self._held[reader.inputs[index]]
-        if x.magnitude <= largest and not isinstance(x.scale, np.ndarray):
+        if -largest <= x.low and x.high < largest and not isinstance(x.scale, np.ndarray):
             return x
         headroom = NARROW_HEADROOM if largest <= INT16_MAX + 1 else HEADROOM
         possible = x.magnitude / float(np.min(x.scale))
