@@ -10,7 +10,7 @@ from snn_exporters.c import cortex_m4
 from snn_exporters.c.emit.network import Code
 
 SHARED = "(shared)"
-BYTES_A_LINE, BYTES_A_HELPER, BYTES_OF_INTERFACE = 12, 60, 300  # of Thumb-2 code, for the estimate
+BYTES_A_LINE, BYTES_A_SUM = 10, 24  # of Thumb-2 code; fitted to what GCC 12 gives
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,6 @@ def measured(code: Code, folder: Path) -> Written:
     if code.needs_libm:
         how += ", without libm"
     notes = [f"Flash: {flash:,} bytes, {how}. RAM: {code.state_bytes:,} bytes, and a little stack."]
-    width = max(len(layer.path) for layer in layers)
-    rows = (f"  {each.path:<{width}} {each.flash_bytes:>11,} {each.ram_bytes:>11,}" for each in layers)
-    notes.append("\n".join([f"  {'Bytes by layer':<{width}} {'flash':>11} {'RAM':>11}", *rows]))
     if obstacle:
         notes.append(f"It is not checked on an emulated Cortex-M4: {obstacle}.")
     else:
@@ -59,9 +56,10 @@ def measured(code: Code, folder: Path) -> Written:
 
 
 def _estimated_symbols(code: Code) -> Counter[str]:
-    sizes = Counter({SHARED: BYTES_OF_INTERFACE + BYTES_A_HELPER * len(code.helpers)})
+    sizes: Counter[str] = Counter()
     for function in code.functions:
-        sizes[function.name] = BYTES_A_LINE * len(function.lines)
+        sums = sum(int(name.rpartition("_")[2]) for name in function.helpers if name.startswith("add_"))
+        sizes[function.name] = BYTES_A_LINE * len(function.lines) + BYTES_A_SUM * sums
         sizes.update({name: values.nbytes for name, values in function.tables.items()})
     return sizes
 

@@ -65,15 +65,12 @@ class CTarget(Target):
         if not np.isfinite(vectors.outputs).all():
             raise DeployError("the output has NaN or infinite values; the input may be far out of range")
         folder.write_checks(path, code, job.graph, scales, vectors)
-        written = footprint.measured(code, path)
         if scales is None:
-            return written
-        details = {**written.details, "input_scale": scales.input, "output_scale": scales.output}
-        return Written((*written.notes, _how_to_scale(scales)), details)
+            return Written()
+        return Written((_how_to_scale(scales),), {"input_scale": scales.input, "output_scale": scales.output})
 
-    def write_to_run(self, job: Job, path: Path) -> None:
-        network = _network(job)
-        folder.write_network(path, _code(job), job.graph, network.scales if network else None)
+    def measure(self, job: Job, path: Path) -> Written:
+        return footprint.measured(_code(job), path)
 
     def run(
         self, job: Job, path: Path, batches: Iterable[np.ndarray], record: bool

@@ -25,13 +25,13 @@ EXPRESSIONS = {
     "ge": "{0} >= {1} ? 1 : 0",
     "eq": "{0} == {1} ? 1 : 0",
     "sign": "({0} > 0) - ({0} < 0)",
-    "round": "$rintf({0})",
+    "trunc": "@trunc({0})",
+    "floor": "@trunc({0}) - (@trunc({0}) > {0})",
+    "ceil": "@trunc({0}) + (@trunc({0}) < {0})",
+    "round": "@round({0})",
     "pow": "$powf({0}, {1})",
     "sigmoid": "1 / (1 + $expf(-{0}))",
-    **{
-        name: f"${name}f({{0}})"
-        for name in ("floor", "ceil", "trunc", "sqrt", "exp", "log", "tanh", "erf", "sin", "cos", "atan")
-    },
+    **{name: f"${name}f({{0}})" for name in ("sqrt", "exp", "log", "tanh", "erf", "sin", "cos", "atan")},
     # Only in integers.
     "and": "{0} & {1}",
     "shift": "{0} >> {1}",
