@@ -31,7 +31,7 @@ def find_hard_reset(cell: ir.Cell, constants: Mapping[str, np.ndarray]) -> HardR
             silent, fired = (_forms(cell, constants, rule.result, spike) for spike in (0, 1))
             for state, update in cell.updates.items():
                 if {*rule.operands, update} <= silent.keys() & fired.keys():
-                    excess = _combined(*(silent[name] for name in rule.operands), -1)
+                    excess = _combined(silent[rule.operands[0]], silent[rule.operands[1]], -1)
                     if found := _fitted(cell, rule, state, excess, silent[update], fired[update]):
                         return found
     return None

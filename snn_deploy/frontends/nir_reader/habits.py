@@ -34,6 +34,13 @@ class Habit:
     caveat: str | None = None
 
 
+_SINABS = Habit(
+    "Sinabs",
+    True,
+    lambda tau, r: np.where((r == 1) & (tau >= 1), 1.0, np.nan),
+    "Sinabs's default is --nir-reset subtract",
+    "Sinabs can fire several times a step, and decays by exp(-1 / tau)",
+)
 _HABITS = (
     Habit(
         "snnTorch or SpikingJelly",
@@ -61,13 +68,7 @@ _HABITS = (
         "Spyx subtracts: see --nir-reset",
         "Spyx writes its decay as r, and does not scale the input by r dt / tau",
     ),
-    Habit(
-        "Sinabs",
-        True,
-        lambda tau, r: np.where((r == 1) & (tau >= 1), 1.0, np.nan),
-        "Sinabs's default is --nir-reset subtract",
-        "Sinabs can fire several times a step, and decays by exp(-1 / tau)",
-    ),
+    _SINABS,
 )
 
 
@@ -101,9 +102,9 @@ def assumptions(net: Netlist, dt: float | None, reset: str | None) -> Assumption
         shown = 1.0
     if dt is None:
         dt = shown or DEFAULT_DT
-        clue = f", going by r and tau as {habit.writer} writes them" if habit else ""
+        basis = f", going by r and tau as {habit.writer} writes them" if habit else ""
         net.notes.append(
-            f"The file does not give its time step, so {dt:g} s is assumed{clue}; --dt sets another."
+            f"The file does not give its time step, so {dt:g} s is assumed{basis}; --dt sets another."
         )
         if shown is None:
             warn(
@@ -113,8 +114,12 @@ def assumptions(net: Netlist, dt: float | None, reset: str | None) -> Assumption
     elif shown and not np.isclose(dt, shown, rtol=1e-5, atol=0) and neurons:
         warn(f"{net.path} seems to be written for steps of {shown:g} s, but --dt is {dt:g}.")
     if firing := [name for name, node in neurons.items() if node["type"] in _FIRING]:
-        usual = "Sinabs's default is --nir-reset subtract" if counts_steps else habit and habit.usual_reset
-        _tell_of_reset(net, firing, reset, usual)
+        writer = _SINABS if counts_steps else habit
+        _tell_of_reset(net, firing, reset, writer.usual_reset if writer else None)
+        if counts_steps and reset != "hard":
+            warn(
+                f"The neurons of {_listed(firing)} fire once a step at most; Sinabs's can fire several times."
+            )
     if habit and habit.caveat:
         warn(
             f"The spikes of {_listed(clues)} follow NIR's equations, and may not be the writer's: "
