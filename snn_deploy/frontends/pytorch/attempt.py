@@ -13,7 +13,7 @@ import numpy as np
 from snn_deploy import ir
 from snn_deploy.errors import Blocker, DeployError, Refusal
 from snn_deploy.frontends.pytorch.building import Builder
-from snn_deploy.frontends.pytorch.confirming import Trial
+from snn_deploy.frontends.pytorch.confirming import Trial, run_several
 from snn_deploy.frontends.pytorch.copying import every_path
 from snn_deploy.frontends.pytorch.escapes import at
 from snn_deploy.frontends.pytorch.feeding import ASK_FOR_STEPS, Example, Feeding
@@ -51,6 +51,9 @@ class Attempt:
         harness, feeding = self._harness, self.feeding
         self._recording = record(harness, feeding, self.example.batch[:1])
         self._program = self._recording.recorder.program
+        if harness.fixed_batch is None and 1 not in self._recording.output.shape[:2]:
+            # The sample may have been broadcast to a fixed batch, and such a recording is costly to study.
+            run_several(copy(harness), feeding, self.example.batch[:1].repeat(2, axis=0))
         # Where the model loops over time by itself, it has the last word on how often.
         self._shown = (
             self._recording.shown_steps(feeding.steps == 1) if feeding.layout is Layout.BATCH else None

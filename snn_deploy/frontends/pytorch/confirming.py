@@ -12,7 +12,7 @@ from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.engine.verify import Mismatch, find_mismatch
 from snn_deploy.errors import Blocker, DeployError, Refusal
 from snn_deploy.frontends.pytorch.escapes import at
-from snn_deploy.frontends.pytorch.feeding import ASK_FOR_STEPS, Example, Feeding, run_batch
+from snn_deploy.frontends.pytorch.feeding import ASK_FOR_STEPS, Example, Feeding, Run, run_batch
 from snn_deploy.frontends.pytorch.fixed_batch import InBatches
 from snn_deploy.frontends.pytorch.harness import Harness
 from snn_deploy.frontends.pytorch.recording import Recording
@@ -25,6 +25,13 @@ QUIET_SHARE = 0.125  # of a sample's values stay
 
 class NotBatched(DeployError):
     """The model ran on one sample, and does not take or give a batch."""
+
+
+def run_several(harness: Harness, feeding: Feeding, batch: np.ndarray) -> Run:
+    try:
+        return run_batch(harness, feeding, batch)
+    except DeployError as error:
+        raise NotBatched(f"{error}\nIt ran on one sample, and then failed on {len(batch)}.") from error
 
 
 class Trial:
@@ -44,10 +51,7 @@ class Trial:
 
     def _run(self, batch: np.ndarray) -> None:
         self._batch, self.samples = batch, 1 if self._singly else len(batch)
-        try:
-            self._result = run_batch(self._harness, self._feeding, batch[: self.samples])
-        except DeployError as error:
-            raise NotBatched(f"{error}\nIt ran on one sample, and then failed on {len(batch)}.") from error
+        self._result = run_several(self._harness, self._feeding, batch[: self.samples])
         self.draw = self._harness.draw
         self.returned: ir.Shape = self._result.output.shape
         if self._singly and self.returned[:1] not in ((1,), (self._steps,)):
@@ -66,20 +70,22 @@ class Trial:
             other = Layout.BATCH_MERGED
             readings.append((replace(graph, output_layout=other), replace(source, output_layout=other)))
             readings = readings[::-1] if self._feeding.layout is other else readings
-        mismatches = []
+        batch, mismatches = self._batch, []
+        if empty := graph.input.empty_steps:
+            batch = np.pad(batch, [(0, empty if axis == 1 else 0) for axis in range(batch.ndim)])
         for graph, source in readings:
             judge = InBatches(source, self._size) if self._size else source
             try:
                 trace = judge.trace(self._batch)
             except (DeployError, ValueError) as error:  # the size was a wrong guess
                 raise NotBatched(str(error)) from error
-            if (mismatch := find_mismatch(engine, self._batch, trace)) is None:
+            if (mismatch := find_mismatch(engine, batch, trace)) is None:
                 return replace(graph, source=judge)
             mismatches.append(mismatch)
         alone = False
         with suppress(DeployError):
             singly = InBatches(readings[0][1], 1)
-            alone = not self._size and not find_mismatch(engine, self._batch, singly.trace(self._batch))
+            alone = not self._size and not find_mismatch(engine, batch, singly.trace(self._batch))
         raise Refusal("be captured", [self._diagnosis(mismatches[0], alone, steps_known)])
 
     def with_one_draw(self, graph: ir.Graph) -> ir.Graph:

@@ -46,8 +46,10 @@ class Copier(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__deepcopy__ and not args[0].is_leaf:
-            self.computed.append(args[0].detach().clone())
+            self.computed.append(args[0].detach().to("cpu", copy=True))
             return self.computed[-1]
+        if func is Tensor.__deepcopy__ and args[0].is_cuda:  # `Module.cpu` would miss a plain attribute
+            return args[0].detach().cpu()
         return func(*args, **(kwargs or {}))
 
     def whole(self, model: nn.Module) -> nn.Module:

@@ -1,5 +1,6 @@
 """From a model and an example to a verified graph, trying each way that the model may take the data."""
 
+import inspect
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -42,7 +43,7 @@ def capture_graph(
         raise errors[0]
     # The reading that got furthest is the likeliest.
     (example, feeding), crash = max(search.crashes, key=lambda pair: pair[1].operations)
-    raise DeployError(f"{crash}\n{_advice(example, feeding)}")
+    raise DeployError(f"{crash}\n{_advice(harness, example, feeding)}")
 
 
 class _Search:
@@ -86,6 +87,9 @@ class _Search:
             attempt = Attempt(self._harness, *reading)
         except Crash as crash:
             self.crashes.append((reading, crash))
+            return None
+        except NotBatched as error:
+            self.unbatched.append(error)
             return None
         if reading[1].layout is not Layout.STEP:
             self._whole.append(attempt)
@@ -132,12 +136,14 @@ def _fixed_batches(harness: Harness, readings: Sequence[Reading], failed: _Searc
     return [*found, FixedBatch(1)] if failed.unbatched else found
 
 
-def _advice(example: Example, feeding: Feeding) -> str:
-    shape = ", ".join(map(str, feeding.shape(example.batch.shape[1:])))
-    given = f"It was called with shape [{shape}], for one sample of shape {example.batch.shape[1:]}."
+def _advice(harness: Harness, example: Example, feeding: Feeding) -> str:
+    shape = feeding.shape(example.batch.shape[1:])
+    advice = [f"It was given shape {shape}, for one sample of shape {example.batch.shape[1:]}."]
     if feeding.steps is None:
-        return f"{given} {ASK_FOR_STEPS}"
-    return f"{given} If forward needs other arguments, wrap the model in a module that passes them."
+        advice.append(ASK_FOR_STEPS)
+    if len(inspect.signature(harness.pristine.forward).parameters) > 1:
+        advice.append("If forward needs more than the data, wrap the model in a module that passes the rest.")
+    return " ".join(advice)
 
 
 @contextmanager

@@ -51,7 +51,7 @@ def translation(func: Any, call: Call, called_as: str, serial: int) -> Translati
         return translate
     if torch.Tag.pointwise in func.tags:
         return nonlinear
-    return refusing(f"calls {called_as or name.lstrip('_')}, for which the graph has no operation.")
+    return refusing(f"calls torch's {called_as or name.lstrip('_')}, for which the graph has no operation.")
 
 
 def refusing(reason: str) -> Translation:

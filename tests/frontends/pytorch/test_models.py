@@ -131,7 +131,7 @@ UNDEPLOYABLE = {
     "wraps around": lambda: Apply(lambda x: x.roll(1, 0)),
     "averages over all time steps": lambda: Apply(lambda x: x * x.mean(0, keepdim=True)),
     "mix of all steps": lambda: Apply(lambda x: x.flip(0)),
-    "calls sort": lambda: Apply(lambda x: x.sort(2).values),
+    "calls torch's sort": lambda: Apply(lambda x: x.sort(2).values),
     "branches on the data": lambda: Apply(branching),
 }
 
