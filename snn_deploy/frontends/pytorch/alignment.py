@@ -47,7 +47,8 @@ class Layer:
     static: bool = False
     batch_norm: bool = False
     silent_at_first: bool = False
-    outputs: Sequence[Elements | None] = ()  # of a neuron, at each step
+    outputs: Sequence[Elements] = ()  # of a neuron, at each step
+    time_axis: int | None = None  # of the one call that gives them all
 
     @property
     def size(self) -> int:
@@ -100,11 +101,11 @@ class Tap:
 
 @dataclass
 class TapSum:
-    """The sum of the taps, plus constants[t]. `mover` is the module that moved values in time, if any did."""
+    """The sum of the taps, plus constants[t]. `moved_by` is the module that moved values in time, if any did."""
 
     taps: list[Tap]
     constants: list[Weight]
-    mover: str
+    moved_by: str
 
     @property
     def static(self) -> bool:
@@ -126,7 +127,7 @@ class TapSum:
             index = Positions.completed(tap.index.array()[chosen], support, tap.layer.size)
             weights = {k: {t: pick(w) for t, w in by_step.items()} for k, by_step in tap.weights.items()}
             taps.append(Tap(tap.layer, index, weights, None if support.all() else support))
-        return TapSum(taps, [pick(constant) for constant in self.constants], self.mover)
+        return TapSum(taps, [pick(constant) for constant in self.constants], self.moved_by)
 
     def continued(self, steps: int) -> "TapSum":
         """A layer that runs fewer steps than the graph goes on as at its last; nothing reads those."""
@@ -135,6 +136,13 @@ class TapSum:
             if last in by_step:
                 by_step.update(dict.fromkeys(range(last, steps), by_step[last]))
         self.constants += self.constants[-1:] * (steps - 1 - last)
+        return self
+
+    def ending_at(self, stop: int) -> "TapSum":
+        """Zero from step `stop` on."""
+        for tap in self.taps:
+            tap.weights = {k: {t: w for t, w in ws.items() if t < stop} for k, ws in tap.weights.items()}
+        self.constants[stop:] = [0.0] * len(self.constants[stop:])
         return self
 
     def factor_out(self, scale: Weight) -> None:
@@ -155,13 +163,13 @@ def _divided(weight: Weight, scale: Weight) -> Weight:
     return simplest(np.asarray(weight / scale))
 
 
-def align(terms: Sequence[Iterable[Term]], constants: list[Weight], mover: str, certain: bool) -> TapSum:
+def align(terms: Sequence[Iterable[Term]], constants: list[Weight], moved_by: str, certain: bool) -> TapSum:
     """`terms[t]` is the sum at step t. Unless it is `certain` that these are one layer's steps, check it."""
     steps = len(terms)
     taps: dict[Layer, list[Tap]] = {}
     for step, at_step in enumerate(terms):
         for term in at_step:
-            offset = _offset(term, step, steps, mover, certain)
+            offset = _offset(term, step, steps, moved_by, certain)
             by_step = _tap_for(taps.setdefault(term.layer, []), term).weights.setdefault(offset, {})
             by_step[step] = plus(by_step.get(step, 0.0), term.weight)
     found = [tap for of_layer in taps.values() for tap in of_layer]
@@ -174,7 +182,7 @@ def align(terms: Sequence[Iterable[Term]], constants: list[Weight], mover: str, 
             not tap.identity and used == 1 < steps
         ):
             raise NotRepeated
-    return TapSum(found, constants, mover)
+    return TapSum(found, constants, moved_by)
 
 
 def spread_over_time(terms: list[Term], steps: int) -> tuple[When | int, list[list[Term]]]:
@@ -195,7 +203,7 @@ def spread_over_time(terms: list[Term], steps: int) -> tuple[When | int, list[li
     return steps - 1 if last else When.MEAN, spread
 
 
-def _offset(term: Term, step: int, steps: int, mover: str, certain: bool) -> int:
+def _offset(term: Term, step: int, steps: int, moved_by: str, certain: bool) -> int:
     if term.step is When.ALWAYS:
         return 0
     if term.step is When.MEAN:
@@ -203,7 +211,7 @@ def _offset(term: Term, step: int, steps: int, mover: str, certain: bool) -> int
     offset = term.step - step
     if abs(offset) > MAX_OFFSET or (offset if certain else abs(offset)) == steps - 1 > 1:
         raise NotRepeated(
-            mover,
+            moved_by,
             f"makes step {step} read step {term.step}; no delay line holds a shift that wraps around, or a "
             "mix of all steps. Shift by a fixed number of steps, and pad with zeros.",
         )

@@ -74,7 +74,9 @@ class Assembly:
         if layer.node in (ir.Conv, ir.Conv3d):
             _absorb_padding(layer)
         shapes = layer.operand_shapes or [self._inherited_shape(layer)] * len(layer.operands)
-        inputs = [self._mix(mix, shape, layer) for mix, shape in zip(layer.operands, shapes, strict=True)]
+        inputs = [
+            self._mix(tap_sum, shape, layer) for tap_sum, shape in zip(layer.operands, shapes, strict=True)
+        ]
         if layer.node is None:
             return inputs[0]
         shape = layer.shape if layer.operand_shapes or not inputs else shapes[0]
@@ -104,43 +106,43 @@ class Assembly:
         return {"formula": formula} | ({"initial": initial, "updates": body.updates} if stateful else {})
 
     def _inherited_shape(self, layer: Layer) -> ir.Shape:
-        sources = (tap.layer for mix in layer.operands for tap in mix.taps if tap.identity)
+        sources = (tap.layer for tap_sum in layer.operands for tap in tap_sum.taps if tap.identity)
         return next((self.made[source].shape for source in sources if source in self.made), layer.shape)
 
-    def _mix(self, mix: TapSum, shape: ir.Shape, reader: Layer) -> ir.Node:
-        if not mix.taps:
+    def _mix(self, tap_sum: TapSum, shape: ir.Shape, reader: Layer) -> ir.Node:
+        if not tap_sum.taps:
             nothing = self._add(
                 ir.Gather, reader.path, "zeros", self.nodes[:1], shape, index=np.full(shape, -1)
             )
-            return self._affine(nothing, dict.fromkeys(range(self._steps), 1.0), mix.constants, reader)
-        feeds = [feed for tap in mix.taps for feed in self._feeds(tap, shape, reader, mix.mover)]
+            return self._affine(nothing, dict.fromkeys(range(self._steps), 1.0), tap_sum.constants, reader)
+        feeds = [feed for tap in tap_sum.taps for feed in self._feeds(tap, shape, reader, tap_sum.moved_by)]
         if len(feeds) == 1 and feeds[0][0].identity and set(feeds[0][2]) == {0}:
             _, source, weights = feeds[0]
-            return self._reshaped(self._affine(source, weights[0], mix.constants, reader), shape)
+            return self._reshaped(self._affine(source, weights[0], tap_sum.constants, reader), shape)
         parts, gathered = [], []
         for tap, source, weights in feeds:
             if tap.identity:
-                parts.append(self._reshaped(self._weighted(source, weights, reader, mix.mover), shape))
+                parts.append(self._reshaped(self._weighted(source, weights, reader, tap_sum.moved_by), shape))
                 continue
             index = tap.index.array() if tap.support is None else np.where(tap.support, tap.index.array(), -1)
             if (at_source := _at_source(weights, index, prod(source.shape))) is not None:
-                gathered.append(_Placed(self._weighted(source, at_source, reader, mix.mover), index))
+                gathered.append(_Placed(self._weighted(source, at_source, reader, tap_sum.moved_by), index))
             else:
                 [moved] = self._gather([_Placed(source, index)], shape, reader.path)
-                parts.append(self._weighted(moved, weights, reader, mix.mover))
+                parts.append(self._weighted(moved, weights, reader, tap_sum.moved_by))
         total = self._sum(
             parts + self._gather(gathered, shape, reader.path), reader.path, "sum" if reader.node else "add"
         )
-        return self._affine(total, dict.fromkeys(range(self._steps), 1.0), mix.constants, reader)
+        return self._affine(total, dict.fromkeys(range(self._steps), 1.0), tap_sum.constants, reader)
 
     def _feeds(
-        self, tap: Tap, shape: ir.Shape, reader: Layer, mover: str
+        self, tap: Tap, shape: ir.Shape, reader: Layer, moved_by: str
     ) -> list[tuple[Tap, ir.Node, Weights]]:
         """Inside a recurrent loop, the past is read through delays."""
         if not self._in_loop(tap.layer, reader):
             return [(tap, self.made[tap.layer], tap.weights)]
         if max(tap.weights) > 0:
-            raise Blocked(mover, "looks ahead inside a recurrent loop; no delay line can hold that.")
+            raise Blocked(moved_by, "looks ahead inside a recurrent loop; no delay line can hold that.")
         feeds = []
         for offset, by_step in tap.weights.items():
             if offset == 0:
@@ -153,24 +155,24 @@ class Assembly:
             feeds.append((tap, source, {0: by_step}))
         return feeds
 
-    def _weighted(self, source: ir.Node, weights: Weights, reader: Layer, mover: str) -> ir.Node:
+    def _weighted(self, source: ir.Node, weights: Weights, reader: Layer, moved_by: str) -> ir.Node:
         if set(weights) == {0}:
             return self._affine(source, weights[0], [0.0], replace(reader, batch_norm=False))
         offsets = sorted(weights)
         steady = [_steady([weights[k].get(t, 0.0) for t in self._steps_reaching(k)]) for k in offsets]
         if all(len(values) == 1 for values in steady):
             stacked = _stacked([values[0] for values in steady], source.shape)
-            return self._add(ir.Shift, mover, "", [source], offsets=tuple(offsets), weights=stacked)
+            return self._add(ir.Shift, moved_by, "", [source], offsets=tuple(offsets), weights=stacked)
         parts = []
         for offset in offsets:
             unit = _stacked([1.0], source.shape)
             moved = (
-                self._add(ir.Shift, mover, "", [source], offsets=(offset,), weights=unit)
+                self._add(ir.Shift, moved_by, "", [source], offsets=(offset,), weights=unit)
                 if offset
                 else source
             )
-            parts.append(self._weighted(moved, {0: weights[offset]}, reader, mover))
-        return self._sum(parts, mover, "sum")
+            parts.append(self._weighted(moved, {0: weights[offset]}, reader, moved_by))
+        return self._sum(parts, moved_by, "sum")
 
     def _steps_reaching(self, offset: int) -> range:
         return range(max(0, -offset), min(self._steps, self._steps - offset))
@@ -218,7 +220,7 @@ def _wiring(output: Layer) -> nx.DiGraph:
     wiring.add_node(output)
     while waiting:
         reader = waiting.pop()
-        for tap in (tap for mix in reader.operands for tap in mix.taps):
+        for tap in (tap for tap_sum in reader.operands for tap in tap_sum.taps):
             if tap.layer not in wiring:
                 waiting.append(tap.layer)
             so_far = wiring.get_edge_data(tap.layer, reader, {"past": True})["past"]
@@ -260,9 +262,9 @@ def _at_source(weights: Weights, index: np.ndarray, size: int) -> Weights | None
 def _absorb_padding(layer: Layer) -> None:
     """Zeros that the model put round a convolution's input become the convolution's padding."""
     assert layer.operand_shapes
-    [mix], [shape] = layer.operands, layer.operand_shapes
-    supports = [tap.support for tap in mix.taps if tap.support is not None and not tap.identity]
-    if not supports or len(supports) < len(mix.taps) or not all(map(is_zero, mix.constants)):
+    [tap_sum], [shape] = layer.operands, layer.operand_shapes
+    supports = [tap.support for tap in tap_sum.taps if tap.support is not None and not tap.identity]
+    if not supports or len(supports) < len(tap_sum.taps) or not all(map(is_zero, tap_sum.constants)):
         return
     filled = np.argwhere(np.any(supports, axis=0).reshape(shape))[:, 1:]
     spans = list(zip(filled.min(axis=0).tolist(), (filled.max(axis=0) + 1).tolist(), strict=True))
@@ -274,4 +276,4 @@ def _absorb_padding(layer: Layer) -> None:
         )
     )
     layer.fields = layer.fields | {"padding": padding}
-    layer.operands, layer.operand_shapes = [mix.selected(kept.ravel())], [kept.shape]
+    layer.operands, layer.operand_shapes = [tap_sum.selected(kept.ravel())], [kept.shape]

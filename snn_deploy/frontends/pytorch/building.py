@@ -36,7 +36,7 @@ class Builder:
         blockers = list(self._recording.recorder.branches)
         try:
             layout, ending = self._ending(roller, returned, samples)
-            roller.wire_neurons()
+            roller.wire_the_rest()
             if not roller.blockers:
                 shape = ending.shape
                 output = Layer(program.root, len(program.ops), shape, None, {}, [ending.tap_sum], [shape])
@@ -70,9 +70,9 @@ class Builder:
     def _watched(self, graph: ir.Graph, assembly: Assembly) -> Iterator[tuple[str, Watched]]:
         results = self._program.results
         for layer, node in assembly.made.items():
-            steps = [(results[at.op], at.positions) for at in layer.outputs if at and at.op in results]
+            steps = [(results[at.op], at.positions) for at in layer.outputs if at.op in results]
             if steps and len(steps) == len(layer.outputs) and layer.node in (ir.Neuron, ir.Cell):
-                yield node.name, Watched(node.shape, graph.bounds[node.name].binary, steps)
+                yield node.name, Watched(node.shape, graph.bounds[node.name].binary, steps, layer.time_axis)
 
     def _input(self) -> Placement:
         example, has_time = self._example, self._feeding.layout is not Layout.BATCH

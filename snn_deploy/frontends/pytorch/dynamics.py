@@ -12,6 +12,7 @@ from itertools import pairwise, product
 import numpy as np
 
 from snn_deploy.frontends.pytorch.forms import Combination, Weight, is_zero, plus, ratio, same, simplest
+from snn_deploy.frontends.pytorch.positions import Positions
 from snn_deploy.frontends.pytorch.potentials import Chain, Potentials, depends_on, membrane_of, rescalings
 from snn_deploy.frontends.pytorch.program import Kind, Op, Program
 from snn_deploy.ir import Reset
@@ -19,6 +20,7 @@ from snn_deploy.ir import Reset
 MEMORY = 2  # steps: one for the membrane and one for the synapse
 OPENING = 4  # steps that are enough to choose between rules
 PROBED_INPUTS = 4
+GLANCE = 64  # elements
 
 Case = tuple[dict[int, bool], dict[int, Combination]]  # which steps fired, and the excess at each step
 
@@ -94,9 +96,16 @@ def home_of(program: Program, ops: Sequence[Op]) -> str:
 
 def fit_dynamics(program: Program, ops: Sequence[Op]) -> Fit | None:
     """`ops` are the thresholds of a neuron, or the sums of an integrator, one for each step."""
-    homes = dict.fromkeys([home_of(program, ops), program.root])
-    with np.errstate(all="ignore"):
-        return next(filter(None, (_Search(Chain(program, ops, home)).fit() for home in homes)), None)
+    size = ops[0].size
+    # What fails for a few elements fails for all, and is found at a fraction of the cost.
+    glances = [Positions.of(np.arange(GLANCE) * (size // GLANCE + 1) % size)] if size > GLANCE**2 else []
+    for home in dict.fromkeys([home_of(program, ops), program.root]):
+        with np.errstate(all="ignore"):
+            if all(_Search(Chain(program, ops[:OPENING], home, few)).fit() for few in glances) and (
+                fit := _Search(Chain(program, ops, home, Positions(0, size))).fit()
+            ):
+                return fit
+    return None
 
 
 class _Search:
@@ -123,9 +132,9 @@ class _Search:
             potentials = Potentials(chain, fired, oldest)
             cases.append((fired, {t: potentials.excess(t) for t in (*past, step)}))
             found.append(potentials.outcomes)
-        for frame, outcome in found[0].items():
-            if all(frame in other and outcome.equals(other[frame]) for other in found):
-                chain.settled[frame] = outcome
+        for elements, outcome in found[0].items():
+            if all(elements in other and outcome.equals(other[elements]) for other in found):
+                chain.settled[elements] = outcome
         return cases
 
     def _after_spike_at(self, spike: int | None) -> list[Combination]:
@@ -137,7 +146,7 @@ class _Search:
         first, *others = (rule.current(step, case) for case in cases)
         recent = slice(max(step - MEMORY - 2, 0), step + 1)
         own = {op for op in (*self._chain.ops[recent], *self._chain.membranes[recent]) if op}
-        stateful = any(depends_on(self._chain.program, frame.op, own) for frame in first.terms)
+        stateful = any(depends_on(self._chain.program, elements.op, own) for elements in first.terms)
         return None if stateful or not all(map(first.equals, others)) else first
 
     def _open(self, rule: Rule) -> Fit | None:
@@ -198,7 +207,9 @@ class _Search:
         )
         if change.terms:
             before = quiet[step]
-            overlap = sum(change.terms.get(frame, 0.0) * weight for frame, weight in before.terms.items())
+            overlap = sum(
+                change.terms.get(elements, 0.0) * weight for elements, weight in before.terms.items()
+            )
             decay = ratio(-overlap, sum(weight * weight for weight in before.terms.values()))
             value = ratio(plus(change.constant, decay * plus(before.constant, threshold)), decay)
             return Rule(decay=decay, threshold=threshold, reset=Reset.TO_VALUE, reset_value=value)
@@ -210,11 +221,11 @@ class _Search:
     def _responses(self) -> Iterator[tuple[Weight, Weight]]:
         """What is left of an input one and two steps on, if it came once, and if it comes at each step."""
         inputs = dict.fromkeys(
-            frame for excess in self._quiet[:2] for frame in list(excess.terms)[:PROBED_INPUTS]
+            elements for excess in self._quiet[:2] for elements in list(excess.terms)[:PROBED_INPUTS]
         )
-        for frame in inputs:
-            weights = [excess.terms.get(frame, 0.0) for excess in self._quiet]
-            once = weights if frame in self._quiet[0].terms else weights[1:]
+        for elements in inputs:
+            weights = [excess.terms.get(elements, 0.0) for excess in self._quiet]
+            once = weights if elements in self._quiet[0].terms else weights[1:]
             for response in (once, [once[0], *(plus(b, -a) for a, b in pairwise(once))]):
                 if len(response) > 1:
                     first = ratio(response[1], response[0])

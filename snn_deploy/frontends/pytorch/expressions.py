@@ -15,7 +15,7 @@ CONSTANT, INPUT, STATE = "constant", "input", "state"
 
 @dataclass(frozen=True, eq=False)
 class Expression:
-    """A constant, an input with its `labels`, or a function that was first needed at `step`.
+    """A constant, an input with its `labels`, or a function. It was first needed at `step`.
 
     `known` is its value, if that does not depend on the model's input.
     """
@@ -47,6 +47,11 @@ class ExpressionReader:
         """Steps must be read in their order."""
         self._step = step
         return self._of(output)
+
+    @property
+    def inputs_change(self) -> bool:
+        """Whether the last step read an input that no earlier one did."""
+        return any(value.step == self._step for value in self._inputs.values())
 
     def _of(self, elements: Elements) -> Expression:
         if elements not in self._computed:
@@ -97,4 +102,4 @@ class ExpressionReader:
             read = Elements(op, labels.moved(-op.first_label))
             if read == op.whole or (op.size == reader.op.size and read.positions == positions):
                 return self._of(read)
-        return self._inputs.setdefault(labels, Expression(INPUT, known=known, labels=labels))
+        return self._inputs.setdefault(labels, Expression(INPUT, (), known, labels, self._step))

@@ -55,23 +55,24 @@ def same(left: Weight, right: Weight) -> bool:
 
 @dataclass(frozen=True)
 class Combination:
-    """constant + the sum of weight * frame over the terms."""
+    """constant + the sum of weight * elements over the terms."""
 
     terms: dict[Elements, Weight] = field(default_factory=dict)
     constant: Weight = 0.0
 
     def __add__(self, other: "Combination") -> "Combination":
         terms = dict(self.terms)
-        for frame, weight in other.terms.items():
-            terms[frame] = plus(terms.get(frame, 0.0), weight)
-            if is_zero(terms[frame]):
-                del terms[frame]
+        for elements, weight in other.terms.items():
+            terms[elements] = plus(terms.get(elements, 0.0), weight)
+            if is_zero(terms[elements]):
+                del terms[elements]
         return Combination(terms, plus(self.constant, other.constant))
 
     def __mul__(self, factor: Weight) -> "Combination":
-        scaled = ((frame, times(weight, factor)) for frame, weight in self.terms.items())
+        scaled = ((elements, times(weight, factor)) for elements, weight in self.terms.items())
         return Combination(
-            {frame: weight for frame, weight in scaled if not is_zero(weight)}, times(self.constant, factor)
+            {elements: weight for elements, weight in scaled if not is_zero(weight)},
+            times(self.constant, factor),
         )
 
     def __sub__(self, other: "Combination") -> "Combination":
@@ -93,28 +94,30 @@ class Expander:
         self.program = program
         self._forms: dict[Elements, Combination] = {}
 
-    def shortcut(self, frame: Elements) -> Combination | None:
+    def shortcut(self, elements: Elements) -> Combination | None:
         return None
 
-    def form(self, frame: Elements) -> Combination:
-        if frame not in self._forms:
-            op = frame.op
+    def form(self, elements: Elements) -> Combination:
+        if elements not in self._forms:
+            op = elements.op
             if op.value is not None and op.kind not in ARITHMETIC and self.program.is_constant(op):
-                self._forms[frame] = Combination(constant=values_at(op.value, op.shape, frame.positions))
+                self._forms[elements] = Combination(
+                    constant=values_at(op.value, op.shape, elements.positions)
+                )
             else:
-                self._forms[frame] = self.shortcut(frame) or self.expanded(frame)
-        return self._forms[frame]
+                self._forms[elements] = self.shortcut(elements) or self.expanded(elements)
+        return self._forms[elements]
 
-    def expanded(self, frame: Elements) -> Combination:
-        """The frame in terms of its operands, if it is linear in them; otherwise the frame itself."""
-        op = frame.op
+    def expanded(self, elements: Elements) -> Combination:
+        """The elements in terms of its operands, if it is linear in them; otherwise the elements itself."""
+        op = elements.op
         if op.settings.get("function") == "where" and not any(x.labels for x in op.operands[1:]):
-            chosen, otherwise = (self.argument(frame, which) for which in (1, 2))
+            chosen, otherwise = (self.argument(elements, which) for which in (1, 2))
             if np.isfinite(gap := (chosen - otherwise).constant).all():
-                return self.argument(frame) * gap + otherwise
+                return self.argument(elements) * gap + otherwise
         if op.kind not in ARITHMETIC:
-            return Combination({frame: 1.0})
-        parts = [self.operand(operand, op.shape, frame.positions) for operand in op.operands]
+            return Combination({elements: 1.0})
+        parts = [self.operand(operand, op.shape, elements.positions) for operand in op.operands]
         if op.kind is Kind.SUM:
             return total(
                 part * float(weight) for part, weight in zip(parts, op.settings["weights"], strict=True)
@@ -123,7 +126,7 @@ class Expander:
             return parts[0] * parts[1].constant + parts[2]
         left, right = parts
         if left.terms and right.terms:
-            return Combination({frame: 1.0})
+            return Combination({elements: 1.0})
         return left * right.constant if left.terms else right * left.constant
 
     def operand(self, operand: Operand, shape: Shape, positions: Positions) -> Combination:
@@ -133,13 +136,13 @@ class Expander:
             return Combination(constant=values_at(operand.value, shape, positions))
         labels = operand.labels.take(positions.before_broadcast(operand.shape, shape))
         return total(
-            self.form(frame) if mask is None else self.form(frame) * mask.astype(float)
-            for frame, mask in self.program.frames(labels)
+            self.form(elements) if mask is None else self.form(elements) * mask.astype(float)
+            for elements, mask in self.program.parts(labels)
         )
 
-    def argument(self, frame: Elements, which: int = 0) -> Combination:
+    def argument(self, elements: Elements, which: int = 0) -> Combination:
         """What an element-wise operation is applied to."""
-        return self.operand(frame.op.operands[which], frame.op.shape, frame.positions)
+        return self.operand(elements.op.operands[which], elements.op.shape, elements.positions)
 
 
 def values_at(values: np.ndarray, shape: Shape, positions: Positions) -> Weight:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import combinations
 
 import numpy as np
 
@@ -61,7 +62,7 @@ def lift(flow: Dataflow, outputs: Sequence[Elements], steps: int, stops: Collect
     region = flow.region(ops, outputs[-1].positions.count, stops)
     reader = ExpressionReader(flow.program, region)
     by_step = {step: reader.read(each, step) for step, each in enumerate(outputs, steps - len(outputs))}
-    output = find_recurrence(by_step)
+    output = find_recurrence(by_step, reader.inputs_change)
     # The comparison may be in a child of the module that holds the state.
     path = min((op.site.path for op in region if flow.loop(op)), key=len, default=ops[-1].site.path)
     bodies = (_Writer(path, steps).write(each) for each in (_carried_ahead(output, steps), output))
@@ -153,20 +154,33 @@ class _Writer:
                 needed.update(instruction.operands)
         kept = [each for each in self._defined.values() if each.result in needed]
         names = {each.result: f"t{number}" for number, each in enumerate(kept, 1)}
-        if body.result in names:
+        names |= self._twins()
+        if body.result in self._defined:
             names[body.result] = "y"
-            body.result = "y"
+        body.result = names.get(body.result, body.result)
         body.instructions = [
             ir.Instruction(names[result], function, tuple(names.get(name, name) for name in operands))
             for result, function, operands in kept
         ]
-        body.updates = {state: names.get(name, name) for state, name in body.updates.items()}
+        body.updates = {
+            state: names.get(new, new) for state, new in body.updates.items() if state not in names
+        }
+        body.initial = {state: body.initial[state] for state in body.updates}
         body.constants = {name: values for name, values in body.constants.items() if name in needed}
         body.inputs = {
             name: [values.get(step, ZERO) for step in range(self._steps)]
             for name, values in self._inputs.items()
         }
         return body
+
+    def _twins(self) -> dict[str, str]:
+        """Each state that always equals an earlier one, with that one."""
+        initial, updates = self._body.initial, self._body.updates
+        return {
+            state: other
+            for other, state in reversed(list(combinations(updates, 2)))
+            if updates[state] == updates[other] and same_in_float32(initial[state], initial[other])
+        }
 
     def _fresh(self, letter: str) -> str:
         self._counts[letter] += 1

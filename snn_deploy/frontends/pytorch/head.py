@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.frontends.pytorch.alignment import Layer, Tap, TapSum, When
+from snn_deploy.frontends.pytorch.alignment import Layer, NotRepeated, Tap, TapSum, When
 from snn_deploy.frontends.pytorch.assembly import Assembly
 from snn_deploy.frontends.pytorch.dataflow import Dataflow
 from snn_deploy.frontends.pytorch.forms import is_zero, same
 from snn_deploy.frontends.pytorch.positions import Positions
-from snn_deploy.frontends.pytorch.program import ARITHMETIC, Blocked, Kind, Op, Operand
+from snn_deploy.frontends.pytorch.program import ARITHMETIC, NONLINEAR, Blocked, Kind, Op, Operand
 from snn_deploy.frontends.pytorch.rolling import Roller
 from snn_deploy.frontends.pytorch.series import Placement, without_batch
 
@@ -37,7 +37,9 @@ def plain_ending(roller: Roller, output: Operand, shape: ir.Shape) -> Ending:
 
 def ending_with_head(roller: Roller, flow: Dataflow, output: Operand, shape: ir.Shape) -> Ending:
     """The head begins where the operations that run a step at a time end."""
-    last = _last_placed(roller, output, means=True)
+    last = _last_placed(roller, flow, output, means=True)
+    if all(op.kind is Kind.INPUT for op in last):
+        raise NotRepeated
     if len(last) == 1 and _once_only(roller, *last.items()):
         [op] = last
         whole = Operand(op.shape, Positions(op.first_label, op.size))
@@ -45,7 +47,7 @@ def ending_with_head(roller: Roller, flow: Dataflow, output: Operand, shape: ir.
         source = _source(ending.shape)
         given = {op: Placement(source, When.ALWAYS)}
     else:
-        ending, given = _all_steps(roller, _last_placed(roller, output, means=False))
+        ending, given = _all_steps(roller, _last_placed(roller, flow, output, means=False))
         source = next(iter(given.values())).layer
     head_roller = Roller(flow, 1, given, head=True)
     result = Layer(flow.program.root, len(flow.program.ops), shape, operand_shapes=[shape])
@@ -64,7 +66,7 @@ def _once_only(roller: Roller, found: tuple[Op, Placement]) -> bool:
     return found[1].when in (When.MEAN, When.ALWAYS, roller.steps - 1)
 
 
-def _last_placed(roller: Roller, output: Operand, means: bool) -> dict[Op, Placement]:
+def _last_placed(roller: Roller, flow: Dataflow, output: Operand, means: bool) -> dict[Op, Placement]:
     """The operations nearest to the output that the graph holds, with or without `means` over time."""
     program, found = roller.program, {}
     seen = set(waiting := program.sources(output))
@@ -80,7 +82,8 @@ def _last_placed(roller: Roller, output: Operand, means: bool) -> dict[Op, Place
                     found[op] = placement
                     continue
             except Blocked:
-                pass
+                if op.kind in NONLINEAR and len(program.siblings(op)[0]) > 1 and (op.jumps or flow.loop(op)):
+                    raise  # a neuron is no part of a head
         waiting.extend(new := set(program.parents(op)) - seen)
         seen |= new
     return dict(sorted(found.items(), key=lambda item: item[0].index))

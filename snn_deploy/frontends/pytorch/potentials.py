@@ -6,6 +6,7 @@ import numpy as np
 
 from snn_deploy.frontends.pytorch.expressions import evaluated
 from snn_deploy.frontends.pytorch.forms import Combination, Expander, simplest
+from snn_deploy.frontends.pytorch.positions import Positions
 from snn_deploy.frontends.pytorch.program import ARITHMETIC, ELEMENTWISE, Elements, Kind, Op, Program
 
 
@@ -15,8 +16,8 @@ class Chain:
     `home` is the module that holds the dynamics. What is computed outside it is input, and is left whole.
     """
 
-    def __init__(self, program: Program, ops: Sequence[Op], home: str) -> None:
-        self.program, self.ops, self.home = program, ops, home
+    def __init__(self, program: Program, ops: Sequence[Op], home: str, positions: Positions) -> None:
+        self.program, self.ops, self.home, self.positions = program, ops, home, positions
         self.spiking = ops[0].kind is Kind.STEP
         # Comparisons that come out the same whichever steps fire.
         self.settled: dict[Elements, Combination] = {}
@@ -44,38 +45,38 @@ class Potentials(Expander):
 
     def excess(self, step: int) -> Combination:
         """The potential minus the threshold."""
-        op = self._chain.ops[step]
-        return self.argument(op.whole) if self._chain.spiking else self.form(op.whole)
+        elements = Elements(self._chain.ops[step], self._chain.positions)
+        return self.argument(elements) if self._chain.spiking else self.form(elements)
 
-    def shortcut(self, frame: Elements) -> Combination | None:
-        op, chain = frame.op, self._chain
+    def shortcut(self, elements: Elements) -> Combination | None:
+        op, chain = elements.op, self._chain
         step = chain.steps.get(op)
-        if step is not None and step in self._fired and frame == op.whole:
+        if step is not None and step in self._fired and elements.positions == chain.positions:
             return Combination(constant=float(self._fired[step]))
-        if frame in chain.settled:
-            return chain.settled[frame]
+        if elements in chain.settled:
+            return chain.settled[elements]
         layer = op.kind is Kind.NORM and op.site not in chain.norms
         if op.index <= self._oldest or layer or not chain.at_home(op):
-            return Combination({frame: 1.0})
-        if op.kind is Kind.STEP and step is None and (outcome := self._known_outcome(frame)):
-            self.outcomes[frame] = outcome
-        return self._known_function(frame) if op.kind is Kind.FUNCTION else self.outcomes.get(frame)
+            return Combination({elements: 1.0})
+        if op.kind is Kind.STEP and step is None and (outcome := self._known_outcome(elements)):
+            self.outcomes[elements] = outcome
+        return self._known_function(elements) if op.kind is Kind.FUNCTION else self.outcomes.get(elements)
 
-    def _known_function(self, frame: Elements) -> Combination | None:
+    def _known_function(self, elements: Elements) -> Combination | None:
         """A choice by the spike, or a function of it."""
-        function, first = frame.op.settings["function"], self.argument(frame)
+        function, first = elements.op.settings["function"], self.argument(elements)
         if first.terms:
             return None
-        others = [self.argument(frame, which) for which in range(1, len(frame.op.operands))]
+        others = [self.argument(elements, which) for which in range(1, len(elements.op.operands))]
         if function == "where":
             return others[0] * first.constant + others[1] * (1.0 - first.constant)
         if any(other.terms for other in others):
             return None
         return Combination(constant=evaluated(function, [each.constant for each in (first, *others)]))
 
-    def _known_outcome(self, frame: Elements) -> Combination | None:
+    def _known_outcome(self, elements: Elements) -> Combination | None:
         """A reset is often written with a second comparison: of the spike, or of the same potential."""
-        excess, inclusive = self.argument(frame), frame.op.settings["inclusive"]
+        excess, inclusive = self.argument(elements), elements.op.settings["inclusive"]
         if not excess.terms:
             fires = np.asarray(excess.constant >= 0 if inclusive else excess.constant > 0)
             return Combination(constant=simplest(fires.astype(float)))
@@ -83,7 +84,7 @@ class Potentials(Expander):
             fired
             for step, fired in self._fired.items()
             if self._chain.ops[step].settings["inclusive"] == inclusive
-            and self._compares(frame.op, excess, step)
+            and self._compares(elements.op, excess, step)
         )
         return next((Combination(constant=float(fired)) for fired in same_comparison), None)
 

@@ -17,6 +17,7 @@ import numpy as np
 from snn_deploy.errors import Blocker, DeployError
 from snn_deploy.frontends.pytorch.positions import Positions
 from snn_deploy.ir import Shape
+from snn_deploy.ir.functions import FUNCTIONS
 
 MAX_OPERATIONS = 5_000_000
 
@@ -40,6 +41,7 @@ class Kind(Enum):
 
 ARITHMETIC = frozenset({Kind.SUM, Kind.PRODUCT, Kind.NORM})
 ELEMENTWISE = ARITHMETIC | {Kind.STEP, Kind.FUNCTION}
+NONLINEAR = frozenset({Kind.STEP, Kind.FUNCTION, Kind.PRODUCT})  # but for a product with a constant
 
 
 class Site(NamedTuple):
@@ -104,6 +106,15 @@ class Op:
     @cached_property
     def live_operands(self) -> tuple[Operand, ...]:
         return tuple(operand for operand in self.operands if operand.live)
+
+    def moved_by(self, default: str) -> str:
+        """The module that last rearranged the elements of an operand."""
+        return max(filter(None, (operand.mover for operand in self.operands)), default=(0, default))[1]
+
+    @property
+    def jumps(self) -> bool:
+        function = self.kind is Kind.FUNCTION and FUNCTIONS[self.settings["function"]].jumps
+        return self.kind is Kind.STEP or function
 
     @cached_property
     def call_site(self) -> Hashable:
@@ -179,7 +190,7 @@ class Program:
     def owner(self, label: int) -> Op:
         return self.ops[bisect_right(self._first_labels, label) - 1]
 
-    def frames(self, labels: Positions) -> Iterator[tuple[Elements, np.ndarray | None]]:
+    def parts(self, labels: Positions) -> Iterator[tuple[Elements, np.ndarray | None]]:
         """Each operation that `labels` draw on, with the mask of its elements unless it has them all."""
         low, high = labels.bounds()
         if low > 0 and (op := self.owner(low)) is self.owner(high):

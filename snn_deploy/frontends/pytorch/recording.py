@@ -12,7 +12,6 @@ from snn_deploy.frontends.pytorch.formulas import lift
 from snn_deploy.frontends.pytorch.program import Kind, Op, Operand
 from snn_deploy.frontends.pytorch.recorder import Recorder
 from snn_deploy.frontends.pytorch.series import groups
-from snn_deploy.ir.functions import FUNCTIONS
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,8 @@ class Recording:
             return True, fit.steady
         if fit:  # judged by the fitted current: with a decay of zero, the code still reads the earlier spike
             feeders = [
-                frame.op.whole.positions.moved(frame.op.first_label) for frame in fit.currents[-1].terms
+                elements.op.whole.positions.moved(elements.op.first_label)
+                for elements in fit.currents[-1].terms
             ]
             remembers = False
         else:
@@ -81,17 +81,13 @@ class Recording:
             feeders = [labels for steps in body.inputs.values() if (labels := steps[-1].labels)]
             remembers = bool(body.initial)
         fed = any(group[0] in program.ancestors(Operand((each.count,), each)) for each in feeders)
-        return remembers and (_jumps(group[0]) or not fed), not fed
-
-
-def _jumps(op: Op) -> bool:
-    return op.kind is Kind.STEP or (op.kind is Kind.FUNCTION and FUNCTIONS[op.settings["function"]].jumps)
+        return remembers and (group[0].jumps or not fed), not fed
 
 
 def count_repeats(recorder: Recorder, output: Operand) -> dict[Op, int]:
     program = recorder.program
     flow = Dataflow(program, output)
-    thresholds = [op for op in flow.ops if op.live and _jumps(op)]
+    thresholds = [op for op in flow.ops if op.live and op.jumps]
     thresholds = thresholds or [
         op for op in flow.ops if op.live and op.kind is Kind.FUNCTION and flow.loop(op)
     ]

@@ -40,13 +40,14 @@ class Variable:
 Pairs = list[tuple[Variable, Expression]]
 
 
-def find_recurrence(outputs: Mapping[int, Expression]) -> Variable:
+def find_recurrence(outputs: Mapping[int, Expression], inputs_change: bool) -> Variable:
     """`outputs` are by step. Those of the first steps may be missing."""
-    return _Matcher(outputs).solve()
+    return _Matcher(outputs, inputs_change).solve()
 
 
 class _Matcher:
-    def __init__(self, outputs: Mapping[int, Expression]) -> None:
+    def __init__(self, outputs: Mapping[int, Expression], inputs_change: bool) -> None:
+        self._inputs_change = inputs_change
         self._outputs, self._first, self._step = outputs, min(outputs), max(outputs)
         self._bound: dict[Variable, Expression] = {}  # at this step, in the order of binding
         self._failed: set[tuple[Variable, Expression]] = set()
@@ -84,7 +85,9 @@ class _Matcher:
     def _build(self, value: Expression, built: dict[Expression, Variable]) -> Variable:
         if value in built:
             return built[value]
-        if value.operands and self._first <= value.step < self._step:
+        # An input of the step before is a state too, but not one that is the same at every step.
+        passed_on = value.operands or (value.step == self._step - 1 and self._inputs_change)
+        if passed_on and self._first <= value.step < self._step:
             variable = Variable(STATE)
             self._states += 1
         else:

@@ -118,7 +118,7 @@ def without_batch(shape: Sequence[int]) -> ir.Shape:
     return tuple(sizes) or (1,)
 
 
-def layer_of(op: Op, split: Split | None) -> Layer:
+def layer_of(op: Op, split: Split | None, several_images: bool = False) -> Layer:
     """The layer that `op` is a step of, or all steps of. Its operands are still to be found."""
     path, steps = op.site.path, split.steps if split else 1
     if "free" not in op.settings:
@@ -129,7 +129,9 @@ def layer_of(op: Op, split: Split | None) -> Layer:
     if op.kind is Kind.REDUCE:
         return reduction(op, rows, op.operands[0].shape[free:])
     if op.kind is Kind.CONV and rows > 1:
-        raise NotRepeated
+        if not several_images:
+            raise NotRepeated
+        return _side_by_side(op, rows)
     lead = () if rows == 1 and op.kind in (Kind.CONV, Kind.LINEAR) else (rows,)
     shape, given = (*lead, *op.shape[free:]), [(*lead, *x.shape[free:]) for x in op.operands]
     fields = op.settings["fields"]
@@ -137,6 +139,16 @@ def layer_of(op: Op, split: Split | None) -> Layer:
         shape, given = (rows, shape[2]), [(rows, given[0][2])]
         fields = {name: value[0] if name == "divisor" else value[1:] for name, value in fields.items()}
     return Layer(path, op.index, shape, op.settings["node"], fields, operand_shapes=given)
+
+
+def _side_by_side(op: Op, images: int) -> Layer:
+    """One convolution of several images a step, such as patches or two views, is a grouped one."""
+    fields, [x] = dict(op.settings["fields"]), op.operands
+    for name in ("weight", "bias"):
+        fields[name] = None if fields[name] is None else np.concatenate([fields[name]] * images)
+    fields["groups"] *= images
+    shape, given = ((images * channels, *area) for _, channels, *area in (op.shape, x.shape))
+    return Layer(op.site.path, op.index, shape, op.settings["node"], fields, operand_shapes=[given])
 
 
 def reduction(op: Op, rows: int, reduced: ir.Shape) -> Layer:

@@ -11,7 +11,7 @@ from snn_deploy import ir
 from snn_deploy.frontends.pytorch.feeding import Feeding, run_batch
 from snn_deploy.frontends.pytorch.harness import Harness
 from snn_deploy.frontends.pytorch.positions import Positions
-from snn_deploy.frontends.pytorch.program import CallResult
+from snn_deploy.frontends.pytorch.program import CallNumber, CallResult
 
 
 class Watched(NamedTuple):
@@ -20,6 +20,7 @@ class Watched(NamedTuple):
     shape: ir.Shape
     binary: bool
     steps: Sequence[tuple[CallResult, Positions]]
+    time_axis: int | None = None  # if one call gives all steps
 
 
 @dataclass(frozen=True)
@@ -39,25 +40,28 @@ class TorchSource:
         output = run.output
         if self.output_layout in (ir.Layout.TIME_BATCH, ir.Layout.MERGED):
             output = output.reshape(-1, samples, prod(self.output_shape[1:])).swapaxes(0, 1)
-        rows = {
-            result: _sample_first(values, result, samples)
-            for result in results
-            if (values := run.results.get(result.number)) is not None
-            and values.size in (prod(result.shape), prod(result.shape) * samples)
-        }
-        spikes = {}
-        for name, (shape, binary, steps) in self.neurons.items():
-            if all(result in rows for result, _ in steps):
-                picked = [positions.pick(rows[result].T).T for result, positions in steps]
-                values = np.array(picked, bool if binary else np.float32)
-                spikes[name] = values.reshape(len(steps), samples, *shape)
+        found = ((name, self._spikes(neuron, run.results, samples)) for name, neuron in self.neurons.items())
+        spikes = {name: values for name, values in found if values is not None}
         return ir.Trace(output.reshape(samples, *self.output_shape), spikes)
 
-
-def _sample_first(values: np.ndarray, result: CallResult, samples: int) -> np.ndarray:
-    """The batch axis is the one that has grown since the run on a single sample."""
-    size = prod(result.shape)
-    grown = [axis for axis, (a, b) in enumerate(zip(values.shape, result.shape, strict=False)) if a != b]
-    outer = prod(values.shape[: grown[0]]) if grown else 1
-    rows = values.reshape(outer, values.size // size, -1).swapaxes(0, 1).reshape(-1, size)
-    return np.broadcast_to(rows == 0 if result.inverted else rows, (samples, size))
+    def _spikes(
+        self, neuron: Watched, seen: Mapping[CallNumber, np.ndarray], samples: int
+    ) -> np.ndarray | None:
+        rows = {}
+        for result in dict.fromkeys(result for result, _ in neuron.steps):
+            values, size = seen.get(result.number), prod(result.shape)
+            if values is None or values.size not in (size, size * samples):
+                return None
+            # The batch axis is the one that has grown since the run on a single sample.
+            grown = next(
+                (axis for axis, n in enumerate(values.shape) if (n,) != result.shape[axis:][:1]), None
+            )
+            outer = prod(values.shape[: grown or 0])
+            if grown is not None and grown == neuron.time_axis:
+                if self.feeding.layout is ir.Layout.BATCH_TIME:  # it may be [T * B] or [B * T]
+                    return None
+                outer *= 1 if self.feeding.layout is ir.Layout.BATCH_MERGED else len(neuron.steps)
+            values = values.reshape(outer, values.size // size, -1).swapaxes(0, 1).reshape(-1, size)
+            rows[result] = np.broadcast_to(values == 0 if result.inverted else values, (samples, size))
+        picked = [positions.pick(rows[result].T).T for result, positions in neuron.steps]
+        return np.array(picked, bool if neuron.binary else np.float32).reshape(-1, samples, *neuron.shape)

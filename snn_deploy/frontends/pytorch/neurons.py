@@ -1,0 +1,147 @@
+"""Place element-wise operations: as LIF neurons and integrators where they fit, and otherwise as formulas."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+
+from snn_deploy import ir
+from snn_deploy.frontends.pytorch.alignment import Layer, NotRepeated
+from snn_deploy.frontends.pytorch.dynamics import Fit, fit_dynamics, home_of
+from snn_deploy.frontends.pytorch.expressions import Expression
+from snn_deploy.frontends.pytorch.forms import Combination, is_zero, same, times
+from snn_deploy.frontends.pytorch.formulas import Body, lift
+from snn_deploy.frontends.pytorch.placing import Guess, Placements, Placer
+from snn_deploy.frontends.pytorch.positions import Positions
+from snn_deploy.frontends.pytorch.potentials import membrane_of
+from snn_deploy.frontends.pytorch.program import NONLINEAR, Elements, Kind, Op, Operand
+from snn_deploy.frontends.pytorch.series import Placement, Split, layer_of
+
+Groups = Sequence[tuple[list[Op], bool]]
+
+
+class LifFamily:
+    def __init__(self, placer: Placer) -> None:
+        self._placer = placer
+        self._fits: dict[tuple[Op, Op], Fit | None] = {}
+
+    def guesses(self, candidates: Groups) -> Iterator[Guess]:
+        """For groups of thresholds, or of sums that carry themselves on."""
+        fits = [(group, fit, certain) for group, certain in candidates if (fit := self._fit(group))]
+        fits.sort(key=lambda found: (not found[1].remembers, not found[1].steady, found[1].terms))
+        for group, fit, certain in fits:
+            yield group, partial(self._place, group, fit, certain)
+
+    def _fit(self, group: Sequence[Op]) -> Fit | None:
+        if (key := (group[0], group[-1])) not in self._fits:
+            fit = fit_dynamics(self._placer.program, group)
+            self._fits[key] = None if fit and self._feeds_itself(group[-1], fit) else fit
+        return self._fits[key]
+
+    def _feeds_itself(self, op: Op, fit: Fit) -> bool:
+        """Over very few steps, a part of the neuron's own loop can pass for its input."""
+        flow = self._placer.flow
+        own = flow.loop(membrane_of(flow.program, op) or op)
+        fed_by = (each.op for each in fit.currents[-1].terms if each.op.kind in NONLINEAR)
+        return bool(own) and any(flow.loop(x) == own and x.call_site != op.call_site for x in fed_by)
+
+    def _place(self, group: Sequence[Op], fit: Fit, certain: bool) -> Placements:
+        layer, placer = self.layer(group, fit, None), self._placer
+
+        def wire(certain: bool) -> None:
+            current = placer.align(fit.currents, group[-1].moved_by(layer.path), certain)
+            if (gain := current.common_weight()) is not None:
+                current.factor_out(gain)
+                layer.fields["gain"] = gain
+            layer.operands = [current]
+
+        if layer.node is ir.Neuron:
+            layer.outputs = [op.whole for op in group]
+            placer.wire_later(layer, partial(wire, True))
+        else:
+            placer.wire_unless_looping(layer, partial(wire, certain))
+        return {op: Placement(layer, step) for step, op in enumerate(group)}
+
+    def layer(self, group: Sequence[Op], fit: Fit, split: Split | None) -> Layer:
+        layer, rule = layer_of(group[-1], split), fit.rule
+        layer.path, layer.order = home_of(self._placer.program, group), group[0].index
+        layer.node = ir.Neuron if group[0].kind is Kind.STEP else ir.Integrator
+        layer.fields = {"decay": rule.decay, "gain": 1.0}
+        if not is_zero(rule.synapse_decay):
+            layer.fields["synapse_decay"] = rule.synapse_decay
+        if layer.node is ir.Neuron:
+            reset, value = rule.reset, rule.reset_value
+            if reset is ir.Reset.SUBTRACT_NEXT and same(value, times(rule.decay, rule.threshold)):
+                reset, value = ir.Reset.SUBTRACT, rule.threshold
+            if not fit.remembers:  # any reset is the same then, and this one suits every target
+                reset = ir.Reset.TO_VALUE
+            layer.fields |= {
+                "threshold": rule.threshold,
+                "inclusive": group[0].settings["inclusive"],
+                "reset": reset,
+                "reset_value": value,
+            }
+        return layer
+
+
+class Formulas:
+    """Unless `recorded`, as in a head, a formula that jumps is no cell."""
+
+    def __init__(self, placer: Placer, recorded: bool) -> None:
+        self._placer, self._recorded = placer, recorded
+
+    def lift(self, outputs: Sequence[Elements], steps: int) -> Body:
+        return lift(self._placer.flow, outputs, steps, self._placer.given)
+
+    def guesses(self, candidates: Groups, steps: int) -> Iterator[Guess]:
+        """Where one module serves several layers, the true grouping has the shortest formula."""
+        lifted = []
+        for group, certain in candidates:
+            with suppress(NotRepeated):
+                lifted.append((self.lift([op.whole for op in group], steps), group, certain))
+        for body, group, certain in sorted(lifted, key=lambda found: found[0].size):
+            yield group, partial(self._step_by_step, group, body, steps - len(group), certain)
+
+    def _step_by_step(self, group: Sequence[Op], body: Body, skipped: int, certain: bool) -> Placements:
+        layer = self.layer(group[-1], None, body)
+        layer.order, layer.outputs = group[0].index, () if skipped else [op.whole for op in group]
+        if body.initial:
+            self._placer.wire_later(layer, partial(self._wire, layer, body, group[-1], True))
+        else:
+            self._placer.wire_unless_looping(layer, partial(self._wire, layer, body, group[-1], certain))
+        return {op: Placement(layer, step) for step, op in enumerate(group, skipped)}
+
+    def all_steps(self, op: Op, split: Split) -> Placements | None:
+        """None for a bare threshold or product, which have nodes of their own."""
+        outputs = [Elements(op, split.step(op.size, step)) for step in range(split.steps)]
+        body = self.lift(outputs, split.steps)
+        if body.is_product or (op.kind is Kind.STEP and not body.initial):
+            return None
+        layer = self.layer(op, split, body)
+        self._wire(layer, body, op, certain=False)
+        layer.outputs, layer.time_axis = outputs, split.axis
+        return {op: Placement(layer, split)}
+
+    def layer(self, op: Op, split: Split | None, body: Body) -> Layer:
+        if not body.inputs:
+            raise NotRepeated
+        layer = layer_of(op, split)
+        layer.path, layer.batch_norm = body.path, False
+        if body.is_product:
+            layer.node = ir.Product
+        else:
+            layer.node = ir.Cell if body.initial or (body.jumps and self._recorded) else ir.Elementwise
+            layer.fields = {"body": body}
+        return layer
+
+    def _wire(self, layer: Layer, body: Body, op: Op, certain: bool) -> None:
+        by_input = (list(map(self.read, steps)) for steps in body.inputs.values())
+        layer.operands = [self._placer.align(forms, op.moved_by(layer.path), certain) for forms in by_input]
+        layer.static = not (body.initial or body.varies_by_step) and all(x.static for x in layer.operands)
+
+    def read(self, value: Expression) -> Combination:
+        """An input of a formula at one step."""
+        if value.labels is None:
+            assert value.known is not None
+            return Combination(constant=value.known)
+        count = value.labels.count
+        return self._placer.operand(Operand((count,), value.labels), (count,), Positions(0, count))

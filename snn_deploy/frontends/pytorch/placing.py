@@ -1,0 +1,204 @@
+"""Search for the layer and the step that each operation is, and line up what the layers read."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from snn_deploy import ir
+from snn_deploy.errors import Blocker
+from snn_deploy.frontends.pytorch.alignment import (
+    ACROSS_TIME,
+    Layer,
+    NotRepeated,
+    TapSum,
+    Term,
+    When,
+    align,
+    spread_over_time,
+)
+from snn_deploy.frontends.pytorch.dataflow import Dataflow
+from snn_deploy.frontends.pytorch.forms import Combination, Expander, same, times
+from snn_deploy.frontends.pytorch.program import ELEMENTWISE, Blocked, Elements, Kind, Op, Program
+from snn_deploy.frontends.pytorch.series import Placement
+
+Placements = dict[Op, Placement]
+Guess = tuple[Sequence[Op], Callable[[], Placements]]
+"""Operations that may be one layer, and what places them or raises `NotRepeated`."""
+
+NEARBY = 16  # operations
+NOT_EVERY_STEP = (
+    "does not do the same at every time step; a graph holds one step, repeated. If the number of steps or "
+    "the time axis was misread, give --steps and --layout."
+)
+
+
+class _Reentered(Exception):
+    """A guess led back to an operation that is itself being placed."""
+
+    def __init__(self, op: Op) -> None:
+        self.op = op
+
+
+class _Nearby(Expander):
+    def __init__(self, program: Program, oldest: int) -> None:
+        super().__init__(program)
+        self._oldest = oldest
+
+    def shortcut(self, elements: Elements) -> Combination | None:
+        return Combination({elements: 1.0}) if elements.op.index < self._oldest else None
+
+
+class Placer(Expander, ABC):
+    """Operations are placed on demand, from the output back. `given` places the input."""
+
+    def __init__(self, flow: Dataflow, steps: int, given: Placements) -> None:
+        super().__init__(flow.program)
+        self.flow, self.steps, self.given = flow, steps, given
+        self.blockers: list[Blocker] = []
+        self._placed: dict[Op, Placement | Blocked] = dict(given)
+        self._busy: set[Op] = set()
+        self._unwired: list[tuple[Layer, Callable[[], None]]] = []
+
+    @abstractmethod
+    def guesses(self, op: Op) -> Iterator[Guess]:
+        """The likeliest first."""
+
+    def place(self, op: Op) -> Placement:
+        if op in self._busy:
+            raise _Reentered(op)
+        if op not in self._placed:
+            self._try_guesses(op)
+        if isinstance(found := self._placed[op], Blocked):
+            raise found.with_traceback(None)
+        return found
+
+    def _try_guesses(self, op: Op) -> None:
+        cause: Blocked | None = None
+        outer: _Reentered | None = None
+        try:
+            for members, guess in self.guesses(op):
+                if busy := next((member for member in members if member in self._busy), None):
+                    outer = outer or _Reentered(busy)
+                if busy or any(member in self._placed for member in members):
+                    continue
+                self._busy.update(members)
+                try:
+                    self._placed.update(guess())
+                    return
+                except NotRepeated as failure:
+                    cause = cause or (failure if failure.telling else None)
+                except _Reentered as loop:
+                    outer = outer if loop.op in members else loop
+                finally:
+                    self._busy.difference_update(members)
+        except Blocked as blocked:
+            cause, outer = blocked, None
+        if outer:
+            raise outer
+        # No longer a NotRepeated: no other guess by a reader can mend it.
+        blocker = cause.blocker if cause else Blocker(op.site.path, NOT_EVERY_STEP)
+        self._placed[op] = Blocked(blocker.path, blocker.reason)
+
+    def wire_later(self, layer: Layer, wire: Callable[[], None]) -> None:
+        """A neuron is placed before its input is, which is what lets a loop close."""
+        self._unwired.append((layer, wire))
+
+    def wire_unless_looping(self, layer: Layer, wire: Callable[[], None]) -> None:
+        """Wiring tests the guess, so it is put off only to close a loop through weights."""
+        try:
+            wire()
+        except _Reentered:
+            self.wire_later(layer, wire)
+
+    def wire_the_rest(self) -> None:
+        while self._unwired:
+            layer, wire = self._unwired.pop()
+            try:
+                wire()
+            except Blocked as blocked:
+                self.note(blocked, layer.path)
+
+    def note(self, blocked: Blocked, path: str) -> None:
+        self.blockers.append(blocked.blocker if blocked.blocker.reason else Blocker(path, NOT_EVERY_STEP))
+
+    def survey(self) -> list[Blocker]:
+        """Look behind the first obstacle too, so that all are reported at once."""
+        for op in self.flow.ops:
+            if op.live and op.kind not in ELEMENTWISE:
+                try:
+                    self.place(op)
+                except Blocked as blocked:
+                    self.note(blocked, op.site.path)
+        self.wire_the_rest()
+        # A layer that merely fails to line up is, as a rule, the victim of one with a known fault.
+        causes = self.blockers
+        for vague in (NOT_EVERY_STEP, ACROSS_TIME):
+            causes = [blocker for blocker in causes if blocker.reason != vague] or causes
+        first_call = {op.site.path: op.index for op in reversed(self.program.ops)}
+        return sorted(causes, key=lambda blocker: first_call.get(blocker.path, 0))
+
+    def shortcut(self, elements: Elements) -> Combination | None:
+        """Batch norm and the meeting of two paths stay nodes if they can; other arithmetic dissolves."""
+        op = elements.op
+        if op in self.given:
+            return Combination({elements: 1.0})
+        if (op.kind is Kind.NORM or self.program.joins(op)) and not self.program.is_constant(op):
+            if spikes := self._scaled_spikes(elements):
+                return spikes
+            with suppress(Blocked):
+                self.place(op)
+                return Combination({elements: 1.0})
+        return None
+
+    def _scaled_spikes(self, elements: Elements) -> Combination | None:
+        """a s + b (1 - s) is no meeting of two paths."""
+        if not self.flow.loop(elements.op):
+            return None
+        form = _Nearby(self.program, elements.op.index - NEARBY).form(elements)
+        return form if [each.op.kind for each in form.terms] == [Kind.STEP] else None
+
+    def align(self, forms: Sequence[Combination], moved_by: str, certain: bool) -> TapSum:
+        """From a value at each step to one sum that holds at all."""
+        resolved = [self._resolved(form) for form in forms]
+        terms = [self._terms(form) for form in resolved]
+        if any(isinstance(term.step, int) and term.step >= self.steps for each in terms for term in each):
+            raise NotRepeated
+        return align(terms, [form.constant for form in resolved], moved_by, certain).continued(self.steps)
+
+    def spread(self, form: Combination, moved_by: str) -> tuple[When | int, TapSum]:
+        """The same for a value without a time axis, and when it is taken."""
+        terms = [_as_mean(term, self.steps) for term in self._terms(form)]
+        when, spread = spread_over_time(terms, self.steps)
+        tap_sum = align(spread, [form.constant] * self.steps, moved_by, certain=True)
+        if any(tap.takes_turns for tap in tap_sum.taps):  # the steps lie side by side, and are not summed
+            raise NotRepeated(moved_by, ACROSS_TIME)
+        return when, tap_sum
+
+    def _terms(self, form: Combination) -> list[Term]:
+        return [
+            term
+            for (op, positions), weight in form.terms.items()
+            for term in self.place(op).terms(op.size, positions, weight)
+        ]
+
+    def _resolved(self, form: Combination) -> Combination:
+        # The fit of a neuron leaves its inputs whole, so there may be arithmetic left to look through.
+        resolved = Combination(constant=form.constant)
+        for elements, weight in form.terms.items():
+            resolved += self.form(elements) * weight
+        return resolved if resolved.terms or any(map(np.any, form.terms.values())) else form
+
+
+def _as_mean(term: Term, steps: int) -> Term:
+    """The last value of a running total is a sum over time."""
+    layer, fields = term.layer, term.layer.fields
+    if layer.node is not ir.Integrator or term.step != steps - 1 or "synapse_decay" in fields:
+        return term
+    if not same(fields["decay"], 1.0) or not layer.operands:
+        return term
+    addend = Layer(layer.path, layer.order, layer.shape, operands=layer.operands)
+    gain = fields["gain"] if isinstance(fields["gain"], float) else term.index.pick(fields["gain"])
+    return replace(term, layer=addend, step=When.MEAN, weight=times(term.weight, gain * float(steps)))
