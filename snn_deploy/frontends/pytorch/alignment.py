@@ -101,7 +101,7 @@ class Tap:
 
 @dataclass
 class TapSum:
-    """The sum of the taps, plus constants[t]. `moved_by` is the module that moved values in time, if any did."""
+    """The sum of the taps, plus constants[t]. `moved_by` is the module that moved values in time, if any."""
 
     taps: list[Tap]
     constants: list[Weight]
@@ -138,12 +138,11 @@ class TapSum:
         self.constants += self.constants[-1:] * (steps - 1 - last)
         return self
 
-    def ending_at(self, stop: int) -> "TapSum":
+    def end_at(self, stop: int) -> None:
         """Zero from step `stop` on."""
         for tap in self.taps:
             tap.weights = {k: {t: w for t, w in ws.items() if t < stop} for k, ws in tap.weights.items()}
         self.constants[stop:] = [0.0] * len(self.constants[stop:])
-        return self
 
     def factor_out(self, scale: Weight) -> None:
         for tap in self.taps:

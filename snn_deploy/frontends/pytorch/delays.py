@@ -31,7 +31,11 @@ def along_time(op: Op, axis: int, steps: int, align: Align) -> Placement:
     if not 1 < len(filled) <= filled[-1] - filled[0] + 1 <= steps:
         raise NotRepeated
     first, shape = int(filled[0]), (*x.shape[:axis], *x.shape[axis + 1 :])
-    tap_sum = align([given.step(x.labels.count, step) for step in range(first, filled[-1] + 1)])
+    slices = [given.step(x.labels.count, step) for step in range(first, filled[-1] + 1)]
+    tap_sum = align(slices)
+    padded_after = op.kind is Kind.CONV and op.settings["fields"]["padding"][axis - 2][1]
+    if padded_after or filled[-1] + 1 < given.steps:
+        tap_sum.end_at(len(slices))
     signal = Layer(op.site.path, op.index, shape, operands=[tap_sum])
     if op.kind is Kind.CONV:
         layer = _convolution(op, axis - 2, signal, first, steps)

@@ -109,7 +109,7 @@ class Expander:
         return self._forms[elements]
 
     def expanded(self, elements: Elements) -> Combination:
-        """The elements in terms of its operands, if it is linear in them; otherwise the elements itself."""
+        """The elements in terms of the operands, if they are linear in them; otherwise themselves."""
         op = elements.op
         if op.settings.get("function") == "where" and not any(x.labels for x in op.operands[1:]):
             chosen, otherwise = (self.argument(elements, which) for which in (1, 2))

@@ -78,11 +78,13 @@ class Placer(Expander, ABC):
     def _try_guesses(self, op: Op) -> None:
         cause: Blocked | None = None
         outer: _Reentered | None = None
+        fewest = 0
         try:
             for members, guess in self.guesses(op):
                 if busy := next((member for member in members if member in self._busy), None):
-                    outer = outer or _Reentered(busy)
-                if busy or any(member in self._placed for member in members):
+                    outer, fewest = outer or _Reentered(busy), len(members)
+                # A lesser guess must not win just because the right one has to wait.
+                if busy or len(members) < fewest or any(member in self._placed for member in members):
                     continue
                 self._busy.update(members)
                 try:

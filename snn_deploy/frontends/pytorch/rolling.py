@@ -124,7 +124,7 @@ class Roller(Placer):
         def aligned(steps: list[Positions]) -> TapSum:
             [x] = op.operands
             forms = [self.operand(x, x.shape, positions) for positions in steps]
-            return self.align(forms, op.moved_by(op.site.path), certain=False).ending_at(len(steps))
+            return self.align(forms, op.moved_by(op.site.path), certain=False)
 
         return {op: along_time(op, axis, self.steps, aligned)}
 
