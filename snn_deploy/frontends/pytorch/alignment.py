@@ -177,9 +177,9 @@ def align(terms: Sequence[Iterable[Term]], constants: list[Weight], moved_by: st
         if tap.layer.silent_at_first and 1 in present:
             present.setdefault(0, present[1])
         used = len({step for by_step in tap.weights.values() for step in by_step})
-        if (not certain and used < steps - max(map(abs, tap.weights))) or (
-            not tap.identity and used == 1 < steps
-        ):
+        # A neuron may be fed one slice of a static tensor at each step.
+        sliced = not tap.identity and used == 1 < steps and not (certain and tap.layer.static)
+        if sliced or (not certain and used < steps - max(map(abs, tap.weights))):
             raise NotRepeated
     return TapSum(found, constants, moved_by)
 

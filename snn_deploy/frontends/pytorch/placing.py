@@ -82,7 +82,7 @@ class Placer(Expander, ABC):
         try:
             for members, guess in self.guesses(op):
                 if busy := next((member for member in members if member in self._busy), None):
-                    outer, fewest = outer or _Reentered(busy), len(members)
+                    outer, fewest = outer or _Reentered(busy), max(fewest, len(members))
                 # A lesser guess must not win just because the right one has to wait.
                 if busy or len(members) < fewest or any(member in self._placed for member in members):
                     continue

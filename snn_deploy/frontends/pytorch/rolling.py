@@ -55,7 +55,7 @@ class Roller(Placer):
         if not self._head:
             yield from self._at_each_step(op)
         calls = len(self.program.siblings(op)[0])
-        late = range(1, min(MAX_SKIPPED + 1, self.steps))
+        late = range(1, min(MAX_SKIPPED + 1, self.steps)) if calls != self.steps else ()
         opening_late = (guess for skipped in late for guess in self._called_in_turn(op, self.steps, skipped))
         if op.kind in ELEMENTWISE and calls > 1 and self.flow.loop(op):
             yield from opening_late
