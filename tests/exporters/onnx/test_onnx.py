@@ -15,7 +15,8 @@ from tests.support.graphs import Builder, batch_for, shift_network
 
 TARGET = OnnxTarget()
 FIXTURES = Path(__file__).parents[2] / "fixtures"
-BLOCKS = MAPS | ENDS | {name: block for name, (block, _) in BEYOND_NIR.items()}
+BLOCKS = MAPS | ENDS | networks.CONSTRUCTIONS | networks.OTHER_ENDS | networks.FORMULAS
+BLOCKS |= {name: block for name, (block, _) in BEYOND_NIR.items()}
 
 
 @pytest.fixture
