@@ -19,6 +19,7 @@ from snn_deploy.frontends.pytorch.escapes import at
 from snn_deploy.frontends.pytorch.feeding import ASK_FOR_STEPS, Example, Feeding
 from snn_deploy.frontends.pytorch.harness import Harness
 from snn_deploy.frontends.pytorch.program import Kind
+from snn_deploy.frontends.pytorch.recording import Recording
 from snn_deploy.frontends.pytorch.running import record
 from snn_deploy.frontends.pytorch.stepping import first_step_flag
 from snn_deploy.ir import Layout
@@ -156,10 +157,8 @@ class Attempt:
         harness = copy(self._harness)
         harness.seed ^= 1
         other = record(harness, self.feeding, self.example.batch[:1])
-        ours, theirs = (
-            [x.value for op in each.flow.ops for x in (op, *op.operands)] for each in (self._recording, other)
-        )
-        return len(ours) != len(theirs) or not all(map(np.array_equal, ours, theirs))  # type: ignore[arg-type]
+        ours, theirs = _constants(self._recording), _constants(other)
+        return len(ours) != len(theirs) or not all(map(np.array_equal, ours, theirs))
 
     def _causes(self, refusal: Refusal) -> list[Blocker]:
         """A call that has no operation explains whatever else is wrong in its module."""
@@ -222,3 +221,8 @@ class Attempt:
                 f"{self.feeding.layout}, so each of its {graph.steps} steps stands alone. "
                 "Check --steps and --layout."
             )
+
+
+def _constants(recording: Recording) -> list[np.ndarray]:
+    values = (value for op in recording.flow.ops for value in (op.value, *(x.value for x in op.operands)))
+    return [value for value in values if value is not None]

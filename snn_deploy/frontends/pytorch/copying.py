@@ -89,7 +89,7 @@ def _copied(model: nn.Module, memo: Memo) -> nn.Module:
     modules = modules_of(model).values()
     memo |= {id(module): object.__new__(type(module)) for module in modules}
     for module in modules:
-        vars(memo[id(module)]).update(
+        memo[id(module)].__dict__.update(
             (name, type(value)() if type(value) in _TABLES and not value else copy.deepcopy(value, memo))
             for name, value in vars(module).items()
             if name != "_compiled_call_impl"

@@ -1,5 +1,6 @@
 """Watch a model's ATen calls, and write them down as a program."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -47,11 +48,13 @@ class Recorder(EagerMode):
         self.shadows = Shadows(self.program)
         self.escapes = Escapes(self, following)
         self.draws: list[tuple[Site, Shape]] = []  # of random numbers
+        self.step_ends: list[int] = []  # how many operations there were after each call of one step
         self._selections = Selections(self.program, self.shadows)
         self._sites = Sites(model)
         self._calls = 0
         self._ours = False  # calls are being made in place of the model's own
         self._function = ""  # of torch's, as the model called it
+        self._calls_in_function = Counter[str]()
         self.program.root = self._sites.root
         op = self.program.add(Kind.INPUT, tuple(sample.shape), (), Site("input", "input", (), ""), None)
         self._input = Operand(op.shape, Positions(op.first_label, op.size))
@@ -61,6 +64,9 @@ class Recorder(EagerMode):
     def branches(self) -> list[Blocker]:
         return self.escapes.blockers
 
+    def end_step(self) -> None:
+        self.step_ends.append(len(self.program.ops))
+
     def is_live(self, value: object) -> bool:
         return self.shadows.live(value)
 
@@ -68,7 +74,12 @@ class Recorder(EagerMode):
         return self._selections.of(value) is not None
 
     def site(self, function: str) -> Site:
-        return self._sites.here(function)
+        site = self._sites.here(function)
+        if not self._function.endswith("_cell"):
+            return site
+        # One line runs all the gates of a recurrent cell, so their order must tell them apart.
+        self._calls_in_function[function] += 1
+        return site._replace(stack=(site.stack, self._calls_in_function[function]))
 
     def opaque(self, tensor: Tensor, reason: str) -> Tensor:
         """`tensor` depends on the data in a way that no graph holds."""
@@ -82,6 +93,7 @@ class Recorder(EagerMode):
 
     def function_call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self._function = getattr(func, "__name__", "")
+        self._calls_in_function.clear()
         result = func(*args, **kwargs)
         if (simpler := FUNCTION_DECOMPOSITIONS.get(func)) and self.is_live(result):
             with self._in_its_place():
@@ -156,8 +168,8 @@ class Recorder(EagerMode):
             tensors = [leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)]
             if not all(map(_is_plain, tensors)):
                 return self._beyond_labels(outputs, call)
-            for tensor in tensors if selection else ():
-                if tensor.ndim:
+            for tensor in tensors:
+                if selection and tensor.ndim:
                     self._selections.mark(tensor, selection)
             if not tensors and outputs is not None and (selection or _reads_data(call)):
                 self.escapes.number_taken(outputs)
@@ -165,8 +177,9 @@ class Recorder(EagerMode):
                 return outputs
             call.result, *others = tensors
             meaning = self._meaning(translate, call)
-            for other in others if meaning and meaning.live else ():
-                self.opaque(other, self._other_result(call, meaning))
+            if meaning and meaning.live:
+                for other in others:
+                    self.opaque(other, self._other_result(call, meaning))
         self._store(call, meaning)
         return outputs
 

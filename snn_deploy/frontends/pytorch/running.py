@@ -29,18 +29,15 @@ def record(harness: Harness, feeding: Feeding, sample: np.ndarray) -> Recording:
     harness.flags_first_step = False
     harness.forget_state()
     while True:
-        model, x, ends = harness.fresh(), feeding.tensor(sample), []
+        model, x = harness.fresh(), feeding.tensor(sample)
         recorder, crash = Recorder(model, x, following), None
-        ops = recorder.program.ops
         try:
             with harness.isolated(), recorder, recorder.escapes:
-                output = harness.call(
-                    model, x, feeding.layout, lambda ops=ops, ends=ends: ends.append(len(ops))
-                )
+                output = harness.call(model, x, feeding.layout, recorder.end_step)
         except NoSuchOutput:
             raise
         except DeployError as error:
-            crash = Crash(str(error), len(ops))
+            crash = Crash(str(error), len(recorder.program.ops))
         state = harness.state_of(model, recorder.is_live)
         if harness.clear_stale(state):
             may_learn = True
@@ -52,8 +49,12 @@ def record(harness: Harness, feeding: Feeding, sample: np.ndarray) -> Recording:
             continue
         if crash is None:
             result = recorder.shadows.read(output)
-            stepped = feeding.layout is Layout.STEP and len(ends) > 1
-            keeps = _carries(recorder.program, ends[0]) if stepped else bool(state) or harness.returned_state
+            ends = recorder.step_ends
+            keeps = (
+                _carries(recorder.program, ends[0])
+                if len(ends) > 1
+                else bool(state) or harness.returned_state
+            )
             return Recording(recorder, result, keeps, count_repeats(recorder, result))
         first_crash, may_learn = first_crash or crash, True
         if recorder.escapes.followed:

@@ -69,7 +69,7 @@ class _Search:
         return None
 
     def _attempts(self) -> Iterator[Attempt]:
-        unlikely = []
+        unlikely: list[Attempt] = []
         for reading in self._readings:
             if reading[1].layout is Layout.STEP and (looping := self._looping()):
                 unlikely.insert(0, looping)
