@@ -18,7 +18,8 @@ OPENING = """# What each target takes
 
 `python docs/support.py` writes this page from the checks that `snn-deploy check` runs. Run that command on
 your own model: it lists every blocker at once, combinations included. `lava` is the float simulation;
-`loihi2` and `netx` are [fixed point](loihi.md). Whatever is captured can be profiled.
+`loihi2` and `netx` are [fixed point](loihi.md). `c` is in float; [its integers](c.md) take less.
+Any model can be profiled.
 """
 
 
@@ -43,9 +44,9 @@ def spiking(*layers):
     return nn.Sequential(*layers, conv(), LIF())
 
 
-def neuron(after_spike, synapse=0.0, threshold=1.0):
+def neuron(after_spike, synapse=0.0, threshold=1.0, initial=0.0):
     def run(x, feedback=None):
-        v, current, spikes = 0, 0, [torch.zeros_like(x[0])]
+        v, current, spikes = initial, 0, [torch.zeros_like(x[0])]
         for given in x:
             current = synapse * current + given + (feedback(spikes[-1]) if feedback else 0)
             v = 0.5 * v + current
@@ -58,6 +59,24 @@ def neuron(after_spike, synapse=0.0, threshold=1.0):
 
 def to_zero(v, spikes):
     return v * (1 - spikes)
+
+
+def adaptive(x):
+    v, raised, spikes = 0, 0, []
+    for given in x:
+        v = 0.5 * v + given
+        spikes.append((v > 0.5 + raised).float())
+        v, raised = to_zero(v, spikes[-1]), 0.75 * raised + 0.25 * spikes[-1]
+    return torch.stack(spikes)
+
+
+def integer(x):
+    v, spikes = 0, []
+    for given in x:
+        v = 0.5 * v + given
+        spikes.append(v.clamp(0, 4).round())
+        v = v - spikes[-1]
+    return torch.stack(spikes)
 
 
 def leaky(x):
@@ -82,10 +101,14 @@ CONSTRUCTS = {
     "Linear layer": [each_step(nn.Flatten()), nn.LazyLinear(8), LIF()],
     "Average pool": [spiking(each_step(nn.AvgPool2d(2)))],
     "Max pool of spikes": [spiking(each_step(nn.MaxPool2d(2)))],
+    "Max pool of a sum of spikes": [
+        spiking(Apply(lambda x, a: x + a(x), spiking()), each_step(nn.MaxPool2d(2)))
+    ],
     "Max pool of currents": [conv(), each_step(nn.MaxPool2d(2)), LIF()],
     "Channel concatenation": [Apply(lambda x, a: torch.cat([x, a(x)], 2), spiking()), conv(8), LIF()],
     "Temporal shift": [spiking(TemporalShift(CHANNELS))],
     "Temporal shift of currents": [conv(), TemporalShift(CHANNELS), LIF()],
+    "Delay along time": [spiking(Apply(lambda x: torch.cat([0 * x[:2], x[:-2]])))],
     "Spike-add (SEW) shortcut": [spiking(Apply(lambda x, a: x + a(x), spiking()))],
     "AND or IAND shortcut": [spiking(Apply(lambda x, a: x * (1 - a(x)), spiking()))],
     "Membrane shortcut": [conv(), Apply(lambda x, a: x + a(x), nn.Sequential(LIF(), conv())), LIF()],
@@ -95,10 +118,20 @@ CONSTRUCTS = {
     "Current-based LIF": [conv(), Apply(neuron(to_zero, synapse=0.25))],
     "Reset to another value than zero": [conv(), Apply(neuron(lambda v, s: to_zero(v, s) - 0.25 * s))],
     "Subtracting reset": [conv(), Apply(neuron(torch.sub))],
+    "Subtracting reset, current-based": [conv(), Apply(neuron(torch.sub, synapse=0.25))],
     "No reset": [conv(), Apply(neuron(lambda v, s: v))],
+    "An initial potential": [conv(), Apply(neuron(to_zero, initial=0.5))],
+    "Adaptive threshold": [conv(), Apply(adaptive)],
+    "Integer spikes": [conv(), Apply(integer)],
     "Leaky readout": [conv(), Apply(leaky)],
     "Recurrent layer": [conv(), Apply(neuron(to_zero), nn.Conv2d(CHANNELS, CHANNELS, 1))],
     "Spiking self-attention": [Apply(attention), LIF()],
+    "ReLU of spikes": [spiking(nn.ReLU())],
+    "ReLU of currents": [conv(), nn.ReLU(), conv(), LIF()],
+    "Layer or group norm": [conv(), each_step(nn.GroupNorm(2, CHANNELS)), LIF()],
+    "Transposed convolution": [each_step(nn.ConvTranspose2d(CHANNELS, CHANNELS, 2, 2)), LIF()],
+    "3-D convolution": [each_step(nn.Sequential(nn.Unflatten(1, (2, 2)), nn.Conv3d(2, 2, 2))), LIF()],
+    "Maximum over time, as the readout": [conv(), Apply(lambda x: x.amax(0))],
 }
 
 

@@ -41,7 +41,8 @@ def blockers_of(target: Target, graph: ir.Graph) -> list[Blocker]:
 def _cure(kind: type[ir.Node]) -> str:
     if kind not in OPERATIONS:
         return "which snn-deploy does not know."
-    others = " or ".join(name for name in target_names() if kind in load_target(name).operations)
+    # A target that lists only some operations may take only some forms of this one.
+    others = " or ".join(name for name in target_names() if {*load_target(name).operations} >= {*OPERATIONS})
     return f"which this target lacks. Use --target {others}." if others else "which this target lacks."
 
 
