@@ -82,9 +82,12 @@ class CompiledFormula:
             _advance,
             (self._program,),
             runs * groups,
-            *(0, steps, samples, size, groups, first, self._constants, self._places),
-            *((self._initial, 0) if states is None else (states, 1)),
-            *(out, by_frame, by_neuron, *inputs, *strides),
+            *(0, steps, samples, size, groups, first),
+            *(self._constants, self._places),
+            self._initial if states is None else states,
+            int(states is not None),
+            *(out, by_frame, by_neuron, *inputs),
+            *strides,
             work=steps * samples * size,
         )
         return call, by_frame, by_neuron
