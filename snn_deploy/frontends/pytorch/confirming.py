@@ -27,6 +27,10 @@ class NotBatched(DeployError):
     """The model ran on one sample, and does not take or give a batch."""
 
 
+class NoBatchAxis(NotBatched):
+    """It runs on several samples, and so it has no fixed batch size either."""
+
+
 def run_several(harness: Harness, feeding: Feeding, batch: np.ndarray) -> Run:
     try:
         return run_batch(harness, feeding, batch)
@@ -57,7 +61,7 @@ class Trial:
         if self._singly and self.returned[:1] not in ((1,), (self._steps,)):
             self.returned = (1, *self.returned)
         if prod(self.returned) != self.samples * prod(self._recording.output.shape):
-            raise NotBatched(
+            raise NoBatchAxis(
                 f"the model returns shape {self._recording.output.shape} for one sample and {self.returned} "
                 f"for {self.samples}, so it has no batch axis. {ASK_FOR_STEPS}"
             )
@@ -82,6 +86,8 @@ class Trial:
             if (mismatch := find_mismatch(engine, batch, trace)) is None:
                 return replace(graph, source=judge)
             mismatches.append(mismatch)
+        if self._harness.fixed_batch and self._size != 1:  # what was taken for its batch size is not
+            raise NotBatched(str(mismatches[0]))
         alone = False
         with suppress(DeployError):
             singly = InBatches(readings[0][1], 1)
@@ -104,7 +110,10 @@ class Trial:
                 if draws
                 else (self._recording.recorder.program.root, "")
             )
-            reason = f"draws random numbers for each sample{line}; draw them outside, as --temporal data."
+            reason = (
+                f"draws random numbers for each sample{line}; draw them outside, as --temporal data. "
+                "If this is F.dropout, pass it training=self.training."
+            )
             raise Refusal("be captured", [Blocker(path, reason)])
         self._size = 1
         paths = ", ".join(dict.fromkeys(site.path for site in counts))

@@ -1,5 +1,6 @@
 """A private copy of the user's model, run from its initial state and a fixed seed each time."""
 
+import inspect
 import random
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -50,7 +51,7 @@ class Harness:
         with running("copy the model"):
             self.pristine = self._copier.whole(model.module if wrapped else model)  # type: ignore[arg-type]
             nn.Module.float(nn.Module.cpu(self.pristine))
-            self.pristine.eval()
+            _to_eval_mode(self.pristine)
         set_attributes(self.pristine, settings or {})
         self.forget_state()
 
@@ -146,6 +147,17 @@ class Harness:
                 if samples > 1:
                     self._squeezed[way] = squeezes.dropped
                 self.squeezed_blindly = len(squeezes.dropped) > len(self._squeezed.get(way, ()))
+
+
+def _to_eval_mode(model: nn.Module) -> None:
+    """A model may override `train` or `eval` to do more, or to be its training loop."""
+    modules = modules_of(model).values()
+    methods = [model.eval, *(module.train for module in modules if type(module).train is not nn.Module.train)]
+    if all(set(inspect.signature(method).parameters) <= {"mode"} for method in methods):
+        model.eval()
+    else:
+        for module in modules:
+            module.training = False
 
 
 def _random_state() -> tuple[object, ...]:

@@ -156,6 +156,8 @@ class Recorder(EagerMode):
             call.result = call.arguments.get("out", args[0])
             if not isinstance(call.result, Tensor) or not _is_plain(call.result):
                 return self._beyond_labels(func(*args, **kwargs), call)
+            if "out" in call.arguments and not call.result.numel():  # the call gives it its shape
+                func(*args, **kwargs)
             meaning = self._meaning(translate, call)
             if selection is None or selection.mask is not None:
                 outputs = func(*args, **kwargs)

@@ -41,6 +41,8 @@ class Picker:
             first, *others = entries
             self.passed_over += [".".join([*path, key]) for key in others if _holds_tensors(entries[key])]
             result, path = entries[first], [*path, first]
+        if not result.numel():
+            raise NoSuchOutput("the model returns an empty tensor; --output N or --output KEY picks another")
         return result
 
     def _path(self, result: object) -> list[str]:

@@ -35,7 +35,10 @@ def record(harness: Harness, feeding: Feeding, sample: np.ndarray) -> Recording:
             with harness.isolated(), recorder, recorder.escapes:
                 output = harness.call(model, x, feeding.layout, recorder.end_step)
         except NoSuchOutput:
-            raise
+            if not recorder.escapes.followed:
+                raise
+            following = False  # so that the message names what the model really returns
+            continue
         except DeployError as error:
             crash = Crash(str(error), len(recorder.program.ops))
         state = harness.state_of(model, recorder.is_live)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from snn_deploy import ir
 from snn_deploy.errors import DeployError
 from snn_deploy.frontends.pytorch.attempt import Attempt
-from snn_deploy.frontends.pytorch.confirming import NotBatched
+from snn_deploy.frontends.pytorch.confirming import NoBatchAxis, NotBatched
 from snn_deploy.frontends.pytorch.feeding import ASK_FOR_STEPS, Example, Feeding, feedings, run_batch
 from snn_deploy.frontends.pytorch.fixed_batch import LARGEST, FixedBatch, Shapes, named_batches
 from snn_deploy.frontends.pytorch.harness import Harness
@@ -133,7 +133,8 @@ def _fixed_batches(harness: Harness, readings: Sequence[Reading], failed: _Searc
             )
             spelt.update(dict.fromkeys(size for size in sizes if 1 < size <= LARGEST))
     found = [*named_batches(harness.pristine), *map(FixedBatch, list(spelt)[:MOST_BATCH_SIZES])]
-    return [*found, FixedBatch(1)] if failed.unbatched else found
+    only_singly = failed.unbatched and not any(isinstance(error, NoBatchAxis) for error in failed.unbatched)
+    return [*found, FixedBatch(1)] if only_singly else found
 
 
 def _advice(harness: Harness, example: Example, feeding: Feeding) -> str:

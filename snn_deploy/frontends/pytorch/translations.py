@@ -27,7 +27,7 @@ MOVES = frozenset(
     replication_pad2d index index_select index_put index_copy gather slice_scatter select_scatter
     pixel_shuffle pixel_unshuffle channel_shuffle upsample_nearest1d upsample_nearest2d im2col tril triu
     reflection_pad3d replication_pad3d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
-    _upsample_nearest_exact3d diag_embed take scatter _unsafe_index""".split()  # noqa: SIM905
+    _upsample_nearest_exact3d diag_embed index_fill take scatter _unsafe_index""".split()  # noqa: SIM905
 )
 COPIES = {"clone": "self", "_to_copy": "self", "copy": "src", "fill": "value"}
 FILLS = frozenset({"zero", "new_zeros", "new_ones", "new_full", "new_empty", "new_empty_strided"})
@@ -111,7 +111,7 @@ def _move(func: Any, serial: int, call: Call) -> Operand:
     }
     if arguments.get("accumulate") or arguments.get("reduce"):
         raise Unsupported("accumulates by index; write it as a linear layer.")
-    if "value" in arguments:
+    if isinstance(arguments.get("value"), int | float):
         arguments["value"] = labels(arguments["value"]).item()
     moved = Positions.of(func(**arguments).contiguous().long().numpy())
     live = any(map(shadows.live, tree_leaves(call.arguments)))

@@ -121,6 +121,22 @@ def test_a_fixed_batch_size(size):
     assert (BATCH_SIZE, model.batch_size) == (5, 4)
 
 
+@pytest.mark.parametrize("unfold", [lambda x: x, lambda x: x.view(4, -1, 8)])
+@pytest.mark.parametrize("readout", [lambda y: y.mean(0), lambda y: y.sum()])
+def test_a_time_axis_is_not_taken_for_a_fixed_batch(unfold, readout):
+    with pytest.raises(DeployError, match="give --steps and --layout"):
+        snn_deploy.capture(nn.Sequential(dense(Apply(unfold)), Apply(readout)), images(8))
+
+
+@pytest.mark.parametrize(
+    ("result", "words"),
+    [(lambda y: None, "NoneType"), (lambda y: y.numpy(), "ndarray"), (lambda y: y[:, :0], "empty")],
+)
+def test_an_output_that_is_no_tensor(result, words):
+    with pytest.raises(DeployError, match=words):
+        snn_deploy.capture(nn.Sequential(Classifier(dense()), Apply(result)), images(8))
+
+
 def test_a_squeeze_that_would_drop_a_single_sample():
     squeeze = Apply(lambda x: x[..., None].squeeze().permute(0, 1, 2))
     captured_exactly(Classifier(dense(squeeze)), images(8))
@@ -193,6 +209,9 @@ def test_a_model_that_is_told_of_its_first_step(kind):
 class Odd(Classifier):
     def modules(self):
         return dict(self.named_children())
+
+    def train(self, loader, epochs):
+        raise NotImplementedError
 
     def parameters(self):
         return {}

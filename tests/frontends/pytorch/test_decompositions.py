@@ -66,6 +66,8 @@ LAYERS = {
     "trilinear": volume(nn.Upsample(scale_factor=2, mode="trilinear")),
     "nearest 3-D": volume(nn.Upsample(scale_factor=1.5, mode="nearest-exact")),
     "antialiased": lambda x: F.interpolate(x, (2, 3), mode="bilinear", antialias=True),
+    "filled by index": lambda x: x.index_fill(1, torch.tensor([2]), 0.5),
+    "written to out": lambda x: torch.add(x.detach(), 1, out=torch.empty(0)),
     "circular": lambda x: F.pad(x, (1, 1, 2, 0), "circular"),
     "minimum": lambda x: x.amin((1, 3)) + x.min(1).values.min(2).values,
     "variance": lambda x: x.var(1) + x.std(1, correction=0) + sum(torch.var_mean(x, 1)),
