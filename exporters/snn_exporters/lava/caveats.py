@@ -23,6 +23,8 @@ def caveats(manifest: Entry) -> Iterator[str]:
         yield "Thresholds or decays differ inside one LIF process, which declares one of each."
     if max(Counter(entry["target"] for entry in synapses).values()) > 1:
         yield "Several synapse processes feed one population, and their currents must add."
+    if any(entry["sparse"]["weight_exp"] < -1 for entry in synapses if "sparse" in entry):
+        yield "A negative weight exponent must scale the sum of the synapses, not each weight."
     if any(conv["groups"] > 1 or max(conv["dilation"]) > 1 or max(conv["stride"]) > 2 for conv in convs):
         yield "A convolution has groups, dilation or a stride above 2."
     yield f"Neurons reset every {manifest['period']} steps, each population at an offset of its own."

@@ -7,6 +7,7 @@ from snn_deploy.errors import Blocker
 from snn_exporters.loihi.form import Circuit, Host, Kernel, Population
 
 MAX_DENSE = 2**26
+NO_CLOCK = "and NetX has no clock to tell steps or samples apart."
 
 
 def chain_blockers(circuit: Circuit) -> list[Blocker]:
@@ -36,14 +37,18 @@ def layers_of(circuit: Circuit) -> Iterator[tuple[Population, bool]]:
 
 def _wrong_synapses(population: Population, before: object, steps: int) -> str | None:
     parts = [part for part in population.projections if part.source is not Host.CLOCK]
+    if population.feedback.size:
+        return f"resets through a synapse to itself, {NO_CLOCK}"
     if any(tap.offset or len(tap.steps) < steps for part in parts for tap in part.taps):
-        return "follows a shift, a loop or a scale that varies by step, and NetX holds none of them."
+        return f"follows a shift, a delay, a loop or a scale that varies by step, {NO_CLOCK}"
     if any(part.source != before for part in parts):
         return "takes a shortcut or a branch; NetX holds one chain of layers."
     if len(parts) > 1:
         return "needs two sets of synapses, for two branches or for padding that follows a padded layer."
     if len(parts) < len(population.projections):
-        return "has a bias that varies by step or passes a synaptic decay; NetX's goes to the potential."
+        return (
+            "has a bias that varies by step or must enter Lava's current; NetX's is constant, and skips it."
+        )
     if not parts or not parts[0].weights.any():
         return "has no weights but zeros, which lava-dl cannot load."
     return None

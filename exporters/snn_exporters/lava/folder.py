@@ -38,6 +38,8 @@ def interface(network: FixedNetwork) -> Entry:
         "input_shape": list(graph.sample_shape),
         "input_scale": network.input_scale,
         "input_limit": network.input_limit,
+        "clips_input": network.clips_input,
+        "input_levels": network.circuit.input_levels,
         "output_shape": list(graph[graph.output].shape),
         "output_scale": network.output_scale,
         "output_first_step": graph.latency,

@@ -8,7 +8,7 @@ import numpy as np
 
 from snn_exporters.lava.chain import layers_of
 from snn_exporters.lava.folder import interface
-from snn_exporters.lava.wiring import GRADED_BITS, Entry, hardware_period, layer_keys
+from snn_exporters.lava.wiring import GRADED_BITS, Entry, layer_keys
 from snn_exporters.loihi.fixed import FixedNetwork, Lif
 from snn_exporters.loihi.form import Population
 from snn_exporters.synapses import maps
@@ -20,7 +20,7 @@ def write_netx(network: FixedNetwork, path: Path) -> Entry:
     """Gives the arguments that the loader needs, which NetX has no place for."""
     circuit, keys = network.circuit, layer_keys(network.circuit)
     loader = {
-        "reset_interval": hardware_period(circuit),
+        "reset_interval": circuit.hardware_period,
         "reset_offset": 1,
         "input_message_bits": GRADED_BITS,
     }

@@ -1,6 +1,6 @@
 """The three targets that run in Lava. What only writing needs is imported then, so that `check` is quick."""
 
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import asdict
 from math import ceil
 from pathlib import Path
@@ -14,10 +14,10 @@ from snn_exporters.lava.caveats import NOT_ON_SILICON, caveats
 from snn_exporters.lava.chain import chain_blockers
 from snn_exporters.lava.folder import interface, write_kit, write_network
 from snn_exporters.lava.supervisor import lava_worker
-from snn_exporters.lava.wiring import hardware_period, layer_keys, manifest_of, shortest_period
-from snn_exporters.loihi.circuit import draft_circuit, to_circuit
+from snn_exporters.lava.wiring import layer_keys, manifest_of
+from snn_exporters.loihi.circuit import outline_circuit, to_circuit
 from snn_exporters.loihi.fixed import FixedNetwork, check_input, trace_of
-from snn_exporters.loihi.form import Role
+from snn_exporters.loihi.form import Circuit, Role
 from snn_exporters.loihi.ranges import fixed_point_blockers
 
 
@@ -26,10 +26,11 @@ class LavaTarget(Target):
 
     precisions: tuple[str, ...] = ("float", "fixed")
     options: tuple[str, ...] = ("stock",)
+    operations = (*Target.operations, ir.Reduce, ir.Conv3d)
     bounded_input = True
 
     def blockers(self, graph: ir.Graph) -> list[Blocker]:
-        return draft_circuit(graph)[1]
+        return outline_circuit(graph)[1]
 
     def float_form(self, graph: ir.Graph) -> ir.Source:
         from snn_exporters.loihi.floating import FloatCircuit
@@ -39,15 +40,16 @@ class LavaTarget(Target):
     def quantise(self, graph: ir.Graph, calibration: np.ndarray, precision: str) -> IntegerNetwork:
         from snn_exporters.loihi.quantise import quantise
 
-        return quantise(graph, calibration)
+        return quantise(graph, calibration, may_split=not isinstance(self, NetxTarget))
 
     def write(self, job: Job, path: Path) -> Written:
         network = _fixed(job) if job.fixed else None
         circuit = network.circuit if network else to_circuit(job.graph)
-        manifest = manifest_of(circuit, network.neurons if network else None, shortest_period(circuit))
+        period = circuit.hardware_period if network and not network.always_silent else circuit.shortest_period
+        manifest = manifest_of(circuit, network.neurons if network else None, period)
         write_network(manifest, path)
         timing = {"steps_per_sample": manifest["period"], "latency_steps": circuit[circuit.output].start}
-        return Written(details=timing)
+        return Written(tuple(_input_notes(circuit, network)), timing)
 
     def run(
         self, job: Job, path: Path, batches: Iterable[np.ndarray], record: bool
@@ -81,7 +83,7 @@ class Loihi2Target(LavaTarget):
 
         network, chip = _fixed(job), load_chip(job.chip)
         circuit = network.circuit
-        manifest = manifest_of(circuit, network.neurons, hardware_period(circuit))
+        manifest = manifest_of(circuit, network.neurons, circuit.hardware_period)
         layers, doubts = layer_fits(manifest, chip), list(caveats(manifest))
         problems, cores = misfits(layers, chip), sum(layer.cores or 0 for layer in layers)
         fit = {
@@ -96,7 +98,8 @@ class Loihi2Target(LavaTarget):
         }
         write_network(manifest | {"interface": interface(network), "fit": fit}, path, compress=True)
         write_kit(network, job.examples, doubts, path)
-        notes = [NOT_ON_SILICON, *(f"It does not fit: {problem}." for problem in problems)]
+        notes = [NOT_ON_SILICON, *_input_notes(circuit, network)]
+        notes += [f"It does not fit: {problem}." for problem in problems]
         return Written((*notes, *(f"A chip may not accept this: {doubt}" for doubt in doubts)), fit)
 
 
@@ -106,7 +109,7 @@ class NetxTarget(LavaTarget):
     precisions = ("fixed",)
 
     def blockers(self, graph: ir.Graph) -> list[Blocker]:
-        circuit, lost = draft_circuit(graph)
+        circuit, lost = outline_circuit(graph)
         # A refused layer leaves a gap in the circuit, which says nothing about those after it.
         whole = {each.path for each in circuit.populations if each.projections or not lost}
         return fixed_point_blockers(graph) + [each for each in chain_blockers(circuit) if each.path in whole]
@@ -123,10 +126,18 @@ class NetxTarget(LavaTarget):
             NOT_ON_SILICON,
             f"Load it with netx.hdf5.Network(path, {arguments}); other arguments give another network.",
             f"Send round(x * {network.input_scale!r}), a new sample every {loader['reset_interval']} steps.",
+            *_input_notes(network.circuit, network),
         )
         return Written(
             notes, loader | {"input_scale": network.input_scale, "output_scale": network.output_scale}
         )
+
+
+def _input_notes(circuit: Circuit, network: FixedNetwork | None) -> Iterator[str]:
+    if circuit.input_levels:
+        yield "It is exact for {} to {} events a bin, and wrong beyond.".format(*circuit.input_levels)
+    if network and network.clips_input:
+        yield f"Cut the scaled input off at {network.input_limit} on either side of zero."
 
 
 def _fixed(job: Job) -> FixedNetwork:

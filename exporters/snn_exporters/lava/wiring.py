@@ -12,23 +12,15 @@ import numpy as np
 from scipy.sparse import coo_array
 
 from snn_deploy import ir
-from snn_exporters.loihi.fixed import DECAY_UNIT, Lif
+from snn_exporters.loihi.fixed import DECAY_UNIT, MAX_DELAY, Lif
 from snn_exporters.loihi.form import Circuit, Host, Kernel, Population, Projection
 
 VERSION = 1
 GRADED_BITS = 24
 FLOAT_INHIBITION = 1e30
+HOP = MAX_DELAY + 1  # the steps that a spike takes over the slowest synapse
 
 Entry = dict[str, Any]
-
-
-def shortest_period(circuit: Circuit) -> int:
-    return circuit.steps + max(population.hush for population in circuit.populations)
-
-
-def hardware_period(circuit: Circuit) -> int:
-    """Loihi resets at intervals that are powers of two."""
-    return 1 << (shortest_period(circuit) - 1).bit_length()
 
 
 def layer_keys(circuit: Circuit) -> dict[str, str]:
@@ -54,6 +46,7 @@ def _float_lif(population: Population) -> Lif:
         dv=1 - population.decay,
         bias_mant=population.bias,
         inhibition=FLOAT_INHIBITION,
+        feedback=population.feedback,
     )
 
 
@@ -84,6 +77,7 @@ class _Wiring:
         self._keys = layer_keys(circuit)
         self._feeds: dict[str, Entry] = {}
         self._neurons: dict[str, Entry] = {}
+        self._repeaters: dict[str, str] = {}
         self._synapses: list[Entry] = []
         self._lines: list[np.ndarray] = []
         self._shapes: dict[str, ir.Shape] = {self._keys[p.name]: p.shape for p in circuit.populations}
@@ -117,9 +111,12 @@ class _Wiring:
         self._add_neurons(
             key, population.path, population.role, population.start, arrays | {"bias_exp": lif.bias_exp}
         )
-        if population.hush:
-            hushed = range(self._period - population.hush, self._period)
-            line = self._line(population.start, self._during(hushed) * lif.inhibition)
+        for delay, row in enumerate(np.broadcast_to(lif.feedback, (len(lif.feedback), population.size))):
+            own = np.flatnonzero(row)
+            self._add_matrix(key, key, (row[own], own, own), lif.feedback_exp, delay)
+        if population.inhibited_steps:
+            inhibited = range(self._period - population.inhibited_steps, self._period)
+            line = self._line(population.start, self._during(inhibited) * lif.inhibition)
             self._add_matrix("clock", key, _fan(np.arange(population.size), line, -1))
 
     def _add_neurons(self, key: str, path: str, role: str, start: int, lif: Entry) -> None:
@@ -140,15 +137,14 @@ class _Wiring:
         elif projection.relayed:
             source = self._add_relay(population, projection)
         else:
-            source = self._keys[str(projection.source)]
-            delay = self._circuit.delay(population, projection, projection.taps[0])
+            hops, delay = divmod(self._circuit.delay(population, projection, projection.taps[0]), HOP)
+            source = self._repeater(self._circuit[projection.source], hops)
         if isinstance(synapses, Kernel):
             self._add_conv(source, target, synapses)
         else:
             matrix = coo_array(synapses)
-            self._add_matrix(
-                source, target, (matrix.data, matrix.row, matrix.col), projection.exponent, delay
-            )
+            entries = matrix.data, matrix.row, matrix.col
+            self._add_matrix(source, target, entries, projection.exponent, delay)
 
     def _add_feed(self, projection: Projection, start: int) -> str:
         """The host holds the whole sample, so it delays and gates the input itself."""
@@ -163,20 +159,40 @@ class _Wiring:
 
     def _add_relay(self, population: Population, projection: Projection) -> str:
         """A neuron for each input of the synapses, which repeats a delayed spike unless the clock objects."""
-        key, start = f"relay{len(self._neurons)}", population.start - 1
-        self._shapes[key] = projection.input_shape
-        forget = DECAY_UNIT - 1 if self._fixed else 1
-        self._add_neurons(key, population.path, "relay", start, {"vth": 0, "du": forget, "dv": forget})
-        table = _tap_table(projection)
+        start, table = population.start - 1, _tap_table(projection)
+        key = self._add_repeating(projection.input_shape, population.path, start)
         relays = np.arange(len(table["tap"]))
-        delays = np.array([self._circuit.delay(population, projection, tap) for tap in projection.taps])
-        entries = np.ones(len(relays)), relays, table["element"]
-        self._add_matrix(self._keys[str(projection.source)], key, entries, delays=delays[table["tap"]])
-        steps = self._during(range(self._circuit.steps))
+        waits = np.array([self._circuit.delay(population, projection, tap) for tap in projection.taps])
+        hops, delays = np.divmod(waits[table["tap"]], HOP)
+        for count in np.unique(hops):
+            source, taken = self._repeater(self._circuit[str(projection.source)], count), hops == count
+            entries = np.ones(taken.sum()), relays[taken], table["element"][taken]
+            self._add_matrix(source, key, entries, delays=delays[taken])
+        # Idle steps matter only to a loop, whose inhibition must outweigh what arrives in them.
+        has_loop = self._circuit.shortest_period > self._circuit.steps
+        steps = self._during(range(self._period if has_loop else self._circuit.steps))
         closed = [steps - self._during(tap.steps) for tap in projection.taps]
         lines = np.array([self._line(start, when) if when.any() else -1 for when in closed])[table["tap"]]
         if (gated := lines >= 0).any():
             self._add_matrix("clock", key, _fan(relays[gated], lines[gated], -1))
+        return key
+
+    def _repeater(self, source: Population, hops: int) -> str:
+        """The end of a chain of neurons, each of which repeats the one before as late as a synapse can."""
+        key, own = self._keys[source.name], np.arange(source.size)
+        for hop in range(1, hops + 1):
+            if key not in self._repeaters:
+                self._repeaters[key] = self._add_repeating(
+                    source.shape, source.path, source.start + hop * HOP
+                )
+                self._add_matrix(key, self._repeaters[key], (np.ones(len(own)), own, own), delays=MAX_DELAY)
+            key = self._repeaters[key]
+        return key
+
+    def _add_repeating(self, shape: ir.Shape, path: str, start: int) -> str:
+        key, forget = f"relay{len(self._neurons)}", DECAY_UNIT - 1 if self._fixed else 1
+        self._shapes[key] = shape
+        self._add_neurons(key, path, "relay", start, {"vth": 0, "du": forget, "dv": forget})
         return key
 
     def _during(self, steps: range) -> np.ndarray:

@@ -33,8 +33,8 @@ def _order(shape: ir.Shape) -> np.ndarray:
 class Wires:
     """One projection, from a source of shape `given` to a population of shape `shape`."""
 
-    def __init__(self, projection: Projection, given: ir.Shape, shape: ir.Shape, steps: int) -> None:
-        self.projection, self._steps, self._shape = projection, steps, shape
+    def __init__(self, projection: Projection, given: ir.Shape, shape: ir.Shape) -> None:
+        self.projection, self._shape = projection, shape
         synapses, taps = projection.synapses, projection.taps
         self._view: ir.Shape | None = None
         self._picks = [tap.channels for tap in taps]
@@ -46,9 +46,9 @@ class Wires:
             self._whole = Synapses(synapses.weight.astype(np.int32), None, synapses.sources, synapses.groups)
             self._wraps = _can_pass_24_bits(projection)
             return
-        matrix = csr_array(synapses[_order(shape)], dtype=np.int32)
+        matrix = csr_array(synapses[_order(shape)] if len(shape) == 3 else synapses, dtype=np.int32)
         if taps[0].channels is None:
-            matrix = matrix[:, _order(given)]
+            matrix = matrix[:, _order(given)] if len(given) == 3 else matrix
         else:
             place = np.argsort(_order(given))
             self._picks = [place[channels] for channels in self._picks]
@@ -59,10 +59,14 @@ class Wires:
 
     def __call__(self, source: np.ndarray, steps: range) -> np.ndarray:
         """The input that the source brings in `steps`. A source with one step is the same at each."""
-        projection, taps = self.projection, self.projection.taps
-        if len(source) == 1 and all(tap.steps == range(self._steps) for tap in taps):
-            steps = range(1)
-        x = self._tapped(source, steps)
+        window, *others = (tap.steps for tap in self.projection.taps)
+        if len(source) > 1 or any(other != window for other in others):
+            return self._sums(source, steps)
+        once, open_at = self._sums(source, window[:1]), np.isin(steps, window)
+        return once if open_at.all() else once * open_at[:, None, None]
+
+    def _sums(self, source: np.ndarray, steps: range) -> np.ndarray:
+        projection, x = self.projection, self._tapped(source, steps)
         frames = x.reshape(-1, *x.shape[2:])
         if self._whole is None:
             sums = np.empty((len(frames), prod(self._shape)), np.int32)
@@ -71,7 +75,8 @@ class Wires:
             sums = self._whole(frames)
         if not isinstance(projection.synapses, Kernel):
             # Lava holds signed weights doubled, and takes one off the exponent.
-            sums = sums << projection.exponent if projection.exponent else (sums << 1) >> 1
+            exponent = projection.exponent
+            sums = sums << exponent if exponent > 0 else (sums << 1) >> (1 - exponent)
         elif self._wraps:
             sums = (sums << 8) >> 8
         return sums.reshape(*x.shape[:2], -1)
@@ -112,25 +117,31 @@ def _can_pass_24_bits(projection: Projection) -> bool:
 
 
 class Neurons:
-    """The parameters of one population, spread over its elements."""
+    """The parameters of one population, spread over its elements.
 
-    def __init__(self, lif: Lif, shape: ir.Shape) -> None:
+    A sample has `steps` steps. After those, overflows do not count, and `inhibited` are the last of a period.
+    """
+
+    def __init__(self, lif: Lif, shape: ir.Shape, steps: int, inhibited: range = range(0)) -> None:
         bias = lif.bias_mant.astype(np.int32) << lif.bias_exp
         rows = DECAY_UNIT - 1 - lif.du, DECAY_UNIT - lif.dv, bias, lif.vth.astype(np.int32) << STATE_SHIFT
-        spread = (np.broadcast_to(row, prod(shape))[_order(shape)] for row in rows)
+        order, feedback = _order(shape), lif.feedback.astype(np.int32) << lif.feedback_exp
+        spread = (np.broadcast_to(row, prod(shape))[order] for row in (*rows, *feedback))
         self._parameters = np.stack(list(spread)).astype(np.int32)
+        self._timing = steps, inhibited.start, inhibited.stop, int(lif.inhibition)
 
     def at_rest(self, samples: int) -> np.ndarray:
         """[batch, 2, elements]: u and v."""
         return np.zeros((samples, 2, self._parameters.shape[1]), np.int32)
 
     def run(
-        self, inputs: np.ndarray, state: np.ndarray, spikes: np.ndarray, voltages: np.ndarray
+        self, inputs: np.ndarray, state: np.ndarray, span: range, spikes: np.ndarray, voltages: np.ndarray
     ) -> np.ndarray:
-        """Fill `spikes`, and `voltages` unless it is empty. Gives the counts of wraps and saturations."""
+        """Fill `span` of `spikes`, and of `voltages` unless it is empty. Counts wraps and saturations."""
         overflows = np.zeros((len(state), 2), np.int64)
         flat = (values.reshape(len(values), *state.shape[::2]) for values in (spikes, voltages))
-        _step_neurons(inputs, self._parameters, state, *flat, overflows)
+        timing = np.array([span.start, span.stop, *self._timing])
+        _step_neurons(np.ascontiguousarray(inputs), self._parameters, timing, state, *flat, overflows)
         return overflows.sum(axis=0)
 
 
@@ -150,17 +161,29 @@ def _multiply_sparse(
 def _step_neurons(
     inputs: np.ndarray,
     parameters: np.ndarray,
+    timing: np.ndarray,
     state: np.ndarray,
     spikes: np.ndarray,
     voltages: np.ndarray,
     overflows: np.ndarray,
 ) -> None:
     keep_u, keep_v, bias, threshold = parameters[0], parameters[1], parameters[2], parameters[3]
+    first, stop, steps, feedbacks = timing[0], timing[1], timing[2], len(parameters) - 4
     for sample in prange(len(state)):
         u, v = state[sample, 0], state[sample, 1]
-        wraps, saturations = 0, 0
-        for step in range(len(spikes)):
-            given, fired = inputs[min(step, len(inputs) - 1), sample], spikes[step, sample]
+        spare = np.empty(len(u), np.int32)
+        for step in range(first, stop):
+            given, fired = inputs[min(step - first, len(inputs) - 1), sample], spikes[step, sample]
+            inhibition = timing[5] if timing[3] <= step < timing[4] else 0
+            if feedbacks or inhibition:
+                for i in range(len(u)):
+                    spare[i] = given[i] - inhibition
+                for ago in range(min(feedbacks, step)):
+                    weights, before = parameters[4 + ago], spikes[step - 1 - ago, sample]
+                    for i in range(len(u)):
+                        spare[i] += weights[i] * before[i]
+                given = spare
+            wraps, saturations = 0, 0
             for i in range(len(u)):
                 # Each decay rounds towards zero, and each cast is a place where Lava holds an int32.
                 kept = np.int64(u[i]) * keep_u[i]
@@ -179,4 +202,6 @@ def _step_neurons(
             if len(voltages):
                 for i in range(len(v)):
                     voltages[step, sample, i] = v[i]
-        overflows[sample, 0], overflows[sample, 1] = wraps, saturations
+            if step < steps:
+                overflows[sample, 0] += wraps
+                overflows[sample, 1] += saturations

@@ -23,6 +23,7 @@ class Scaling:
 
     scale: np.ndarray
     exponents: tuple[int, ...]
+    feedback_exponent: int
     shrink: np.ndarray
     correction: np.ndarray
 
@@ -34,13 +35,20 @@ def parameter_roundings(name: str, exact: Population, lif: fixed.Lif, scaling: S
         return Rounding(name, quantity, *np.broadcast_arrays(*values))
 
     bias = lif.bias_mant * 2.0 ** (lif.bias_exp - fixed.STATE_SHIFT)
+    clipped = np.maximum(abs(exact.bias) * scale - fixed.MAX_BIAS, 0)
     corrected = np.where(exact.synapse_decay == 0, abs(scaling.correction), 0)
-    yield rounding("bias", bias / scale, exact.bias, (half + corrected) / scale)
+    yield rounding("bias", bias / scale, exact.bias, (half + corrected + clipped) / scale)
+    if exact.feedback.size:
+        step = 2.0**scaling.feedback_exponent
+        yield rounding(
+            "reset", lif.feedback * 2.0**lif.feedback_exp / scale, exact.feedback, half * step / scale
+        )
     least = np.where(exact.decay * unit < 0.5, 1, half)  # a decay of 0 becomes one step
     yield rounding("decay", 1 - lif.dv / unit, exact.decay, least / unit)
-    yield rounding("synaptic decay", 1 - (lif.du + 1) / unit, exact.synapse_decay, half / unit)
+    most = np.where((1 - exact.synapse_decay) * unit < 0.5, 1, half)  # and this one cannot be 1
+    yield rounding("synaptic decay", 1 - (lif.du + 1) / unit, exact.synapse_decay, most / unit)
     if exact.role is not Role.READOUT:
-        error = half / scale + (scaling.shrink - 1) * exact.threshold
+        error = half / scale + (scaling.shrink - 1) * (1 + 1e-6) * exact.threshold
         yield rounding("threshold", (lif.vth + exact.inclusive) / scale, exact.threshold, error)
 
 
@@ -63,7 +71,7 @@ def current_rounding(
         scaled = part.scaled(scaling.scale / (input_scale if part.source is Host.INPUT else 1))
         wanted += FloatWires(scaled, np.float32)(given, steps)
         error += FloatWires(_weight_errors(scaled, 2.0**exponent), np.float32)(abs(given), steps)
-    error += np.where(exact.synapse_decay == 0, 0, abs(scaling.correction))
+    error += np.where(exact.synapse_decay == 0, 0, 2 * abs(scaling.correction))  # the clock brings it
     scale = scaling.scale.astype(np.float32)
     return Rounding(name, "current", found / scale, wanted / scale, error / scale)
 

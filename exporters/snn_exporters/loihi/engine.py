@@ -2,28 +2,44 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.progress import log
+from snn_deploy.doubts import warn
 from snn_exporters.loihi.arithmetic import Neurons, Wires, channels_first, channels_last
 from snn_exporters.loihi.fixed import FixedNetwork, trace_of
-from snn_exporters.loihi.form import Host, Population, Role
+from snn_exporters.loihi.form import Circuit, Host, Population, Projection, Role
 
 CHUNK_VALUES = 2**20  # of the largest layer over all steps, so that its sums stay in the cache
 
 
 @dataclass
 class Activity:
-    """What one population did with a batch. `wraps` and `saturations` count neuron updates."""
+    """What one population did with a batch.
+
+    `wraps` and `saturations` count neuron updates, and `leaks` the spikes that would reach the next sample.
+    """
 
     spikes_last: np.ndarray
     voltages_last: np.ndarray
     wraps: int = 0
     saturations: int = 0
+    leaks: int = 0
+
+    @classmethod
+    def blank(cls, population: Population, steps: int, samples: int, voltages: bool = False) -> "Activity":
+        channels = population.shape[0] if len(population.shape) == 3 else population.size
+        shape = (samples, population.size // channels, channels)
+        kept = steps if voltages or population.role is Role.READOUT else 0
+        return cls(np.empty((steps, *shape), np.uint8), np.empty((kept, *shape), np.int32))
+
+    def advance(self, neurons: Neurons, inputs: np.ndarray, state: np.ndarray, span: range) -> None:
+        wraps, saturations = neurons.run(inputs, state, span, self.spikes_last, self.voltages_last)
+        self.wraps += int(wraps)
+        self.saturations += int(saturations)
 
     @property
     def spikes(self) -> np.ndarray:
@@ -44,20 +60,30 @@ class FixedEngine:
     def __init__(self, network: FixedNetwork) -> None:
         self.network = network
         circuit = network.circuit
-        shapes: dict[str | Host, ir.Shape] = {each.name: each.shape for each in circuit.populations}
-        shapes |= {Host.INPUT: network.graph.input.shape, Host.CLOCK: (1,)}
-        self._neurons = {p.name: Neurons(network.neurons[p.name], p.shape) for p in circuit.populations}
-        self._wires = {
-            p.name: [Wires(part, shapes[part.source], p.shape, circuit.steps) for part in p.projections]
-            for p in circuit.populations
-        }
+        shapes = source_shapes(network.graph, circuit)
+        self._steps = steps = circuit.steps if network.always_silent else circuit.hardware_period
+        self._neurons, self._wires, self._inhibited = {}, {}, {}
+        for each in circuit.populations:
+            inhibited = self._inhibited[each.name] = range(0)
+            if not network.always_silent:
+                inhibited = self._inhibited[each.name] = range(steps - each.inhibited_steps, steps)
+            self._neurons[each.name] = Neurons(
+                network.neurons[each.name], each.shape, circuit.steps, inhibited
+            )
+            parts = (self._through_idle_steps(part) for part in each.projections)
+            self._wires[each.name] = [Wires(part, shapes[part.source], each.shape) for part in parts]
         widest = max(map(prod, shapes.values()))
-        self._chunk = max(
-            CHUNK_VALUES // (widest * circuit.steps), 8 if widest * circuit.steps < 2**23 else 1
+        self._chunk = max(CHUNK_VALUES // (widest * steps), 8 if widest * steps < 2**23 else 1)
+        if any(len(circuit.spans(stage, steps)) > 1 for stage in circuit.stages):
+            self._chunk *= 32  # in a loop the cost is in the number of calls
+
+    def _through_idle_steps(self, part: Projection) -> Projection:
+        """Only the host and the relays stop when a sample ends."""
+        if self.network.always_silent or part.relayed or isinstance(part.source, Host):
+            return part
+        return replace(
+            part, taps=(replace(part.taps[0], steps=range(part.taps[0].steps.start, self._steps)),)
         )
-        if any(map(_is_loop, circuit.stages)):  # there the cost is in the number of calls
-            self._chunk *= 32
-        self._warned: set[str] = set()
 
     def trace(self, batch: np.ndarray, record: bool = False) -> ir.Trace:
         """Run a batch, keeping every neuron's spikes if asked to `record`."""
@@ -79,7 +105,15 @@ class FixedEngine:
             if record and population.role is Role.NEURON:
                 spikes.setdefault(population.name, []).append(activity.spikes)
             if activity.wraps or (readout and activity.saturations):
-                self._warn(population)
+                warn(
+                    f"Layer {population.path} overflows its 24 bits on data that its scales were not "
+                    "calibrated on; the results are those of Loihi's arithmetic, overflow included."
+                )
+            if activity.leaks and not forced:
+                warn(
+                    f"Layer {population.path} fires between samples on data that its scales were not "
+                    "calibrated on; in Lava those spikes reach the next sample, and here they do not."
+                )
 
         for first in range(0, len(batch), self._chunk):
             part = slice(first, first + self._chunk)
@@ -99,61 +133,63 @@ class FixedEngine:
         Later layers read the `forced` spikes of a population, [steps, batch, elements], not its own.
         """
         circuit, graph = self.network.circuit, self.network.graph
-        payloads = (
-            self.network.encode(batch).astype(np.int32).reshape(len(batch), -1, prod(graph.input.shape))
-        )
-        signals: Signals = {
-            Host.INPUT: channels_last(payloads.swapaxes(0, 1), graph.input.shape),
-            Host.CLOCK: np.ones((1, len(batch), 1, 1), np.uint8),
-        }
+        signals = host_payloads(graph, self.network.encode(batch))
         reads_left = Counter(part.source for each in circuit.populations for part in each.projections)
         for stage in circuit.stages:
-            activities = {each.name: self._blank(each, len(batch), voltages) for each in stage}
+            activities = {
+                each.name: Activity.blank(each, self._steps, len(batch), voltages) for each in stage
+            }
             for each in stage:
-                given = (forced or {}).get(each.name)
-                own = activities[each.name].spikes_last
-                signals[each.name] = own if given is None else channels_last(given.view(np.uint8), each.shape)
+                signals[each.name] = activities[each.name].spikes_last
+                if (given := (forced or {}).get(each.name)) is not None:
+                    given = np.pad(given.view(np.uint8), ((0, self._steps - len(given)), (0, 0), (0, 0)))
+                    signals[each.name] = channels_last(given, each.shape)
             self._run_stage(stage, signals, activities, len(batch))
             for each in stage:
-                observe(each, activities[each.name])
+                activity = activities[each.name]
+                activity.leaks = np.count_nonzero(activity.spikes_last[self._inhibited[each.name]])
+                activity.spikes_last = activity.spikes_last[: circuit.steps]
+                activity.voltages_last = activity.voltages_last[: circuit.steps]
+                observe(each, activity)
                 for part in each.projections:
                     reads_left[part.source] -= 1
                     if not reads_left[part.source]:
                         del signals[part.source]
 
-    def _blank(self, population: Population, samples: int, voltages: bool) -> Activity:
-        channels = population.shape[0] if len(population.shape) == 3 else population.size
-        steps, shape = self.network.circuit.steps, (samples, population.size // channels, channels)
-        kept = steps if voltages or population.role is Role.READOUT else 0
-        return Activity(np.empty((steps, *shape), np.uint8), np.empty((kept, *shape), np.int32))
-
     def _run_stage(
         self, stage: tuple[Population, ...], signals: Signals, activities: dict[str, Activity], samples: int
     ) -> None:
-        steps = range(self.network.circuit.steps)
-        spans = [steps[step : step + 1] for step in steps] if _is_loop(stage) else [steps]
-        ordered = sorted(stage, key=lambda population: population.start)
-        states = {each.name: self._neurons[each.name].at_rest(samples) for each in stage}
-        for span in spans:
-            for each in ordered:
-                parts = [wires(signals[wires.projection.source], span) for wires in self._wires[each.name]]
-                inputs = sum(parts[1:], parts[0]) if parts else np.zeros((1, samples, each.size), np.int32)
-                activity, part = activities[each.name], slice(span.start, span.stop)
-                wraps, saturations = self._neurons[each.name].run(
-                    inputs, states[each.name], activity.spikes_last[part], activity.voltages_last[part]
-                )
-                activity.wraps += int(wraps)
-                activity.saturations += int(saturations)
-
-    def _warn(self, population: Population) -> None:
-        if population.name not in self._warned:
-            self._warned.add(population.name)
-            log.warning(
-                "layer %s overflows its 24 bits on data that its scales were not calibrated on; "
-                "the results are those of Loihi's arithmetic, overflow included",
-                population.path,
+        def currents(population: Population, span: range, in_stage: bool) -> list[np.ndarray]:
+            wanted = (
+                w for w in self._wires[population.name] if (w.projection.source in activities) == in_stage
             )
+            return [wires(signals[wires.projection.source], span) for wires in wanted]
+
+        outside = {
+            each.name: total(currents(each, range(self._steps), False), samples, each.size) for each in stage
+        }
+        states = {each.name: self._neurons[each.name].at_rest(samples) for each in stage}
+        for span in self.network.circuit.spans(stage, self._steps):
+            for each in sorted(stage, key=lambda population: population.start):
+                given = outside[each.name]
+                inputs = sum(
+                    currents(each, span, True), given[span.start : span.stop] if len(given) > 1 else given
+                )
+                activities[each.name].advance(self._neurons[each.name], inputs, states[each.name], span)
 
 
-def _is_loop(stage: tuple[Population, ...]) -> bool:
-    return len(stage) > 1 or any(part.source == stage[0].name for part in stage[0].projections)
+def total(currents: list[np.ndarray], samples: int, size: int) -> np.ndarray:
+    return sum(currents[1:], currents[0]) if currents else np.zeros((1, samples, size), np.int32)
+
+
+def source_shapes(graph: ir.Graph, circuit: Circuit) -> dict[str | Host, ir.Shape]:
+    hosts: dict[str | Host, ir.Shape] = {Host.INPUT: graph.input.shape, Host.CLOCK: (1,)}
+    return hosts | {each.name: each.shape for each in circuit.populations}
+
+
+def host_payloads(graph: ir.Graph, payloads: np.ndarray) -> Signals:
+    frames = payloads.astype(np.int32).reshape(len(payloads), -1, prod(graph.input.shape))
+    return {
+        Host.INPUT: channels_last(frames.swapaxes(0, 1), graph.input.shape),
+        Host.CLOCK: np.ones((1, len(payloads), 1, 1), np.uint8),
+    }

@@ -1,10 +1,11 @@
 """A circuit in Loihi's integers, and the widths that they must keep to."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from snn_deploy.doubts import warn
 from snn_deploy.errors import DeployError
 from snn_deploy.ir.graph import Graph, Trace
 from snn_exporters.loihi.form import Circuit
@@ -26,7 +27,8 @@ MAX_DELAY = 62
 class Lif:
     """The parameters of Lava's LIF process. Arrays have one value, or one for each element.
 
-    `inhibition` is the input that keeps the population silent while it is hushed.
+    `inhibition` is the input that keeps the population silent before a sample. `feedback` holds the weights
+    of `Population.feedback`, which are scaled by 2 ** `feedback_exp`.
     """
 
     vth: np.ndarray
@@ -35,14 +37,19 @@ class Lif:
     bias_mant: np.ndarray
     bias_exp: int = 0
     inhibition: float = 0
+    feedback: np.ndarray = field(default_factory=lambda: np.zeros((0, 1), np.int32))
+    feedback_exp: int = 0
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class FixedNetwork:
     """`circuit` has integer weights, and `neurons` the integer parameters of each of its populations.
 
-    The input is sent as graded spikes of round(x `input_scale`), which may not pass `input_limit`.
-    The output population's values are `output_scale` times the model's.
+    The input is sent as graded spikes of round(x `input_scale`), which may not pass `input_limit`, and are
+    cut off there if `clips_input`. The output population's values are `output_scale` times the model's.
+
+    Unless `always_silent`, some input could defeat the inhibition between samples. The engine then runs the
+    idle steps of the hardware's period too, and warns if that happens.
     """
 
     graph: Graph
@@ -50,31 +57,39 @@ class FixedNetwork:
     neurons: Mapping[str, Lif]
     input_scale: float = 1.0
     input_limit: int = MAX_INPUT
+    clips_input: bool = False
     counts_events: bool = False
     output_scale: float = 1.0
+    always_silent: bool = True
 
     def encode(self, batch: np.ndarray) -> np.ndarray:
-        """The payloads that stand for a batch, as whole numbers in float32. Nothing is clipped."""
+        """The payloads that stand for a batch, as whole numbers in float32."""
         check_input(self.circuit, batch)
         payloads = np.rint(batch * np.float32(self.input_scale), dtype=np.float32)
-        if not (largest := float(np.abs(payloads).max())) <= self.input_limit:
-            raise DeployError(
-                f"an input of size {largest / self.input_scale:.4g} is past the "
-                f"{self.input_limit / self.input_scale:.4g} that this fixed-point network can take; "
-                "scales come from the first samples, so put samples of the full range first"
-            )
         if self.counts_events and not np.array_equal(payloads, batch):
             raise DeployError(
                 "the input was calibrated as event counts, but holds fractions; pass --input-kind analog"
             )
-        return payloads
+        largest, reach = float(np.abs(payloads).max()), self.input_limit / self.input_scale
+        if largest <= self.input_limit:
+            return payloads
+        if not (self.clips_input and np.isfinite(largest)):
+            raise DeployError(
+                f"an input of size {largest / self.input_scale:.4g} is past the {reach:.4g} that this "
+                "fixed-point network can take; pass --calibration with samples of the full range"
+            )
+        warn(
+            f"The input has outliers, which are cut off at {reach:.4g} to leave the other values their bits."
+        )
+        return payloads.clip(-self.input_limit, self.input_limit)
 
 
 def check_input(circuit: Circuit, batch: np.ndarray) -> None:
-    if circuit.binary_input and not np.isin(batch, (0, 1)).all():
+    if circuit.input_levels and not np.array_equal(np.rint(batch).clip(*circuit.input_levels), batch):
+        low, high = circuit.input_levels
         raise DeployError(
-            "the model max-pools or multiplies its input, which LIF neurons can do for 0 and 1 only; "
-            "clip the event counts to 1"
+            "the model max-pools or multiplies its input, and has neurons for the whole numbers from "
+            f"{low} to {high} only; clip the event counts to those"
         )
 
 
@@ -90,3 +105,9 @@ def trace_of(graph: Graph, output: np.ndarray, scale: float, spikes: Mapping[str
 def own_steps(graph: Graph, name: str, values: np.ndarray) -> np.ndarray:
     node = graph[name]
     return values[node.lag : node.lag + graph.steps].reshape(graph.steps, -1, *node.shape)
+
+
+def on_chip(graph: Graph, name: str, spikes: np.ndarray) -> np.ndarray:
+    """The reverse of `own_steps`, for spikes."""
+    idle = (graph[name].lag, graph.latency - graph[name].lag)
+    return np.pad(spikes.reshape(*spikes.shape[:2], -1).astype(bool, copy=False), (idle, (0, 0), (0, 0)))

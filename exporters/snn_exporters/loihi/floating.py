@@ -20,11 +20,12 @@ Signals = Mapping[str | Host, np.ndarray]
 class FloatWires:
     def __init__(self, projection: Projection, dtype: type = np.float64) -> None:
         self.projection, self._dtype = projection, dtype
-        synapses = projection.synapses
-        if isinstance(synapses, Kernel):
-            self._weights = torch.from_numpy(synapses.weight.astype(dtype))
-        elif synapses.nnz > DENSE_ABOVE * prod(synapses.shape):
-            self._weights = torch.from_numpy(synapses.astype(dtype).toarray())
+
+    @cached_property
+    def _whole(self) -> torch.Tensor:
+        synapses = self.projection.synapses
+        whole = synapses.weight if isinstance(synapses, Kernel) else synapses.toarray()
+        return torch.from_numpy(whole.astype(self._dtype, copy=False))
 
     def __call__(self, source: np.ndarray, steps: range) -> np.ndarray:
         """The input [steps or 1, batch, elements] that the source brings."""
@@ -35,9 +36,9 @@ class FloatWires:
         synapses, x = self.projection.synapses, torch.from_numpy(frames)
         if isinstance(synapses, Kernel):
             sliding = synapses.stride, synapses.padding, synapses.dilation
-            sums = F.conv2d(x, self._weights, None, *sliding, synapses.groups).flatten(1).numpy()
-        elif hasattr(self, "_weights"):
-            sums = F.linear(x, self._weights).numpy()
+            sums = F.conv2d(x, self._whole, None, *sliding, synapses.groups).flatten(1).numpy()
+        elif len(frames) > 1 and synapses.nnz > DENSE_ABOVE * prod(synapses.shape):
+            sums = F.linear(x, self._whole).numpy()
         else:
             sums = (synapses @ frames.T).T
         return sums * 2.0**self.projection.exponent
@@ -101,6 +102,8 @@ class FloatCircuit:
         for wires in self._wires[population.name]:
             currents += wires(signals[wires.projection.source], span)
         for step, current in zip(span, currents, strict=True):
+            for ago, weights in enumerate(population.feedback[:step], start=1):
+                current += weights * output[step - ago]
             u[:] = population.synapse_decay * u + current
             v[:] = population.decay * v + u + population.bias
             if population.role is Role.READOUT:

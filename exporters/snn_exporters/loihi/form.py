@@ -3,7 +3,7 @@
 Elements are numbered in PyTorch's order. Between populations only binary spikes travel.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
 from math import prod
@@ -16,10 +16,12 @@ from snn_deploy.ir import Shape
 from snn_deploy.ir.order import stages_of
 from snn_exporters.synapses.kernel import Host, Kernel
 
+ZERO = np.zeros(1)
+
 
 class Role(StrEnum):
     NEURON = "neuron"  # one of the graph's
-    LOGIC = "logic"  # counts the spikes of one step: OR for max-pooling or cropping, AND for a product
+    LOGIC = "logic"  # counts the spikes of one step: a part of a maximum, a product or a crop
     READOUT = "readout"  # never fires; its potential is the output
 
 
@@ -47,6 +49,10 @@ class Projection:
     synapses: Synapses
     exponent: int = 0
     relayed: bool = False
+
+    def __post_init__(self) -> None:
+        if isinstance(self.synapses, csr_array):
+            self.synapses.sum_duplicates()  # else SciPy would later sort indices that copies share
 
     @property
     def weights(self) -> np.ndarray:
@@ -85,7 +91,8 @@ class Population:
 
     The parameters have one value, or one for each element. The population stands for the graph's `node`,
     or for a part of it. It computes the model's step t at step `start` + t of the chip, and must be silent
-    for `hush` steps before a sample.
+    for `inhibited_steps` before a sample. A neuron's own spike adds `feedback[k]` to its input k + 1 steps
+    later.
     """
 
     name: str
@@ -99,8 +106,9 @@ class Population:
     synapse_decay: np.ndarray
     threshold: np.ndarray
     inclusive: bool = False
+    feedback: np.ndarray = field(default_factory=lambda: np.zeros((0, 1)))
     start: int = 1
-    hush: int = 0
+    inhibited_steps: int = 0
 
     @property
     def size(self) -> int:
@@ -118,12 +126,12 @@ class Population:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Circuit:
-    """`binary_input` means that a logic population reads the input, which must then be 0 or 1."""
+    """`input_levels`, where a logic population reads the input, are the least and the most that it may be."""
 
     populations: tuple[Population, ...]
     output: str
     steps: int
-    binary_input: bool = False
+    input_levels: tuple[int, int] | None = None
 
     def __getitem__(self, name: str) -> Population:
         return self._by_name[name]
@@ -138,6 +146,16 @@ class Circuit:
         sources = {each.name: [part.source for part in each.projections] for each in self.populations}
         return tuple(tuple(map(self.__getitem__, stage)) for stage in stages_of(sources))
 
+    @property
+    def shortest_period(self) -> int:
+        """The steps from one sample to the next."""
+        return self.steps + max(population.inhibited_steps for population in self.populations)
+
+    @property
+    def hardware_period(self) -> int:
+        """Loihi resets at intervals that are powers of two."""
+        return 1 << (self.shortest_period - 1).bit_length()
+
     def spans(self, stage: tuple[Population, ...], steps: int) -> list[range]:
         """The steps that a stage can run together: all of them, or one at a time in a loop."""
         loops = len(stage) > 1 or any(part.source == stage[0].name for part in stage[0].projections)
@@ -148,3 +166,9 @@ class Circuit:
         if isinstance(projection.source, Host):
             return 0
         return target.start - self[projection.source].start - tap.offset - 1 - projection.relayed
+
+
+def flat(values: np.ndarray, shape: Shape) -> np.ndarray:
+    """A parameter as one value, or as one for each element."""
+    uniform = (values == values.flat[0]).all()
+    return (values.flat[:1] if uniform else np.broadcast_to(values, shape).ravel()).astype(float)

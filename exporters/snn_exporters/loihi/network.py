@@ -11,7 +11,7 @@ from snn_deploy.integers import IntegerNetwork, QuantisedLayer, Rounding
 from snn_deploy.integers.network import Spikes
 from snn_exporters.loihi.bounds import SLACK, Scaling, current_rounding, parameter_roundings
 from snn_exporters.loihi.engine import FixedEngine
-from snn_exporters.loihi.fixed import STATE_SHIFT, FixedNetwork, own_steps
+from snn_exporters.loihi.fixed import STATE_SHIFT, FixedNetwork, on_chip, own_steps
 from snn_exporters.loihi.floating import FloatCircuit, host_signals
 from snn_exporters.loihi.form import Circuit, Role
 
@@ -30,7 +30,7 @@ class LoihiNetwork(FixedNetwork, IntegerNetwork):
 
     def run(self, batch: np.ndarray, forced: Spikes | None = None) -> ir.Trace:
         graph = self.graph
-        given = {name: self._on_chip(name, spikes) for name, spikes in (forced or {}).items()}
+        given = {name: on_chip(graph, name, spikes) for name, spikes in (forced or {}).items()}
         output, spikes = self._engine.collect(batch, record=True, forced=given)
         return ir.Trace(
             own_steps(graph, graph.output, output) / self.output_scale,
@@ -48,8 +48,10 @@ class LoihiNetwork(FixedNetwork, IntegerNetwork):
             return
         graph, payloads = self.graph, self.encode(batch)
         error = 0.5 / self.input_scale + abs(batch) * (SLACK / 1000)
+        if self.clips_input:
+            error += np.maximum(abs(batch) - self.input_limit / self.input_scale, 0)
         yield Rounding(graph.input.name, "input", payloads / self.input_scale, batch, error)
-        known = {name: self._on_chip(name, given) for name, given in spikes.items()}
+        known = {name: on_chip(graph, name, given) for name, given in spikes.items()}
         signals = form.signals(batch, known)
         signals = {**signals, **host_signals(graph, payloads)}
         for exact in form.circuit.populations:
@@ -63,8 +65,3 @@ class LoihiNetwork(FixedNetwork, IntegerNetwork):
             steps = range(graph[name].lag, graph[name].lag + graph.steps)
             yield current_rounding(name, exact, rounded, scaling, signals, self.input_scale, steps)
             yield from parameter_roundings(name, exact, self.neurons[exact.name], scaling)
-
-    def _on_chip(self, name: str, spikes: np.ndarray) -> np.ndarray:
-        lag = self.graph[name].lag
-        idle = (lag, self.circuit.steps - self.graph.steps - lag)
-        return np.pad(spikes.reshape(*spikes.shape[:2], -1).astype(bool), (idle, (0, 0), (0, 0)))

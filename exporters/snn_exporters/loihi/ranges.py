@@ -7,19 +7,19 @@ import numpy as np
 from snn_deploy import ir
 from snn_deploy.errors import Blocker
 from snn_exporters.loihi import fixed
-from snn_exporters.loihi.circuit import draft_circuit
-from snn_exporters.loihi.form import Circuit, Kernel, Population
+from snn_exporters.loihi.circuit import outline_circuit
+from snn_exporters.loihi.form import Kernel, Population, Role
 
 WAY_OUT = "Use --precision float, or --target onnx."
 
 
 def fixed_point_blockers(graph: ir.Graph) -> list[Blocker]:
     """All that stands between a graph and fixed point, whatever the data."""
-    circuit, blockers = draft_circuit(graph)
+    circuit, blockers = outline_circuit(graph)
     return blockers + [
         Blocker(population.path, f"{reason} {WAY_OUT}")
         for population in circuit.populations
-        for reason in _out_of_reach(circuit, population)
+        for reason in _out_of_reach(population)
     ]
 
 
@@ -33,16 +33,13 @@ def range_faults(network: fixed.FixedNetwork) -> list[Blocker]:
     ]
 
 
-def _out_of_reach(circuit: Circuit, population: Population) -> Iterator[str]:
-    if population.threshold.min() < 0:
-        yield "has a threshold below its reset value; Loihi's thresholds have no sign."
+def _out_of_reach(population: Population) -> Iterator[str]:
     if any(decay.min() < 0 or decay.max() > 1 for decay in (population.decay, population.synapse_decay)):
         yield "has a decay outside 0 to 1, which Loihi cannot hold."
-    if population.inclusive and population.threshold.min() == 0:
-        yield "fires at a potential of zero; Loihi fires only above its threshold, which has no sign."
-    delays = [circuit.delay(population, part, tap) for part in population.projections for tap in part.taps]
-    if (longest := max(delays, default=0)) > fixed.MAX_DELAY:
-        yield f"needs a delay of {longest} steps; Loihi's longest is {fixed.MAX_DELAY}."
+    if population.role is Role.LOGIC:
+        largest = max((abs(part.weights).max(initial=0) for part in population.projections), default=0)
+        if largest > fixed.MAX_WEIGHT:
+            yield f"needs an exact weight of {largest:,.0f}; Loihi's largest is {fixed.MAX_WEIGHT}."
 
 
 def _widths(population: Population, lif: fixed.Lif) -> Iterator[tuple[str, np.ndarray | float, int, int]]:
@@ -52,7 +49,9 @@ def _widths(population: Population, lif: fixed.Lif) -> Iterator[tuple[str, np.nd
     yield "a bias", lif.bias_mant, -fixed.MAX_BIAS, fixed.MAX_BIAS
     yield "a bias exponent", lif.bias_exp, 0, fixed.MAX_BIAS_EXPONENT
     yield "an inhibition between samples", lif.inhibition, 0, fixed.MAX_CURRENT - 1
+    yield "a reset weight", lif.feedback, -fixed.MAX_WEIGHT, fixed.MAX_WEIGHT
+    yield "a reset weight's exponent", lif.feedback_exp, 0, fixed.MAX_WEIGHT_EXPONENT
     for part in population.projections:
         yield "a weight", part.weights, -fixed.MAX_WEIGHT, fixed.MAX_WEIGHT
         largest = 0 if isinstance(part.synapses, Kernel) else fixed.MAX_WEIGHT_EXPONENT
-        yield "a weight exponent", part.exponent, 0, largest
+        yield "a weight exponent", part.exponent, -largest, largest

@@ -16,6 +16,7 @@ from snn_exporters.synapses.kernel import Host, Kernel
 from snn_exporters.synapses.maps import Inexpressible, Map
 
 MAX_TERMS = 512
+NEGLIGIBLE = 2.0**-24  # of the largest term of a sum, in float32
 
 
 class Term(NamedTuple):
@@ -32,6 +33,10 @@ class Flow:
     terms: tuple[Term, ...]
     constant: np.ndarray  # [1 or steps, *shape]
 
+    @property
+    def shape(self) -> ir.Shape:
+        return self.constant.shape[1:]
+
 
 def constant_flow(shape: ir.Shape) -> Flow:
     return Flow((), np.broadcast_to(np.float32(0), (1, *shape)))
@@ -41,15 +46,48 @@ def source_flow(source: str | Host, shape: ir.Shape, steps: range) -> Flow:
     return Flow((Term(source, 0, steps, maps.scale(1, shape)),), constant_flow(shape).constant)
 
 
+def is_source(flow: Flow, source: str) -> bool:
+    """Whether it is that source's spikes and nothing else."""
+    ones = all(isinstance(w := term.weights, maps.Scale) and (w.values == 1).all() for term in flow.terms)
+    return [term.source for term in flow.terms] == [source] and ones and not flow.constant.any()
+
+
 def through(node: ir.Node, inputs: Sequence[Flow], steps: int) -> Flow:
     """The flow out of a linear node, in a run of `steps` steps."""
     terms = merged(_terms(node, inputs, steps))
-    if len(terms) > MAX_TERMS:
+    _check_terms(len(terms))
+    return Flow(terms, _constant(node, [flow.constant for flow in inputs], steps))
+
+
+def times(flow: Flow, factors: np.ndarray | float) -> Flow:
+    return Flow(tuple(weighted(flow.terms, maps.scale(factors, flow.shape))), flow.constant * factors)
+
+
+def filtered(flow: Flow, decays: Sequence[np.ndarray], steps: int) -> Flow:
+    """y[t] = decay y[t - 1] + x[t] for each per-element decay in turn, as a sum of delayed copies of x."""
+    response = np.zeros((steps, *np.broadcast_shapes(*(decay.shape for decay in decays))))
+    response[0] = 1
+    constant = flow.constant.astype(float)
+    if constant.any():
+        constant = np.broadcast_to(constant, (steps, *flow.shape)).copy()
+    for decay in decays:
+        for values in (response, constant):
+            for step in range(1, len(values)):
+                values[step] += decay * values[step - 1]
+    sizes = abs(response).reshape(steps, -1).max(axis=1)
+    delays = np.flatnonzero(sizes > NEGLIGIBLE).tolist()
+    _check_terms(len(delays) * len(flow.terms))
+    maps.check_size(len(delays) * sum(maps.stored(term.weights) for term in flow.terms))
+    copies = (weighted(_moved(flow.terms, -k, steps), maps.scale(response[k], flow.shape)) for k in delays)
+    return Flow(merged(term for copy in copies for term in copy), constant)
+
+
+def _check_terms(count: int) -> None:
+    if count > MAX_TERMS:
         raise Inexpressible(
-            f"mixes {len(terms):,} spike trains and steps, each needing synapses of its own; the limit is "
+            f"mixes {count:,} spike trains and steps, each needing synapses of its own; the limit is "
             f"{MAX_TERMS}. Use --target onnx."
         )
-    return Flow(terms, _constant(node, [flow.constant for flow in inputs], steps))
 
 
 def weighted(terms: Iterable[Term], outer: Map) -> Iterator[Term]:
@@ -63,7 +101,7 @@ def within(terms: Iterable[Term], start: int, stop: int) -> Iterator[Term]:
 
 
 def _terms(node: ir.Node, inputs: Sequence[Flow], steps: int) -> Iterator[Term]:
-    terms, given = inputs[0].terms, inputs[0].constant.shape[1:]
+    terms, given = inputs[0].terms, inputs[0].shape
     match node:
         case ir.Add() | ir.Reshape():
             yield from (term for flow in inputs for term in flow.terms)
@@ -73,6 +111,9 @@ def _terms(node: ir.Node, inputs: Sequence[Flow], steps: int) -> Iterator[Term]:
             ones = np.ones((given[0], 1, *node.kernel), np.float32)
             sums = weighted(terms, _sliding(node, given, ones, groups=given[0]))
             yield from weighted(sums, maps.scale(1 / node.divisor, node.shape))
+        case ir.Reduce(reduction=ir.Reduction.SUM):
+            sums = sparse.kron(sparse.eye(prod(node.shape)), np.ones((1, given[-1])), "csr")
+            yield from weighted(terms, csr_array(sums, dtype=np.float32))
         case ir.Affine() if len(node.scale) == 1:
             yield from weighted(terms, maps.scale(node.scale[0], node.shape))
         case ir.Affine():
@@ -81,7 +122,7 @@ def _terms(node: ir.Node, inputs: Sequence[Flow], steps: int) -> Iterator[Term]:
         case ir.Gather():
             first = 0
             for flow in inputs:
-                yield from weighted(flow.terms, _selection(node.index - first, flow.constant.shape[1:]))
+                yield from weighted(flow.terms, _selection(node.index - first, flow.shape))
                 first += flow.constant[0].size
         case ir.Shift():
             for offset, values in zip(node.offsets, node.weights, strict=True):
@@ -97,6 +138,8 @@ def _terms(node: ir.Node, inputs: Sequence[Flow], steps: int) -> Iterator[Term]:
 
 def weights_of(node: ir.Conv | ir.Linear, given: ir.Shape) -> Map:
     """The layer less its bias, on its flattened input."""
+    if isinstance(node, ir.Conv3d):
+        return maps.conv_matrix(node.weight, node.sources(given), node.groups, prod(given[1:]))
     if isinstance(node, ir.Conv):
         return _sliding(node, given, node.weight, node.groups, node.dilation)
     rows = prod(node.shape[:-1])
@@ -129,7 +172,7 @@ def _constant(node: ir.Node, given: list[np.ndarray], steps: int) -> np.ndarray:
     adds = isinstance(node, ir.Affine) or getattr(node, "bias", None) is not None
     if not adds and not any(values.any() for values in given):
         return constant_flow(node.shape).constant
-    inputs = [torch.tensor(values)[:, None] for values in given]
+    inputs = [torch.tensor(values, dtype=torch.float32)[:, None] for values in given]
     if node.varies_in_time:
         inputs = [inputs[0].expand(steps, *inputs[0].shape[1:])]
     values = node.evaluate(node.tensors(), inputs)[:, 0].numpy()

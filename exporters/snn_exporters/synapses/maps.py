@@ -69,6 +69,28 @@ def matrix(given: Map) -> csr_array:
     return _kernel_matrix(given) if isinstance(given, Kernel) else given
 
 
+def conv_matrix(weight: np.ndarray, sources: np.ndarray, groups: int, plane: int) -> csr_array:
+    """A convolution of any rank over channels of `plane` inputs, where `sources` is as `Kernel.sources`."""
+    outputs, inputs = weight.shape[:2]
+    check_size(np.count_nonzero(sources >= 0) * outputs * inputs)
+    rows, columns, values = [], [], []
+    for weights, read in zip(weight.reshape(outputs, inputs, -1).transpose(2, 0, 1), sources, strict=True):
+        (output, given), targets = np.nonzero(weights), np.flatnonzero(read >= 0)
+        channel = output // (outputs // groups) * inputs + given
+        rows.append(np.add.outer(output * len(read), targets, dtype=np.int32).ravel())
+        columns.append(np.add.outer(channel * plane, read[targets], dtype=np.int32).ravel())
+        values.append(weights[output, given].repeat(len(targets)))
+    shape = outputs * sources.shape[1], inputs * groups * plane
+    return csr_array((np.concatenate(values), (np.concatenate(rows), np.concatenate(columns))), shape=shape)
+
+
+def stored(given: Map) -> int:
+    """The number of weights that it keeps."""
+    if isinstance(given, Scale):
+        return given.values.size
+    return given.weight.size if isinstance(given, Kernel) else given.nnz
+
+
 def as_kernel(given: Map, shape: Shape) -> Map:
     """A scale for each channel of a map is a convolution too."""
     if isinstance(given, Scale) and len(shape) == 3 and _by_channel(given.values, shape):
@@ -93,7 +115,7 @@ def for_lava(kernel: Kernel) -> Kernel:
 def check_size(synapses: int) -> None:
     if synapses > MAX_SYNAPSES:
         raise Inexpressible(
-            f"needs {synapses:,} separate synapses when joined with the layers before it, and the limit is "
+            f"needs {synapses:,} separate synapses with the layers and steps before it, and the limit is "
             f"{MAX_SYNAPSES:,}. Put a neuron between them, or use --target onnx."
         )
 
@@ -178,9 +200,7 @@ def _border_correction(outer: Kernel, inner: Kernel) -> csr_array | None:
     shape = (inner.output_shape[0], *_reach(outer).tolist())
     padding = np.multiply(inner.stride, outer.padding) + inner.padding
     wide = replace(inner, output_shape=shape, padding=tuple(padding.tolist()))
-    ghosts = np.zeros(shape[1:], bool)
-    for row, column in np.ndindex(inner.weight.shape[2:]):
-        ghosts.flat[_positions(wide, row, column)[0]] = True
+    ghosts = (wide.sources >= 0).any(axis=0).reshape(shape[1:])
     ghosts[outer.padding[0] :, outer.padding[1] :][: inner.output_shape[1], : inner.output_shape[2]] = False
     if not ghosts.any():
         return None
@@ -188,33 +208,16 @@ def _border_correction(outer: Kernel, inner: Kernel) -> csr_array | None:
     return -_product(reads, _kernel_matrix(wide, outputs=ghosts))
 
 
-def _positions(kernel: Kernel, row: int, column: int) -> tuple[np.ndarray, np.ndarray]:
-    """The positions in an output plane and in an input plane that one place of the kernel joins."""
-    sources = kernel.sources[row * kernel.weight.shape[3] + column]
-    return np.flatnonzero(sources >= 0), sources[sources >= 0]
-
-
 def _kernel_matrix(
     kernel: Kernel, inputs: np.ndarray | None = None, outputs: np.ndarray | None = None
 ) -> csr_array:
     """`inputs` and `outputs` are masks of the positions to keep."""
-    places = {}
-    for place in np.ndindex(kernel.weight.shape[2:]):
-        targets, sources = _positions(kernel, *place)
-        kept = np.ones(len(targets), bool) if inputs is None else inputs.flat[sources]
-        kept &= outputs is None or outputs.flat[targets]
-        places[place] = targets[kept], sources[kept]
-    check_size(sum(len(targets) for targets, _ in places.values()) * prod(kernel.weight.shape[:2]))
-    per_group, group_inputs = len(kernel.weight) // kernel.groups, kernel.weight.shape[1]
-    rows, columns, values = [], [], []
-    for (row, column), (targets, sources) in places.items():
-        output, given = np.nonzero(kernel.weight[:, :, row, column])
-        channel = output // per_group * group_inputs + given
-        rows.append(np.add.outer(output * prod(kernel.output_shape[1:]), targets, dtype=np.int32).ravel())
-        columns.append(np.add.outer(channel * prod(kernel.input_shape[1:]), sources, dtype=np.int32).ravel())
-        values.append(kernel.weight[output, given, row, column].repeat(len(targets)))
-    shape = prod(kernel.output_shape), prod(kernel.input_shape)
-    return csr_array((np.concatenate(values), (np.concatenate(rows), np.concatenate(columns))), shape=shape)
+    sources = kernel.sources
+    if inputs is not None:
+        sources = np.where(inputs.flat[sources], sources, -1)
+    if outputs is not None:
+        sources = np.where(outputs.ravel(), sources, -1)
+    return conv_matrix(kernel.weight, sources, kernel.groups, prod(kernel.input_shape[1:]))
 
 
 def _product(outer: csr_array, inner: csr_array) -> csr_array:

@@ -14,7 +14,7 @@ from snn_exporters.lava import LavaTarget, Loihi2Target
 from snn_exporters.loihi.engine import FixedEngine
 from snn_exporters.loihi.quantise import quantise
 from tests.exporters.lava.running import assert_lava_agrees
-from tests.exporters.loihi.networks import random_graph
+from tests.exporters.loihi.networks import off_the_grid, random_graph
 from tests.support.graphs import Builder, batch_for, shift_network
 
 
@@ -84,9 +84,9 @@ def test_a_recurrent_layer_carries_nothing_into_the_next_sample(tmp_path):
     graph = net.graph(net.recurrent(net.linear(net.input, 16), synapse_decay=0.875, decay=1.0))
     network = quantise(graph, batch_for(graph))
     [layer] = network.circuit.populations
-    strongest = np.broadcast_to(network.input_limit * (graph["linear"].weight[0] > 0), graph.sample_shape)
+    strongest = np.broadcast_to(1.0 * (graph["linear"].weight[0] > 0), graph.sample_shape)
     batch = np.stack([strongest, 0 * strongest, -strongest, batch_for(graph)[0]]).astype(np.float32)
-    assert layer.hush == 1
+    assert layer.inhibited_steps == 1
     assert assert_lava_agrees(graph, [batch], tmp_path / "net", network) > 0.05
 
 
@@ -97,8 +97,39 @@ def test_stock_convolutions_take_128_channels_and_128_pixels(tmp_path):
     assert assert_lava_agrees(graph, [batch_for(graph, 2)], tmp_path / "net", stock=True) > 0.05
 
 
-def test_max_pooled_input_must_be_binary(tmp_path):
+@pytest.mark.parametrize(("seed", "fixed"), [(2, False), (5, True), (6, True)])
+def test_random_networks_with_any_reset_and_with_sums_of_spikes(seed, fixed, tmp_path):
+    graph = random_graph(seed, blocks=2, any_reset=True)
+    network = quantise(graph, batch_for(graph, 16)) if fixed else None
+    assert assert_lava_agrees(graph, [batch_for(graph, 4)], tmp_path / "net", network) > 0.05
+
+
+def test_subtracting_layers_with_sums_that_lose_low_bits_in_stock_processes(tmp_path):
+    net = Builder((60,), steps=12)
+    x = net.input
+    for size, reset in [(40, ir.Reset.SUBTRACT_NEXT), (10, ir.Reset.SUBTRACT)]:
+        x = net.neuron(net.linear(x, size), decay=0.95, reset=reset, reset_value=1.0)
+    graph = off_the_grid(net.graph(x))
+    batch = batch_for(graph, 16)
+    network = quantise(graph, batch)
+    assert network.circuit.populations[0].projections[0].exponent < 0
+    assert not network.always_silent
+    assert min(layer.agreement_alone for layer in network.layers) > 0.9
+    assert assert_lava_agrees(graph, [batch[:3]], tmp_path / "net", network, stock=True) > 0.05
+
+
+def test_a_delay_longer_than_a_synapse_holds(tmp_path):
+    net = Builder((4,), steps=135, events=True)
+    x = net.neuron(net.input)
+    graph = net.graph(net.neuron(net.add(*(net.node(ir.Delay, [x], steps=n) for n in (1, 63, 130)))))
+    batch = batch_for(graph, 2)
+    assert assert_lava_agrees(graph, [batch], tmp_path / "net", quantise(graph, batch)) > 0.02
+
+
+def test_max_pooled_event_counts_must_keep_to_their_levels(tmp_path):
     net = Builder(events=True)
-    graph = net.graph(net.neuron(net.conv(net.pool(net.input, kind=ir.MaxPool), 4)))
-    with pytest.raises(DeployError, match="0 and 1 only"):
-        assert_lava_agrees(graph, [batch_for(graph, 2), 2 * batch_for(graph, 2)], tmp_path / "net")
+    graph = net.graph(net.neuron(net.conv(net.pool(net.input, kind=ir.MaxPool), 4))).with_input(levels=(0, 3))
+    counts = sum(batch_for(graph, 2, seed) for seed in range(3))
+    assert assert_lava_agrees(graph, [counts], tmp_path / "net", quantise(graph, counts)) > 0.05
+    with pytest.raises(DeployError, match="from 0 to 3 only"):
+        FixedEngine(quantise(graph, counts)).trace(2 * counts)

@@ -10,6 +10,8 @@ from tests.support.graphs import Builder
 
 
 class RandomNetwork(Builder):
+    any_reset = False  # also sums of spikes into maxima and products, and integrators inside
+
     def pick(self, *options):
         return options[self.rng.integers(len(options))]
 
@@ -52,7 +54,12 @@ class RandomNetwork(Builder):
             "reset_value": self.pick(0.0, 0.0, 0.0, -0.25, 0.125),
             "synapse_decay": self.pick(None, None, None, 0.5),
             "inclusive": self.pick(False, True),
-        }
+        } | (self.other_reset(x) if self.any_reset else {})
+
+    def other_reset(self, x):
+        reset = self.pick(*ir.Reset)
+        value = self.pick(0.0, 0.5) if reset is ir.Reset.TO_VALUE else self.varied(x, 0.5, 1.0)
+        return {"reset": reset, "reset_value": value, "threshold": self.varied(x, 0.5, 0.75, 0.25, 0, -0.25)}
 
     def any_shift(self, x):
         if self.pick(0, 0, 0, 1):
@@ -92,7 +99,31 @@ class RandomNetwork(Builder):
     def fire(self, x):
         return self.neuron(x, **self.settings(x))
 
+    def whole_numbers(self, x):
+        """Sums of spikes, of which some can be negative."""
+        spikes = [self.fire(self.same_size(x)) for _ in range(self.pick(1, 2, 3))]
+        if self.pick(0, 0, 1):
+            scale = np.full((1, *[1] * len(x.shape)), self.pick(-1, 2), np.float32)
+            spikes[0] = self.node(ir.Affine, spikes[:1], scale=scale, offset=scale * self.pick(0, -1))
+        return self.add(*spikes)
+
+    def counting_block(self, x):
+        match self.pick("max", "product", "reduce", "integrator"):
+            case "max":
+                return self.any_pool(self.whole_numbers(x), ir.MaxPool)
+            case "product":
+                return self.node(ir.Product, [self.whole_numbers(x), self.whole_numbers(x)])
+            case "reduce":
+                shape = (*x.shape[:-1], 1)
+                return self.node(
+                    ir.Reduce, [self.whole_numbers(x)], shape, reduction=self.pick(*ir.Reduction)
+                )
+        half = ir.per_element(0.5, x.shape)
+        return self.node(ir.Integrator, [x], decay=half, gain=half, synapse_decay=self.pick(None, half))
+
     def block(self, x):
+        if self.any_reset and self.pick(0, 1):
+            return self.counting_block(x)
         match self.pick("plain", "plain", "spike add", "membrane", "max", "and", "loop", "through a vector"):
             case "spike add":
                 return self.add(x, self.fire(self.same_size(self.any_shift(x))))
@@ -125,14 +156,24 @@ class RandomNetwork(Builder):
         return self.linear(self.flatten(self.any_shift(x) if self.pick(0, 1) else x), 5)
 
 
-def random_graph(seed, blocks=3):
+def random_graph(seed, blocks=3, any_reset=False):
     rng = np.random.default_rng(seed)
     shape = [(2, 7, 6), (3, 5, 8), (2, 12)][rng.integers(3)]
     net = RandomNetwork(shape, steps=int(rng.choice([1, 2, 3, 4, 5])), events=rng.random() < 0.4, seed=seed)
+    net.any_reset = any_reset
     x = net.fire(net.any_conv(net.linear_part(net.input)))
     for _ in range(blocks):
         x = net.block(x)
     return net.graph(net.head(x), readout=ir.Readout.STEPS)
+
+
+def off_the_grid(graph, seed=0):
+    """With weights that need rounding."""
+    rng = np.random.default_rng(seed)
+    for node in graph.nodes:
+        if hasattr(node, "weight"):
+            node.weight[:] += rng.normal(0, 0.05, node.weight.shape)
+    return graph
 
 
 def chain(net, pooled=True):

@@ -5,7 +5,7 @@ from snn_deploy import ir
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.errors import Refusal
 from snn_deploy.passes.lower_shifts import lower_shifts
-from snn_exporters.loihi.circuit import draft_circuit, to_circuit
+from snn_exporters.loihi.circuit import draft_circuit, outline_circuit, to_circuit
 from snn_exporters.loihi.floating import FloatCircuit
 from snn_exporters.loihi.form import Kernel
 from snn_exporters.synapses import maps
@@ -65,17 +65,62 @@ def test_groups_that_lava_cannot_count_are_joined():
 
 def test_all_that_lava_cannot_express_is_refused_at_once():
     net = Builder((2, 4, 4))
-    x = net.neuron(net.conv(net.input, 4), reset=ir.Reset.SUBTRACT, reset_value=1.0, name="soft")
-    x = net.neuron(net.pool(net.conv(x, 4), kind=ir.MaxPool))
-    x = net.node(ir.MatMul, [x, x], name="attention")
-    one = ir.per_element(1, x.shape)
-    x = net.neuron(net.node(ir.Integrator, [x], name="leaky", decay=one, gain=one))
+    x = net.neuron(net.pool(net.conv(net.input, 4), kind=ir.MaxPool))
+    x = net.neuron(net.node(ir.MatMul, [x, x], name="attention"))
+    x = net.neuron(net.node(ir.Product, [x, net.conv(x, 4)], name="gate"))
+    many = net.add(*[x] * 16)
     with pytest.raises(Refusal) as refusal:
-        to_circuit(net.graph(x))
+        to_circuit(net.graph(net.neuron(net.node(ir.Product, [many, many], name="square"))))
     reasons = {blocker.path: blocker.reason for blocker in refusal.value.blockers}
-    assert list(reasons) == ["soft", "maxpool", "attention", "leaky"]
-    assert "--approximate" in reasons["soft"]
+    assert list(reasons) == ["maxpool", "attention", "gate", "square"]
+    assert "--approximate" in reasons["maxpool"]
+    assert "32 products" in reasons["attention"]
+    assert "256 neurons" in reasons["square"]
     assert all("--target onnx" in reason for reason in reasons.values())
+
+
+def test_random_networks_with_any_reset_and_with_sums_of_spikes_keep_every_spike():
+    assert 0.15 < np.median([assert_same(random_graph(seed, any_reset=True)) for seed in range(50)]) < 0.8
+
+
+@pytest.mark.parametrize("reset", ir.Reset)
+@pytest.mark.parametrize("synapse_decay", [None, 0.5])
+def test_each_reset_behind_a_lowered_shift(reset, synapse_decay):
+    net = Builder(steps=6)
+    thresholds = np.array([1, -0.5, 0, 0.5]).reshape(4, 1, 1)
+    settings = {"reset": reset, "reset_value": 0.25, "synapse_decay": synapse_decay, "inclusive": True}
+    x = net.neuron(
+        net.conv(net.shift(net.neuron(net.conv(net.input, 4))), 4), threshold=thresholds, **settings
+    )
+    graph = lower_shifts(net.graph(x))
+    assert graph[x.name].lag
+    assert to_circuit(graph)[x.name].threshold.min() > 0
+    assert 0.1 < assert_same(graph) < 0.9
+
+
+def test_scaled_spikes_are_pooled_before_they_are_scaled():
+    net = Builder()
+    x = net.pool(net.norm(net.neuron(net.conv(net.input, 4))), kind=ir.MaxPool)
+    assert assert_same(net.graph(net.neuron(net.conv(x, 4)))) > 0.05
+
+
+def test_a_3d_convolution_and_reductions_of_a_vector():
+    net = Builder((2, 3, 4, 4))
+    sliding = {"stride": (1, 2, 1), "padding": ((1, 1), (0, 1), (0, 0)), "dilation": (1, 1, 1), "groups": 2}
+    x = net.neuron(
+        net.node(ir.Conv3d, [net.input], (4, 3, 2, 2), weight=net.eighths(4, 1, 3, 3, 3), **sliding)
+    )
+    counts = net.add(*(net.neuron(net.linear(net.flatten(x), 3), threshold=0.25) for _ in range(3)))
+    parts = [net.node(ir.Reduce, [counts], (1,), reduction=reduction) for reduction in ir.Reduction]
+    assert assert_same(net.graph(net.node(ir.Gather, parts, (3,), index=np.arange(3)))) > 0.05
+
+
+def test_the_blockers_of_a_large_token_network_need_few_synapses():
+    net = Builder((64, 512))
+    x = net.neuron(net.linear(net.neuron(net.linear(net.input, 512)), 512))
+    circuit, [blocker] = outline_circuit(net.graph(net.neuron(net.node(ir.Product, [x, net.input]))))
+    assert blocker.path == "product"
+    assert max(part.weights.size for each in circuit.populations for part in each.projections) == 64 * 512
 
 
 def test_loops_that_lava_has_no_time_or_no_neuron_for_are_refused():
@@ -98,9 +143,8 @@ def test_too_many_synapses_are_refused_before_they_are_made():
     assert "separate synapses" in blocker.reason
 
 
-def test_a_readout_whose_potential_is_fed_back_is_refused():
-    net = Builder((4,))
+def test_a_readout_whose_potential_is_fed_back_keeps_every_spike():
+    net = Builder((4,), steps=7)
     x = net.neuron(net.add(net.input, net.node(ir.Delay, ["leaky"], (4,), steps=2)))
     half = ir.per_element(0.5, (4,))
-    [blocker] = draft_circuit(net.graph(net.node(ir.Integrator, [x], name="leaky", decay=half, gain=half)))[1]
-    assert blocker.path == "leaky"
+    assert assert_same(net.graph(net.node(ir.Integrator, [x], name="leaky", decay=half, gain=half))) > 0.05

@@ -85,11 +85,11 @@ def test_random_networks_keep_to_their_widths_and_close_to_float():
 def test_the_report_points_to_the_layer_that_loses_accuracy():
     net = Builder(events=True)
     graph = net.graph(chain(net))
-    graph["conv#2"].weight[0, 0, 0, 0] = -400  # one outlier leaves the other weights no bits
+    graph["conv#2"].weight[:, 0, 0, :2] = 400, -400  # where these cancel, the small weights decide
     first, spoilt, after, _ = quantise(graph, batch_for(graph, 16)).layers
     assert first.agreement == 1
-    assert spoilt.agreement_alone < 0.8
-    assert after.agreement < 0.95 < after.agreement_alone
+    assert spoilt.agreement_alone < 0.95
+    assert after.agreement < 0.97 < after.agreement_alone
 
 
 def test_results_do_not_depend_on_how_the_batch_is_split(monkeypatch):
@@ -121,7 +121,7 @@ def test_input_outside_the_calibrated_range_is_never_clipped(caplog):
     np.testing.assert_allclose(engine.trace(-1.5 * batch).output, expected, atol=0.03)
     assert not caplog.text
     engine.trace(100 * batch)
-    assert "layer linear overflows" in caplog.text
+    assert "Layer linear overflows" in caplog.text
     for wrong in (1e4 * batch, np.nan * batch):
         with pytest.raises(DeployError, match="past the"):
             engine.trace(wrong)
@@ -135,13 +135,25 @@ def test_fractions_are_not_rounded_into_event_counts():
 
 
 def test_what_loihis_widths_cannot_hold_is_refused():
-    net = Builder((4,), steps=70)
-    x = net.neuron(net.neuron(net.input, threshold=-0.5, name="negative"), decay=1.25, name="growing")
-    graph = net.graph(net.neuron(net.node(ir.Delay, [x], steps=65), name="late"))
-    graph = net.graph(net.neuron(net.add(x, graph["late"], net.node(ir.Delay, [x], steps=66)), name="joined"))
+    net = Builder((4,))
+    x = net.neuron(net.input, decay=1.25, name="growing")
+    scale = np.full((1, 1), 200, np.float32)
+    x = net.node(ir.Product, [x, net.node(ir.Affine, [x], scale=scale, offset=0 * scale)], name="heavy")
+    graph = net.graph(net.neuron(x))
     with pytest.raises(Refusal) as refusal:
         quantise(graph, batch_for(graph))
-    assert [blocker.path for blocker in refusal.value.blockers] == ["negative", "growing", "joined"]
+    assert [blocker.path for blocker in refusal.value.blockers] == ["growing", "heavy"]
+
+
+def test_a_spike_between_samples_is_warned_of(caplog):
+    net = Builder((4,), steps=6)
+    graph = net.graph(net.neuron(net.input, decay=1, reset=ir.Reset.SUBTRACT, reset_value=1.0))
+    batch = batch_for(graph)
+    network = quantise(graph, batch)
+    network.trace(1.9 * batch)
+    assert not caplog.text
+    network.trace(3 * batch)
+    assert "Layer neuron fires between samples" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -7,17 +7,8 @@ import pytest
 
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_exporters.loihi.quantise import quantise
-from tests.exporters.loihi.networks import random_graph
+from tests.exporters.loihi.networks import off_the_grid, random_graph
 from tests.support.graphs import batch_for, shift_network
-
-
-def off_the_grid(graph, seed=0):
-    """With weights that need rounding."""
-    rng = np.random.default_rng(seed)
-    for node in graph.nodes:
-        if hasattr(node, "weight"):
-            node.weight[:] += rng.normal(0, 0.05, node.weight.shape)
-    return graph
 
 
 def broken(network, batch):
@@ -29,7 +20,7 @@ def broken(network, batch):
 
 def test_a_right_network_keeps_within_its_bounds_on_data_that_it_has_not_seen():
     for seed in range(12):
-        graph = off_the_grid(random_graph(seed), seed)
+        graph = off_the_grid(random_graph(seed, any_reset=seed % 2), seed)
         network = quantise(graph, batch_for(graph, 8))
         assert not broken(network, batch_for(graph, 4, seed=1) * (1 if graph.temporal else 3.1)), seed
 

@@ -10,9 +10,11 @@ from snn_exporters.loihi.circuit.projections import connected
 from snn_exporters.loihi.circuit.schedule import scheduled
 from snn_exporters.loihi.form import Circuit
 from snn_exporters.synapses.maps import Inexpressible
+from snn_exporters.synapses.thinning import thinned
 
 # Three targets ask for blockers, and then one of them writes.
 _known: WeakKeyDictionary[ir.Graph, tuple[Circuit, list[Blocker]]] = WeakKeyDictionary()
+_outlines: WeakKeyDictionary[ir.Graph, tuple[Circuit, list[Blocker]]] = WeakKeyDictionary()
 
 
 def to_circuit(graph: ir.Graph) -> Circuit:
@@ -21,6 +23,14 @@ def to_circuit(graph: ir.Graph) -> Circuit:
     if blockers:
         raise Refusal("run in Lava", blockers)
     return circuit
+
+
+def outline_circuit(graph: ir.Graph) -> tuple[Circuit, list[Blocker]]:
+    """As `draft_circuit`, for blockers alone: where the synapses would take gigabytes, most are left out."""
+    if graph not in _outlines:
+        _outlines[graph] = _drafted(sketch) if (sketch := thinned(graph)) else draft_circuit(graph)
+    circuit, blockers = _outlines[graph]
+    return circuit, list(blockers)
 
 
 def draft_circuit(graph: ir.Graph) -> tuple[Circuit, list[Blocker]]:
@@ -52,7 +62,7 @@ def _drafted(graph: ir.Graph) -> tuple[Circuit, list[Blocker]]:
             populations=tuple(populations),
             output=survey.output,
             steps=survey.steps,
-            binary_input=survey.binary_input,
+            input_levels=survey.input_levels,
         )
     )
     return circuit, blockers + untimely

@@ -1,20 +1,22 @@
 """Find the populations of a graph, and the flow into each."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
+from math import prod
 
 import numpy as np
 from scipy.sparse import csr_array
 
 from snn_deploy import ir
 from snn_deploy.errors import Blocker
-from snn_exporters.loihi.form import Host, Kernel, Population, Role
-from snn_exporters.synapses import flows, maps
+from snn_exporters.loihi.circuit import logic, neurons
+from snn_exporters.loihi.form import ZERO, Host, Kernel, Population, Role, flat
+from snn_exporters.synapses import flows
 from snn_exporters.synapses.flows import Flow, Term
 from snn_exporters.synapses.maps import Inexpressible
 
 ELSEWHERE = "Use --target onnx."
-ZERO = np.zeros(1)
 
 
 class Survey:
@@ -26,7 +28,7 @@ class Survey:
         self.populations: list[Population] = []
         self.terms: dict[str, tuple[Term, ...]] = {}
         self.blockers: list[Blocker] = []
-        self.binary_input = False
+        self.input_levels: tuple[int, int] | None = None
         self._flows: dict[str, Flow] = {}
         self._open: set[str] = set()
         self._names = ir.Names(node.name for node in graph.nodes)
@@ -41,17 +43,24 @@ class Survey:
                 self.blockers.append(Blocker(node.path, str(reason)))
 
     def _visit(self, node: ir.Node) -> None:
-        if isinstance(node, ir.Dynamics):
-            self._add_dynamics(node, self._flow(node.inputs[0]))
-        elif isinstance(node, ir.MaxPool | ir.Product):
-            self._add_logic(node)
-        elif isinstance(node, ir.MatMul):
-            raise Inexpressible(f"multiplies two activations as matrices; no Lava process does. {ELSEWHERE}")
+        if self._has_population(node):
+            assert isinstance(node, ir.Dynamics)
+            blank = self._blank(node, node.name, node.shape)
+            self._add(*neurons.as_population(node, blank, self._flow(node.inputs[0]), self.steps))
         elif node is self._last:
-            self.output = self._names.fresh("readout")
-            self._add(self._blank(node, Role.READOUT, np.inf, self.output), self._flow(node.name))
+            flow = self._flow(node.name)
+            spikes = [each.name for each in self.populations[-1:] if each.node == node.name]
+            if spikes and flows.is_source(flow, spikes[0]):
+                [self.output] = spikes
+            else:
+                self.output = self._names.fresh("readout")
+                self._add(self._blank(node, self.output, node.shape), flow)
         else:
             self._flow(node.name)
+
+    def _has_population(self, node: ir.Node) -> bool:
+        is_readout = isinstance(node, ir.Integrator) and node is self._last and not self._is_fed_back(node)
+        return is_readout or isinstance(node, ir.Neuron)
 
     def _flow(self, name: str) -> Flow:
         """Computed on demand, since a delay in a loop reads a later node."""
@@ -70,16 +79,47 @@ class Survey:
         if isinstance(node, ir.Valid):
             valid = np.arange(self.steps) < self.graph.steps
             return Flow((), np.multiply.outer(valid, np.ones(node.shape, np.float32)))
-        if isinstance(node, ir.Dynamics):
+        if isinstance(node, ir.Neuron):
             return flows.source_flow(node.name, node.shape, range(node.lag, self.steps))
-        if isinstance(node, ir.MaxPool | ir.Product | ir.MatMul):
-            return flows.source_flow(node.name, node.shape, range(self.steps))
         if node.name in self._open:
             raise Inexpressible(f"is in a loop with no neuron, and only spikes travel in Lava. {ELSEWHERE}")
         self._open.add(node.name)
         if isinstance(node, ir.AvgPool) and (crop := self._crop(node)):
             return flows.through(node, [crop], self.steps)
-        return flows.through(node, [self._flow(name) for name in node.inputs], self.steps)
+        given, bounds = [*map(self._flow, node.inputs)], [self.graph.bounds[name] for name in node.inputs]
+        fire = partial(self._fire, node)
+        match node:
+            case ir.MatMul():
+                products = prod(node.shape) * self.graph[node.inputs[0]].shape[-1]
+                raise Inexpressible(
+                    "multiplies two activations as matrices; a synapse's weight is fixed, so each of the "
+                    f"{products:,} products would need neurons of its own. {ELSEWHERE}"
+                )
+            case ir.Product():
+                return logic.product(given, bounds, fire)
+            case ir.MaxPool() if not bounds[0].binary and (scale := self._scale_before(node)):
+                [spikes] = scale.inputs
+                pooled = logic.extreme(node, self._flow(spikes), self.graph.bounds[spikes], fire, self.steps)
+                return flows.through(replace(scale, shape=node.shape), [pooled], self.steps)
+            case ir.MaxPool() | ir.Reduce(reduction=ir.Reduction.MAX | ir.Reduction.MIN):
+                return logic.extreme(node, given[0], bounds[0], fire, self.steps)
+            case ir.Integrator():
+                return neurons.unrolled(node, given[0], self.steps)
+        return flows.through(node, given, self.steps)
+
+    def _scale_before(self, pool: ir.MaxPool) -> ir.Affine | None:
+        """The layer before the pool, if it keeps the order within each channel and so can come after it."""
+        node = self.graph[pool.inputs[0]]
+        if not isinstance(node, ir.Affine) or node.scale.min() < 0:
+            return None
+        return node if prod(node.scale.shape[2:] + node.offset.shape[2:]) == 1 else None
+
+    def _fire(self, node: ir.Node, flow: Flow) -> Flow:
+        if any(term.source is Host.INPUT for term in flow.terms):
+            self.input_levels = self.graph.input.levels
+        name = self._names.fresh(f"{node.name}.logic")
+        self._add(replace(self._blank(node, name, flow.shape), role=Role.LOGIC, threshold=ZERO), flow)
+        return flows.source_flow(name, flow.shape, range(self.steps))
 
     def _crop(self, pool: ir.AvgPool) -> Flow | None:
         """Neurons that repeat only the spikes that the pool reads, if it drops some before a padded conv.
@@ -93,7 +133,7 @@ class Survey:
         needed = isinstance(source, ir.Neuron) and padded and dropped.any() and not np.any(pool.padding)
         if not needed or self._is_fed_back(pool):
             return None
-        name, shape = self._names.fresh(f"{pool.name}.crop"), (source.shape[0], *kept.tolist())
+        shape = (source.shape[0], *kept.tolist())
         weight = np.zeros((shape[0], 1, *flows.as_map((1, *dropped + 1))[1:]), np.float32)
         weight[:, :, 0, 0] = 1
         corner = Kernel(
@@ -102,67 +142,23 @@ class Survey:
             output_shape=flows.as_map(shape),
             groups=shape[0],
         )
-        population = replace(self._blank(pool, Role.LOGIC, 0, name), shape=corner.output_shape)
-        self._add(population, Flow(tuple(flows.weighted(self._flow(source.name).terms, corner)), ZERO[None]))
-        return flows.source_flow(name, shape, range(self.steps))
+        terms = tuple(flows.weighted(self._flow(source.name).terms, corner))
+        return self._fire(pool, Flow(terms, flows.constant_flow(shape).constant))
 
-    def _blank(self, node: ir.Node, role: Role, threshold: float, name: str | None = None) -> Population:
+    def _blank(self, node: ir.Node, name: str, shape: ir.Shape) -> Population:
+        """A readout without memory."""
         return Population(
-            name=name or node.name,
+            name=name,
             node=node.name,
             path=node.path,
-            shape=flows.as_map(node.shape),
-            role=role,
+            shape=flows.as_map(shape),
+            role=Role.READOUT,
             projections=(),
             bias=ZERO,
             decay=ZERO,
             synapse_decay=ZERO,
-            threshold=np.full(1, threshold, float),
+            threshold=np.full(1, np.inf),
         )
-
-    def _add_logic(self, node: ir.MaxPool | ir.Product) -> None:
-        if not all(self.graph.bounds[name].binary for name in node.inputs):
-            if isinstance(node, ir.MaxPool):
-                raise Inexpressible(
-                    "takes the maximum of values that are not spikes; LIF neurons can do that for spikes "
-                    "only. Pool right after a neuron, use average pooling, or use --target onnx."
-                )
-            raise Inexpressible(f"multiplies values that are not spikes; no Lava process does. {ELSEWHERE}")
-        given = [self._flow(name) for name in node.inputs]
-        if isinstance(node, ir.MaxPool):
-            count: ir.Node = ir.AvgPool(**vars(node), divisor=np.ones(1, np.float32))
-        else:
-            count = ir.Add(**vars(node))
-        flow = flows.through(count, given, self.steps)
-        self.binary_input |= any(term.source is Host.INPUT for term in flow.terms)
-        self._add(self._blank(node, Role.LOGIC, len(given) - 1), flow)
-
-    def _add_dynamics(self, node: ir.Dynamics, flow: Flow) -> None:
-        terms = tuple(flows.weighted(flows.within(flow.terms, node.lag, self.steps), _gain(node)))
-        constant = (flow.constant * node.gain.astype(float)).reshape(len(flow.constant), -1)
-        if node.lag:
-            constant = constant * (np.arange(self.steps) >= node.lag)[:, None]
-        population = replace(
-            self._blank(node, Role.READOUT, np.inf),
-            decay=_flat(node.decay, node.shape),
-            synapse_decay=ZERO if node.synapse_decay is None else _flat(node.synapse_decay, node.shape),
-        )
-        if not isinstance(node, ir.Neuron):
-            if node is not self._last or self._is_fed_back(node):
-                raise Inexpressible(
-                    "passes its potential on to other layers, and only spikes travel in Lava. Make it the "
-                    "last layer, or use --target onnx."
-                )
-            return self._add(population, Flow(terms, constant))
-        _check_reset(node)
-        # Lava resets to zero, so potentials are counted from the reset value.
-        rest = _flat(node.reset_value, node.shape) if node.reset is ir.Reset.TO_VALUE else ZERO
-        if (kick := population.decay * rest).any():
-            first = np.eye(self.steps + 1, 2, -node.lag)[:-1, :, None]
-            constant = constant - kick * (first[:, 0] - population.synapse_decay * first[:, 1])
-        threshold = _flat(node.threshold, node.shape) - rest
-        changes = {"role": Role.NEURON, "bias": kick - rest, "threshold": threshold}
-        return self._add(replace(population, inclusive=node.inclusive, **changes), Flow(terms, constant))
 
     def _is_fed_back(self, node: ir.Node) -> bool:
         return any(len(stage) > 1 and node in stage for stage in self.graph.stages)
@@ -177,24 +173,5 @@ class Survey:
             window = range(steps[0], steps[-1] + 1 if len(rows) > 1 else self.steps)
             if rows[steps[0]].any():
                 terms.append(Term(Host.CLOCK, 0, window, csr_array(rows[steps[0], :, None].astype("f"))))
-        self.populations.append(replace(population, bias=_flat(population.bias + bias, bias.shape)))
+        self.populations.append(replace(population, bias=flat(population.bias + bias, bias.shape)))
         self.terms[population.name] = tuple(terms)
-
-
-def _gain(node: ir.Dynamics) -> maps.Scale:
-    return maps.scale(node.gain, node.shape)
-
-
-def _flat(values: np.ndarray, shape: ir.Shape) -> np.ndarray:
-    uniform = (values == values.flat[0]).all()
-    return (values.flat[:1] if uniform else np.broadcast_to(values, shape).ravel()).astype(float)
-
-
-def _check_reset(node: ir.Neuron) -> None:
-    forgets = not node.decay.any() and node.reset is not ir.Reset.SUBTRACT_NEXT
-    if node.reset is not ir.Reset.TO_VALUE and not forgets:
-        does = "does not reset" if node.reset is ir.Reset.NONE else "resets by subtraction"
-        also = "" if node.reset is ir.Reset.NONE else " pass --approximate,"
-        raise Inexpressible(
-            f"{does}; Lava's LIF resets to zero. Retrain with a hard reset,{also} or use --target onnx."
-        )

@@ -15,7 +15,7 @@ from snn_exporters.synapses.flows import Term, merged
 
 
 def connected(population: Population, terms: Sequence[Term], loop: Collection[str], steps: int) -> Population:
-    """The taps of a shift share one projection, except inside `loop`, where there is no time for a relay."""
+    """The taps of a shift share one projection, except where `loop` leaves no time for a relay."""
     if len(terms) == 1:  # NetX has no convolution after a matrix
         terms = [terms[0]._replace(weights=maps.as_kernel(terms[0].weights, population.shape))]
     kernels = [term.weights for term in terms if _stays_kernel(term.weights, len(terms))]
@@ -24,7 +24,8 @@ def connected(population: Population, terms: Sequence[Term], loop: Collection[st
     groups: dict[object, list[Term]] = {}
     for index, term in enumerate(merged(final)):
         kernel = term.weights if isinstance(term.weights, Kernel) else None
-        alone = term.source in loop or (kernel and kernel.groups > 1)
+        has_time = term.source not in loop or (term.source == population.name and term.offset < -1)
+        alone = not has_time or (kernel and kernel.groups > 1)
         groups.setdefault(index if alone else (term.source, kernel and kernel.geometry), []).append(term)
     projections = (_joined(group, loop, steps) for group in groups.values())
     return replace(population, shape=shape, projections=tuple(filter(None, projections)))
@@ -47,7 +48,7 @@ def _joined(terms: list[Term], loop: Collection[str], steps: int) -> Projection 
     if len(terms) == 1 and (window == range(steps) or source in loop or grouped):
         return Projection(source=source, taps=(Tap(offset, window),), synapses=weights)
     used: list[tuple[Any, np.ndarray]] = [
-        (term, channels) for term in terms if len(channels := _used_channels(term.weights))
+        (term, channels) for term in terms if len(channels := used_channels(term.weights))
     ]
     if not used:
         return None
@@ -60,7 +61,7 @@ def _joined(terms: list[Term], loop: Collection[str], steps: int) -> Projection 
     return Projection(source=source, taps=taps, synapses=kernel)
 
 
-def _used_channels(synapses: Synapses) -> np.ndarray:
+def used_channels(synapses: Synapses) -> np.ndarray:
     if isinstance(synapses, Kernel):
         return np.flatnonzero(synapses.weight.any(axis=(0, 2, 3)))
     return np.unique(synapses.indices[synapses.data != 0])

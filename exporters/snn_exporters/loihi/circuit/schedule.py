@@ -1,7 +1,7 @@
 """Give each population the step at which it starts, so that every spike arrives on time.
 
 A synapse takes one step. A tap that must be zero at some steps goes through a relay neuron, which the
-clock inhibits then, and takes two. A loop that has no time for a relay hushes its source between samples.
+clock inhibits then, and takes two. A loop that has no time for a relay inhibits its source between samples.
 """
 
 from dataclasses import replace
@@ -16,7 +16,7 @@ def scheduled(circuit: Circuit) -> tuple[Circuit, list[Blocker]]:
     for stage in circuit.stages:
         if reason := _settle(circuit, stage, starts):
             blockers += [Blocker(population.path, f"{reason} Use --target onnx.") for population in stage]
-    hush = dict.fromkeys(starts, 0)
+    inhibited = {population.name: len(population.feedback) for population in circuit.populations}
     routed = []
     for stage in circuit.stages:
         loop = {population.name for population in stage}
@@ -27,11 +27,13 @@ def scheduled(circuit: Circuit) -> tuple[Circuit, list[Blocker]]:
                     distance = starts[population.name] - starts[source]
                     projection = replace(projection, relayed=_is_relayed(circuit, projection, loop, distance))
                     if not projection.relayed:
-                        hush[source] = max(hush[source], -projection.taps[0].offset)
+                        inhibited[source] = max(inhibited[source], -projection.taps[0].offset)
                 projections.append(projection)
             routed.append(replace(population, projections=tuple(projections), start=starts[population.name]))
-    lead = max(hush.values(), default=0)  # the first sample needs its silence too
-    populations = tuple(replace(each, hush=hush[each.name], start=each.start + lead) for each in routed)
+    lead = max(inhibited.values(), default=0)  # the first sample needs its silence too
+    populations = tuple(
+        replace(each, inhibited_steps=inhibited[each.name], start=each.start + lead) for each in routed
+    )
     return replace(circuit, populations=populations), blockers
 
 

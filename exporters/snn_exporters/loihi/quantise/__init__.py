@@ -1,65 +1,85 @@
-"""Turn a graph into Loihi's integers, with scales calibrated on the user's data."""
+"""Turn a graph into Loihi's integers, with the scales that err least on the user's data."""
 
+from collections.abc import Iterator
 from dataclasses import replace
-from math import floor, sqrt
+from functools import partial
+from math import ceil
 
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.errors import DeployError, Refusal
+from snn_deploy.errors import Refusal
+from snn_deploy.integers import QuantisedLayer
+from snn_deploy.integers.calibration import Probe, calibrate
+from snn_deploy.integers.report import agreements
+from snn_deploy.integers.search import with_input_range
 from snn_exporters.loihi import fixed
 from snn_exporters.loihi.circuit import to_circuit
-from snn_exporters.loihi.form import Host, Population, Role
+from snn_exporters.loihi.circuit.neurons import keeps_potential_in_current
+from snn_exporters.loihi.form import Circuit, Host, Role
 from snn_exporters.loihi.network import LoihiNetwork
-from snn_exporters.loihi.quantise.calibrate import largest_currents
-from snn_exporters.loihi.quantise.report import compare_layers
-from snn_exporters.loihi.quantise.rounding import HEADROOM, Rounder
+from snn_exporters.loihi.quantise.search import Search
+from snn_exporters.loihi.quantise.silence import inhibition
 from snn_exporters.loihi.ranges import fixed_point_blockers, range_faults
 
-INPUT_LEVELS = 255
 
+def quantise(graph: ir.Graph, calibration: np.ndarray, may_split: bool = True) -> LoihiNetwork:
+    """`calibration` is a sample-first batch. Ensures that every integer lies within its width on Loihi.
 
-def quantise(graph: ir.Graph, calibration: np.ndarray) -> LoihiNetwork:
-    """`calibration` is a sample-first batch. Ensures that every integer lies within its width on Loihi."""
+    If it `may_split`, a matrix's outliers can get a projection of their own.
+    """
     if blockers := fixed_point_blockers(graph):
         raise Refusal("run in Loihi's arithmetic", blockers)
     circuit = to_circuit(graph)
     fixed.check_input(circuit, calibration)
-    peaks = largest_currents(graph, circuit, calibration)
-    for population in circuit.populations:
-        if not np.isfinite(peaks[population.name]).all():
-            raise DeployError(f"layer {population.path} gets NaN or infinite input from the calibration data")
-    peak = float(np.abs(calibration).max()) or 1.0
-    counts = graph.input.signal is ir.Signal.SPIKES and np.array_equal(calibration, np.rint(calibration))
-    reach = HEADROOM * peak
-    rounders = [Rounder(each, peaks[each.name], circuit.steps, reach) for each in circuit.populations]
-    input_scale = 1.0 if counts else _input_scale(peak, min(each.input_levels(peak) for each in rounders))
-    layers = [rounder.rounded(input_scale) for rounder in rounders]
-    output = next(layer for layer in layers if layer.population.name == circuit.output)
-    bounded = any(map(_hush_depends_on_input, circuit.populations))
-    network = LoihiNetwork(
-        graph=graph,
-        circuit=replace(circuit, populations=tuple(layer.population for layer in layers)),
-        neurons={layer.population.name: layer.lif for layer in layers},
-        exact=circuit,
-        scalings={layer.population.name: layer.scaling for layer in layers},
-        input_scale=input_scale,
-        input_limit=min(fixed.MAX_INPUT, floor(reach * input_scale) if bounded else fixed.MAX_INPUT),
-        counts_events=counts,
-        output_scale=output.scale * 2**fixed.STATE_SHIFT if output.population.role is Role.READOUT else 1.0,
+    build = partial(_quantised, graph, circuit, may_split)
+    # Logic neurons must get the counts as they are.
+    network, probe = (
+        build(calibration, None) if circuit.input_levels else with_input_range(graph, calibration, build)
     )
     if faults := range_faults(network):
         raise Refusal("be held in Loihi's widths", faults)
-    return replace(network, layers=compare_layers(network, layers, calibration))
+    return replace(network, layers=tuple(_with_agreements(network, probe)))
 
 
-def _input_scale(peak: float, levels: float) -> float:
-    """8-bit pixels stay exact if the first layer has room; else they share its `levels` with the weights."""
-    share = max(sqrt(levels), levels / fixed.MAX_WEIGHT, 1)
-    full = 1.0 if 0.5 < peak <= 1 else peak
-    return min(INPUT_LEVELS / full, share / peak)
+def _quantised(
+    graph: ir.Graph, circuit: Circuit, may_split: bool, samples: np.ndarray, limit: float | None
+) -> tuple[LoihiNetwork, Probe]:
+    in_current = [node.name for node in graph.neurons if keeps_potential_in_current(node, circuit.steps)]
+    peaks, probe = calibrate(graph, samples, in_current)
+    counts = graph.input.signal is ir.Signal.SPIKES and np.array_equal(samples, np.rint(samples))
+    search = Search(graph, circuit, peaks, probe, None if counts else float(abs(samples).max()) or 1.0)
+    first = [each for each in circuit.populations if any(p.source is Host.INPUT for p in each.projections)]
+    input_scale, layers = search.best(first, may_split)
+    for each in circuit.populations:
+        if each not in first:
+            layers |= search.best([each], may_split)[1]
+    ordered = [layers[each.name] for each in circuit.populations]
+    input_limit = min(fixed.MAX_INPUT, ceil(limit * input_scale)) if limit else fixed.MAX_INPUT
+    pulses = {
+        name: inhibition(circuit, layer.population, layer.lif, input_limit) for name, layer in layers.items()
+    }
+    readout = circuit[circuit.output].role is Role.READOUT
+    network = LoihiNetwork(
+        graph=graph,
+        circuit=replace(circuit, populations=tuple(layer.population for layer in ordered)),
+        neurons={name: replace(layer.lif, inhibition=pulses[name][0]) for name, layer in layers.items()},
+        exact=replace(circuit, populations=tuple(layer.exact for layer in ordered)),
+        scalings={name: layer.scaling for name, layer in layers.items()},
+        input_scale=input_scale,
+        input_limit=input_limit,
+        clips_input=limit is not None,
+        counts_events=counts,
+        output_scale=layers[circuit.output].scaling.scale.item() * 2**fixed.STATE_SHIFT if readout else 1.0,
+        always_silent=all(certain for _, certain in pulses.values()),
+        layers=tuple(layer.summary() for layer in ordered if layer.exact.role is not Role.LOGIC),
+    )
+    return network, probe
 
 
-def _hush_depends_on_input(population: Population) -> bool:
-    reads_input = any(part.source is Host.INPUT for part in population.projections)
-    return bool(population.hush and population.synapse_decay.any() and reads_input)
+def _with_agreements(network: LoihiNetwork, probe: Probe) -> Iterator[QuantisedLayer]:
+    shares = agreements(network, probe)
+    names = (each.name for each in network.circuit.populations if each.role is not Role.LOGIC)
+    for name, layer in zip(names, network.layers, strict=True):
+        free, alone = shares.get(name, (None, None))
+        yield replace(layer, agreement=free, agreement_alone=alone)

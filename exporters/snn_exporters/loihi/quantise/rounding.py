@@ -1,160 +1,193 @@
-"""Choose a population's scale, and round it into Loihi's widths."""
+"""Round one population onto a grid, and measure the error with the float network's spikes as its input."""
 
 from dataclasses import dataclass, replace
-from math import ceil, floor, inf, log2
 
 import numpy as np
-from scipy.sparse import csr_array
+from scipy.sparse import coo_array, csr_array
 
+from snn_deploy import ir
+from snn_deploy.integers import QuantisedLayer
 from snn_exporters.loihi import fixed
+from snn_exporters.loihi.arithmetic import Neurons, Wires, channels_first, channels_last
 from snn_exporters.loihi.bounds import Scaling
+from snn_exporters.loihi.circuit.projections import used_channels
+from snn_exporters.loihi.engine import Activity, Signals, total
+from snn_exporters.loihi.floating import FloatWires
 from snn_exporters.loihi.form import Host, Kernel, Population, Projection, Role
+from snn_exporters.loihi.quantise.scales import Grid, Scales, by_element, by_row, exponent_for, row_count
 
-HEADROOM = 2  # currents may reach this multiple of those seen in calibration
 BIAS_EXPONENT = 6  # the only one that a NetX file can hold
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rounded:
+    """`exact` is what was rounded. `errors` has one value for each row, in a unit of the population's own."""
+
+    exact: Population
     population: Population
     lif: fixed.Lif
-    scale: float
-    weight_error: float
     scaling: Scaling
+    errors: np.ndarray
+    weight_error: float
+    overflows: int
+
+    def summary(self) -> QuantisedLayer:
+        threshold = int(self.lif.vth.max()) if self.population.role is Role.NEURON else None
+        return QuantisedLayer(self.population.path, threshold, self.weight_error, self.overflows, None, None)
 
 
-class Rounder:
-    """Scales are integers for each unit of the model. `input_reach` bounds the input, in its own units."""
+@dataclass(frozen=True, eq=False)
+class Bench:
+    """What a population gets and should give on the probe, channels last.
 
-    def __init__(self, population: Population, peaks: np.ndarray, steps: int, input_reach: float) -> None:
-        self._steps, self._input_reach = steps, input_reach
-        self._factor = factor = _threshold_factor(population)
-        self._peak = float(((peaks + abs(population.bias)) * factor).max())
-        self._population = population if factor.size == 1 else _rescaled(population, factor)
+    `means` holds the mean input of each projection, in the model's units.
+    """
 
-    def input_levels(self, input_peak: float) -> float:
-        """The product of the numbers of levels that the input and its weights can have."""
-        parts = [part for part in self._population.projections if part.source is Host.INPUT]
-        largest = max(map(_largest, parts), default=0)
-        return self._state_limit() * largest * input_peak if largest else inf
+    shapes: dict[str | Host, ir.Shape]
+    signals: Signals
+    means: list[np.ndarray]
+    wanted: np.ndarray
 
-    def rounded(self, input_scale: float) -> Rounded:
-        population = self._population
-        units = [input_scale if part.source is Host.INPUT else 1 for part in population.projections]
-        scale = 1.0 if population.role is Role.LOGIC else self._scale(units)
-        parts, error, total = [], 0.0, 0.0
-        for part, unit in zip(population.projections, units, strict=True):
-            exact = part.weights * (scale / unit)
-            exponent = ceil(log2(max(_largest(part) * scale / unit / (fixed.MAX_WEIGHT + 0.25), 1)))
-            mantissas = np.rint(exact / 2**exponent)
-            error += float(np.square(mantissas * 2**exponent - exact).sum()) * unit**2
-            total += float(np.square(exact).sum()) * unit**2
-            parts.append(replace(_with_weights(part, mantissas.astype(np.int8)), exponent=exponent))
-        population = replace(population, projections=tuple(parts))
-        lif = self._lif(population, scale, input_scale)
-        scaling = Scaling(scale * self._factor, tuple(p.exponent for p in parts), np.ones(1), np.zeros(1))
-        return Rounded(population, lif, scale, (error / total) ** 0.5 if total else 0.0, scaling)
 
-    def _scale(self, units: list[float]) -> float:
-        population = self._population
-        parts = [(part, unit) for part, unit in zip(population.projections, units, strict=True)]
-        full = {part: fixed.MAX_WEIGHT * unit / _largest(part) for part, unit in parts if _largest(part)}
-        # A convolution has no exponent. A matrix may take one, as long as some projection needs none.
-        spare = 2**fixed.MAX_WEIGHT_EXPONENT
-        limits = [scale if isinstance(p.synapses, Kernel) else scale * spare for p, scale in full.items()]
-        scale = min(self._state_limit(), max(full.values(), default=inf), *limits)
-        power = 2.0 ** floor(log2(scale))
-        values = [population.bias, np.nan_to_num(population.threshold, posinf=0)]
-        if all(_whole(v * power) for v in values) and all(_whole(p.weights * (power / u)) for p, u in parts):
-            return power
-        threshold = float(population.threshold.max())
-        return floor(threshold * scale) / threshold if 1 <= threshold * scale < inf else scale
+def best_rounding(scales: Scales, grid: Grid, bench: Bench) -> Rounded:
+    """A row that passes the range has its weights clipped, or is shrunk as a whole: whichever errs less.
 
-    def _state_limit(self) -> float:
-        population = self._population
-        threshold = 0 if population.role is Role.READOUT else population.threshold.max()
-        shares = [
-            max(self._peak, threshold) * HEADROOM / fixed.MAX_CURRENT,
-            abs(population.bias).max() / (fixed.MAX_BIAS * 2 ** (BIAS_EXPONENT - fixed.STATE_SHIFT)),
+    Shrinking acts as a higher threshold, which a dead neuron never feels and a saturated one seldom does.
+    """
+    if scales.population.role is not Role.NEURON:
+        return _rounded(scales, grid, np.ones(1), bench)
+    least = np.maximum(scales.demand * grid.scale * (1 - 1e-9), 1)
+    clipped, whole = _rounded(scales, grid, least, bench), least
+    for part, unit, exponent in zip(scales.parts, grid.units, grid.exponents, strict=True):
+        largest = _largest_by_row(scales.population, part) * grid.scale / unit / 2.0**exponent
+        whole = np.maximum(whole, np.where(largest > fixed.MAX_WEIGHT + 0.5, largest / fixed.MAX_WEIGHT, 1))
+    # Rows that pass by little are not worth a second run.
+    whole = np.where((whole > 2 * least) & (clipped.errors > 0), whole, least)
+    if (whole == least).all():
+        return clipped
+    shrunk = _rounded(scales, grid, whole, bench)
+    chosen = np.where(shrunk.errors < clipped.errors, whole, least)
+    for known, shrink in ((clipped, least), (shrunk, whole)):
+        if (chosen == shrink).all():
+            return known
+    return _rounded(scales, grid, chosen, bench)
+
+
+def _rounded(scales: Scales, grid: Grid, shrink: np.ndarray, bench: Bench) -> Rounded:
+    population, steps = scales.population, range(len(bench.wanted))
+    shrink = by_element(population, shrink)
+    scale = grid.scale / shrink
+    parts, currents = list(scales.parts), []
+    correction, squares = np.zeros(1), np.zeros(2)
+    # The clock comes last, since it may carry the correction.
+    for index in sorted(range(len(parts)), key=lambda index: parts[index].source is Host.CLOCK):
+        part, unit, exponent = parts[index], grid.units[index], grid.exponents[index]
+        exact = part.scaled(scale / unit / 2.0**exponent)
+        weights = exact.weights.clip(-fixed.MAX_WEIGHT, fixed.MAX_WEIGHT)
+        if part.source is Host.CLOCK and [tap.steps for tap in part.taps] == [steps]:
+            carried = np.where(population.synapse_decay == 0, 0, correction * np.ones(population.size))
+            weights += carried[coo_array(part.synapses).row] / 2.0**exponent
+            weights = weights.clip(-fixed.MAX_WEIGHT, fixed.MAX_WEIGHT)
+        mantissas = np.rint(weights)
+        squares += [
+            _square(values) * (unit * 2.0**exponent) ** 2
+            for values in (mantissas - exact.weights, exact.weights)
         ]
-        if population.hush:
-            # Whatever the data, the inhibition must outweigh the input without making the current wrap.
-            excitation, inhibition = self._extremes(population, self._input_reach)
-            pulses = _geometric(population, population.hush)
-            shares.append(
-                HEADROOM
-                * ((excitation + abs(population.bias).max()) * pulses + inhibition)
-                / fixed.MAX_CURRENT
+        parts[index] = _pruned(replace(part.with_weights(mantissas.astype(np.int8)), exponent=exponent))
+        wires = Wires(parts[index], bench.shapes[part.source], population.shape)
+        currents.append(wires(bench.signals[part.source], steps))
+        if part.source is not Host.CLOCK and population.role is not Role.LOGIC:
+            unrounded = FloatWires(replace(part.with_weights(weights), exponent=exponent), np.float32)
+            lost = unrounded.weighted(bench.means[index] * np.float32(unit))[0] - _mean(
+                population, currents[-1]
             )
-        return 1 / float(max(shares)) if max(shares) else 1.0
+            correction = correction + by_element(population, by_row(population, lost, np.mean))
+    lif = _lif(scales, grid.scale, scale, np.where(population.synapse_decay == 0, correction, 0))
+    samples = bench.wanted.shape[1]
+    neurons, activity = (
+        Neurons(lif, population.shape, len(steps)),
+        Activity.blank(population, len(steps), samples),
+    )
+    activity.advance(neurons, total(currents, samples, population.size), neurons.at_rest(samples), steps)
+    return Rounded(
+        exact=population,
+        population=replace(population, projections=tuple(parts)),
+        lif=lif,
+        scaling=Scaling(scale * scales.factor, grid.exponents, lif.feedback_exp, shrink, correction),
+        errors=_errors(population, activity, bench.wanted, grid.scale),
+        weight_error=float(squares[0] / squares[1]) ** 0.5 if squares[1] else 0.0,
+        overflows=activity.wraps + activity.saturations,
+    )
 
-    def _extremes(self, population: Population, input_reach: float) -> tuple[float, float]:
-        """The largest positive and negative currents that any input can cause."""
-        sums = np.zeros(2)
-        for part in population.projections:
-            if part.source is not Host.INPUT:
-                sums += part.largest_sums()
-            elif population.synapse_decay.any():  # else it is over when the sample is
-                sums += sum(part.largest_sums()) * input_reach
-        excitation, inhibition = sums * _geometric(population, 4 * self._steps)
-        return excitation, inhibition
 
-    def _lif(self, population: Population, scale: float, input_scale: float) -> fixed.Lif:
-        unit = fixed.DECAY_UNIT
+def _lif(scales: Scales, shared: float, scale: np.ndarray, correction: np.ndarray) -> fixed.Lif:
+    population, unit = scales.population, fixed.DECAY_UNIT
+    bias = (scales.bias * scale + correction) * 2 ** (fixed.STATE_SHIFT - BIAS_EXPONENT)
+    feedback = scales.feedback * scale
+    exponent = exponent_for(abs(feedback).max(initial=0))
+    return fixed.Lif(
         # Loihi fires on >, so for >= the threshold goes one lower.
-        vth = np.rint(population.threshold * scale) - population.inclusive
-        bias = np.rint(population.bias * scale * 2 ** (fixed.STATE_SHIFT - BIAS_EXPONENT))
-        excitation = self._extremes(population, self._input_reach * input_scale)[0] if population.hush else 0
-        return fixed.Lif(
-            vth=_integers(vth, fixed.MAX_THRESHOLD),
-            du=_integers(unit - 1 - population.synapse_decay * unit, unit - 1),
-            dv=_integers(unit - population.decay * unit, unit - 1),
-            bias_mant=bias.astype(np.int32),
-            bias_exp=BIAS_EXPONENT,
-            inhibition=ceil(excitation + abs(population.bias).max() * scale + 1) if population.hush else 0,
+        vth=_integers(np.rint(scales.threshold * shared) - population.inclusive, 0, fixed.MAX_THRESHOLD),
+        du=_integers(unit - 1 - population.synapse_decay * unit, 0, unit - 1),
+        dv=_integers(unit - population.decay * unit, 0, unit - 1),
+        bias_mant=_integers(bias, -fixed.MAX_BIAS, fixed.MAX_BIAS),
+        bias_exp=BIAS_EXPONENT,
+        feedback=np.rint(feedback / 2**exponent).astype(np.int32),
+        feedback_exp=exponent,
+    )
+
+
+def _errors(population: Population, activity: Activity, wanted: np.ndarray, scale: float) -> np.ndarray:
+    if population.role is Role.READOUT:
+        # No one output may outweigh all the others, however far out it lies.
+        missed = np.square(activity.voltages_last / (scale * 2**fixed.STATE_SHIFT) - wanted).mean(axis=(0, 1))
+        spread = np.median(wanted.var(axis=(0, 1))) or np.square(wanted).mean() or 1
+        return by_row(population, np.sqrt(np.minimum(channels_first(missed) / spread, 1)), np.mean)
+    # Flips that all go one way harm later layers more than those that cancel.
+    frames = activity.spikes_last.reshape(-1, population.size), wanted.reshape(-1, population.size)
+    extra, missing = (
+        by_row(
+            population, channels_first(flips.sum(axis=0, dtype=np.int32).reshape(wanted.shape[2:])), np.sum
         )
+        for flips in (np.greater(*frames), np.less(*frames))
+    )
+    return extra + missing + abs(extra - missing)
 
 
-def _integers(values: np.ndarray, largest: int) -> np.ndarray:
-    rounded = np.clip(np.rint(values), 0, largest).astype(np.int32)
+def _mean(population: Population, currents: np.ndarray) -> np.ndarray:
+    last = channels_last(np.empty(population.size, bool), population.shape).shape
+    return channels_first(currents.mean(axis=(0, 1)).reshape(last))
+
+
+def _square(values: np.ndarray) -> float:
+    return float(np.vdot(values, values))
+
+
+def _integers(values: np.ndarray, least: int, largest: int) -> np.ndarray:
+    rounded = np.clip(np.rint(values), least, largest).astype(np.int32)
     return rounded[:1] if (rounded == rounded[0]).all() else rounded
 
 
-def _whole(values: np.ndarray) -> bool:
-    return bool((values == np.rint(values)).all())
+def _largest_by_row(population: Population, part: Projection) -> np.ndarray:
+    if isinstance(part.synapses, Kernel):
+        return abs(part.weights).reshape(row_count(population), -1).max(axis=1)
+    return by_row(population, abs(part.synapses).max(axis=1).toarray().ravel(), np.max)
 
 
-def _geometric(population: Population, steps: int) -> float:
-    """What a constant input of 1 builds up in the current."""
-    kept = np.rint(population.synapse_decay.max() * fixed.DECAY_UNIT) / fixed.DECAY_UNIT
-    return float((kept ** np.arange(steps)).sum())
-
-
-def _largest(projection: Projection) -> float:
-    return float(abs(projection.weights).max(initial=0))
-
-
-def _with_weights(projection: Projection, weights: np.ndarray) -> Projection:
-    synapses = projection.synapses
+def _pruned(part: Projection) -> Projection:
+    """Without the weights that rounded to zero, and without the taps that have no others."""
+    synapses = part.synapses
+    if not isinstance(synapses, Kernel):
+        synapses = synapses.copy()
+        synapses.eliminate_zeros()
+    if len(part.taps) == 1:
+        return replace(part, synapses=synapses)
+    tap_of = np.repeat(np.arange(len(part.taps)), [np.size(tap.channels) for tap in part.taps])
+    used = np.unique(tap_of[np.append(used_channels(synapses), 0)])
+    kept = np.flatnonzero(np.isin(tap_of, used))
     if isinstance(synapses, Kernel):
-        return replace(projection, synapses=replace(synapses, weight=weights))
-    matrix = csr_array((weights, synapses.indices, synapses.indptr), shape=synapses.shape, copy=True)
-    matrix.eliminate_zeros()
-    return replace(projection, synapses=matrix)
-
-
-def _threshold_factor(population: Population) -> np.ndarray:
-    if population.threshold.size == 1 or not population.shares_threshold:
-        return np.ones(1)
-    return 1 / population.threshold
-
-
-def _rescaled(population: Population, factor: np.ndarray) -> Population:
-    parts = []
-    for part in population.projections:
-        if isinstance(part.synapses, Kernel):
-            factors = factor.reshape(population.shape)[:, None, :1, :1]
-        else:
-            factors = factor.repeat(np.diff(part.synapses.indptr))
-        parts.append(_with_weights(part, (part.weights * factors).astype(np.float32)))
-    return replace(population, projections=tuple(parts), bias=population.bias * factor, threshold=np.ones(1))
+        shape = (len(kept), *synapses.input_shape[1:])
+        synapses = replace(synapses, weight=synapses.weight[:, kept], input_shape=shape)
+    else:
+        synapses = csr_array(synapses[:, kept])
+    return replace(part, synapses=synapses, taps=tuple(part.taps[index] for index in used))

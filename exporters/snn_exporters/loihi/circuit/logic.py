@@ -1,0 +1,124 @@
+"""Maxima and products of whole numbers, from neurons without memory.
+
+A number from 0 to n becomes n neurons, of which the k-th fires if the number passes k. A maximum is then an
+OR for each k, a product an AND for each pair, and the result is the sum of those spikes.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from math import isfinite, prod
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse import csr_array
+
+from snn_deploy import ir
+from snn_deploy.ir.bounds import Bounds
+from snn_exporters.synapses import flows
+from snn_exporters.synapses.flows import Flow
+from snn_exporters.synapses.kernel import Kernel
+from snn_exporters.synapses.maps import Inexpressible, Map
+
+MAX_LEVELS = 255  # neurons for each element
+
+Fire = Callable[[Flow], Flow]
+"""Adds neurons that fire where the flow is above zero, and gives their spikes."""
+
+
+def extreme(node: ir.MaxPool | ir.Reduce, flow: Flow, bounds: Bounds, fire: Fire, steps: int) -> Flow:
+    if isinstance(node, ir.Reduce) and node.reduction is ir.Reduction.MIN:
+        largest = replace(node, reduction=ir.Reduction.MAX)
+        return _linear([(-1, extreme(largest, _linear([(-1, flow)]), bounds.negated(), fire, steps))])
+    if not bounds.whole:
+        raise Inexpressible(
+            "takes the maximum of values that are not whole numbers, and a LIF neuron sends one bit. Pool "
+            "right after a neuron, use average pooling, pass --approximate, or use --target onnx."
+        )
+    count = _checked(_levels(bounds))
+    flow, shape = _linear([(1, flow)], -bounds.low), node.shape
+    if len(shape) == 1:
+        flow, shape = _reshaped(flow, (1, -1)), (1, 1)
+    stacked = (shape[0] * count, *shape[1:])
+    if isinstance(node, ir.MaxPool):
+        total: ir.Node = ir.AvgPool(**vars(node) | {"shape": stacked}, divisor=np.ones(1, np.float32))
+    else:
+        total = replace(node, shape=stacked, reduction=ir.Reduction.SUM)
+    levels = flow if count == 1 else fire(_passing(flow, count))
+    result = _summed(fire(flows.through(total, [levels], steps)), count)
+    return _reshaped(_linear([(1, result)], bounds.low), node.shape)
+
+
+def product(given: Sequence[Flow], bounds: Sequence[Bounds], fire: Fire) -> Flow:
+    if not all(each.whole for each in bounds):
+        raise Inexpressible(
+            "multiplies values that are not whole numbers, and a LIF neuron sends one bit. Use --target onnx."
+        )
+    (a, of_a), (b, of_b) = sorted(zip(given, bounds, strict=True), key=lambda pair: -_levels(pair[1]))
+    _checked(_levels(of_a) * _levels(of_b))
+    many, few = int(_levels(of_a)), int(_levels(of_b))
+    a, b = _linear([(1, a)], -of_a.low), _linear([(1, b)], -of_b.low)
+    gates = b if few == 1 else fire(_passing(b, few))
+    gated = _linear([(1, _repeated(a, few)), (many, gates)], -many)
+    result = _summed(fire(_passing(gated, many)), many * few)
+    return _linear([(1, result), (of_b.low, a), (of_a.low, b)], of_a.low * of_b.low)
+
+
+def _levels(bounds: Bounds) -> float:
+    return max(bounds.high - bounds.low, 1)
+
+
+def _checked(levels: float) -> int:
+    if levels > MAX_LEVELS:
+        needs = f"{levels:,.0f} neurons" if isfinite(levels) else "neurons without end"
+        raise Inexpressible(
+            f"needs {needs} for each element, one for each value that it can take; the limit is "
+            f"{MAX_LEVELS}. Put it right after a neuron, clip the event counts, or use --target onnx."
+        )
+    return int(levels)
+
+
+def _linear(parts: Sequence[tuple[float, Flow]], offset: np.ndarray | float = 0) -> Flow:
+    parts = [(factor, flow) for factor, flow in parts if factor]
+    terms = (term for factor, flow in parts for term in flows.times(flow, factor).terms)
+    constant = sum(factor * flow.constant for factor, flow in parts) + offset
+    return Flow(flows.merged(terms), np.asarray(constant, np.float32))
+
+
+def _reshaped(flow: Flow, shape: ir.Shape) -> Flow:
+    return Flow(flow.terms, flow.constant.reshape(len(flow.constant), *shape))
+
+
+def _passing(flow: Flow, count: int) -> Flow:
+    """x - k for each k below `count`, as neighbours on the first axis."""
+    levels = np.tile(np.arange(count), flow.shape[0]).reshape(-1, *[1] * (len(flow.shape) - 1))
+    return _linear([(1, _repeated(flow, count))], -levels)
+
+
+def _repeated(flow: Flow, count: int) -> Flow:
+    if count == 1:
+        return flow
+    terms = flows.weighted(flow.terms, _fan(flow.shape, count, 1))
+    return Flow(tuple(terms), flow.constant.repeat(count, axis=1))
+
+
+def _summed(spikes: Flow, count: int) -> Flow:
+    if count == 1:
+        return spikes
+    shape = (spikes.shape[0] // count, *spikes.shape[1:])
+    return Flow(
+        tuple(flows.weighted(spikes.terms, _fan(shape, 1, count))), flows.constant_flow(shape).constant
+    )
+
+
+def _fan(shape: ir.Shape, outputs: int, inputs: int) -> Map:
+    """For each channel of `shape`, weights of 1 from that many inputs to that many outputs."""
+    channels, *plane = shape
+    if len(shape) not in (2, 3):
+        block = sparse.kron(np.ones((outputs, inputs), np.float32), sparse.eye(prod(plane)), "csr")
+        return csr_array(sparse.kron(sparse.eye(channels), block, "csr"), dtype=np.float32)
+    return Kernel(
+        weight=np.ones((channels * outputs, inputs, 1, 1), np.float32),
+        input_shape=flows.as_map((channels * inputs, *plane)),
+        output_shape=flows.as_map((channels * outputs, *plane)),
+        groups=channels,
+    )
