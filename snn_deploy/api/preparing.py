@@ -40,6 +40,10 @@ class Prepared:
     def quantisation(self) -> tuple[QuantisedLayer, ...]:
         return self.job.fixed.layers if self.job.fixed else ()
 
+    @property
+    def keeps_its_integers(self) -> bool:
+        return bool(self.job.fixed and self.job.fixed.original and not self.changes)
+
     def finished(self, output: np.ndarray) -> np.ndarray:
         """A target's output as the model gives it: the host computes a head that the target lacks."""
         return output if self.job.graph.head else self.model.through_head(output)
@@ -117,7 +121,7 @@ def check_max_loss(most: float | None) -> None:
 def measure_loss(prepared: Prepared, most: float | None) -> tuple[losses.Loss | None, Approximation | None]:
     """On all the calibration samples. Raises `VerificationError` past `most` points."""
     graph, batch, network = prepared.model, prepared.calibration, prepared.job.fixed
-    if batch is None:
+    if batch is None or prepared.keeps_its_integers:
         return None, None
     expected = losses.outputs(graph, (graph.source or fastest_engine(graph)).trace, batch.x)
     approximation, causes = None, []

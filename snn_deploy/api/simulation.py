@@ -151,7 +151,8 @@ def simulate(
         outputs, labels, references, trains = zip(*parts, strict=True)
         output, truth = np.concatenate(outputs), np.concatenate(labels) if samples.labelled else None
         whole = loss_between(graph, np.concatenate(references), output, truth)
-        if loss is None or whole.samples > loss.samples or calibration is not None:
+        told = loss is not None and whole.samples <= loss.samples and calibration is None
+        if not told and not prepared.keeps_its_integers:
             tell(whole, f"Against the float reference, {backend} in {prepared.precision}", "sample", max_loss)
     return Simulation(
         backend=backend,

@@ -50,6 +50,7 @@ class IntegerNetwork(ABC):
 
     graph: ir.Graph
     layers: tuple[QuantisedLayer, ...] = ()
+    original = False  # read from a file: these are the model, and the graph only comes close to them
 
     @abstractmethod
     def run(self, batch: np.ndarray, forced: Spikes | None = None) -> ir.Trace:
