@@ -8,7 +8,6 @@ from torch import Tensor
 
 from snn_deploy import ir
 from snn_deploy.ir.functions import FUNCTIONS
-from snn_deploy.ir.nodes.base import at_steps
 from snn_exporters.c.program import ALWAYS, COPY, Pointwise, Program
 from snn_exporters.c.timing import needed_steps
 
@@ -42,9 +41,10 @@ class Engine:
         values: dict[str, Tensor] = {}
         states: dict[str, Tensor] = {}
         past: dict[tuple[str, int], Tensor] = {}
+        blanks = {n.shape: samples.new_zeros(()).expand(*samples.shape[:2], *n.shape) for n in program.nodes}
         for step in range(program.steps + program.latency):
             for node in program.nodes:
-                name, zeros = node.name, samples.new_zeros(()).expand(*samples.shape[:2], *node.shape)
+                name, zeros = node.name, blanks[node.shape]
                 if step > 0 if name in program.static else step not in self._needed[name]:
                     continue
                 if node is program.input:
@@ -77,8 +77,10 @@ class Engine:
             inputs = [self.read(node, index, values[name]) for index, name in enumerate(node.inputs)]
             output = self.evaluate(node, parameters, inputs)
             return dict(zip(node.inputs, inputs, strict=True)) | {node.name: output}
-        known = {name: at_steps(parameters[name], step - node.lag, 1) for name in node.formula.constants}
-        known |= {name: states.get(name, parameters[name][None, None]) for name in node.initial}
+        known = {name: states.get(name, first) for name, first in parameters.items()}
+        for name, by_step in node.formula.constants.items():
+            if len(by_step) > 1:
+                known[name] = known[name][min(max(step - node.lag, 0), len(by_step) - 1), None]
         for index, (argument, source) in enumerate(node.sources()):
             is_open = step in node.windows.get(argument, ALWAYS)
             known[argument] = self.read(node, index, values[source]) if is_open else zeros
@@ -90,8 +92,8 @@ class Engine:
 
     def parameters(self, node: ir.Node) -> dict[str, Tensor]:
         if isinstance(node, Pointwise):
-            arrays = {**node.formula.constants, **node.initial}
-            return {name: torch.tensor(values, dtype=self.dtype) for name, values in arrays.items()}
+            arrays = {**node.formula.constants, **{name: x[None] for name, x in node.initial.items()}}
+            return {name: torch.tensor(x, dtype=self.dtype).unsqueeze(1) for name, x in arrays.items()}
         return node.tensors()
 
     def read(self, node: ir.Node, index: int, value: Tensor) -> Tensor:

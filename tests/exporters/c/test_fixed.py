@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from snn_deploy import Refusal, ir
+from snn_deploy import Refusal, VerificationError, export, ir
 from snn_deploy.doubts import collecting
+from snn_exporters.c import CTarget
 from snn_exporters.c.fixed import quantise
 from tests.exporters import networks
 from tests.exporters.c.building import (
@@ -96,6 +97,35 @@ def test_other_cells_are_refused_by_name(name, words):
     graph = cells.cell_network(cells.CELLS[name])
     with pytest.raises(Refusal, match=rf"cell +{words}.*--precision float"):
         quantise(graph, batch_for(graph))
+
+
+@pytest.mark.usefixtures("quick_compiler")
+def test_a_factor_made_of_spikes_is_piecewise_linear_and_stateless_products_are_taken(tmp_path):
+    def block(net, x):
+        text = "v = v * (1 - trace / 2) + x; y = v > 0.5; trace = trace / 2 + y"
+        return cells.cell(net, [cells.elementwise(net, [x], "x * x")], text, {"v": 0, "trace": 0})
+
+    job = job_for(cells.cell_network(block), "fixed")
+    assert_same(run_in_c(job, tmp_path), reference(job))
+    assert not broken(job)
+
+
+@pytest.mark.usefixtures("quick_compiler")
+@pytest.mark.parametrize("link", ["float form -> integers", "integers -> c artefact"])
+def test_export_names_the_link_and_the_layer_of_a_fault(link, tmp_path, monkeypatch):
+    def damaged(network):
+        nodes = (replace(n, weight=-n.weight) if n.name == "conv#2.sum" else n for n in network.program.nodes)
+        return replace(network, program=network.program.with_nodes(nodes))
+
+    write = CTarget.write
+    if link.endswith("integers"):
+        monkeypatch.setattr(CTarget, "quantise", lambda _, graph, x, precision: damaged(quantise(graph, x)))
+    else:
+        monkeypatch.setattr(CTarget, "write", lambda c, j, p: write(c, replace(j, fixed=damaged(j.fixed)), p))
+    graph = shift_network(shifts=1)
+    with pytest.raises(VerificationError, match=f'"{link}" is broken: layer neuron#2'):
+        export(graph, batch_for(graph), "c", tmp_path / "net", precision="fixed")
+    assert not list(tmp_path.iterdir())
 
 
 def with_constant(label, change):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from snn_deploy.ir.functions import FUNCTIONS
-from snn_exporters.c.fixed.arithmetic import Arithmetic
+from snn_exporters.c.fixed.arithmetic import MAX_SHIFT, Arithmetic
 from snn_exporters.c.fixed.formats import LIMIT, Grain, Held, Ledger, Parameter
 from snn_exporters.c.program import COPY, Pointwise, short
 
@@ -42,6 +42,19 @@ def _initial_format(name: str, values: np.ndarray, scale: float) -> Held:
     return Held(name, 1.0 if whole else scale, int(integers.min()), int(integers.max()), whole)
 
 
+def _continuous(node: Pointwise, inputs: Sequence[Held]) -> set[str]:
+    """The values that follow an analog input smoothly. A factor made of spikes and constants is not one."""
+    found = {name for name, x in zip(node.formula.arguments, inputs, strict=True) if not x.whole}
+    count = -1
+    while count < len(found):
+        count = len(found)
+        for result, function, operands in node.formula.instructions:
+            if not found.isdisjoint(operands) and (function == COPY or not FUNCTIONS[function].jumps):
+                found.add(result)
+        found |= {state for state, update in node.updates.items() if update in found}
+    return found
+
+
 def _is_whole(value: Value) -> bool:
     return value.whole if isinstance(value, Held) else bool((value == np.rint(value)).all())
 
@@ -56,6 +69,7 @@ class _Translation:
     ) -> None:
         self._node, self._inputs, self._states, self._scale = node, inputs, states, scale
         self._math, self._ledger = Arithmetic(node.name, len(node.shape)), Ledger()
+        self._continuous = _continuous(node, inputs)
         self._reach = (LIMIT - 1) / max(scale, 1)
         self._values: dict[str, Value] = {**states}
         self._values |= {name: values.astype(np.float64) for name, values in node.formula.constants.items()}
@@ -151,11 +165,9 @@ class _Translation:
         if function == "div" and isinstance(self._values[operands[1]], Held):
             raise NotPiecewiseLinear("divides by a signal")
         if isinstance(other, Held):
-            if not (x.whole or other.whole):
+            if self._node.cell and self._continuous.issuperset(operands):
                 raise NotPiecewiseLinear("multiplies two analog values")
-            count, value = (x, other) if x.whole else (other, x)
-            product = self._math.multiplied(short(result), count, value)
-            return replace(product, scale=value.scale, whole=value.whole)
+            return self._product_of_signals(short(result), x, other)
         if function == "div" and not other.all():
             raise NotPiecewiseLinear("divides by zero")
         exact = other if function == "mul" else 1 / other
@@ -171,6 +183,13 @@ class _Translation:
         if not whole:
             self._ledger.results[result] = Grain((SLACK + x.magnitude * error) / scale, self._reach)
         return replace(self._math.times(short(result), x, factor), scale=scale, whole=whole)
+
+    def _product_of_signals(self, label: str, a: Held, b: Held) -> Held:
+        whole = a.whole and b.whole
+        wanted, scale = 1.0 if whole else self._scale, a.single_scale * b.single_scale
+        shift = min(max(int(log2(scale / wanted)), 0), MAX_SHIFT)
+        product = replace(self._math.multiplied(label, a, b, shift), scale=scale / 2**shift)
+        return self._math.rescaled(product, wanted, whole)[0]
 
     def _rounding(self, label: str, function: str, x: Held) -> Held:
         """Each is the floor, after something is added."""

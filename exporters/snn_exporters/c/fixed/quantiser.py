@@ -28,6 +28,7 @@ from snn_exporters.c.fusing import fused
 from snn_exporters.c.program import Pointwise, Program, Synapses, copy_of
 
 CURE = "Use --precision float."
+HEAD_CURE = "Or return the scores before it, and leave it to the firmware."
 
 
 def input_format(program: Program, peak: float) -> Held:
@@ -68,7 +69,7 @@ class Quantiser:
             head = Quantiser(exact.head, calibration.head, self.result)
             self.program, self.result = replace(self.program, head=head.program), head.result
             self.ledger.head = head.ledger
-            self.blockers += head.blockers
+            self.blockers += [replace(each, reason=f"{each.reason} {HEAD_CURE}") for each in head.blockers]
 
     def _add(self, node: ir.Node, held: Held) -> Held:
         self._nodes[node.name], self._held[node.name] = node, held.with_zero(node.name)
