@@ -62,5 +62,5 @@ def _joined(node: Pointwise, argument: str, source: Pointwise) -> Pointwise:
             *second.instructions,
         ),
     )
-    windows = {**source.windows, **node.windows}
-    return replace(node, inputs=tuple(sources.values()), formula=formula, windows=windows)
+    windows, origins = {**source.windows, **node.windows}, {**source.origins, **node.origins}
+    return replace(node, inputs=tuple(sources.values()), formula=formula, windows=windows, origins=origins)

@@ -125,5 +125,6 @@ def _pointwise(
             result=own(formula.result),
         ),
         initial={own(name): values for name, values in (initial or {}).items()},
+        origins={each.result: node.path for each in instructions},
         updates={own(name): own(value) for name, value in (updates or {}).items()},
     )

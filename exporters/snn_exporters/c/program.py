@@ -31,6 +31,7 @@ class Pointwise(ir.Node):
     updates: Mapping[str, str] = field(default_factory=dict)
     windows: Mapping[str, range] = field(default_factory=dict)
     cell: bool = False
+    origins: Mapping[str, str] = field(default_factory=dict)  # the path that each instruction came from
 
     @property
     def varies_in_time(self) -> bool:

@@ -184,4 +184,18 @@ def test_a_large_weight_from_a_dead_neuron_is_clipped_with_a_warning():
     graph["linear#2"].bias[0], graph["linear#3"].weight[:, 0] = -50, 500
     with collecting() as warnings:
         assert relative_error(graph) < 0.02
-    assert [text for text in warnings if "linear#3, 10 outlying weights" in text]
+    assert [text for text in warnings if "layer linear#3" in text and "outlying weights" in text]
+
+
+def test_a_hot_pixel_does_not_set_the_inputs_scale():
+    graph = perceptron()
+    batch = np.random.default_rng(0).random((64, 40), np.float32)
+    usual = quantise(graph, batch).scales.input
+    batch[0, 0] = 1e5
+    assert quantise(graph, batch).scales.input >= usual / 2
+
+
+def test_a_refusal_names_the_layer_and_not_the_neuron_that_it_was_merged_into():
+    graph = cells.cell_network(lambda net, x: net.neuron(cells.LAYERS["gelu"](net, x)))
+    with pytest.raises(Refusal, match=r"elementwise +computes erf"):
+        quantise(graph, batch_for(graph))

@@ -1,7 +1,6 @@
 """How large the float program's values get on the user's data."""
 
-from collections.abc import Iterator, Mapping
-from math import prod
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 import torch
@@ -12,28 +11,23 @@ from snn_deploy.errors import DeployError
 from snn_exporters.c.engine import Engine, read_out
 from snn_exporters.c.program import Pointwise, Program, Synapses
 
-CHUNK_VALUES = 2**22  # of the largest layer over all steps
 OUTLIER = 2**10  # an element this many times the median's size saturates, so that the others keep their bits
-
-
-def chunks(program: Program, samples: np.ndarray) -> Iterator[np.ndarray]:
-    size = max(1, CHUNK_VALUES // (program.steps * max(prod(node.shape) for node in program.nodes)))
-    return (samples[first : first + size] for first in range(0, len(samples), size))
 
 
 class Calibration:
     """`activity` is, for each layer of synapses, the sum of squares of each input channel."""
 
-    def __init__(self, program: Program, samples: np.ndarray) -> None:
+    def __init__(self, program: Program, batches: Iterable[np.ndarray]) -> None:
         self._program = program
-        self._peaks = {program.input.name: float(np.abs(samples).max())}
+        self._peaks = {program.input.name: 0.0}
         self._inside: dict[str, Tensor] = {}
         self.activity: dict[str, np.ndarray] = {}
         engine, readouts = Engine(program), []
-        for chunk in chunks(program, samples):
+        for chunk in batches:
+            self._peaks[program.input.name] = max(self.peak(program.input.name), float(np.abs(chunk).max()))
             steps, _ = engine.run(torch.tensor(chunk, dtype=torch.float32)[None], observe=self._observe)
             readouts.append(read_out(program, steps)[0].numpy())
-        self.head = Calibration(program.head, np.concatenate(readouts)) if program.head else None
+        self.head = Calibration(program.head, readouts) if program.head else None
 
     def peak(self, name: str) -> float:
         """The largest magnitude that a node gave."""

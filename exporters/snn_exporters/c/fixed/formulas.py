@@ -21,7 +21,11 @@ Value = Held | np.ndarray  # a constant stays exact until its use shows the scal
 
 
 class NotPiecewiseLinear(Exception):
-    """Its text continues a layer's path."""
+    """`words` continue the path of the layer that computes `result`."""
+
+    def __init__(self, result: str, words: str) -> None:
+        super().__init__(words)
+        self.result, self.words = result, words
 
 
 def in_integers(node: Pointwise, inputs: Sequence[Held], scale: float, ledger: Ledger) -> Pointwise:
@@ -156,20 +160,21 @@ class _Translation:
             return _count(math.emit(label, function, int(np.sign(a.low)), int(np.sign(a.high)), a))
         if function in ROUNDINGS:
             return self._rounding(label, function, a)
-        raise NotPiecewiseLinear(f"computes {function}")
+        raise NotPiecewiseLinear(result, f"computes {function}")
 
     def _product(self, result: str, function: str, operands: tuple[str, ...]) -> Held:
         names = operands if isinstance(self._values[operands[0]], Held) else operands[::-1]
         x, other = (self._values[name] for name in names)
         assert isinstance(x, Held)
         if function == "div" and isinstance(self._values[operands[1]], Held):
-            raise NotPiecewiseLinear("divides by a signal")
+            raise NotPiecewiseLinear(result, "divides by a signal")
         if isinstance(other, Held):
-            if self._node.cell and self._continuous.issuperset(operands):
-                raise NotPiecewiseLinear("multiplies two analog values")
+            in_neuron = self._node.cell and result == f"{self._node.name}:{short(result)}"
+            if in_neuron and self._continuous.issuperset(operands):
+                raise NotPiecewiseLinear(result, "multiplies two analog values")
             return self._product_of_signals(short(result), x, other)
         if function == "div" and not other.all():
-            raise NotPiecewiseLinear("divides by zero")
+            raise NotPiecewiseLinear(result, "divides by zero")
         exact = other if function == "mul" else 1 / other
         whole = x.whole and _is_whole(exact)
         scale = 1.0 if whole else self._scale

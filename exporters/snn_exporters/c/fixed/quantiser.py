@@ -91,7 +91,7 @@ class Quantiser:
             try:
                 self._nodes[node.name] = formulas.in_integers(node, inputs, scale, self.ledger)
             except formulas.NotPiecewiseLinear as error:
-                self._refuse(node, str(error))
+                self._refuse(replace(node, path=node.origins[error.result]), error.words)
         elif isinstance(node, Synapses):
             self._synapses(node)
         elif isinstance(node, ir.MatMul):
@@ -120,8 +120,7 @@ class Quantiser:
         if weights.clipped:
             warn(
                 f"In layer {node.path}, {counted(weights.clipped, 'outlying weight')} had to be clipped. "
-                "The inputs there were nearly silent in calibration; on data that drives them, the "
-                "integers will be wrong."
+                "On data that drives those inputs more than calibration did, the integers will be wrong."
             )
         total = int(np.abs(weights.integers.astype(np.int64)).reshape(len(node.weight), -1).sum(1).max())
         x = self._narrowed(node, 0, min(INT32_MAX // max(total, 1), INT16_MAX + 1))

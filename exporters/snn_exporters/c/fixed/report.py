@@ -1,41 +1,29 @@
 """Compare each layer of the integer network with the float one."""
 
-from collections import Counter
 from collections.abc import Iterator
-
-import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.integers import QuantisedLayer
-from snn_deploy.integers.network import Spikes
-from snn_exporters.c.fixed.calibration import chunks
+from snn_deploy.integers.calibration import Probe
+from snn_deploy.integers.report import agreements
 from snn_exporters.c.fixed.network import CNetwork
 
 
-def compared_layers(network: CNetwork, samples: np.ndarray) -> tuple[QuantisedLayer, ...]:
-    graph, reference = network.graph, network.float_form()
-    probe = next(chunks(network.exact, samples))
-    expected = reference.trace(probe).spikes
-    free, alone = (network.run(probe, forced).spikes for forced in (None, expected))
-    saturations: Counter[str] = network.saturations(probe)
-
-    def agreement(found: Spikes, name: str) -> float | None:
-        if name not in expected:
-            return None
-        either = np.count_nonzero((found[name] != 0) | (expected[name] != 0))
-        return np.count_nonzero((found[name] != 0) & (expected[name] != 0)) / either if either else 1.0
-
+def compared_layers(network: CNetwork, probe: Probe) -> tuple[QuantisedLayer, ...]:
+    graph, shares, saturations = network.graph, agreements(network, probe), network.saturations(probe.samples)
     layers = []
     for node in dict.fromkeys([*graph.spiking, graph[graph.output]]):
         feeding = list(_feeding(network, node.name if node in graph.spiking else network.exact.output.name))
+        counts = node.name in shares and graph.bounds[node.name].whole  # analog outputs are never equal
+        free, alone = shares[node.name] if counts else (None, None)
         layers.append(
             QuantisedLayer(
                 path=node.path,
                 threshold=_threshold(network, node),
                 weight_error=_weight_error(network, feeding),
                 overflows=sum(saturations.pop(each.path, 0) for each in feeding),
-                agreement=agreement(free, node.name),
-                agreement_alone=agreement(alone, node.name),
+                agreement=free,
+                agreement_alone=alone,
             )
         )
     return tuple(layers)
