@@ -16,7 +16,7 @@ def caveats(manifest: Entry) -> Iterator[str]:
     convs = [entry["conv"] for entry in synapses if "conv" in entry]
     yield "The input arrives as graded spikes, whose sums may need an accumulator of 24 bits."
     if manifest["clock"] is not None:
-        yield "The host sends a clock, in step with the samples, which gates shifts and loops."
+        yield "The host sends a clock, in step with the samples, for shifts, loops and some biases."
     if any(entry["role"] == "readout" for entry in neurons):
         yield "The output is the potential of neurons that never fire, read by a probe at each step."
     if any(np.ndim(entry["lif"][name]) for entry in neurons for name in ("vth", "du", "dv")):

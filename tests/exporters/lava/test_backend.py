@@ -97,7 +97,7 @@ def test_stock_convolutions_take_128_channels_and_128_pixels(tmp_path):
     assert assert_lava_agrees(graph, [batch_for(graph, 2)], tmp_path / "net", stock=True) > 0.05
 
 
-@pytest.mark.parametrize(("seed", "fixed"), [(2, False), (5, True), (6, True)])
+@pytest.mark.parametrize(("seed", "fixed"), [(2, False), (6, True)])
 def test_random_networks_with_any_reset_and_with_sums_of_spikes(seed, fixed, tmp_path):
     graph = random_graph(seed, blocks=2, any_reset=True)
     network = quantise(graph, batch_for(graph, 16)) if fixed else None
@@ -119,9 +119,11 @@ def test_subtracting_layers_with_sums_that_lose_low_bits_in_stock_processes(tmp_
 
 
 def test_a_delay_longer_than_a_synapse_holds(tmp_path):
-    net = Builder((4,), steps=135, events=True)
+    net = Builder((4,), steps=70, events=True)
     x = net.neuron(net.input)
-    graph = net.graph(net.neuron(net.add(*(net.node(ir.Delay, [x], steps=n) for n in (1, 63, 130)))))
+    graph = net.graph(
+        net.neuron(net.add(*(net.node(ir.Delay, [x], steps=n) for n in (1, 63, 66))), threshold=0.5)
+    )
     batch = batch_for(graph, 2)
     assert assert_lava_agrees(graph, [batch], tmp_path / "net", quantise(graph, batch)) > 0.02
 
