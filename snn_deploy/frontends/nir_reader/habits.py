@@ -162,7 +162,7 @@ def _doubts(neurons: dict[str, Tree]) -> Iterator[str]:
         lambda node: any(np.isposinf(_numbers(node, key)).any() for key in node if "tau" in key)
     ):
         yield (
-            f"The time constant of layer {names} is infinite. It is read as snnTorch's decay of 1, with the "
+            f"The time constant of {names} is infinite. It is read as snnTorch's decay of 1, with the "
             "input unscaled."
         )
 
@@ -197,5 +197,7 @@ def _numbers(node: Tree, key: str) -> np.ndarray:
 
 
 def _listed(names: list[str] | Tree) -> str:
-    first = ", ".join(list(names)[:4])
+    if len(names) < 2:
+        return "".join(f"node {name}" for name in names)
+    first = f"nodes {', '.join(list(names)[:4])}"
     return f"{first} and {len(names) - 4} more" if len(names) > 4 else first

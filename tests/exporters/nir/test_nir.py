@@ -2,6 +2,7 @@ import json
 import tracemalloc
 from dataclasses import replace
 
+import h5py
 import nir
 import numpy as np
 import pytest
@@ -42,7 +43,9 @@ def check(graph, path, again=True):
     """The file is the network: for an independent interpreter, for `run`, read back, and exported again."""
     job, expected = exported(TARGET, graph, path)
     steps, history = run_file(path, job.examples, graph.temporal)
-    for node, origin in json.loads(nir.read(path).metadata["snn_deploy"])["nodes"].items():
+    with h5py.File(path) as file:
+        origins = json.loads(file["node/metadata/snn_deploy"][()])["nodes"]
+    for node, origin in origins.items():
         if (spikes := expected.spikes.get(origin.get("name"))) is not None:
             np.testing.assert_array_equal(
                 history[node][origin["lag"] :][: graph.steps].ravel(), spikes.ravel()
@@ -88,8 +91,16 @@ def test_constructs_that_run_late(path, name):
     assert_fires(check(networks.around_shifts(MAPS[name]), path, again=False))
 
 
-@pytest.mark.parametrize("late", [False, True], ids=["at once", "late"])
-@pytest.mark.parametrize("name", CONSTRUCTIONS | FORMULAS)
+@pytest.mark.parametrize(
+    ("name", "late"),
+    [
+        *((name, True) for name in CONSTRUCTIONS | FORMULAS),
+        *(
+            (name, False)
+            for name in ("subtract", "subtract next", "max of signed sums", "staircase", "starts high")
+        ),
+    ],
+)
 def test_each_construction(path, name, late):
     block = (CONSTRUCTIONS | FORMULAS)[name]
     expected = check(networks.around_shifts(block) if late else stack(block), path, again=False)

@@ -121,7 +121,7 @@ def test_the_habits_of_other_writers_give_the_step_and_a_warning(read, node, wri
 def test_a_subtracting_reset_on_request(read):
     graph, x = chain(nir.IF(ONE, ONE)), np.full((1, 20, 1), 0.4375)
     assert [read(graph, x, reset=reset)[0].sum() for reset in (None, "subtract")] == [6, 8]
-    assert "hard reset is assumed for n0" in read(graph, x)[1]
+    assert "hard reset is assumed for node n0" in read(graph, x)[1]
 
 
 def test_an_input_with_the_axes_of_an_example_batch(read):
