@@ -104,6 +104,8 @@ class Translation:
                 f"{action}, which needs {source} switched off at some steps; NIR's weights never change, and "
                 "its thresholds can gate only whole numbers. Put it after a neuron, or use --target onnx."
             )
+        except RecursionError:
+            reason = "needs hundreds of linear layers before it written again. Use --target onnx."
         self.blockers.append(Blocker(node.path, reason))
         self._done[node.name] = Timed(Wire((), node.shape), node.lag)
 

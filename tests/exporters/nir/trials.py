@@ -98,7 +98,7 @@ TRIALS = {
     "a loop": ((12,), lambda net, x: net.recurrent(net.linear(x, 16), threshold=OFF_THE_GRID)),
     "edges that meet": of_a_row(shortcut),
     "a second input, `valid`": (
-        (2, 1, 1),
+        (1, 1, 1),
         lambda net, x: fire(net, offset_by_element(net, net.conv(x, 2, padding=2))),
     ),
     "a dilated convolution": of_a_map(lambda net, x: net.conv(x, 4, padding=2, dilation=2)),
