@@ -19,6 +19,7 @@ from snn_deploy.frontends.pytorch.copying import modules_of
 from snn_deploy.frontends.pytorch.feeding import Example
 from snn_deploy.frontends.pytorch.harness import Harness
 from snn_deploy.frontends.pytorch.tracing import capture_graph
+from snn_deploy.frontends.readers import reader_of
 from snn_deploy.frontends.settings import Settings, parse_settings
 from snn_deploy.ir.validity import MAX_ELEMENTS, check_steps
 from snn_deploy.progress import log
@@ -76,7 +77,7 @@ def load(
     settings: Settings = (),
     nir_reset: str | None = None,
 ) -> ir.Graph:
-    """The graph of a MODEL as the commands take it: `file.py:name`, a checkpoint of ours, or a `.nir` file.
+    """The graph of a MODEL as the commands take it: `file.py:name`, a checkpoint of ours, `.nir` or `.net`.
 
     A model in code needs `data`, or the `input_shape` of one sample; without either, usual shapes are tried.
     """
@@ -93,6 +94,8 @@ def load(
         return _announced(_read_nir(Path(model), samples, steps, temporal, signal, dt, nir_reset))
     if nir_reset:
         raise DeployError(f"--nir-reset is for a .nir file, and {model} is none")
+    if reader := reader_of(suffix):
+        return _announced(reader(Path(model), samples, steps=steps, temporal=temporal, signal=signal))
     if suffix == ".safetensors":
         checkpoint = load_checkpoint(model)
         if steps not in (None, checkpoint.steps):
@@ -137,13 +140,14 @@ def build_module(
     if not is_spec(str(model)):
         raise DeployError(
             f"{model} is not a model: give file.py:Class (with --weights FILE), package.module:name, "
-            "a .safetensors file from snn-deploy train, or a .nir file"
+            "a .safetensors file from snn-deploy train, or a .nir or .net file"
         )
     return build_model(str(model), arguments, Path(weights) if weights else None, settings)
 
 
 def _refuse_for_whole_network(model: str | Path, options: object) -> None:
-    if options and Path(model).suffix.lower() in (".nir", ".safetensors"):
+    suffix = Path(model).suffix.lower()
+    if options and (suffix in (".nir", ".safetensors") or reader_of(suffix)):
         raise DeployError(
             f"{model} holds the whole network; --weights, --arg, --set and --output are for a model in code"
         )

@@ -21,7 +21,7 @@ MODEL = "Model"
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
     model: Annotated[
-        str, typer.Argument(help="file.py:name, package.module:name, a checkpoint of ours, or a .nir file.")
+        str, typer.Argument(help="file.py:name, package.module:name, a checkpoint of ours, .nir or .net.")
     ]
     weights: Annotated[
         Path | None, typer.Option(help="A checkpoint to load into the model.", rich_help_panel=MODEL)

@@ -24,6 +24,7 @@ mac = { value = 0.5, unit = "nJ", source = "measured" }
         ("45nm-memory", 0.9, 4.6),
         ("rolls", 0.077, 4.6),
         ("loihi1", 23.6, 4.6),
+        ("loihi1-sanafe", 35.5, 4.6),
     ],
 )
 def test_built_in_tables(name, ac, mac):
@@ -85,3 +86,9 @@ def test_damaged_tables_load_or_are_refused(tmp_path_factory, start, length, pat
     path.write_bytes(clean[:start] + patch + clean[start + length :])
     with contextlib.suppress(TableError):
         assert load_table(path).price({"ac": 1, "mac": 1}) >= 0
+
+
+def test_the_sanafe_table_meets_a_run_of_that_simulator():
+    """sanafe 2.2.13 gave 35.554 µJ for three dense layers of 128 neurons on one core, over 200 steps."""
+    counts = {"ac": 811_008, "neuron_updates": 76_800, "spikes": 8_558}
+    assert load_table("loihi1-sanafe").price(counts) == pytest.approx(35.554e-6, rel=0.011)

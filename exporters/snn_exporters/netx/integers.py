@@ -52,7 +52,9 @@ def stored_network(graph: StoredGraph, samples: np.ndarray) -> StoredNetwork:
         )
     exact = to_circuit(graph)
     if any(each.name not in graph.lifs for each in exact.populations):
-        raise DeployError("the graph has layers that its NetX file lacks, so it has no integers; load it again")
+        raise DeployError(
+            "the graph has layers that its NetX file lacks, so it has no integers; load it again"
+        )
     populations = tuple(
         replace(each, projections=tuple(_projections(graph, each))) for each in exact.populations
     )

@@ -148,7 +148,9 @@ def _has_time(samples: Samples | None) -> bool:
 
 def _with_difference(graph: StoredGraph, samples: Samples | None) -> StoredGraph:
     """Loihi truncates at each decay and rounds its input; the graph does neither."""
-    unmeasured = f"The float graph does not truncate its decays as Loihi does, so spikes may move. {WHERE_EXACT}"
+    unmeasured = (
+        f"The float graph does not truncate its decays as Loihi does, so spikes may move. {WHERE_EXACT}"
+    )
     if samples is None:
         return replace(graph, notes=(*graph.notes, unmeasured))
     batch = spread(graph, samples, samples_to_keep(graph, MEASURED)).x
@@ -159,7 +161,9 @@ def _with_difference(graph: StoredGraph, samples: Samples | None) -> StoredGraph
         return replace(graph, warnings=(*graph.warnings, reason))
     exact, floats = network.trace(batch).output, SequenceEngine(graph).trace(batch).output
     error_share = np.linalg.norm(floats - exact) / (np.linalg.norm(exact) or 1)
-    differing = {layer.path: 1 - layer.agreement for layer in network.layers if layer.agreement not in (None, 1)}
+    differing = {
+        layer.path: 1 - layer.agreement for layer in network.layers if layer.agreement not in (None, 1)
+    }
     where = f"on {counted(len(batch), 'sample')}"
     if not differing and error_share < 0.001:
         same = f"The float graph gives every spike of the file's integers {where}. {WHERE_EXACT}"
