@@ -10,13 +10,19 @@ MAX_DENSE = 2**26
 NO_CLOCK = "and NetX has no clock to tell steps or samples apart."
 
 
-def chain_blockers(circuit: Circuit) -> list[Blocker]:
-    """lava-dl skips what it does not know without a word, so everything else is refused."""
+def chain_blockers(circuit: Circuit, own_biases: bool = False) -> list[Blocker]:
+    """lava-dl skips what it does not know without a word, so everything else is refused.
+
+    With `own_biases` the integers came from a NetX file, and need no clock to bring their biases.
+    """
     before = [Host.INPUT, *(population.name for population in circuit.populations)]
     reasons = [
         (population, reason)
         for population, source in zip(circuit.populations, before, strict=False)
-        for reason in (_wrong_synapses(population, source, circuit.steps), _wrong_neurons(population))
+        for reason in (
+            _wrong_synapses(population, source, circuit.steps, own_biases),
+            _wrong_neurons(population),
+        )
         if reason
     ]
     return [
@@ -35,7 +41,7 @@ def layers_of(circuit: Circuit) -> Iterator[tuple[Population, bool]]:
         yield population, convolves
 
 
-def _wrong_synapses(population: Population, before: object, steps: int) -> str | None:
+def _wrong_synapses(population: Population, before: object, steps: int, own_biases: bool) -> str | None:
     parts = [part for part in population.projections if part.source is not Host.CLOCK]
     if population.feedback.size:
         return f"resets through a synapse to itself, {NO_CLOCK}"
@@ -45,7 +51,7 @@ def _wrong_synapses(population: Population, before: object, steps: int) -> str |
         return "takes a shortcut or a branch; NetX holds one chain of layers."
     if len(parts) > 1:
         return "needs two sets of synapses, for two branches or for padding that follows a padded layer."
-    if len(parts) < len(population.projections):
+    if len(parts) < len(population.projections) and not own_biases:
         return (
             "has a bias that varies by step or must enter Lava's current; NetX's is constant, and skips it."
         )

@@ -44,7 +44,6 @@ def write_netx(network: FixedNetwork, path: Path) -> Entry:
 
 
 def _layer(population: Population, lif: Lif, convolves: bool) -> Entry:
-    [part] = population.projections
     shape = population.shape if convolves else (population.size,)
     layer = {
         "shape": shape,
@@ -55,7 +54,11 @@ def _layer(population: Population, lif: Lif, convolves: bool) -> Entry:
         "neuron/vThMant": lif.vth.item(),
     }
     if not convolves:
-        return layer | {"type": b"dense", "weight": maps.matrix(part.synapses).toarray()}
+        # A file's own weights may have an exponent, and a second matrix for their low bits.
+        parts = population.projections
+        weight = sum(maps.matrix(part.synapses).toarray().astype(np.int16) << part.exponent for part in parts)
+        return layer | {"type": b"dense", "weight": weight}
+    [part] = population.projections
     settings = {
         name: getattr(part.synapses, name) for name in ("weight", "stride", "padding", "dilation", "groups")
     }

@@ -19,6 +19,7 @@ from snn_exporters.loihi.circuit import outline_circuit, to_circuit
 from snn_exporters.loihi.fixed import FixedNetwork, check_input, trace_of
 from snn_exporters.loihi.form import Circuit, Role
 from snn_exporters.loihi.ranges import fixed_point_blockers
+from snn_exporters.netx.stored import StoredGraph
 
 
 class LavaTarget(Target):
@@ -40,6 +41,8 @@ class LavaTarget(Target):
     def quantise(self, graph: ir.Graph, calibration: np.ndarray, precision: str) -> IntegerNetwork:
         from snn_exporters.loihi.quantise import quantise
 
+        if isinstance(graph, StoredGraph):
+            return graph.integers(calibration)
         return quantise(graph, calibration, may_split=not isinstance(self, NetxTarget))
 
     def write(self, job: Job, path: Path) -> Written:
@@ -112,7 +115,8 @@ class NetxTarget(LavaTarget):
         circuit, lost = outline_circuit(graph)
         # A refused layer leaves a gap in the circuit, which says nothing about those after it.
         whole = {each.path for each in circuit.populations if each.projections or not lost}
-        return fixed_point_blockers(graph) + [each for each in chain_blockers(circuit) if each.path in whole]
+        unchained = chain_blockers(circuit, own_biases=isinstance(graph, StoredGraph))
+        return fixed_point_blockers(graph) + [each for each in unchained if each.path in whole]
 
     def write(self, job: Job, path: Path) -> Written:
         from snn_exporters.lava.netx import write_netx

@@ -19,7 +19,7 @@ from snn_exporters.loihi.network import LoihiNetwork
 from snn_exporters.netx.stored import StoredGraph
 
 COMPARED = 16  # samples
-FLOAT_ERROR = 0.01  # of a step: the two scales were applied in float32
+FLOAT_ERROR = 0.02  # of a step: the two scales were applied in float32, and a threshold may have a margin
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -7,10 +7,12 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.ir.windows import windowed_shape
-from snn_exporters.loihi.fixed import DECAY_UNIT, Lif
+from snn_exporters.loihi.fixed import DECAY_UNIT, STATE_SHIFT, Lif
 from snn_exporters.netx.layers import MAX_NEURONS, MAX_WINDOW, Layer, delays_of, dense_weight, kernel_weight
 
 MAX_VALUES = 2**27  # of all the arrays that are made: delays and biases by step multiply a file's own
+# A scaled input meets a whole threshold only to within float rounding, and must not fire there.
+TIE_MARGIN = 1 / 3 / 2**STATE_SHIFT
 
 
 class Nodes:
@@ -58,7 +60,8 @@ class Nodes:
         if readout_gain:
             self._add(ir.Integrator, path, shape, **dynamics)
         else:
-            threshold, rest = ir.per_element(lif.vth.item(), shape), ir.per_element(0, shape)
+            margin = 0 if self._scale == 1 else TIE_MARGIN
+            threshold, rest = ir.per_element(lif.vth.item() + margin, shape), ir.per_element(0, shape)
             self._add(ir.Neuron, path, shape, threshold=threshold, reset_value=rest, **dynamics)
         self.lifs[self.last.name], self._scale = lif, 1
 

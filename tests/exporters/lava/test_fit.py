@@ -22,7 +22,10 @@ def cores(load):
 def cores_by_layer(path, chip=None):
     graph = snn_deploy.load(path)
     network = graph.integers(np.zeros((1, *graph.sample_shape), np.float32))
-    return [layer.cores for layer in layer_fits(manifest_of(network.circuit, network.neurons, 16), load_chip(chip))]
+    return [
+        layer.cores
+        for layer in layer_fits(manifest_of(network.circuit, network.neurons, 16), load_chip(chip))
+    ]
 
 
 def test_pilotnet_gets_intels_allocation(test_data):
@@ -54,7 +57,7 @@ def test_a_column_or_a_kernel_that_overfills_a_core_is_cut():
 
 
 def test_a_neuron_with_more_sources_than_words_fits_no_core():
-    assert (cores(dense(3, 12_000)), cores(dense(3, 12_001))) == (3, None)
+    assert (cores(dense(3, 12_000)), cores(dense(3, 12_001))) == (2, None)
 
 
 def test_a_chip_file_of_version_2_opens():

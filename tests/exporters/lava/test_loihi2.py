@@ -41,7 +41,7 @@ def run_script(folder):
 
 
 def chip_file(folder, **changes):
-    values = load_chip(None).model_dump() | changes
+    values = load_chip(FIXTURES / "chip_v1.toml").model_dump() | changes
     path = folder / "chip.toml"
     path.write_text("".join(f"{name} = {json.dumps(value)}\n" for name, value in values.items()))
     return path

@@ -7,7 +7,13 @@ import torch.nn.functional as F
 
 
 def neuron(current=4096, voltage=700, threshold=80, **more):
-    fields = {"type": "CUBA", "iDecay": current, "vDecay": voltage, "vThMant": threshold, "refDelay": 1} | more
+    fields = {
+        "type": "CUBA",
+        "iDecay": current,
+        "vDecay": voltage,
+        "vThMant": threshold,
+        "refDelay": 1,
+    } | more
     return {f"neuron/{key}": value for key, value in fields.items()}
 
 
@@ -76,6 +82,8 @@ def _currents(layer, x):
     if layer["type"] == "pool":
         sums = F.avg_pool2d(frames, 2, ceil_mode=True, divisor_override=1) * kernel[0, 0, 0, 0]
     else:
-        sums = F.conv2d(frames, kernel, None, layer["stride"], layer["padding"], layer["dilation"], layer["groups"])
+        sums = F.conv2d(
+            frames, kernel, None, layer["stride"], layer["padding"], layer["dilation"], layer["groups"]
+        )
     sums = sums.unflatten(0, x.shape[:2]).numpy()
     return sum(late(sums, by) * (delay == by).reshape(-1, 1, 1) for by in np.unique(delay))

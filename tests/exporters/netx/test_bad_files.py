@@ -65,7 +65,13 @@ def test_links_and_huge_arrays_are_refused(tmp_path):
 def test_any_field_may_hold_anything(tmp_path):
     random, read = np.random.default_rng(0), 0
     odd = [0, 1, -1, 3, 2**40, np.inf, 0.5, True, "text", [], [1, 2], [[1], [2]], [1, 1, 1, 1], weights(4, 4)]
-    odd += [np.float16(60000), np.uint64(2**63), np.array([b"a", b"b"]), np.ones(2, complex), weights(4, 1, 2, 2)]
+    odd += [
+        np.float16(60000),
+        np.uint64(2**63),
+        np.array([b"a", b"b"]),
+        np.ones(2, complex),
+        weights(4, 1, 2, 2),
+    ]
     for _ in range(ROUNDS):
         layers = [
             {"type": "input", "shape": [2, 4, 5], "weight": 30, "bias": 2} | neuron(),

@@ -139,7 +139,10 @@ def test_our_export_comes_back_with_the_same_integers(events, tmp_path):
 
 
 def test_an_export_as_netx_keeps_the_integers(tmp_path):
-    layers = [dense(8, 9, bias=weights(8) // 4, **LEAKY), dense(5, 8, weight=np.resize([-256, 254, 130], (5, 8)))]
+    layers = [
+        dense(8, 9, bias=weights(8) // 4, **LEAKY),
+        dense(5, 8, weight=np.resize([-256, 254, 130], (5, 8))),
+    ]
     x = spike_trains(2, 8, 9)
     snn_deploy.export(snn_deploy.load(write(tmp_path / "a.net", layers), x), x, "netx", tmp_path / "b.net")
     again = snn_deploy.simulate(snn_deploy.load(tmp_path / "b.net", x), x, precision="fixed")
