@@ -52,7 +52,7 @@ class Nodes:
                 )
             if bias.any() and not inside:
                 self._affine(f"{path}.bias", 1, self._bias_by_step(layer, bias, synapse_decay))
-        dynamics = {
+        dynamics: dict[str, Any] = {
             "decay": ir.per_element(decay, shape),
             "synapse_decay": ir.per_element(synapse_decay, shape) if synapse_decay else None,
             "gain": ir.per_element(readout_gain or 1, shape),
@@ -124,7 +124,12 @@ class Nodes:
             raise fields.error(f"pads its input past the limit of {2 * MAX_NEURONS:,} values")
         if delays.size > 1 and delays.shape != layer.shape[:1]:
             raise fields.error(f"has delays of shape {delays.shape} for {layer.shape[0]} channels")
-        window = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+        window: dict[str, Any] = {
+            "stride": stride,
+            "padding": padding,
+            "dilation": dilation,
+            "groups": groups,
+        }
         scaled = self._scaled(layer, weight)
         self._add(ir.Conv, f"{path}.synapse", layer.shape, weight=scaled, bias=bias, **window)
         return self._shift(layer, path, delays)
