@@ -25,6 +25,7 @@ FLOAT_ERROR = 0.02  # of a step: the two scales were applied in float32, and a t
 @dataclass(frozen=True, kw_only=True, eq=False)
 class StoredNetwork(LoihiNetwork):
     graph: StoredGraph
+    original: bool = True
 
     def roundings(self, batch: np.ndarray, spikes: Spikes) -> Iterator[Rounding]:
         """Nothing was rounded, so each parameter of the graph must be the file's."""

@@ -162,13 +162,15 @@ def _with_difference(graph: StoredGraph, samples: Samples | None) -> StoredGraph
     exact, floats = network.trace(batch).output, SequenceEngine(graph).trace(batch).output
     error_share = np.linalg.norm(floats - exact) / (np.linalg.norm(exact) or 1)
     differing = {
-        layer.path: 1 - layer.agreement for layer in network.layers if layer.agreement not in (None, 1)
+        layer.path: 1 - layer.agreement
+        for layer in network.layers
+        if layer.agreement is not None and layer.agreement < 1
     }
     where = f"on {counted(len(batch), 'sample')}"
     if not differing and error_share < 0.001:
         same = f"The float graph gives every spike of the file's integers {where}. {WHERE_EXACT}"
         return replace(graph, notes=(*graph.notes, same))
-    shares = ", ".join(f"{path} {share:.2%}" for path, share in differing.items()) or "none"
+    shares = ", ".join(f"{path} {100 * share:.3g}%" for path, share in differing.items()) or "none"
     doubt = (
         "The float graph is not the file's integer network, which truncates its decays and rounds its input. "
         f"Spikes that only one of them gives, {where}: {shares}. The outputs differ by {error_share:.1%} "
