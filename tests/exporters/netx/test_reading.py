@@ -22,7 +22,7 @@ NETWORKS = {
     "delays": (
         (9,),
         [
-            dense(8, 9, delay=RANDOM.integers(0, 5, 8).astype("f")),
+            dense(8, 9, delay=np.array([0, 1, 4, 2, 62, 0, 3, 1], "f")),
             dense(7, 8, delay=RANDOM.integers(0, 4, 8)),
             dense(6, 7, delay=RANDOM.integers(0, 6, (6, 7)), bias=weights(6) // 4, **LEAKY),
         ],
