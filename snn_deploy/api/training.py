@@ -1,7 +1,8 @@
-"""From a zoo name and data to a checkpoint."""
+"""From a zoo network and data to a checkpoint."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 from snn_deploy import distributed
 from snn_deploy.data import Samples, check_labels, open_samples
+from snn_deploy.doubts import collecting
 from snn_deploy.engine.sequence import choose_device
 from snn_deploy.errors import DeployError
 from snn_deploy.frontends.checkpoint import load_checkpoint, save_checkpoint
@@ -16,6 +18,7 @@ from snn_deploy.nn import zoo
 from snn_deploy.nn.zoo.architecture import Architecture
 from snn_deploy.nn.zoo.network import Network
 from snn_deploy.progress import log
+from snn_deploy.training.evaluation import accuracy, warn_of_absent_classes, warn_of_silent_layers
 from snn_deploy.training.loop import fit
 from snn_deploy.training.recipe import Recipe, load_preset
 from snn_deploy.training.seeding import seeded
@@ -35,58 +38,86 @@ class TrainingResult:
     samples: int
     losses: list[float]
     accuracy: float | None
+    warnings: tuple[str, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
-        return {"schema_version": SCHEMA_VERSION, **asdict(self)}
+        return {"schema_version": SCHEMA_VERSION, **asdict(self), "warnings": list(self.warnings)}
 
 
+@torch.inference_mode(False)
+@torch.enable_grad()
 def train(
-    name: str,
+    model: str | Network,
     data: Any,
     output: str | Path,
-    options: Mapping[str, Any],
+    options: Mapping[str, Any] | None = None,
     *,
-    preset: str | None = None,
+    preset: str | Path | None = None,
     test_data: Any = None,
-    warm_start: Path | None = None,
-    device: str = "cpu",
+    warm_start: str | Path | None = None,
+    device: str | torch.device = "cpu",
     resume: bool = False,
+    **keywords: Any,
 ) -> TrainingResult:
-    """`options` are fields of `Architecture` and `Recipe`, and override the preset's."""
+    """Train a network of the zoo on labelled `data`, and write its checkpoint to `output`.
+
+        train("resnet20", (x, y), "net.safetensors", shift="paper", method="rte", epochs=20)
+
+    `model` is a name in `zoo.NAMES`, or a network from `zoo.build`, which is trained in place. The options
+    of the network and of the recipe, given as keywords or in the mapping `options`, override the preset's.
+    """
+    _check_types(model, options, output=output, preset=preset, warm_start=warm_start)
     state_file = _state_file(Path(output), resume)
-    samples, place = open_samples(data), choose_device(device)
-    network_options, recipe = _settings(name, options, preset, samples)
-    temporal = Architecture.checked(network_options, "network options").temporal
-    shape = _sample_shape(samples, temporal)
-    examples = Spool(samples, shape, temporal)
-    tests = None if test_data is None else Spool(open_samples(test_data), shape, temporal)
-    labelled = [spool.labels for spool in (examples, tests) if spool is not None]
-    network_options.setdefault("classes", max(int(labels.max()) for labels in labelled) + 1)
-    with seeded(recipe.seed):
-        model = zoo.build(**network_options)
-    for labels in labelled:
-        check_labels(labels, model.architecture.classes)
-    _check_range(examples, recipe, temporal)
-    if warm_start:
-        _load_weights(model, warm_start)
-    try:
-        losses = fit(model, examples, recipe, device=place, state_file=state_file, resume=resume)
-    except KeyboardInterrupt:
-        if state_file.exists():
-            log.warning("to continue, repeat the command with --resume")
-        raise
-    if distributed.rank() == 0:
-        save_checkpoint(output, model, recipe.model_dump())
-        state_file.unlink()
-    return TrainingResult(
-        checkpoint=str(output),
-        architecture=model.architecture.model_dump(),
-        recipe=recipe.model_dump(),
-        parameters=sum(parameter.numel() for parameter in model.parameters()),
-        samples=len(examples),
-        losses=losses,
-        accuracy=None if tests is None else _accuracy(model, tests, recipe.batch_size, place),
-    )
+    with collecting() as warnings:
+        samples, place = open_samples(data), choose_device(device)
+        network_options, recipe = _settings(model, {**(options or {}), **keywords}, preset, samples)
+        temporal = Architecture.checked(network_options, "network options").temporal
+        shape = _sample_shape(samples, temporal)
+        examples = Spool(samples, shape, temporal)
+        tests = None if test_data is None else Spool(open_samples(test_data), shape, temporal)
+        labelled = [spool.labels for spool in (examples, tests) if spool is not None]
+        network_options.setdefault("classes", max(int(labels.max()) for labels in labelled) + 1)
+        network = _network(model, network_options, recipe.seed)
+        for labels in labelled:
+            check_labels(labels, network.architecture.classes)
+        _check_range(examples, recipe, temporal)
+        warn_of_absent_classes(examples.labels, network.architecture.classes)
+        if warm_start:
+            _load_weights(network, Path(warm_start))
+        try:
+            losses = fit(network, examples, recipe, device=place, state_file=state_file, resume=resume)
+        except KeyboardInterrupt:
+            if state_file.exists():
+                log.warning("to continue, repeat the command with --resume")
+            raise
+        if distributed.rank() == 0:
+            save_checkpoint(output, network, recipe.model_dump())
+            state_file.unlink()
+        warn_of_silent_layers(network, examples, recipe.batch_size, place)
+        return TrainingResult(
+            checkpoint=str(output),
+            architecture=network.architecture.model_dump(),
+            recipe=recipe.model_dump(),
+            parameters=sum(parameter.numel() for parameter in network.parameters()),
+            samples=len(examples),
+            losses=losses,
+            accuracy=None if tests is None else accuracy(network, tests, recipe.batch_size, place),
+            warnings=tuple(warnings),
+        )
+
+
+def _check_types(model: object, options: object, output: object, **optional_paths: object) -> None:
+    if not isinstance(model, str | Network):
+        raise DeployError(
+            f"train takes a name in zoo.NAMES or a network from zoo.build, not a {type(model).__name__}. "
+            "Train a model of your own in PyTorch; snn_deploy.training has the losses"
+        )
+    if not isinstance(options, Mapping | None):
+        raise DeployError(f"options must be a mapping, not a {type(options).__name__}; or write epochs=3")
+    given = {name: path for name, path in optional_paths.items() if path is not None}
+    for name, path in {"output": output, **given}.items():
+        if not isinstance(path, str | PathLike):
+            raise DeployError(f"{name} must be a string or a path, not a {type(path).__name__}")
 
 
 def _state_file(output: Path, resume: bool) -> Path:
@@ -99,17 +130,24 @@ def _state_file(output: Path, resume: bool) -> Path:
 
 
 def _settings(
-    name: str, options: Mapping[str, Any], preset: str | None, samples: Samples
+    model: str | Network, options: Mapping[str, Any], preset: str | Path | None, samples: Samples
 ) -> tuple[dict[str, Any], Recipe]:
-    network: dict[str, Any] = {}
+    network = {} if isinstance(model, str) else model.architecture.model_dump()
+    name = network.get("name", model)
     training: dict[str, Any] = {}
     if preset:
-        loaded = load_preset(preset)
-        network, training = dict(loaded.model), dict(loaded.training)
+        loaded = load_preset(str(preset))
+        network |= loaded.model
+        training |= loaded.training
     if samples.temporal:
         network["temporal"] = True
     for key, value in options.items():
-        (network if key in Architecture.model_fields else training)[key] = value
+        if key in Architecture.model_fields:
+            network[key] = value
+        elif key in Recipe.model_fields:
+            training[key] = value
+        else:
+            raise DeployError(_unknown_option(key))
     asked = Architecture.checked(network | {"name": name, "mean": None, "std": None}, "network options")
     shape = _sample_shape(samples, asked.temporal)
     if asked.temporal:
@@ -119,6 +157,24 @@ def _settings(
             )
         network["steps"] = shape[0]
     return network | {"name": name, "input_shape": shape[-3:]}, Recipe.checked(training, "training options")
+
+
+def _unknown_option(key: str) -> str:
+    known = sorted({*Architecture.model_fields, *Recipe.model_fields} - {"name"})
+    return f"there is no option {key!r}; choose from {', '.join(known)}"
+
+
+def _network(model: str | Network, options: dict[str, Any], seed: int) -> Network:
+    if isinstance(model, str):
+        with seeded(seed):
+            return zoo.build(**options)
+    built, asked = dict(model.architecture), Architecture.checked(options, "network options")
+    if changed := [f"{key} is {built[key]}, not {value}" for key, value in asked if value != built[key]]:
+        raise DeployError(
+            f"the network does not fit the data or the options: its {'; its '.join(changed)}. "
+            "Build it to fit, or give its name"
+        )
+    return model
 
 
 def _sample_shape(samples: Samples, temporal: bool) -> tuple[int, ...]:
@@ -149,12 +205,3 @@ def _load_weights(model: Network, path: Path) -> None:
         raise DeployError(
             f"{path} holds another network; repeat the options that it was trained with"
         ) from error
-
-
-@torch.no_grad()
-def _accuracy(model: Network, tests: Spool, batch_size: int, device: torch.device) -> float:
-    correct = 0
-    for indices in distributed.shard(torch.arange(len(tests)).split(batch_size)):
-        x, labels = tests[indices]
-        correct += int((model(x.to(device)).argmax(1).cpu() == labels).sum())
-    return sum(distributed.gather(correct)) / len(tests)

@@ -23,7 +23,11 @@ def _option(text: str, panel: str = RECIPE) -> Any:
 
 def train(
     arch: Annotated[
-        str, typer.Argument(help="demo, resnet18|19|20|34, sew-resnet18|19|20, vgg9 or spikformer.")
+        str,
+        typer.Argument(
+            help="demo, resnet18|19|20|34, sew-resnet18|19|20, sew-resnet19-rte, sew-resnet20-rte, "
+            "vgg9 or spikformer."
+        ),
     ],
     data: DataOptions,
     output: Annotated[Path, typer.Option("--output", "-o", help="The .safetensors checkpoint to write.")],
@@ -42,7 +46,12 @@ def train(
     shift: Annotated[
         Literal["none", "paper", "past"] | None, _option("The temporal shift; past adds no latency.", MODEL)
     ] = None,
-    method: Annotated[Literal["ce", "tet", "at", "trades", "rte"] | None, _option("tet by default.")] = None,
+    shift_on: Annotated[
+        Literal["spikes", "currents"] | None, _option("What the shift moves; spikes by default.", MODEL)
+    ] = None,
+    method: Annotated[
+        Literal["ce", "tet", "at", "rat", "trades", "rte"] | None, _option("tet by default.")
+    ] = None,
     epochs: Annotated[int | None, _option("10 by default.")] = None,
     batch_size: Annotated[int | None, _option("Over all ranks; 64 by default.")] = None,
     lr: Annotated[float | None, _option("The first learning rate; 0.003 by default.")] = None,
@@ -65,6 +74,7 @@ def train(
         "steps": steps,
         "width": width,
         "shift": shift,
+        "shift_on": shift_on,
         "temporal": data.temporal or None,
         "mean": data.mean,
         "std": data.std,
@@ -100,9 +110,9 @@ def train(
 
 def _summary(result: "TrainingResult") -> str:
     network, recipe = result.architecture, result.recipe
+    shift = "none" if network["shift"] == "none" else f"{network['shift']}, on {network['shift_on']}"
     lines = [
-        f"{network['name']}: {result.parameters:,} parameters, T={network['steps']}, "
-        f"shift: {network['shift']}",
+        f"{network['name']}: {result.parameters:,} parameters, T={network['steps']}, shift: {shift}",
         f"{recipe['method']} on {result.samples:,} samples; last epoch's loss {result.losses[-1]:.4f}",
     ]
     if result.accuracy is not None:

@@ -25,3 +25,9 @@ SURROGATES: dict[str, Callable[[Tensor], Tensor]] = {
     "arctan": lambda excess: excess.square().mul_(math.pi**2).add_(1).reciprocal_(),
     "gaussian": lambda excess: excess.square().mul_(-math.pi).exp_(),
 }
+
+
+def spike_slope(excess: Tensor, surrogate: Surrogate, width: float) -> Tensor:
+    """The surrogate, made `width` times as wide and as many times lower."""
+    slope = SURROGATES[surrogate]
+    return slope(excess) if width == 1 else slope(excess / width).div_(width)

@@ -17,6 +17,7 @@ from snn_deploy.training.augment import augment
 from snn_deploy.training.methods import batch_loss
 from snn_deploy.training.recipe import Recipe
 from snn_deploy.training.resume import RunState
+from snn_deploy.training.retraction import retract
 from snn_deploy.training.seeding import seeded
 
 SECONDS_BETWEEN_SAVES = 120
@@ -99,6 +100,9 @@ def _update(
     if not (loss + torch.nn.utils.get_total_norm(gradients)).isfinite():
         raise DeployError(f"training diverged at update {done + 1}; lower the learning rate")
     state.optimiser.step()
+    if recipe.method == "rat":
+        with seeded(recipe.seed, done):  # every rank must draw the same rows
+            retract(state.model, recipe.rat_beta)
     return loss.item()
 
 

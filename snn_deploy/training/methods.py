@@ -24,7 +24,7 @@ def batch_loss(model: Network, x: Tensor, labels: Tensor, recipe: Recipe) -> Ten
     match recipe.method:
         case "ce":
             loss = functional.cross_entropy(logits["x"].mean(0), labels)
-        case "tet" | "at":
+        case "tet" | "at" | "rat":
             loss = losses.tet_loss(logits["x"], labels)
         case "trades":
             loss = losses.trades_loss(logits["x"], logits["attacked"], labels, recipe.gamma)
@@ -44,7 +44,7 @@ def _inputs(model: Network, x: Tensor, labels: Tensor, recipe: Recipe) -> dict[s
         threat = Threat(recipe.eps, high=math.inf if model.architecture.temporal else 1.0)
         objective = _attack_objective(model, x, labels, recipe)
         attacked = pgd(objective, x, threat, recipe.attack_steps, recipe.attack_step_size)
-        inputs["x" if recipe.method == "at" else "attacked"] = attacked
+        inputs["x" if recipe.method in ("at", "rat") else "attacked"] = attacked
     if recipe.sr:
         slope = input_gradient(lambda x: losses.label_probability(model.per_step(x), labels), inputs["x"])
         inputs["nudged"] = inputs["x"] + recipe.sr_step * slope.sign()
@@ -52,7 +52,7 @@ def _inputs(model: Network, x: Tensor, labels: Tensor, recipe: Recipe) -> dict[s
 
 
 def _attack_objective(model: Network, x: Tensor, labels: Tensor, recipe: Recipe) -> Objective:
-    if recipe.method == "at":
+    if recipe.method in ("at", "rat"):
         return lambda attacked: functional.cross_entropy(model(attacked), labels, reduction="none")
     with torch.no_grad():
         clean = model.per_step(x)

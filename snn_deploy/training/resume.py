@@ -12,6 +12,7 @@ import torch
 from snn_deploy import distributed
 from snn_deploy.errors import DeployError
 from snn_deploy.files import atomic_output
+from snn_deploy.nn.zoo.architecture import Architecture
 from snn_deploy.nn.zoo.network import Network
 from snn_deploy.progress import log
 from snn_deploy.training.recipe import Recipe
@@ -64,7 +65,9 @@ class RunState:
     def _restore(self, path: Path, state: dict[str, Any]) -> None:
         if state["version"] != VERSION:
             raise DeployError(f"{path} has version {state['version']}, not {VERSION}; upgrade snn-deploy")
-        before = state["settings"]
+        # A run that was stored before an option existed had that option's default.
+        fields = Architecture.model_fields | Recipe.model_fields
+        before = {key: field.default for key, field in fields.items()} | state["settings"]
         if changed := [f"{key} was {before[key]}" for key in before if before[key] != self._settings[key]]:
             raise DeployError(
                 f"{path} is a run with other settings ({', '.join(changed)}); "

@@ -14,14 +14,14 @@ def eighths(*shape):
     return torch.randint(-4, 13, shape, generator=torch.Generator().manual_seed(0)) / 8
 
 
-def plain_lif(x, decay, threshold, gain, strict, surrogate):
+def plain_lif(x, decay, threshold, gain, strict, surrogate, width=1, detach_reset=True):
     potential, spikes = 0, []
     for current in x:
         potential = decay * potential + gain * current
         fired = (potential > threshold if strict else potential >= threshold).float()
-        slope = SURROGATES[surrogate](potential.detach() - threshold)
+        slope = SURROGATES[surrogate]((potential.detach() - threshold) / width) / width
         spikes.append(fired + slope * (potential - potential.detach()))
-        potential = potential * (1 - fired)
+        potential = potential * (1 - (fired if detach_reset else spikes[-1]))
     return torch.stack(spikes)
 
 
@@ -40,6 +40,32 @@ def test_lif_and_its_gradient_equal_autograd(surrogate, steps, gain, strict):
     assert 0.1 < ours.mean() < 0.9
     assert torch.equal(ours, plain)
     torch.testing.assert_close(*(torch.autograd.grad(spikes, x, weights) for spikes in (ours, plain)))
+
+
+@pytest.mark.parametrize("surrogate", SURROGATES)
+@pytest.mark.parametrize(("width", "detach_reset"), [(0.5, True), (1, False), (2, False)])
+def test_the_surrogates_width_and_the_resets_gradient_equal_autograd(surrogate, width, detach_reset):
+    x, weights = eighths(6, 3, 4, 5).requires_grad_(), torch.randn(6, 3, 4, 5)
+    ours = LIF(0.5, 0.5, surrogate=surrogate, surrogate_width=width, detach_reset=detach_reset)(x)
+    plain = plain_lif(x, 0.5, 0.5, 1, False, surrogate, width, detach_reset)
+    usual = LIF(0.5, 0.5, surrogate=surrogate)(x)
+    assert torch.equal(ours, usual)
+    found, expected, other = (torch.autograd.grad(spikes, x, weights)[0] for spikes in (ours, plain, usual))
+    torch.testing.assert_close(found, expected)
+    assert not torch.allclose(found, other)
+
+
+@pytest.mark.parametrize(
+    ("surrogate", "width", "slopes"),
+    [
+        ("rectangular", 2, [0.5, 0.5, 0.5, 0]),  # TS-SNN's Eq. 4 with a = 2
+        ("triangle", 0.5, [2, 1, 0, 0]),  # the RTE authors': half-width 0.5, peak 2
+    ],
+)
+def test_the_papers_surrogates_by_hand(surrogate, width, slopes):
+    x = torch.tensor([[1, 0.75, 1.5, 2.25]], requires_grad=True)
+    LIF(surrogate=surrogate, surrogate_width=width)(x).sum().backward()
+    assert x.grad[0].tolist() == slopes
 
 
 @pytest.mark.parametrize("slope", SURROGATES.values(), ids=SURROGATES)
@@ -96,6 +122,7 @@ def test_a_training_only_shift_is_absent_in_evaluation():
     [
         (lambda: LIF(2.0), "0 to 1"),
         (lambda: LIF(surrogate="step"), "rectangular"),
+        (lambda: LIF(surrogate_width=0), "above 0"),
         (lambda: TemporalShift(2), "g1 < g2"),
         (lambda: TemporalShift(8, split=(5, 3)), "g1 < g2"),
         (lambda: TemporalShift(order="LRX"), "LR0"),

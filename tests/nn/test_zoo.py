@@ -59,6 +59,35 @@ def test_options_reach_the_layers():
 
 
 @pytest.mark.parametrize(
+    ("name", "options", "width", "detached"),
+    [
+        ("sew-resnet19", {}, 1, True),
+        ("sew-resnet19-rte", {}, 0.5, True),
+        ("sew-resnet19-rte", {"surrogate_width": 2, "detach_reset": False}, 2, False),
+    ],
+)
+def test_gradient_options_reach_every_neuron(name, options, width, detached):
+    neurons = [each for each in zoo.build(name, width=0.1, **options).modules() if isinstance(each, LIF)]
+    assert {(each.surrogate_width, each.detach_reset) for each in neurons} == {(width, detached)}
+
+
+@pytest.mark.parametrize("name", ["resnet20", "vgg9", "spikformer"])
+def test_a_shift_on_currents_stands_between_batch_norm_and_neuron(name):
+    def layers(shift_on):
+        model = zoo.build(name, width=1 / 16, shift="paper", shift_on=shift_on)
+        called = []
+        for module in model.modules():
+            if not list(module.children()):
+                module.register_forward_hook(lambda module, *_: called.append(type(module)))
+        model(torch.rand(2, 3, 32, 32))
+        return [(called[i - 1], called[i + 1]) for i, kind in enumerate(called) if kind is TemporalShift]
+
+    on_spikes = layers("spikes")
+    assert {after for _, after in on_spikes} == {torch.nn.Conv2d}
+    assert layers("currents") == [(torch.nn.BatchNorm2d, LIF)] * len(on_spikes)
+
+
+@pytest.mark.parametrize(
     ("name", "options", "cause"),
     [
         ("resnet50", {}, "sew-resnet19"),

@@ -13,18 +13,19 @@ from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.nn import zoo
 
 WITHOUT_ATTENTION = [name for name in zoo.NAMES if name != "spikformer"]
+SHIFTS = {"demo": 2, "spikformer": 4, "vgg9": 7, "resnet34": 16, "sew-resnet19-rte": 9, "sew-resnet20-rte": 9}
 SLOW = pytest.mark.skipif(
     not os.environ.get("SNN_DEPLOY_SLOW_TESTS"), reason="minutes in Lava; set SNN_DEPLOY_SLOW_TESTS=1"
 )
 
 
 @cache
-def captured(name):
+def captured(name, shift_on="spikes"):
     """The graph of a network whose batch norm fits its data, so that every layer fires."""
     torch.manual_seed(0)
-    side = 36 if name.endswith(("18", "34")) else 18
+    side = 36 if name.endswith(("18", "34", "20-rte")) else 18
     width = {"demo": 1 / 4, "spikformer": 1 / 48}.get(name, 1 / 32)
-    options = {"shift": "paper", "shift_random": False, "mean": [0.5], "std": [0.25]}
+    options = {"shift": "paper", "shift_on": shift_on, "shift_random": False, "mean": [0.5], "std": [0.25]}
     model = zoo.build(name, input_shape=(3, side, side), steps=2, width=width, **options)
     x = torch.rand(4, 3, side, side)
     for module in model.modules():
@@ -42,7 +43,7 @@ def test_captured_and_profiled(name):
     np.testing.assert_allclose(SequenceEngine(graph).trace(x).output, expected, atol=1e-4)
     profile = snn_deploy.profile(graph, x)
     assert all(layer.firing_rate > 0 for layer in profile.layers if layer.neurons)
-    assert profile.latency_steps == {"demo": 2, "spikformer": 4, "vgg9": 7, "resnet34": 16}.get(name, 8)
+    assert profile.latency_steps == SHIFTS.get(name, 8)
 
 
 @pytest.mark.parametrize("name", zoo.NAMES)
@@ -65,3 +66,20 @@ def test_exported(name, target, tmp_path):
     graph, x, _ = captured(name)
     snn_deploy.export(graph, x, target, tmp_path / "out")
     assert (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        *(("demo", target) for target in ("onnx", "nir", "c")),
+        ("resnet20", "nir"),
+        ("spikformer", "onnx"),
+        pytest.param("demo", "loihi2", marks=SLOW),
+    ],
+)
+def test_a_shift_on_currents_is_exported(name, target, tmp_path):
+    graph, x, expected = captured(name, "currents")
+    trace = SequenceEngine(graph).trace(x)
+    np.testing.assert_allclose(trace.output, expected, atol=1e-4)
+    assert all(spikes.any() for spikes in trace.spikes.values())
+    assert snn_deploy.export(graph, x, target, tmp_path / "out").verification.spike_agreement == 1

@@ -14,6 +14,7 @@ from snn_deploy.nn import zoo
 from snn_deploy.training import loop, methods
 from snn_deploy.training.loop import fit
 from snn_deploy.training.recipe import Recipe
+from snn_deploy.training.retraction import retract
 
 
 def network(**options):
@@ -29,7 +30,7 @@ def stripes(count=48):
 
 
 @pytest.mark.parametrize("sr", [0, 0.01])
-@pytest.mark.parametrize("method", ["ce", "tet", "at", "trades", "rte"])
+@pytest.mark.parametrize("method", ["ce", "tet", "at", "rat", "trades", "rte"])
 def test_every_method_learns(method, sr):
     model, data = network(), stripes()
     recipe = Recipe(
@@ -41,7 +42,7 @@ def test_every_method_learns(method, sr):
     assert (model(x).argmax(1) == labels).float().mean() > 0.9
 
 
-@pytest.mark.parametrize("method", ["at", "trades", "rte"])
+@pytest.mark.parametrize("method", ["at", "rat", "trades", "rte"])
 def test_only_the_loss_pass_updates_batch_norm_and_its_inputs_stay_in_the_ball(method):
     model, (x, labels) = network(threshold=0.25), stripes(6).tensors
     fit(model, stripes(), Recipe(epochs=2, batch_size=8))  # so that it fires in eval mode
@@ -69,6 +70,28 @@ def test_rte_attacks_one_random_step():
         (gradient,) = torch.autograd.grad(loss, outputs[-1])
         attacked_steps[tuple(gradient.flatten(1).any(1).nonzero().flatten().tolist())] += 1
     assert set(attacked_steps) == {(0,), (1,), (2,), (3,)}
+
+
+def test_rat_is_at_and_then_a_step_of_each_singular_value_towards_one():
+    plain, regularised = network(), network()
+    options = {"epochs": 1, "batch_size": 48, "attack_steps": 1, "rat_beta": 0.1}
+    losses = fit(plain, stripes(), Recipe(method="at", **options))
+    assert fit(regularised, stripes(), Recipe(method="rat", **options)) == losses
+    for before, after in zip(plain.parameters(), regularised.parameters(), strict=True):
+        if before.dim() > 1:
+            left, values, right = torch.linalg.svd(before.flatten(1), full_matrices=False)
+            expected = left @ torch.diag(1.1 * values - 0.1 * values**3) @ right
+            torch.testing.assert_close(after.flatten(1), expected)
+        else:
+            assert torch.equal(before, after)
+
+
+@pytest.mark.parametrize(("rows", "moved"), [(199, 199), (200, 60)])
+def test_rat_moves_a_share_of_a_tall_linear_layer(rows, moved):
+    layer = torch.nn.Linear(8, rows)
+    before = layer.weight.clone()
+    retract(layer, 0.01)
+    assert (layer.weight != before).any(1).sum() == moved
 
 
 class Interrupted(TensorDataset):
@@ -126,4 +149,6 @@ def test_divergence_is_an_error():
 def test_a_version_1_run_still_resumes(tmp_path):
     state = Path(shutil.copy(Path(__file__).parents[1] / "fixtures" / "run_v1.resume", tmp_path))
     recipe = Recipe(epochs=2, batch_size=16, optimiser="sgd")
+    with pytest.raises(DeployError, match="detach_reset was True"):
+        fit(network(detach_reset=False), stripes(), recipe, state_file=state, resume=True)
     assert len(fit(network(), Interrupted(stripes(), 3), recipe, state_file=state, resume=True)) == 2

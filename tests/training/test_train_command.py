@@ -9,8 +9,9 @@ import torch
 from snn_deploy.api.training import train
 from snn_deploy.errors import DeployError
 from snn_deploy.frontends.checkpoint import load_checkpoint
+from snn_deploy.nn import LIF
 from snn_deploy.training import loop
-from tests.training.test_loop import stripes
+from tests.training.test_loop import network, stripes
 
 SMALL = {"width": 0.25, "epochs": 2, "batch_size": 16}
 
@@ -72,6 +73,56 @@ def test_a_warm_start_continues_from_a_checkpoint_of_the_same_network(tmp_path, 
     assert train("demo", data, path, SMALL, warm_start=path).losses[0] < cold.losses[0]
     with pytest.raises(DeployError, match="another network"):
         train("demo", data, path, SMALL | {"width": 0.5}, warm_start=path)
+
+
+def test_keywords_train_the_papers_variants_and_the_checkpoint_keeps_them(tmp_path, data):
+    variants = {"shift_on": "currents", "detach_reset": False, "surrogate_width": 0.5}
+    recipe = {"method": "rat", "attack_steps": 1, "learning_rate": 0.03, "epochs": 8, "batch_size": 16}
+    with torch.no_grad():
+        result = train(
+            "demo", data, tmp_path / "a.safetensors", test_data=data, width=0.25, **variants, **recipe
+        )
+    assert result.accuracy > 0.9
+    assert result.warnings == ()
+    assert variants.items() <= dict(load_checkpoint(result.checkpoint).model.architecture).items()
+
+
+def test_a_built_network_is_trained_in_place_if_it_fits(tmp_path, data):
+    model, path = network(), tmp_path / "a.safetensors"
+    train(model, data, path, epochs=1)
+    assert not torch.equal(model.stem.conv.weight, network().stem.conv.weight)
+    torch.testing.assert_close(load_checkpoint(path).model.state_dict(), model.state_dict())
+    with pytest.raises(DeployError, match=r"its width is 0\.25, not 0\.5"):
+        train(model, data, path, width=0.5)
+    with pytest.raises(DeployError, match="its input_shape is"):
+        train(model, (torch.rand(4, 1, 14, 14), torch.arange(4) % 3), path)
+
+
+def test_silent_layers_and_absent_classes_are_warned_of(tmp_path):
+    x, y = stripes().tensors
+    result = train("demo", (x, y + 1), tmp_path / "a.safetensors", threshold=1000, **SMALL)
+    absent, *silent = result.to_dict()["warnings"]
+    assert "no sample of 1 of the 4 classes, starting with class 0" in absent
+    neurons = [name for name, module in network().named_modules() if isinstance(module, LIF)]
+    assert [text.split(" never fires")[0] for text in silent] == neurons
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"model": torch.nn.Linear(2, 2)}, "not a Linear"),
+        ({"output": None}, "output must be"),
+        ({"preset": {"epochs": 1}}, "preset must be"),
+        ({"warm_start": torch.nn.Linear(2, 2)}, "warm_start must be"),
+        ({"options": 3}, "mapping"),
+        ({"data": 3}, "data"),
+        ({"epochs": [3]}, "epochs"),
+        ({"lr": 0.1}, "learning_rate"),
+    ],
+)
+def test_a_wrong_argument_gets_a_plain_error(tmp_path, data, arguments, cause):
+    with pytest.raises(DeployError, match=cause):
+        train(**{"model": "demo", "data": data, "output": tmp_path / "a.safetensors", **arguments})
 
 
 IMAGES, LABELS = np.zeros((4, 1, 12, 12), np.float32), np.arange(4)

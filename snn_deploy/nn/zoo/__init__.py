@@ -3,7 +3,7 @@
 from typing import Any, get_args
 
 from snn_deploy.nn.zoo.architecture import Architecture, Name
-from snn_deploy.nn.zoo.convolutional import demo, resnet, vgg9
+from snn_deploy.nn.zoo.convolutional import RTE_RESNETS, demo, resnet, rte_resnet, vgg9
 from snn_deploy.nn.zoo.network import Network
 from snn_deploy.nn.zoo.spikformer import spikformer
 
@@ -21,4 +21,6 @@ def build(name: str, **options: Any) -> Network:
     """
     defaults = {"shift": "paper", "shift_folds": 8, "input_shape": (1, 28, 28)} if name == "demo" else {}
     architecture = Architecture.checked({**defaults, **options, "name": name}, "network options")
+    if name in RTE_RESNETS:
+        return rte_resnet(architecture)
     return {"demo": demo, "vgg9": vgg9, "spikformer": spikformer}.get(name, resnet)(architecture)

@@ -16,6 +16,8 @@ Name = Literal[
     "sew-resnet18",
     "sew-resnet19",
     "sew-resnet20",
+    "sew-resnet19-rte",
+    "sew-resnet20-rte",
     "vgg9",
     "spikformer",
 ]
@@ -37,8 +39,11 @@ class Architecture(Settings):
     decay: float | None = Field(None, ge=0, le=1)
     threshold: PositiveFloat | None = None
     surrogate: Surrogate | None = None
+    surrogate_width: PositiveFloat | None = None
+    detach_reset: bool = True
 
     shift: Literal["none", "paper", "past"] = "none"
+    shift_on: Literal["spikes", "currents"] = "spikes"
     shift_folds: int = Field(32, ge=3, le=4096)
     shift_alpha: float = 0.5
     shift_order: str = Field("LR0", pattern="^[LR0]{3}$")

@@ -14,12 +14,17 @@ STAGES = {
     20: ((64, 2), (128, 2), (256, 2), (512, 2)),
     34: ((64, 3), (128, 4), (256, 6), (512, 3)),
 }
+# The RTE authors' networks: the stem's kernel and stride, then each stage's channels, blocks and stride.
+RTE_RESNETS = {
+    "sew-resnet19-rte": ((3, 1), ((128, 3, 1), (256, 3, 2), (512, 3, 2))),
+    "sew-resnet20-rte": ((7, 2), ((128, 3, 1), (256, 2, 2), (256, 2, 2), (512, 2, 1))),
+}
 VGG9_STAGES = ((128,), (256, 256), (512, 512), (512, 512))
 DEMO_NEURON = {"decay": 0.5, "threshold": 1.0, "strict": True, "surrogate": "triangle"}
 
 
 class Block(nn.Module):
-    """Two convolutions and a shortcut. The shift opens the branch, so the shortcut goes round it."""
+    """Two convolutions and a shortcut. The shift is in the first, so the shortcut goes round it."""
 
     def __init__(self, parts: Parts, channels: int, stride: int, sew: bool, pooled: bool = False) -> None:
         super().__init__()
@@ -49,6 +54,13 @@ def _projection(parts: Parts, channels: int, stride: int, sew: bool, pooled: boo
     )
 
 
+def _stage(
+    parts: Parts, channels: int, count: int, stride: int, sew: bool, pooled: bool = False
+) -> nn.Module:
+    first = Block(parts, parts.scaled(channels), stride, sew, pooled)
+    return nn.Sequential(first, *(Block(parts, parts.channels, 1, sew) for _ in range(count - 1)))
+
+
 def resnet(architecture: Architecture) -> Network:
     sew, depth = architecture.name.startswith("sew"), int(architecture.name[-2:])
     parts = Parts(architecture, RTE_NEURON if sew else TS_NEURON)
@@ -61,10 +73,23 @@ def resnet(architecture: Architecture) -> Network:
     elif depth == 20:
         layers |= {"stem2": parts.layer(channels), "stem3": parts.layer(channels), "down": parts.pool()}
     for stage, (channels, count) in enumerate(STAGES[depth], start=1):
-        strides = [1 if stage == 1 else 2] + [1] * (count - 1)
-        blocks = [Block(parts, parts.scaled(channels), stride, sew, pooled=depth == 20) for stride in strides]
-        layers[f"stage{stage}"] = nn.Sequential(*blocks)
+        layers[f"stage{stage}"] = _stage(parts, channels, count, 1 if stage == 1 else 2, sew, depth == 20)
     return Network(architecture, stem, chain(**layers), parts.head(global_pool=True))
+
+
+def rte_resnet(architecture: Architecture) -> Network:
+    """The SEW-ResNets of the RTE authors' later code, with its surrogate and its initial weights."""
+    (kernel, stride), stages = RTE_RESNETS[architecture.name]
+    parts = Parts(architecture, RTE_NEURON | {"surrogate_width": 0.5})
+    stem = parts.synapse(parts.scaled(64), kernel, stride)
+    layers: Layers = {"neuron": parts.neuron(), "down": parts.pool(kernel=3)}
+    for number, stage in enumerate(stages, start=1):
+        layers[f"stage{number}"] = _stage(parts, *stage, sew=True)
+    network = Network(architecture, stem, chain(**layers), parts.head(global_pool=True))
+    for module in network.modules():
+        if isinstance(module, nn.Conv2d):
+            nn.init.kaiming_normal_(module.weight, mode="fan_out")
+    return network
 
 
 def vgg9(architecture: Architecture) -> Network:

@@ -13,6 +13,7 @@ from snn_deploy.nn.zoo.architecture import Architecture
 
 TS_NEURON = {"decay": 0.25, "threshold": 1.0, "surrogate": "rectangular"}
 RTE_NEURON = {"decay": 0.5, "threshold": 0.5, "gain": 0.5, "strict": True, "surrogate": "triangle"}
+NEURON_OPTIONS = {"decay", "threshold", "surrogate", "surrogate_width", "detach_reset"}
 
 Layers = dict[str, nn.Module | None]
 
@@ -80,8 +81,7 @@ class Parts:
     def __init__(self, architecture: Architecture, neuron: dict[str, Any]) -> None:
         self.architecture = architecture
         self.channels, *self.size = architecture.input_shape
-        chosen = architecture.model_dump(include={"decay", "threshold", "surrogate"}, exclude_none=True)
-        self._neuron = neuron | chosen
+        self._neuron = neuron | architecture.model_dump(include=NEURON_OPTIONS, exclude_none=True)
 
     def scaled(self, channels: int) -> int:
         return max(1, round(channels * self.architecture.width))
@@ -109,8 +109,10 @@ class Parts:
         return EachStep(conv=conv, norm=nn.BatchNorm2d(channels))
 
     def layer(self, channels: int, kernel: int = 3, stride: int = 1, shifted: bool = False) -> nn.Sequential:
-        shift = self.shift() if shifted else None
-        return chain(shift=shift, synapse=self.synapse(channels, kernel, stride), neuron=self.neuron())
+        shift, synapse = self.shift() if shifted else None, self.synapse(channels, kernel, stride)
+        if self.architecture.shift_on == "currents":
+            return chain(synapse=synapse, shift=shift, neuron=self.neuron())
+        return chain(shift=shift, synapse=synapse, neuron=self.neuron())
 
     def pool(self, kind: type[nn.AvgPool2d | nn.MaxPool2d] = nn.AvgPool2d, kernel: int = 2) -> EachStep:
         """Halve the map."""

@@ -32,7 +32,7 @@ class Attention(nn.Module):
         self.key = parts.layer(channels, 1)
         self.value = parts.layer(channels, 1)
         self.neuron = parts.neuron(threshold=ATTENTION_THRESHOLD)
-        self.project = parts.layer(channels, 1)
+        self.project = parts.layer(channels, 1, shifted=parts.architecture.shift_on == "currents")
 
     def forward(self, x: Tensor) -> Tensor:
         query, key, value = (
@@ -45,8 +45,9 @@ class Attention(nn.Module):
 
 def _block(parts: Parts) -> nn.Module:
     channels = parts.channels
+    shift = parts.shift() if parts.architecture.shift_on == "spikes" else None
     return chain(
-        mix=Residual(chain(shift=parts.shift(), attention=Attention(parts))),
+        mix=Residual(chain(shift=shift, attention=Attention(parts))),
         mlp=Residual(chain(up=parts.layer(EXPANSION * channels, 1), down=parts.layer(channels, 1))),
     )
 
