@@ -46,7 +46,7 @@ class Layer:
     operand_shapes: list[ir.Shape] | None = None
     static: bool = False
     batch_norm: bool = False
-    silent_at_first: bool = False
+    silent_steps: int = 0  # the first ones, at which it is known to give zero
     outputs: Sequence[Elements] = ()  # of a neuron, at each step
     time_axis: int | None = None  # of the one call that gives them all
 
@@ -173,13 +173,15 @@ def align(terms: Sequence[Iterable[Term]], constants: list[Weight], moved_by: st
             by_step[step] = plus(by_step.get(step, 0.0), term.weight)
     found = [tap for of_layer in taps.values() for tap in of_layer]
     for tap in found:
-        present = tap.weights.get(0, {})
-        if tap.layer.silent_at_first and 1 in present:
-            present.setdefault(0, present[1])
-        used = len({step for by_step in tap.weights.values() for step in by_step})
+        for offset, by_step in tap.weights.items():  # the model may skip what it knows to be zero
+            for step in reversed(range(max(-offset, 0), min(tap.layer.silent_steps - offset, steps - 1))):
+                if step + 1 in by_step:
+                    by_step.setdefault(step, by_step[step + 1])
+        used = {step for by_step in tap.weights.values() for step in by_step}
+        opening = steps > 2 and (used == {0} or used == set(range(1, steps)))  # step 0 is written apart
         # A neuron may be fed one slice of a static tensor at each step.
-        sliced = not tap.identity and used == 1 < steps and not (certain and tap.layer.static)
-        if sliced or (not certain and used < steps - max(map(abs, tap.weights))):
+        sliced = not tap.identity and len(used) == 1 < steps and not (certain and tap.layer.static)
+        if sliced or (not certain and not opening and len(used) < steps - max(map(abs, tap.weights))):
             raise NotRepeated
     return TapSum(found, constants, moved_by)
 

@@ -10,7 +10,7 @@ from snn_deploy.frontends.pytorch.alignment import Layer, NotRepeated, When
 from snn_deploy.frontends.pytorch.assembly import Assembly
 from snn_deploy.frontends.pytorch.feeding import ASK_FOR_STEPS, Example, Feeding
 from snn_deploy.frontends.pytorch.harness import Harness
-from snn_deploy.frontends.pytorch.head import Ending, ending_with_head, plain_ending
+from snn_deploy.frontends.pytorch.head import Ending, ending_with_head, plain_ending, with_softmax_in_head
 from snn_deploy.frontends.pytorch.program import Blocked
 from snn_deploy.frontends.pytorch.recording import Recording
 from snn_deploy.frontends.pytorch.rolling import Roller
@@ -55,6 +55,7 @@ class Builder:
             head=ending.head,
             notes=tuple(self._notes()),
         )
+        graph = with_softmax_in_head(graph)
         neurons = dict(self._watched(graph, assembly))
         empty = graph.input.empty_steps
         source = TorchSource(self._harness, self._feeding, layout, graph.output_shape, neurons, empty)
@@ -71,7 +72,7 @@ class Builder:
         results = self._program.results
         for layer, node in assembly.made.items():
             steps = [(results[at.op], at.positions) for at in layer.outputs if at.op in results]
-            if steps and len(steps) == len(layer.outputs) and layer.node in (ir.Neuron, ir.Cell):
+            if len(layer.outputs) == len(steps) >= self._given_steps and layer.node in (ir.Neuron, ir.Cell):
                 yield node.name, Watched(node.shape, graph.bounds[node.name].binary, steps, layer.time_axis)
 
     def _input(self) -> Placement:

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import networkx as nx
 
+from snn_deploy.frontends.pytorch.potentials import membrane_of, rescalings
 from snn_deploy.frontends.pytorch.program import ARITHMETIC, ELEMENTWISE, Kind, Op, Operand, Program
 
 
@@ -46,6 +47,25 @@ class Dataflow:
     def loop(self, op: Op) -> int | None:
         return self._loops.get(op.call_site)
 
+    def signs_spikes(self, op: Op) -> bool:
+        """Whether it sums several thresholds of one potential, as in positive minus negative spikes."""
+        if op.kind is not Kind.SUM or len(op.live_operands) < 2:
+            return False
+        found = set()
+        for parent in self.program.parents(op):
+            *_, scaled = rescalings(self.program, parent) if parent.kind in ARITHMETIC else [parent]
+            [test, *others] = [scaled] if scaled.jumps else self.program.parents(scaled) or [scaled]
+            if (
+                others
+                or not test.jumps
+                or test.size != op.size
+                or not test.site.path.startswith(op.site.path)
+            ):
+                return False
+            found.add((test.call_site, self.loop(membrane_of(self.program, test) or test)))
+        sites, potentials = map(set, zip(*found, strict=True))
+        return len(sites) > 1 and len(potentials) == 1 and None not in potentials
+
     def region(self, outputs: Sequence[Op], size: int, stops: Collection[Op]) -> set[Op]:
         """The operations that a cell with these outputs, of `size` elements a step, computes itself.
 
@@ -54,6 +74,7 @@ class Dataflow:
         """
         last = outputs[-1]
         own = self.loop(last) if last.size == size and len(outputs) > 1 else None
+        signed = self.signs_spikes(last)
         modules = {last.site.path, *([] if own else [last.site.path.rpartition(".")[0]])}
         inside, seen = set(outputs), set(outputs)
         waiting = [-op.index for op in outputs]
@@ -61,7 +82,7 @@ class Dataflow:
         while waiting:  # latest first, so that an operation's readers are settled before it
             op = self.program.ops[-heapq.heappop(waiting)]
             loop = self.loop(op)
-            if own and loop == own:
+            if (own and loop == own) or (signed and op.jumps and op.site.path.startswith(last.site.path)):
                 modules.add(op.site.path)
             elif op not in inside:
                 other_layer = loop and ((len(outputs) == 1 and op.size == last.size) or self._is_spike(op))

@@ -98,6 +98,8 @@ class ExpressionReader:
         assert operand.labels is not None
         labels = operand.labels.take(positions.before_broadcast(operand.shape, shape))
         low, high = labels.bounds()
+        if not high:  # of a buffer that is yet to be filled
+            return ZERO
         if low > 0 and (op := program.owner(low)) in self._region and program.owner(high) is op:
             read = Elements(op, labels.moved(-op.first_label))
             if read == op.whole or (op.size == reader.op.size and read.positions == positions):

@@ -1,6 +1,8 @@
 """What a model does with its outputs once all steps have run: a graph of one step, behind the readout."""
 
-from typing import NamedTuple
+from dataclasses import replace
+from math import prod
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -112,3 +114,53 @@ def _all_steps(roller: Roller, last: dict[Op, Placement]) -> tuple[Ending, dict[
             Tap(layer, Positions.of(index * support), dict(weights), None if support.all() else support)
         )
     return Ending(shape, TapSum(taps, [0.0] * roller.steps, roller.program.root), ir.Readout.STEPS), given
+
+
+def with_softmax_in_head(graph: ir.Graph) -> ir.Graph:
+    """A softmax of each step's output is left to the head too, so that it keeps no target from the network."""
+    tail = [graph[graph.output]]
+    while isinstance(tail[-1], ir.Reshape) or (isinstance(tail[-1], ir.Affine) and not tail[-1].per_step):
+        tail.append(graph[tail[-1].inputs[0]])
+    summed = graph.readout in (ir.Readout.MEAN, ir.Readout.SUM)
+    if (
+        graph.head
+        or not summed
+        or not isinstance(tail[-1], ir.Softmax)
+        or len(graph.readers[tail[-1].name]) > 1
+    ):
+        return graph
+    while isinstance(graph[tail[-1].inputs[0]], ir.Reshape):
+        tail.append(graph[tail[-1].inputs[0]])
+    logits, steps, shape = graph[tail[-1].inputs[0]], graph.steps, tail[0].shape
+    nodes: list[ir.Node] = [
+        ir.Input(
+            name=logits.name,
+            path="readout",
+            shape=(steps, *logits.shape),
+            signal=ir.Signal.ANALOG,
+            static=True,
+        )
+    ]
+    for node in reversed(tail):
+        arrays: dict[str, Any] = {name: values[None] for name, values in node.arrays().items()}
+        nodes.append(replace(node, shape=(steps, *node.shape), **arrays))
+
+    def append(kind: type[ir.Node], role: str, shape: ir.Shape, **fields: Any) -> None:
+        path = tail[0].path
+        nodes.append(kind(name=f"{path}.{role}", path=path, shape=shape, inputs=(nodes[-1].name,), **fields))
+
+    size, window = prod(shape), (steps, 1)
+    divisor = ir.per_element(steps if graph.readout is ir.Readout.MEAN else 1, (1, 1, size))
+    append(ir.Reshape, "steps", (1, steps, size))
+    append(
+        ir.AvgPool,
+        "total",
+        (1, 1, size),
+        kernel=window,
+        stride=window,
+        padding=((0, 0),) * 2,
+        divisor=divisor,
+    )
+    append(ir.Reshape, "output", shape)
+    head = ir.Graph(nodes=tuple(nodes), output=nodes[-1].name, steps=1)
+    return replace(graph.with_nodes(graph.nodes, logits.name), readout=ir.Readout.STEPS, head=head)

@@ -3,20 +3,31 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import takewhile
 
 from snn_deploy import ir
 from snn_deploy.frontends.pytorch.alignment import Layer, NotRepeated
 from snn_deploy.frontends.pytorch.dynamics import Fit, fit_dynamics, home_of
 from snn_deploy.frontends.pytorch.expressions import Expression
-from snn_deploy.frontends.pytorch.forms import Combination, is_zero, same, times
+from snn_deploy.frontends.pytorch.forms import Combination, Expander, is_zero, same, times
 from snn_deploy.frontends.pytorch.formulas import Body, lift
-from snn_deploy.frontends.pytorch.placing import Guess, Placements, Placer
+from snn_deploy.frontends.pytorch.placing import NEARBY, Guess, Placements, Placer
 from snn_deploy.frontends.pytorch.positions import Positions
 from snn_deploy.frontends.pytorch.potentials import membrane_of
 from snn_deploy.frontends.pytorch.program import NONLINEAR, Elements, Kind, Op, Operand
-from snn_deploy.frontends.pytorch.series import Placement, Split, layer_of
+from snn_deploy.frontends.pytorch.series import Placement, Split, groups, layer_of
 
 Groups = Sequence[tuple[list[Op], bool]]
+
+
+class _ToMembrane(Expander):
+    def shortcut(self, elements: Elements) -> Combination | None:
+        return Combination({elements: 1.0}) if self.program.joins(elements.op) else None
+
+
+def _record(layer: Layer, group: Sequence[Op]) -> None:
+    layer.outputs = [op.whole for op in group]
+    layer.silent_steps = len(list(takewhile(lambda op: op.value is not None and not op.value.any(), group)))
 
 
 class LifFamily:
@@ -30,6 +41,30 @@ class LifFamily:
         fits.sort(key=lambda found: (not found[1].remembers, not found[1].steady, found[1].terms))
         for group, fit, certain in fits:
             yield group, partial(self._place, group, fit, certain)
+
+    def repeated_at_once(self, op: Op, split: Split) -> Placements | None:
+        """Some code keeps the potentials of its loop, and tests them all against the threshold again."""
+        group = [self._same_test(Elements(op, split.step(op.size, step))) for step in range(split.steps)]
+        for calls, _ in groups(self._placer.program, group[0], split.steps) if group[0] else ():
+            same_tests = all(call is found for call, found in zip(calls, group, strict=True))
+            if same_tests and self._fit(calls):
+                return {op: Placement(self._placer.place(calls[0]).layer, split)}
+        return None
+
+    def _same_test(self, test: Elements) -> Op | None:
+        program = self._placer.program
+        excess = _ToMembrane(program).argument(test)
+        membrane = next(iter(excess.terms)).op if len(excess.terms) == 1 else test.op
+        return next(
+            (
+                op
+                for op in program.ops[membrane.index : min(membrane.index + NEARBY, test.op.index)]
+                if op.kind is Kind.STEP
+                and (op.size, op.settings) == (test.positions.count, test.op.settings)
+                and excess.equals(_ToMembrane(program).argument(op.whole))
+            ),
+            None,
+        )
 
     def _fit(self, group: Sequence[Op]) -> Fit | None:
         if (key := (group[0], group[-1])) not in self._fits:
@@ -55,7 +90,7 @@ class LifFamily:
             layer.operands = [current]
 
         if layer.node is ir.Neuron:
-            layer.outputs = [op.whole for op in group]
+            _record(layer, group)
             placer.wire_later(layer, partial(wire, True))
         else:
             placer.wire_unless_looping(layer, partial(wire, certain))
@@ -103,7 +138,9 @@ class Formulas:
 
     def _step_by_step(self, group: Sequence[Op], body: Body, skipped: int, certain: bool) -> Placements:
         layer = self.layer(group[-1], None, body)
-        layer.order, layer.outputs = group[0].index, () if skipped else [op.whole for op in group]
+        layer.order = group[0].index
+        if not skipped:
+            _record(layer, group)
         if body.initial:
             self._placer.wire_later(layer, partial(self._wire, layer, body, group[-1], True))
         else:

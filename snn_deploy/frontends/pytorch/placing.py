@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from snn_deploy.frontends.pytorch.forms import Combination, Expander, same, time
 from snn_deploy.frontends.pytorch.program import ELEMENTWISE, Blocked, Elements, Kind, Op, Program
 from snn_deploy.frontends.pytorch.series import Placement
 
+Wired = TypeVar("Wired")
 Placements = dict[Op, Placement]
 Guess = tuple[Sequence[Op], Callable[[], Placements]]
 """Operations that may be one layer, and what places them or raises `NotRepeated`."""
@@ -60,7 +62,7 @@ class Placer(Expander, ABC):
         self.blockers: list[Blocker] = []
         self._placed: dict[Op, Placement | Blocked] = dict(given)
         self._busy: set[Op] = set()
-        self._unwired: list[tuple[Layer, Callable[[], None]]] = []
+        self._unwired: list[tuple[Layer, Callable[[], object]]] = []
 
     @abstractmethod
     def guesses(self, op: Op) -> Iterator[Guess]:
@@ -104,16 +106,17 @@ class Placer(Expander, ABC):
         blocker = cause.blocker if cause else Blocker(op.site.path, NOT_EVERY_STEP)
         self._placed[op] = Blocked(blocker.path, blocker.reason)
 
-    def wire_later(self, layer: Layer, wire: Callable[[], None]) -> None:
+    def wire_later(self, layer: Layer, wire: Callable[[], object]) -> None:
         """A neuron is placed before its input is, which is what lets a loop close."""
         self._unwired.append((layer, wire))
 
-    def wire_unless_looping(self, layer: Layer, wire: Callable[[], None]) -> None:
+    def wire_unless_looping(self, layer: Layer, wire: Callable[[], Wired]) -> Wired | None:
         """Wiring tests the guess, so it is put off only to close a loop through weights."""
         try:
-            wire()
+            return wire()
         except _Reentered:
             self.wire_later(layer, wire)
+            return None
 
     def wire_the_rest(self) -> None:
         while self._unwired:

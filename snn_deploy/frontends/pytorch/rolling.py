@@ -83,7 +83,7 @@ class Roller(Placer):
         self, op: Op, length: int, skipped: int, several_images: bool = False
     ) -> Iterator[Guess]:
         candidates = list(groups(self.program, op, length - skipped))
-        if op.kind in NONLINEAR:
+        if op.kind in NONLINEAR or self.flow.signs_spikes(self.program.siblings(op)[0][-1]):
             yield from self._formulas.guesses(candidates, length)
             return
         recurring = [found for found in candidates if self._recurs(found[0])]
@@ -98,6 +98,8 @@ class Roller(Placer):
         return last.kind is Kind.SUM and len(group) > 1 and depends_on(self.program, last, {group[-2]})
 
     def _all_steps(self, op: Op, split: Split, several_images: bool) -> Placements:
+        if op.kind is Kind.STEP and (placed := self._lif.repeated_at_once(op, split)):
+            return placed
         if op.kind in NONLINEAR and (placed := self._formulas.all_steps(op, split)):
             return placed
         layer = self._layer(op, split, several_images)
@@ -110,14 +112,19 @@ class Roller(Placer):
     ) -> Placements:
         last = group[-1]
         layer = self._layer(last, None, several_images)
-        by_step = [self._arguments(op, _whole) for op in group]
-        by_step[:0] = [[Combination()] * len(by_step[0])] * skipped
         weighted = last.kind in (Kind.CONV, Kind.LINEAR)
-        layer.silent_at_first = skipped == 1 and weighted and layer.fields["bias"] is None
-        operands = [
-            self.align(forms, last.moved_by(layer.path), certain) for forms in zip(*by_step, strict=True)
-        ]
-        order = _connect(layer, operands)
+        layer.silent_steps = 1 if skipped == 1 and weighted and layer.fields["bias"] is None else 0
+
+        def wire() -> Positions | None:
+            by_step = [self._arguments(op, _whole) for op in group]
+            by_step[:0] = [[Combination()] * len(by_step[0])] * skipped
+            moved_by = last.moved_by(layer.path)
+            return _connect(
+                layer, [self.align(forms, moved_by, certain) for forms in zip(*by_step, strict=True)]
+            )
+
+        # Every loop has a neuron or weights in it.
+        order = self.wire_unless_looping(layer, wire) if weighted and certain else wire()
         return {op: Placement(layer, step, order=order) for step, op in enumerate(group, skipped)}
 
     def _along_time(self, op: Op, axis: int) -> Placements:

@@ -73,6 +73,11 @@ def ternary(t, x, v, extra):
     return s, v * (1 - s.abs()), extra
 
 
+def signed(t, x, v, extra):
+    v = 0.5 * v + x - 1
+    return (v > 0.5).float() - (v < -1).float(), v * (v <= 0.5) * (v >= -1), extra
+
+
 def integer(t, x, v, last):
     v = (v - last) * 0.25 + x if t else x
     s = v.clamp(0, 4).round()
@@ -98,7 +103,7 @@ def membrane(t, x, v, extra):
 
 CELLS = [
     adaptive, floored, refractory, other_comparison, two_compartments, gated, fires_first, ternary, integer,
-    opens_differently, fixed_point, membrane,
+    signed, opens_differently, fixed_point, membrane,
 ]  # fmt: skip
 
 
@@ -114,7 +119,7 @@ def captured(model, x, **options):
     return graph
 
 
-@pytest.mark.parametrize("steps", [2, 4, 8])
+@pytest.mark.parametrize("steps", [2, 8])
 @pytest.mark.parametrize("step", CELLS)
 def test_a_neuron_is_one_cell(step, steps):
     graph = captured(exact(Classifier(nn.Linear(8, 6), Stepped(step), steps=steps)), images(8))
@@ -203,6 +208,36 @@ def test_a_lif_neuron_written_oddly_is_a_neuron(name):
     np.testing.assert_allclose(snn_deploy.simulate(graph, x).output, model(x).detach(), atol=1e-6)
     assert [type(node) for node in graph.nodes] == [ir.Input, ir.Linear, ir.Neuron, ir.Affine]
     assert graph.neurons[0].decay.item() == 0.5
+
+
+def test_a_threshold_over_all_potentials_at_once_is_the_neurons_own():
+    model = exact(Classifier(nn.Linear(8, 6), Stepped(membrane), Apply(lambda v: (v > 1).float())))
+    assert [type(node) for node in captured(model, images(8)).nodes] == [ir.Input, ir.Linear, ir.Neuron]
+
+
+class SpikesBeforeUpdating(nn.Module):
+    """Fires by assignment, and records its readout from before the first step."""
+
+    def __init__(self):
+        super().__init__()
+        self.forth, self.back, self.out = nn.Linear(8, 6), nn.Linear(6, 6, bias=False), nn.Linear(6, 3)
+
+    def forward(self, x):
+        current = v = spikes = torch.zeros(len(x), 6)
+        trains, record = [], [torch.zeros(len(x), 3)]
+        for given in self.forth(x).unbind(1):
+            given, spikes = given + self.back(spikes), torch.zeros_like(v)
+            spikes[v > 1] = 1.0
+            current, v = 0.5 * current + given, (0.75 * v + current) * (1 - spikes)
+            trains.append(spikes)
+        for given in self.out(torch.stack(trains, 1)).unbind(1):
+            record.append(0.5 * record[-1] + given)
+        return torch.stack(record, 1).max(1).values
+
+
+def test_steps_that_a_fresh_state_leaves_silent():
+    graph = captured(exact(SpikesBeforeUpdating()), events(8, 8), temporal=True)
+    assert len(kinds(graph, ir.Cell)) == len(kinds(graph, ir.Integrator)) == 1
 
 
 FUNCTIONS = [

@@ -87,6 +87,7 @@ HEADS = {
     "softmax of the mean": (lambda y: y.mean(0).softmax(1), ir.Readout.MEAN),
     "softmax of a running total": (lambda y: sum(y).log_softmax(1), ir.Readout.SUM),
     "softmax of the last step": (lambda y: y[-1].softmax(1), ir.Readout.STEPS),
+    "sum of softmaxes": (lambda y: sum(step.softmax(1) for step in y) / 2, ir.Readout.STEPS),
     "votes": (lambda y: (y.sum(0) > 1).float().view(-1, 3, 2).mean(2), ir.Readout.SUM),
     "range": (lambda y: y.amax(0) - y.amin(0) + y.mean(0), ir.Readout.STEPS),
     "one step": (lambda y: y[2], ir.Readout.STEPS),
