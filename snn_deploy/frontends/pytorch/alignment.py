@@ -179,11 +179,24 @@ def align(terms: Sequence[Iterable[Term]], constants: list[Weight], moved_by: st
                     by_step.setdefault(step, by_step[step + 1])
         used = {step for by_step in tap.weights.values() for step in by_step}
         opening = steps > 2 and (used == {0} or used == set(range(1, steps)))  # step 0 is written apart
-        # A neuron may be fed one slice of a static tensor at each step.
-        sliced = not tap.identity and len(used) == 1 < steps and not (certain and tap.layer.static)
+        sliced = not tap.identity and len(used) == 1 < steps and not (certain and _is_encoding(tap))
         if sliced or (not certain and not opening and len(used) < steps - max(map(abs, tap.weights))):
             raise NotRepeated
     return TapSum(found, constants, moved_by)
+
+
+def _is_encoding(tap: Tap) -> bool:
+    """Whether it picks some features of a static layer: an encoder that gives each step its own.
+
+    Any other slice of something static means that the data has a time axis after all.
+    """
+    layer = tap.layer
+    while layer.node is None and [each.identity for each in layer.operands[0].taps] == [True]:
+        layer = layer.operands[0].taps[0].layer
+    if not tap.layer.static or layer.node not in (ir.Conv, ir.Linear):
+        return False
+    axis = 0 if layer.node is ir.Conv else -1
+    return len(np.unique(np.unravel_index(tap.index.array(), layer.shape)[axis])) < layer.shape[axis]
 
 
 def spread_over_time(terms: list[Term], steps: int) -> tuple[When | int, list[list[Term]]]:

@@ -28,6 +28,14 @@ class Dataflow:
         return readers
 
     @cached_property
+    def _passed_on(self) -> set[Hashable]:
+        """The sites whose results a layer reads, or the model returns, at any step."""
+        read = (
+            parent for op in self.ops if op.kind not in ELEMENTWISE for parent in self.program.parents(op)
+        )
+        return {op.call_site for op in (*read, *self._returned)}
+
+    @cached_property
     def _loops(self) -> dict[Hashable, int]:
         edges = {
             (parent.call_site, op.call_site)
@@ -101,7 +109,7 @@ class Dataflow:
     def _serves_only(self, op: Op, inside: set[Op]) -> bool:
         readers = self._readers[op]
         before_the_loop = len({reader.call_site for reader in readers}) < len(readers) and not self.loop(op)
-        return op not in self._returned and readers <= inside and not before_the_loop
+        return op.call_site not in self._passed_on and readers <= inside and not before_the_loop
 
     def _feeding(self, inside: set[Op], outputs: set[Op]) -> set[Op]:
         """Sums and norms of the inputs alone: they stay layers.

@@ -117,7 +117,7 @@ def _all_steps(roller: Roller, last: dict[Op, Placement]) -> tuple[Ending, dict[
 
 
 def with_softmax_in_head(graph: ir.Graph) -> ir.Graph:
-    """A softmax of each step's output is left to the head too, so that it keeps no target from the network."""
+    """A softmax of each step's output is left to the head too, so that it blocks no target."""
     tail = [graph[graph.output]]
     while isinstance(tail[-1], ir.Reshape) or (isinstance(tail[-1], ir.Affine) and not tail[-1].per_step):
         tail.append(graph[tail[-1].inputs[0]])

@@ -25,7 +25,7 @@ class _ToMembrane(Expander):
         return Combination({elements: 1.0}) if self.program.joins(elements.op) else None
 
 
-def _record(layer: Layer, group: Sequence[Op]) -> None:
+def record(layer: Layer, group: Sequence[Op]) -> None:
     layer.outputs = [op.whole for op in group]
     layer.silent_steps = len(list(takewhile(lambda op: op.value is not None and not op.value.any(), group)))
 
@@ -75,9 +75,12 @@ class LifFamily:
     def _feeds_itself(self, op: Op, fit: Fit) -> bool:
         """Over very few steps, a part of the neuron's own loop can pass for its input."""
         flow = self._placer.flow
-        own = flow.loop(membrane_of(flow.program, op) or op)
+        membrane = membrane_of(flow.program, op) or op
+        own = flow.loop(membrane)
         fed_by = (each.op for each in fit.currents[-1].terms if each.op.kind in NONLINEAR)
-        return bool(own) and any(flow.loop(x) == own and x.call_site != op.call_site for x in fed_by)
+        return bool(own) and any(
+            flow.loop(x) == own and x.call_site not in (op.call_site, membrane.call_site) for x in fed_by
+        )
 
     def _place(self, group: Sequence[Op], fit: Fit, certain: bool) -> Placements:
         layer, placer = self.layer(group, fit, None), self._placer
@@ -90,7 +93,7 @@ class LifFamily:
             layer.operands = [current]
 
         if layer.node is ir.Neuron:
-            _record(layer, group)
+            record(layer, group)
             placer.wire_later(layer, partial(wire, True))
         else:
             placer.wire_unless_looping(layer, partial(wire, certain))
@@ -134,13 +137,14 @@ class Formulas:
             with suppress(NotRepeated):
                 lifted.append((self.lift([op.whole for op in group], steps), group, certain))
         for body, group, certain in sorted(lifted, key=lambda found: found[0].size):
-            yield group, partial(self._step_by_step, group, body, steps - len(group), certain)
+            if body.initial or group[0].kind is not Kind.STEP:  # a bare threshold is a neuron
+                yield group, partial(self._step_by_step, group, body, steps - len(group), certain)
 
     def _step_by_step(self, group: Sequence[Op], body: Body, skipped: int, certain: bool) -> Placements:
         layer = self.layer(group[-1], None, body)
         layer.order = group[0].index
         if not skipped:
-            _record(layer, group)
+            record(layer, group)
         if body.initial:
             self._placer.wire_later(layer, partial(self._wire, layer, body, group[-1], True))
         else:

@@ -11,8 +11,8 @@ from snn_deploy.frontends.pytorch.alignment import ACROSS_TIME, Layer, NotRepeat
 from snn_deploy.frontends.pytorch.dataflow import Dataflow
 from snn_deploy.frontends.pytorch.delays import along_time, time_axes
 from snn_deploy.frontends.pytorch.dynamics import Fit
-from snn_deploy.frontends.pytorch.forms import Combination
-from snn_deploy.frontends.pytorch.neurons import Formulas, LifFamily
+from snn_deploy.frontends.pytorch.forms import Combination, same
+from snn_deploy.frontends.pytorch.neurons import Formulas, LifFamily, record
 from snn_deploy.frontends.pytorch.placing import Guess, Placements, Placer
 from snn_deploy.frontends.pytorch.positions import Positions
 from snn_deploy.frontends.pytorch.potentials import depends_on
@@ -85,7 +85,8 @@ class Roller(Placer):
         candidates = list(groups(self.program, op, length - skipped))
         if op.kind in NONLINEAR or self.flow.signs_spikes(self.program.siblings(op)[0][-1]):
             yield from self._formulas.guesses(candidates, length)
-            return
+            if op.kind is not Kind.STEP:
+                return
         recurring = [found for found in candidates if self._recurs(found[0])]
         yield from self._lif.guesses([] if skipped else recurring)
         for group, certain in candidates:
@@ -105,7 +106,12 @@ class Roller(Placer):
         layer = self._layer(op, split, several_images)
         by_step = [self._arguments(op, partial(split.step, step=step)) for step in range(split.steps)]
         operands = [self.align(forms, op.moved_by(layer.path), False) for forms in zip(*by_step, strict=True)]
-        return {op: Placement(layer, split, order=_connect(layer, operands))}
+        order = _connect(layer, operands)
+        if op.kind is Kind.STEP:
+            own = _whole(layer.size) if order is None else Positions.of(np.argsort(order.array()))
+            layer.outputs = [Elements(op, split.step(op.size, t).take(own)) for t in range(split.steps)]
+            layer.time_axis = split.axis
+        return {op: Placement(layer, split, order=order)}
 
     def _step_by_step(
         self, group: Sequence[Op], skipped: int, certain: bool, several_images: bool
@@ -123,6 +129,8 @@ class Roller(Placer):
                 layer, [self.align(forms, moved_by, certain) for forms in zip(*by_step, strict=True)]
             )
 
+        if last.kind is Kind.STEP and not skipped:
+            record(layer, group)
         # Every loop has a neuron or weights in it.
         order = self.wire_unless_looping(layer, wire) if weighted and certain else wire()
         return {op: Placement(layer, step, order=order) for step, op in enumerate(group, skipped)}
@@ -190,11 +198,19 @@ def _whole(size: int) -> Positions:
     return Positions(0, size)
 
 
+def _take_threshold(neuron: Layer, excess: TapSum) -> None:
+    [first, *others] = excess.constants
+    if isinstance(first, float) and all(same(first, other) for other in others):
+        neuron.fields["threshold"], excess.constants = 0.0 - first, [0.0] * len(excess.constants)
+
+
 def _connect(layer: Layer, operands: list[TapSum]) -> Positions | None:
     """Give `layer` its operands. Element-wise, it keeps its source's order, which is then returned."""
     layer.static = all(operand.static for operand in operands)
     layer.operands = operands
-    if layer.operand_shapes or "body" in layer.fields or not operands[0].taps:
+    if layer.node is ir.Neuron:
+        _take_threshold(layer, operands[0])
+    if layer.operand_shapes or layer.outputs or "body" in layer.fields or not operands[0].taps:
         return None
     first = operands[0].taps[0]
     if first.identity or first.layer.size != layer.size:

@@ -88,7 +88,6 @@ SNNTORCH = {
     "RSynaptic": partial(snn.RSynaptic, 0.25, 0.5, linear_features=6),
     "Leaky, reset at once": partial(snn.Leaky, 0.5, reset_delay=False),
     "Synaptic, reset at once": partial(snn.Synaptic, 0.25, 0.5, reset_delay=False),
-    "SLSTM": partial(snn.SLSTM, 6, 6, threshold=0.05),
 }
 
 
@@ -100,6 +99,19 @@ def test_snntorch_neurons_under_every_reset(name, reset):
     x = events(8, 8)
     graph = captured_exactly(model, x, stepped(copy.deepcopy(model), x.transpose(0, 1)), temporal=True)
     assert [node.path for node in graph.spiking][-1] == "1"
+
+
+@pytest.mark.parametrize("reset", ["subtract", "zero", "none"])
+@pytest.mark.parametrize(
+    ("make", "shape"), [(partial(snn.SLSTM, 8, 6), (8,)), (partial(snn.SConv2dLSTM, 2, 3, 3), (2, 4, 4))]
+)
+def test_snntorch_lstm_neurons(make, shape, reset):
+    torch.manual_seed(0)
+    model, x = make(threshold=0.02, reset_mechanism=reset, init_hidden=True), events(5, *shape)
+    expected = stepped(copy.deepcopy(model), x.transpose(0, 1)).detach()
+    assert 0 < expected.mean() < 1
+    graph = snn_deploy.capture(model, x, temporal=True)
+    assert torch.equal(torch.tensor(snn_deploy.simulate(graph, x).output), expected)
 
 
 def jelly(make, mode):
