@@ -105,7 +105,7 @@ class Builder:
             raise causes[-1] if causes else NotRepeated(self._program.root, f"{reason} {ASK_FOR_STEPS}")
         try:
             return layout, ending_with_head(roller, self._recording.flow, output, shape)
-        except Blocked as cause:
+        except NotRepeated as cause:
             raise causes[-1] if causes else cause from None
 
 

@@ -74,7 +74,7 @@ def _last_placed(roller: Roller, flow: Dataflow, output: Operand, means: bool) -
     seen = set(waiting := program.sources(output))
     while waiting:
         op = waiting.pop()
-        if not op.live:
+        if program.is_constant(op):
             continue
         multiplies = op.kind is Kind.PRODUCT and len(op.live_operands) > 1
         if op.kind not in ARITHMETIC or op.kind is Kind.NORM or multiplies or program.joins(op):

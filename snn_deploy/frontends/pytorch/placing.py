@@ -131,8 +131,10 @@ class Placer(Expander, ABC):
 
     def survey(self) -> list[Blocker]:
         """Look behind the first obstacle too, so that all are reported at once."""
+        last_neuron = max((op.index for op in self.flow.ops if op.jumps), default=0)
         for op in self.flow.ops:
-            if op.live and op.kind not in ELEMENTWISE:
+            fits_a_head = op.index > last_neuron and op.kind is not Kind.UNSUPPORTED
+            if op.live and op.kind not in ELEMENTWISE and not fits_a_head:
                 try:
                     self.place(op)
                 except Blocked as blocked:

@@ -45,10 +45,8 @@ class Recording:
         votes = Counter(
             steps for count in counts.elements() for steps in range(2, count + 1) if count % steps == 0
         )
-        # What a fresh state makes constant at step 0 is called one time fewer.
-        votes.update({steps: counts[steps - 1] for steps in counts if steps > 2})
         possible = []
-        for steps in sorted(votes, key=lambda steps: (-votes[steps], -steps)):
+        for steps in sorted(votes, reverse=True):  # any part of a chain is a chain too
             ops = sorted(
                 (op for op, count in self.repeats.items() if count % steps == 0), key=self.repeats.__getitem__
             )
@@ -59,7 +57,7 @@ class Recording:
                     return steps
                 if not surely and (remembers or (apart and not self.keeps_state)):
                     possible.append(steps)
-        return next(iter(possible), None)
+        return max(possible, key=lambda steps: (votes[steps] + counts[steps - 1], steps), default=None)
 
     def _evidence(self, group: list[Op]) -> tuple[bool, bool]:
         """Whether the calls pass on a state, and whether nothing suggests that they are successive layers."""
