@@ -5,7 +5,7 @@ from dataclasses import replace
 from math import prod
 
 from snn_deploy import ir
-from snn_deploy.errors import Refusal
+from snn_deploy.errors import Blocker, Refusal
 from snn_deploy.frontends.pytorch.alignment import Layer, NotRepeated, When
 from snn_deploy.frontends.pytorch.assembly import Assembly
 from snn_deploy.frontends.pytorch.feeding import ASK_FOR_STEPS, Example, Feeding
@@ -31,6 +31,7 @@ class Builder:
         self._steps = max(self._lengths)
 
     def build(self, returned: ir.Shape, samples: int) -> tuple[ir.Graph, TorchSource]:
+        self._check_steps()
         program, given = self._program, self._input()
         roller = Roller(self._recording.flow, self._steps, {program.ops[0]: given}, self._lengths)
         blockers = list(self._recording.recorder.branches)
@@ -60,6 +61,15 @@ class Builder:
         empty = graph.input.empty_steps
         source = TorchSource(self._harness, self._feeding, layout, graph.output_shape, neurons, empty)
         return replace(graph, source=source), source
+
+    def _check_steps(self) -> None:
+        """Two halves of a neuron's steps would pass for two layers, the first of which feeds the second."""
+        steps = self._steps
+        if any(count > steps and count % steps == 0 for count in self._recording.repeats.values()):
+            own = self._recording.shown_steps(surely=True)
+            if own and own > steps:
+                reason = f"runs its neurons for {own} steps, not {steps}. {ASK_FOR_STEPS}"
+                raise Refusal("be captured", [Blocker(self._program.root, reason)])
 
     def _notes(self) -> Iterator[str]:
         if self._steps > self._given_steps:

@@ -10,7 +10,7 @@ from snn_deploy import ir
 from snn_deploy.frontends.pytorch.alignment import Layer, NotRepeated, Tap, TapSum, When
 from snn_deploy.frontends.pytorch.assembly import Assembly
 from snn_deploy.frontends.pytorch.dataflow import Dataflow
-from snn_deploy.frontends.pytorch.forms import is_zero, same
+from snn_deploy.frontends.pytorch.forms import Weight, is_zero, same
 from snn_deploy.frontends.pytorch.positions import Positions
 from snn_deploy.frontends.pytorch.program import ARITHMETIC, NONLINEAR, Blocked, Kind, Op, Operand
 from snn_deploy.frontends.pytorch.rolling import Roller
@@ -109,10 +109,8 @@ def _all_steps(roller: Roller, last: dict[Op, Placement]) -> tuple[Ending, dict[
     for layer, start in starts.items():
         index = np.arange(size) - start
         support = (index >= 0) & (index < layer.size)
-        weights = {0: dict.fromkeys(range(roller.steps), 1.0)}
-        taps.append(
-            Tap(layer, Positions.of(index * support), dict(weights), None if support.all() else support)
-        )
+        weights: dict[int, dict[int, Weight]] = {0: dict.fromkeys(range(roller.steps), 1.0)}
+        taps.append(Tap(layer, Positions.of(index * support), weights, None if support.all() else support))
     return Ending(shape, TapSum(taps, [0.0] * roller.steps, roller.program.root), ir.Readout.STEPS), given
 
 
