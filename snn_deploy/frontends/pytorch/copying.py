@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 Memo = dict[int, Any]  # as `copy.deepcopy` takes it: what stands for the object of each id
 
 _TABLES = (OrderedDict, set)  # each module has a dozen, mostly empty
+_HOLDERS = (FunctionType, partial, dict, list, tuple)  # in which closures are looked for
 _PRIVATE = (nn.Module, Tensor, list, dict, FunctionType)  # what a closure must not share with the original
 
 
@@ -115,7 +116,7 @@ def _closures(model: nn.Module) -> list[FunctionType]:
     waiting: list[Any] = [value for module in modules_of(model).values() for value in vars(module).values()]
     while waiting:
         value = waiting.pop()
-        if not isinstance(value, FunctionType | partial | dict | list | tuple) or id(value) in seen:
+        if not isinstance(value, _HOLDERS) or not value or id(value) in seen:
             continue
         seen.add(id(value))
         if isinstance(value, partial):

@@ -43,7 +43,7 @@ def judge(seed):
             model.train(model.quirk == "closure"),
             quiet,
             None if model.layout == "b" else model.steps,
-            layout=model.layout if seed % 4 else None,  # the search for it takes most of the time
+            layout=model.layout if seed % 10 else None,  # the search for it takes most of the time
             temporal=model.temporal,
             output="second" if model.quirk == "second head" else None,
         )

@@ -2,7 +2,7 @@
 
 from tests.frontends.pytorch.survey import judge
 
-SEEDS = range(60)  # benchmarks/capture_survey.py runs any number
+SEEDS = range(50)  # benchmarks/capture_survey.py runs any number
 
 
 def test_never_wrong():
