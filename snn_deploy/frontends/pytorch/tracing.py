@@ -52,6 +52,7 @@ class _Search:
     def __init__(self, harness: Harness, readings: Sequence[Reading], layout_given: bool) -> None:
         self._harness, self._readings, self._layout_given = harness, readings, layout_given
         self._whole: list[Attempt] = []  # those that ran in one call
+        self._shape: ir.Shape | None = None  # of data that the model took; reshaped, it is another network
         self.crashes: list[tuple[Reading, Crash]] = []
         self.unbatched: list[NotBatched] = []
         self.refusals: list[DeployError] = []
@@ -64,6 +65,7 @@ class _Search:
                 self.unbatched.append(error)
             except DeployError as error:
                 self.refusals.append(error)
+                self._shape = attempt.example.batch.shape
                 if attempt.unsupported:
                     break
         return None
@@ -71,6 +73,8 @@ class _Search:
     def _attempts(self) -> Iterator[Attempt]:
         unlikely: list[Attempt] = []
         for reading in self._readings:
+            if self._shape not in (None, reading[0].batch.shape):
+                continue
             if reading[1].layout is Layout.STEP and (looping := self._looping()):
                 unlikely.insert(0, looping)
             elif attempt := self._attempt(reading):

@@ -58,6 +58,11 @@ def test_a_model_that_runs_whole_is_not_cut_into_steps(resets, temporal):
         np.testing.assert_array_equal(snn_deploy.simulate(graph, x).output, model(x).detach())
 
 
+def test_a_refused_model_is_not_tried_on_reshaped_data():
+    across_time = Apply(lambda x: (x @ x.mT @ x).transpose(0, 1))
+    assert refusal(dense(across_time), events(4, 8), temporal=True)
+
+
 def test_steps_do_not_multiply_a_model_of_one_step():
     model, x = Classifier(dense(), steps=1), images(8)
     with pytest.raises(DeployError, match=r"runs 1 time step by itself, not 4.*--set"):
