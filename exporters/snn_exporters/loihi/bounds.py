@@ -65,12 +65,12 @@ def current_rounding(
     shape = (len(steps), signals[Host.CLOCK].shape[1], exact.size)
     found, wanted, error = (np.zeros(shape, np.float32) for _ in range(3))
     for part in rounded.projections:
-        found += FloatWires(part, np.float32)(signals[part.source], steps)
+        found += FloatWires(part)(signals[part.source], steps)
     for part, exponent in zip(exact.projections, scaling.exponents, strict=True):
         given = signals[part.source]
         scaled = part.scaled(scaling.scale / (input_scale if part.source is Host.INPUT else 1))
-        wanted += FloatWires(scaled, np.float32)(given, steps)
-        error += FloatWires(_weight_errors(scaled, 2.0**exponent), np.float32)(abs(given), steps)
+        wanted += FloatWires(scaled)(given, steps)
+        error += FloatWires(_weight_errors(scaled, 2.0**exponent))(abs(given), steps)
     error += np.where(exact.synapse_decay == 0, 0, 2 * abs(scaling.correction))  # the clock brings it
     scale = scaling.scale.astype(np.float32)
     return Rounding(name, "current", found / scale, wanted / scale, error / scale)

@@ -147,7 +147,7 @@ class FixedEngine:
             self._run_stage(stage, signals, activities, len(batch))
             for each in stage:
                 activity = activities[each.name]
-                activity.leaks = np.count_nonzero(activity.spikes_last[self._inhibited[each.name]])
+                activity.leaks = int(activity.spikes_last[self._inhibited[each.name]].sum())
                 activity.spikes_last = activity.spikes_last[: circuit.steps]
                 activity.voltages_last = activity.voltages_last[: circuit.steps]
                 observe(each, activity)

@@ -18,18 +18,18 @@ Signals = Mapping[str | Host, np.ndarray]
 
 
 class FloatWires:
-    def __init__(self, projection: Projection, dtype: type = np.float64) -> None:
-        self.projection, self._dtype = projection, dtype
+    def __init__(self, projection: Projection) -> None:
+        self.projection = projection
 
     @cached_property
     def _whole(self) -> torch.Tensor:
         synapses = self.projection.synapses
         whole = synapses.weight if isinstance(synapses, Kernel) else synapses.toarray()
-        return torch.from_numpy(whole.astype(self._dtype, copy=False))
+        return torch.from_numpy(np.require(whole, np.float32, "W"))
 
     def __call__(self, source: np.ndarray, steps: range) -> np.ndarray:
         """The input [steps or 1, batch, elements] that the source brings."""
-        x = tapped(self.projection, source, steps).astype(self._dtype, copy=False)
+        x = tapped(self.projection, source, steps).astype(np.float32, copy=False)
         return self.weighted(x.reshape(-1, *x.shape[2:])).reshape(*x.shape[:2], -1)
 
     def weighted(self, frames: np.ndarray) -> np.ndarray:
@@ -80,11 +80,12 @@ class FloatCircuit:
         }
         return trace_of(self.graph, signals[self.circuit.output], 1, spikes)
 
-    def signals(self, batch: np.ndarray, known: Signals) -> Signals:
+    def signals(self, batch: np.ndarray, known: Mapping[str, np.ndarray]) -> Signals:
         """The spikes of each population, and the readout's potentials. Those `known` are not computed."""
         circuit = self.circuit
         check_input(circuit, batch)
-        signals = host_signals(self.graph, batch) | dict(known)
+        signals = host_signals(self.graph, batch)
+        signals.update(known.items())
         for stage in circuit.stages:
             wanted = sorted((each for each in stage if each.name not in known), key=lambda each: each.start)
             states = {each.name: np.zeros((2, len(batch), each.size)) for each in wanted}

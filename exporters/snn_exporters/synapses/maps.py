@@ -200,7 +200,7 @@ def _border_correction(outer: Kernel, inner: Kernel) -> csr_array | None:
     shape = (inner.output_shape[0], *_reach(outer).tolist())
     padding = np.multiply(inner.stride, outer.padding) + inner.padding
     wide = replace(inner, output_shape=shape, padding=tuple(padding.tolist()))
-    ghosts = (wide.sources >= 0).any(axis=0).reshape(shape[1:])
+    ghosts = wide.sources.max(axis=0).reshape(shape[1:]) >= 0
     ghosts[outer.padding[0] :, outer.padding[1] :][: inner.output_shape[1], : inner.output_shape[2]] = False
     if not ghosts.any():
         return None

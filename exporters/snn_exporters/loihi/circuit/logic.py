@@ -40,7 +40,7 @@ def extreme(node: ir.MaxPool | ir.Reduce, flow: Flow, bounds: Bounds, fire: Fire
         flow, shape = _reshaped(flow, (1, -1)), (1, 1)
     stacked = (shape[0] * count, *shape[1:])
     if isinstance(node, ir.MaxPool):
-        total: ir.Node = ir.AvgPool(**vars(node) | {"shape": stacked}, divisor=np.ones(1, np.float32))
+        total: ir.Node = ir.AvgPool(**vars(replace(node, shape=stacked)), divisor=np.ones(1, np.float32))
     else:
         total = replace(node, shape=stacked, reduction=ir.Reduction.SUM)
     levels = flow if count == 1 else fire(_passing(flow, count))

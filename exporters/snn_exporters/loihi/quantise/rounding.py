@@ -97,7 +97,7 @@ def _rounded(scales: Scales, grid: Grid, shrink: np.ndarray, bench: Bench) -> Ro
         wires = Wires(parts[index], bench.shapes[part.source], population.shape)
         currents.append(wires(bench.signals[part.source], steps))
         if part.source is not Host.CLOCK and population.role is not Role.LOGIC:
-            unrounded = FloatWires(replace(part.with_weights(weights), exponent=exponent), np.float32)
+            unrounded = FloatWires(replace(part.with_weights(weights), exponent=exponent))
             lost = unrounded.weighted(bench.means[index] * np.float32(unit))[0] - _mean(
                 population, currents[-1]
             )
@@ -182,7 +182,7 @@ def _pruned(part: Projection) -> Projection:
         synapses.eliminate_zeros()
     if len(part.taps) == 1:
         return replace(part, synapses=synapses)
-    tap_of = np.repeat(np.arange(len(part.taps)), [np.size(tap.channels) for tap in part.taps])
+    tap_of = np.repeat(np.arange(len(part.taps)), [np.asarray(tap.channels).size for tap in part.taps])
     used = np.unique(tap_of[np.append(used_channels(synapses), 0)])
     kept = np.flatnonzero(np.isin(tap_of, used))
     if isinstance(synapses, Kernel):

@@ -82,5 +82,5 @@ def _error(layer: Rounded) -> float:
 
 
 def _is_finer(grid: Grid, before: Grid) -> bool:
-    steps = [[1, *np.exp2(each.exponents) * each.units] / np.float64(each.scale) for each in (grid, before)]
+    steps = [np.append(np.exp2(each.exponents) * each.units, 1) / each.scale for each in (grid, before)]
     return bool((steps[0] * WORTH_A_TRY < steps[1]).any())
