@@ -17,6 +17,7 @@ from snn_deploy.frontends.pytorch.confirming import Trial, run_several
 from snn_deploy.frontends.pytorch.copying import every_path
 from snn_deploy.frontends.pytorch.escapes import at
 from snn_deploy.frontends.pytorch.feeding import ASK_FOR_STEPS, Example, Feeding
+from snn_deploy.frontends.pytorch.fixed_batch import FixedBatch
 from snn_deploy.frontends.pytorch.harness import Harness
 from snn_deploy.frontends.pytorch.program import Kind
 from snn_deploy.frontends.pytorch.recording import Recording
@@ -52,7 +53,7 @@ class Attempt:
         harness, feeding = self._harness, self.feeding
         self._recording = record(harness, feeding, self.example.batch[:1])
         self._program = self._recording.recorder.program
-        if harness.fixed_batch is None and 1 not in self._recording.output.shape[:2]:
+        if harness.fixed_batch != FixedBatch(1) and 1 not in self._recording.output.shape[:2]:
             # The sample may have been broadcast to a fixed batch, and such a recording is costly to study.
             run_several(copy(harness), feeding, self.example.batch[:1].repeat(2, axis=0))
         # Where the model loops over time by itself, it has the last word on how often.

@@ -38,7 +38,8 @@ def capture_graph(
             fixed = _Search(harness, readings, layout is not None)
             if graph := fixed.graph():
                 return graph
-            search.refusals += fixed.refusals
+            if fixed.refusals:
+                raise fixed.refusals[0]
     if errors := search.refusals or search.unbatched:
         raise errors[0]
     # The reading that got furthest is the likeliest.
