@@ -63,7 +63,8 @@ def left_by_cancelling(program: Program, terms: list[tuple[float, Operand]]) -> 
     size = int(np.prod(shape))
     for _ in range(3):
         for weight, operand in terms:
-            if not operand.live or (op := producer(program, operand)) is None or op.size != size:
+            op = producer(program, operand)
+            if op is None or not operand.live or operand.shape != terms[0][1].shape or op.size != size:
                 return None
             op = next((other for other in weights if _same_result(program, op, other, DEPTH)), op)
             weights[op] = weights.get(op, 0) + weight

@@ -90,6 +90,12 @@ def opens_differently(t, x, v, extra):
     return s, v * (1 - s), extra
 
 
+def interrupted(t, x, v, extra):
+    v = 0.5 * v + x
+    s = (v > 1).float()
+    return s, v.abs() if t == 5 else v * (1 - s), extra
+
+
 def fixed_point(t, x, v, extra):
     v = ((v.long() * 3687) >> 12) + (x * 65537).long()  # the product needs more bits than float32 has
     s = (v >= 100_000) & (v % 2 == 0)
@@ -103,7 +109,7 @@ def membrane(t, x, v, extra):
 
 CELLS = [
     adaptive, floored, refractory, other_comparison, two_compartments, gated, fires_first, ternary, integer,
-    signed, opens_differently, fixed_point, membrane,
+    signed, opens_differently, interrupted, fixed_point, membrane,
 ]  # fmt: skip
 
 
@@ -163,12 +169,16 @@ class Recurrent(nn.Module):
         return torch.stack(outputs, 1)
 
 
+def linear(t, x, *states):
+    return x / 4, *states
+
+
 def rectified(t, x, *states):
     return x.clamp(0, 1), *states
 
 
 @pytest.mark.parametrize("start", [0.0, 0.5])
-@pytest.mark.parametrize("step", [adaptive, fires_first, integer, rectified])
+@pytest.mark.parametrize("step", [adaptive, fires_first, integer, rectified, linear])
 def test_recurrence_through_weights(step, start):
     graph = captured(exact(Recurrent(step, start)), events(6, 8), temporal=True, layout="bt")
     assert len(kinds(graph, ir.Linear)) == 2
@@ -250,6 +260,7 @@ FUNCTIONS = [
     lambda x: torch.maximum(x, x.flip(-1)), lambda x: x % 0.75, lambda x: x.fmod(0.75), lambda x: x // 0.75,
     lambda x: x.round(decimals=1), lambda x: x.logaddexp(-x).hypot(x).copysign(x), lambda x: x / (x * x + 1),
     lambda x: torch.fake_quantize_per_tensor_affine(x, 0.25, 1, 0, 7), lambda x: (x.int() << 2).float(),
+    lambda x: (x[..., None] - x[..., None, :]).abs(),
     lambda x: ((x > 0) ^ (x > 1)).float(), lambda x: x.heaviside(torch.tensor(0.5)),
 ]  # fmt: skip
 

@@ -8,7 +8,7 @@ from torch import nn
 
 import snn_deploy
 from snn_deploy import ir
-from tests.support.models import Apply, Lif, captured_exactly, events, exact, kinds, refusal
+from tests.support.models import Apply, Classifier, Lif, captured_exactly, events, exact, images, kinds, refusal
 
 STEPS = 8
 
@@ -80,6 +80,18 @@ def test_layers_that_run_more_or_fewer_steps_than_the_data(before, after, readou
 def test_what_cannot_run_a_step_at_a_time_is_refused(layer, reason):
     model = Events(layer, Lif(), Apply(lambda y: y.sum(0)))
     assert reason in refusal(model, events(STEPS, 6), temporal=True, layout="bt")["0.layer"]
+
+
+def test_an_encoder_that_gives_each_step_its_own_features():
+    model = exact(nn.Sequential(nn.Linear(8, 20), Apply(lambda y: y.view(-1, 4, 5)), Events(Lif(), steps_second())))
+    graph = captured_exactly(model, images(8))
+    assert (graph.steps, graph.temporal) == (4, False)
+
+
+def test_one_convolution_of_several_images_a_step():
+    views = Apply(lambda x: x.reshape(-1, 1, 4, 4)), nn.Conv2d(1, 3, 3), Apply(lambda y: y.view(4, -1, 24))
+    [conv] = kinds(captured_exactly(exact(Classifier(*views, Lif())), images(2, 4, 4)), ir.Conv)
+    assert conv.groups == 2
 
 
 HEADS = {
