@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.frontends.pytorch.forms import Weight, is_zero, plus, same, simplest, times
+from snn_deploy.frontends.pytorch.combinations import Weight, is_zero, plus, same, simplest, times
 from snn_deploy.frontends.pytorch.positions import Positions
 from snn_deploy.frontends.pytorch.program import Blocked, Elements
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.frontends.pytorch.alignment import Layer, Tap, TapSum
-from snn_deploy.frontends.pytorch.forms import Weight, is_zero, same, simplest
+from snn_deploy.frontends.pytorch.combinations import Weight, is_zero, same, simplest
 from snn_deploy.frontends.pytorch.formulas import Body
 from snn_deploy.frontends.pytorch.program import Blocked
 

@@ -116,7 +116,7 @@ def _adaptive_pool(node: type[ir.Pool], call: Call) -> Operand:
     }
     if node is ir.AvgPool:
         fields["divisor"] = ir.per_element(np.outer(*counts), (1, *shape[-2:]))
-    windows = Operand(labels.shape, Positions.of(labels), None, x.mover)
+    windows = Operand(labels.shape, Positions.of(labels), None, x.moved_by)
     return call.layer(Kind.POOL, [windows], shape, free=len(shape) - 2, node=node, fields=fields)
 
 

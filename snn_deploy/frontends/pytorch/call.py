@@ -83,10 +83,10 @@ class Call:
                 return Operand(shape, value=known)
         site = self.site._replace(function=f"{self.site.function}/{self._emitted}")
         op = self.program.add(kind, shape, operands, site, known, **settings)
-        movers = [
-            operand.mover for operand in operands if operand.mover and kind in ELEMENTWISE - {Kind.STEP}
+        moves = [
+            operand.moved_by for operand in operands if operand.moved_by and kind in ELEMENTWISE - {Kind.STEP}
         ]
-        return Operand(shape, Positions(op.first_label, op.size), known, max(movers, default=None))
+        return Operand(shape, Positions(op.first_label, op.size), known, max(moves, default=None))
 
     def layer(self, kind: Kind, operands: list[Operand], shape: Shape, **settings: Any) -> Operand:
         def recorded(*_: np.ndarray) -> np.ndarray:
@@ -172,7 +172,7 @@ class Call:
         if value is not None and value.size > 1:
             value = np.broadcast_to(value, operand.shape).transpose(axes).reshape(shape)
         assert prod(shape) == prod(operand.shape)
-        return Operand(shape, labels, value, operand.mover)
+        return Operand(shape, labels, value, operand.moved_by)
 
 
 def _finite(operand: Operand) -> Operand:

@@ -7,7 +7,7 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.frontends.pytorch.alignment import MAX_OFFSET, Layer, NotRepeated, Tap, TapSum
-from snn_deploy.frontends.pytorch.forms import Weight, simplest
+from snn_deploy.frontends.pytorch.combinations import Weight, simplest
 from snn_deploy.frontends.pytorch.positions import Positions
 from snn_deploy.frontends.pytorch.program import Blocked, Kind, Op
 from snn_deploy.frontends.pytorch.series import Placement, Split

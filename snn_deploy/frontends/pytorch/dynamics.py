@@ -11,7 +11,15 @@ from itertools import pairwise, product
 
 import numpy as np
 
-from snn_deploy.frontends.pytorch.forms import Combination, Weight, is_zero, plus, ratio, same, simplest
+from snn_deploy.frontends.pytorch.combinations import (
+    Combination,
+    Weight,
+    is_zero,
+    plus,
+    ratio,
+    same,
+    simplest,
+)
 from snn_deploy.frontends.pytorch.positions import Positions
 from snn_deploy.frontends.pytorch.potentials import Chain, Potentials, depends_on, membrane_of, rescalings
 from snn_deploy.frontends.pytorch.program import Kind, Op, Program

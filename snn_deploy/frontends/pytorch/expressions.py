@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from snn_deploy.frontends.pytorch.forms import Weight, simplest, values_at
+from snn_deploy.frontends.pytorch.combinations import Weight, simplest, values_at
 from snn_deploy.frontends.pytorch.positions import Positions
 from snn_deploy.frontends.pytorch.program import Elements, Kind, Operand, Program
 from snn_deploy.ir.functions import FUNCTIONS

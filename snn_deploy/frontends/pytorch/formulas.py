@@ -9,6 +9,7 @@ from itertools import combinations
 import numpy as np
 
 from snn_deploy import ir
+from snn_deploy.frontends.pytorch.combinations import Weight, is_zero
 from snn_deploy.frontends.pytorch.dataflow import Dataflow
 from snn_deploy.frontends.pytorch.expressions import (
     CONSTANT,
@@ -19,7 +20,6 @@ from snn_deploy.frontends.pytorch.expressions import (
     ExpressionReader,
     evaluated,
 )
-from snn_deploy.frontends.pytorch.forms import Weight, is_zero
 from snn_deploy.frontends.pytorch.program import Elements, Op
 from snn_deploy.frontends.pytorch.recurrence import NEUTRAL, Variable, find_recurrence, same_in_float32
 from snn_deploy.ir.functions import FUNCTIONS

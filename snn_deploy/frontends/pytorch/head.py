@@ -9,8 +9,8 @@ import numpy as np
 from snn_deploy import ir
 from snn_deploy.frontends.pytorch.alignment import Layer, NotRepeated, Tap, TapSum, When
 from snn_deploy.frontends.pytorch.assembly import Assembly
+from snn_deploy.frontends.pytorch.combinations import Weight, is_zero, same
 from snn_deploy.frontends.pytorch.dataflow import Dataflow
-from snn_deploy.frontends.pytorch.forms import Weight, is_zero, same
 from snn_deploy.frontends.pytorch.positions import Positions
 from snn_deploy.frontends.pytorch.program import ARITHMETIC, NONLINEAR, Blocked, Kind, Op, Operand
 from snn_deploy.frontends.pytorch.rolling import Roller

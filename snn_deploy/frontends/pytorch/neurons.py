@@ -7,9 +7,9 @@ from itertools import takewhile
 
 from snn_deploy import ir
 from snn_deploy.frontends.pytorch.alignment import Layer, NotRepeated
+from snn_deploy.frontends.pytorch.combinations import Combination, Expander, is_zero, same, times
 from snn_deploy.frontends.pytorch.dynamics import Fit, fit_dynamics, home_of
 from snn_deploy.frontends.pytorch.expressions import Expression
-from snn_deploy.frontends.pytorch.forms import Combination, Expander, is_zero, same, times
 from snn_deploy.frontends.pytorch.formulas import Body, lift
 from snn_deploy.frontends.pytorch.placing import NEARBY, Guess, Placements, Placer
 from snn_deploy.frontends.pytorch.positions import Positions

@@ -20,8 +20,8 @@ from snn_deploy.frontends.pytorch.alignment import (
     align,
     spread_over_time,
 )
+from snn_deploy.frontends.pytorch.combinations import Combination, Expander, same, times
 from snn_deploy.frontends.pytorch.dataflow import Dataflow
-from snn_deploy.frontends.pytorch.forms import Combination, Expander, same, times
 from snn_deploy.frontends.pytorch.program import ELEMENTWISE, Blocked, Elements, Kind, Op, Program
 from snn_deploy.frontends.pytorch.series import Placement
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from snn_deploy.frontends.pytorch.combinations import Combination, Expander, simplest
 from snn_deploy.frontends.pytorch.expressions import evaluated
-from snn_deploy.frontends.pytorch.forms import Combination, Expander, simplest
 from snn_deploy.frontends.pytorch.positions import Positions
 from snn_deploy.frontends.pytorch.program import ARITHMETIC, ELEMENTWISE, Elements, Kind, Op, Program
 

@@ -77,7 +77,7 @@ class Operand:
     shape: Shape
     labels: Positions | None = None
     value: np.ndarray | None = None
-    mover: tuple[int, str] | None = None  # when, and in which module, its elements were last rearranged
+    moved_by: tuple[int, str] | None = None  # when, and in which module, its elements were last rearranged
 
     @property
     def live(self) -> bool:
@@ -109,7 +109,7 @@ class Op:
 
     def moved_by(self, default: str) -> str:
         """The module that last rearranged the elements of an operand."""
-        return max(filter(None, (operand.mover for operand in self.operands)), default=(0, default))[1]
+        return max(filter(None, (operand.moved_by for operand in self.operands)), default=(0, default))[1]
 
     @property
     def jumps(self) -> bool:

@@ -254,7 +254,7 @@ class Recorder(EagerMode):
                 labels = np.broadcast_to(self.shadows.labels_of(meaning), tuple(tensor.shape))
                 meaning = replace(meaning, labels=Positions.of(labels))
             if tensor.nbytes < tensor.untyped_storage().nbytes():  # an assignment to a slice
-                meaning = replace(meaning, mover=(self._calls, call.site.path))
+                meaning = replace(meaning, moved_by=(self._calls, call.site.path))
             self.shadows.write(tensor, replace(meaning, shape=tuple(tensor.shape)))
         elif self.shadows.labelled(tensor):
             self.shadows.write(tensor, constant(tensor))

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from snn_deploy.frontends.pytorch.alignment import NotRepeated
+from snn_deploy.frontends.pytorch.combinations import Weight
 from snn_deploy.frontends.pytorch.expressions import CONSTANT, INPUT, ONE, STATE, ZERO, Expression, evaluated
-from snn_deploy.frontends.pytorch.forms import Weight
 
 MAX_SWITCHES = 16
 MAX_STATES = 64

@@ -8,10 +8,10 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.frontends.pytorch.alignment import ACROSS_TIME, Layer, NotRepeated, TapSum, When
+from snn_deploy.frontends.pytorch.combinations import Combination, same
 from snn_deploy.frontends.pytorch.dataflow import Dataflow
 from snn_deploy.frontends.pytorch.delays import along_time, time_axes
 from snn_deploy.frontends.pytorch.dynamics import Fit
-from snn_deploy.frontends.pytorch.forms import Combination, same
 from snn_deploy.frontends.pytorch.neurons import Formulas, LifFamily, record
 from snn_deploy.frontends.pytorch.placing import Guess, Placements, Placer
 from snn_deploy.frontends.pytorch.positions import Positions
@@ -47,7 +47,7 @@ class Roller(Placer):
         )
 
     def _moved_by(self, output: Operand) -> str:
-        return output.mover[1] if output.mover else self.program.root
+        return output.moved_by[1] if output.moved_by else self.program.root
 
     def guesses(self, op: Op) -> Iterator[Guess]:
         if op.kind is Kind.UNSUPPORTED:

@@ -8,7 +8,7 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.frontends.pytorch.alignment import Layer, NotRepeated, Term, When
-from snn_deploy.frontends.pytorch.forms import Weight, times
+from snn_deploy.frontends.pytorch.combinations import Weight, times
 from snn_deploy.frontends.pytorch.positions import Positions
 from snn_deploy.frontends.pytorch.program import Kind, Op, Program
 

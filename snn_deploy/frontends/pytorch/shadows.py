@@ -18,7 +18,7 @@ _NOWHERE = Site("", "constant", (), "")
 class _Shadow:
     labels: int | np.ndarray  # the first of consecutive labels, or each one
     live: bool
-    mover: tuple[int, str] | None
+    moved_by: tuple[int, str] | None
 
 
 def constant(value: Tensor | np.ndarray | float) -> Operand:
@@ -60,7 +60,7 @@ class Shadows:
             )
             labels = Positions.of(np.asarray(sum(np.ix_(*steps), shadow.labels + offset)))
         value = None if shadow.live else constant(tensor).value
-        return Operand(tuple(tensor.shape), labels, value, shadow.mover)
+        return Operand(tuple(tensor.shape), labels, value, shadow.moved_by)
 
     def labels_of(self, operand: Operand) -> np.ndarray:
         """One label an element, in the operand's shape. A constant is given labels."""
@@ -84,14 +84,14 @@ class Shadows:
             labels = (
                 operand.labels.start if operand.labels.scattered is None else operand.labels.scattered.copy()
             )
-            self._shadows[storage] = _Shadow(labels, operand.live, operand.mover)
+            self._shadows[storage] = _Shadow(labels, operand.live, operand.moved_by)
         else:
             shadow = self._shadows.get(storage) or self._blank(tensor, size)
             if isinstance(shadow.labels, int):
                 shadow.labels = np.arange(shadow.labels, shadow.labels + size)
             _view(shadow.labels[int(tensor.storage_offset()) :], tensor)[...] = self.labels_of(operand)
             shadow.live |= operand.live
-            shadow.mover = max(filter(None, (shadow.mover, operand.mover)), default=None)
+            shadow.moved_by = max(filter(None, (shadow.moved_by, operand.moved_by)), default=None)
             self._shadows[storage] = shadow
 
     def _blank(self, tensor: Tensor, size: int) -> _Shadow:

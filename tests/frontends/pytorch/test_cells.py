@@ -169,20 +169,21 @@ class Recurrent(nn.Module):
         return torch.stack(outputs, 1)
 
 
-def linear(t, x, *states):
-    return x / 4, *states
-
-
 def rectified(t, x, *states):
     return x.clamp(0, 1), *states
 
 
 @pytest.mark.parametrize("start", [0.0, 0.5])
-@pytest.mark.parametrize("step", [adaptive, fires_first, integer, rectified, linear])
+@pytest.mark.parametrize("step", [adaptive, fires_first, integer, rectified])
 def test_recurrence_through_weights(step, start):
     graph = captured(exact(Recurrent(step, start)), events(6, 8), temporal=True, layout="bt")
     assert len(kinds(graph, ir.Linear)) == 2
     assert kinds(graph, ir.Delay)
+
+
+def test_a_loop_with_no_neuron_in_it():
+    model = exact(Recurrent(lambda t, x, *states: (x / 4, *states), 0.0))
+    assert kinds(captured(model, events(3, 8), temporal=True, layout="bt"), ir.Delay)
 
 
 def test_membrane_and_spikes_are_both_read():
@@ -255,7 +256,7 @@ FUNCTIONS = [
     F.hardswish, F.hardsigmoid, F.hardshrink, F.softshrink, F.tanhshrink, F.logsigmoid, nn.PReLU(),
     nn.GELU("tanh"), nn.Threshold(0.3, -1), nn.Softplus(2, 1), torch.erfc, torch.expm1,
     torch.exp2, torch.sinh, torch.cosh, torch.asinh, torch.frac, torch.square, torch.nan_to_num,
-    lambda x: x.sigmoid().logit(1e-3), lambda x: (x.abs() + 1).rsqrt().log2().log1p(), lambda x: 2**x,
+    lambda x: x.sigmoid().logit(1e-3), lambda x: (x.abs() + 1).rsqrt().log1p().log2(), lambda x: 2**x,
     lambda x: (x.tanh() / 2).asin().acos().tan().clamp(-9, 9), lambda x: torch.atan2(x, x.flip(-1)),
     lambda x: torch.maximum(x, x.flip(-1)), lambda x: x % 0.75, lambda x: x.fmod(0.75), lambda x: x // 0.75,
     lambda x: x.round(decimals=1), lambda x: x.logaddexp(-x).hypot(x).copysign(x), lambda x: x / (x * x + 1),

@@ -8,7 +8,17 @@ from torch import nn
 
 import snn_deploy
 from snn_deploy import ir
-from tests.support.models import Apply, Classifier, Lif, captured_exactly, events, exact, images, kinds, refusal
+from tests.support.models import (
+    Apply,
+    Classifier,
+    Lif,
+    captured_exactly,
+    events,
+    exact,
+    images,
+    kinds,
+    refusal,
+)
 
 STEPS = 8
 
@@ -83,7 +93,9 @@ def test_what_cannot_run_a_step_at_a_time_is_refused(layer, reason):
 
 
 def test_an_encoder_that_gives_each_step_its_own_features():
-    model = exact(nn.Sequential(nn.Linear(8, 20), Apply(lambda y: y.view(-1, 4, 5)), Events(Lif(), steps_second())))
+    model = exact(
+        nn.Sequential(nn.Linear(8, 20), Apply(lambda y: y.view(-1, 4, 5)), Events(Lif(), steps_second()))
+    )
     graph = captured_exactly(model, images(8))
     assert (graph.steps, graph.temporal) == (4, False)
 
