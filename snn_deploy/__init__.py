@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from snn_deploy.api.live_profiling import Profiler
     from snn_deploy.api.profiling import profile
     from snn_deploy.api.simulation import simulate
+    from snn_deploy.api.training import train
     from snn_deploy.data import Events
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "nn",
     "profile",
     "simulate",
+    "train",
     "training",
 ]
 
@@ -44,6 +46,7 @@ _HOMES = {
     "load": "api.capturing",
     "profile": "api.profiling",
     "simulate": "api.simulation",
+    "train": "api.training",
 }
 
 
