@@ -46,6 +46,9 @@ class Meter:
             and node.name in structure.runs
             and np.count_nonzero(node.weight) != np.count_nonzero(vars(self._graph[node.name])["weight"])
         }
+        pools = (node for node in self._graph.nodes if isinstance(node, ir.Pool))
+        self._windows = {node.inputs[0] for node in pools if structure.given_to(node) != node.inputs[0]}
+        self._pooled_whole: dict[str, Tensor] = {}  # what each of those was gathered from
         head = structure.head
         self._head = Meter(head, SequenceEngine(head.folded, engine.device)) if head else None
         self._headless = replace(self._graph, head=None) if head else self._graph
@@ -95,6 +98,8 @@ class Meter:
         structure = self._structure
         if node.name in self._delayed:
             yield "delay_events", self._look(values[node.name], self._delayed[node.name]).reached
+        if node.name in self._windows:
+            self._pooled_whole[node.name] = values[node.inputs[0]]
         if isinstance(node, Weighted):
             yield from self._synapses(node, values[node.inputs[0]], addends)
         elif isinstance(node, ir.MatMul):
@@ -111,7 +116,9 @@ class Meter:
             arriving = addends[source] if structure.carries_spikes(source) else values[source] != 0
             self.tally.into_shift[node.name] += arriving.sum(1).long().cpu().numpy()
         elif structure.pools(node) and node.inputs[0] in structure.made_of_spikes:
-            operand = self._operand(node.inputs[0], self._look(values[node.inputs[0]]))
+            given = structure.given_to(node)
+            x = values[given] if given == node.inputs[0] else self._pooled_whole[node.inputs[0]]
+            operand = self._operand(given, self._look(x))
             yield from rules.paper([operand], structure.dense_operations(node))
         elif structure.pools(node):
             yield "paper_mac", structure.dense_operations(node)[:, None]
@@ -122,7 +129,7 @@ class Meter:
     def _synapses(self, node: Weighted, x: Tensor, addends: Addends) -> Counts:
         [source], fan_out = node.inputs, self._fan_outs[node.name]
         seen = self._look(x, fan_out)
-        operands = [self._operand(source, seen)]
+        operands = [self._operand(self._structure.given_to(node), seen)]
         match self._graph.signals[source]:
             case ir.Signal.ANALOG:
                 products = seen.reached

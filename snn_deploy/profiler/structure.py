@@ -29,7 +29,7 @@ class Structure:
     """
 
     def __init__(
-        self, captured: ir.Graph, self_weights: Mapping[str, np.ndarray] | None = None, is_head: bool = False
+        self, captured: ir.Graph, self_weights: Mapping[str, np.ndarray] | None = None, readout_steps: int = 0
     ) -> None:
         if unknown := [node for node in captured.nodes if type(node) not in OPERATIONS]:
             reason = "is a {}, for which there is no counting rule."
@@ -41,14 +41,15 @@ class Structure:
         self.runs = {node.name for node in self.folded.nodes}
         self.buffer_bits = buffer_bits(self.lowered)
         self.firing = {node.name for node in self.folded.spiking if self.carries_spikes(node.name)}
-        self._self_weights, self._is_head = self_weights or {}, is_head
+        self._self_weights, self._readout_steps = self_weights or {}, readout_steps
         self.head = None
         if captured.head:
             counts = captured.signals[captured.output] is ir.Signal.SPIKES
             signal = (
                 ir.Signal.SPIKES if counts and captured.readout is not ir.Readout.MEAN else ir.Signal.ANALOG
             )
-            self.head = Structure(captured.head.with_input(signal=signal), is_head=True)
+            steps = captured.steps if captured.readout is ir.Readout.STEPS else 0
+            self.head = Structure(captured.head.with_input(signal=signal), readout_steps=steps)
 
     @cached_property
     def outline(self) -> Outline:
@@ -98,10 +99,23 @@ class Structure:
         return self.folded.signals[name] is not ir.Signal.ANALOG
 
     def pools(self, node: ir.Node) -> bool:
-        """Whether `paper` charges it as pooling or batch norm. A head's reduction is the readout."""
-        if isinstance(node, ir.Reduce):
-            return not self._is_head
-        return isinstance(node, ir.Pool) or (isinstance(node, ir.Affine) and node.batch_norm)
+        """Whether `paper` charges it as pooling or batch norm. A head's reduction over time is the readout."""
+        if isinstance(node, ir.Reduce | ir.Pool):
+            return prod(self.captured[node.inputs[0]].shape) != prod(node.shape) * self._readout_steps
+        return isinstance(node, ir.Affine) and node.batch_norm
+
+    def given_to(self, node: ir.Node) -> str:
+        """What a layer's module was given. Capture may lay that out anew, in windows or with zeros between."""
+        source = self.folded[self.folded[node.name].inputs[0]] if node.name in self.runs else None
+        if source is None:
+            return node.inputs[0]
+        inside = isinstance(source, ir.Gather) and len(source.inputs) == 1 and source.path == node.path
+        if isinstance(source, ir.Gather) and inside and isinstance(node, ir.Conv | ir.Pool):
+            whole = len(np.unique(source.index[source.index >= 0])) == prod(self.folded[source.inputs[0]].shape)
+            once = np.count_nonzero(source.index >= 0) == prod(self.folded[source.inputs[0]].shape)
+            if whole and (once or isinstance(node, ir.Pool)):
+                return source.inputs[0]
+        return source.name
 
     @cached_property
     def fan_outs(self) -> dict[str, np.ndarray]:
@@ -112,7 +126,14 @@ class Structure:
         given = self.captured[node.inputs[0]].shape
         if isinstance(node, ir.Linear):
             return np.broadcast_to((node.weight != 0).sum(0, dtype=np.int32), given)
-        return sliding_fan_out(node.weight != 0, node.groups, node.sources(given), given)
+        return sliding_fan_out(node.weight != 0, node.groups, node.sources(given), given) * self._real(node)
+
+    def _real(self, node: ir.Conv) -> np.ndarray:
+        """Which of its inputs are not zeros that capture put in, as for a transposed convolution."""
+        source = self.captured[node.inputs[0]]
+        if isinstance(source, ir.Gather) and self.given_to(node) != source.name:
+            return source.index >= 0
+        return np.ones(source.shape, bool)
 
     @cached_property
     def self_synapses(self) -> dict[str, np.ndarray]:
@@ -134,14 +155,16 @@ class Structure:
         given = self.captured.given_shapes(node)
         if isinstance(node, ir.Stateful) and node.name not in self.firing:
             return 0  # syops knows only neurons that fire
-        if isinstance(node, ir.Reduce) and self.pools(node):
-            return prod(given[0])
+        if isinstance(node, ir.Reduce | ir.Pool):
+            return prod(self.captured[self.given_to(node)].shape) if self.pools(node) else 0
         return node.dense_operations(given)
 
     def _connections(self, node: ir.Node) -> int:
         if isinstance(node, ir.Conv):
-            inside = np.count_nonzero(node.sources(self.captured[node.inputs[0]].shape) >= 0)
-            return int(inside) * prod(node.weight.shape[:2])
+            real = self._real(node)
+            used = np.ones((node.groups, *node.weight.shape[1:]), bool)
+            reached = sliding_fan_out(used, node.groups, node.sources(real.shape), real.shape)
+            return int((reached * real).sum()) * len(node.weight) // node.groups
         return self._dense_step(node) if isinstance(node, ir.Linear | ir.MatMul) else 0
 
     def _elementwise(self, node: ir.Node) -> int:

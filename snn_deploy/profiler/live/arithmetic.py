@@ -51,7 +51,7 @@ def copy(call: Call, source: Value | None = None) -> None:
         return call.store_firing(binary=dtype is torch.bool)
     pieces = source.pieces(counted=False) if old.spiking else []
     places = shifted(source.places, call.result.ndim - source.tensor.ndim)
-    return call.store(replace(old, overwritten=None), pieces, places)
+    return call.store(replace(old, overwritten=None, pads=None), pieces, places)
 
 
 def compare(call: Call) -> None:
@@ -82,7 +82,17 @@ def add(call: Call) -> None:
             return _scale(call, value, 1 if left else factor)
         if right and factor == -1 and offset.all(1):
             return _complement(call, right)
+    elif left and left.tag.made_by and factor == 1 and _is_bias(left.tag.made_by, second, call.result):
+        left.tag.made_by.bias_once = len(second)
+        left.tag.made_by.bias_adds = call.result.numel() // len(second) * int(torch.count_nonzero(second))
+        return copy(call, left)
     return _analog_sum(call, [(value, sign) for value, sign in ((left, 1), (right, factor)) if value])
+
+
+def _is_bias(visit: Visit, added: Any, result: Tensor) -> bool:
+    """A linear layer adds its bias in a call of its own where its input is not contiguous."""
+    fits = isinstance(added, Tensor) and added.ndim == 1 and added.shape == result.shape[-1:]
+    return fits and visit.site.kind == "linear" and not visit.bias_once
 
 
 def _sum(call: Call, left: Value, right: Value, factor: float) -> None:
@@ -114,7 +124,7 @@ def _analog_sum(call: Call, parts: list[tuple[Value, float]]) -> None:
             hidden = Hidden(*tag.hidden[:2], tag.hidden.sign * int(sign), tag.hidden.sums_left - 1)
         elif tag.signal is Signal.SPIKES:
             hidden = Hidden(value.held, tag, int(sign), 1)
-            if call.name == "add" and sign == 1:
+            if call.name == "add" and sign == 1 and tag.binary:
                 call.flow.travels(tag)
     if hidden and hidden.sign == 1 and _agree(result, hidden.spikes):
         call.store(mixture([hidden.tag]))
@@ -188,6 +198,10 @@ def _self_synapse(call: Call, value: Value, weights: Tensor) -> Callable[[], Non
         counts[Row.PRODUCTS] = measuring.totals(value.addends() * (weights != 0), place)
 
     def record() -> None:
+        if any(firing.heard for firing in value.tag.origins):
+            return  # a neuron may work out its potential twice
+        for firing in value.tag.origins:
+            firing.heard = True
         visit = Visit(site, measuring.for_each_candidate(value.places, measure), (value.reading(),))
         visit.synapses = int(torch.count_nonzero(weights)) * value.tensor.numel() // weights.numel()
         flow.record(visit)

@@ -43,13 +43,13 @@ def move(call: Call) -> None:
         tag.repeated |= call.name == "repeat" or len(tagged) > 1
         note_copies(call.flow.call, tagged[0], call.result)
     others = [call.constant(source) for source, value in zip(sources, values, strict=True) if not value]
-    if (
-        not tag.spiking
-        or call.argument("value")
-        or call.argument("accumulate")
-        or any(x.any() for x in others)
-    ):
-        return call.store(analog([tag]), places=places)
+    fills = call.argument("value") or call.argument("accumulate") or (tag.spiking and any(map(torch.any, others)))
+    if fills:
+        tag = analog([tag])
+    elif call.name == "constant_pad_nd" and min(args[1], default=0) >= 0:
+        tag.pads = tagged[0], args[1]
+    if not tag.spiking:
+        return call.store(tag, places=places)
     counted = tag.signal is Signal.SPIKE_SUM
     each = [value.pieces(counted) if value else [] for value in values]
     replay = _replay(call, second)

@@ -149,8 +149,9 @@ class Run:
         return bool((frames[:, -1] - frames[:, 0] <= SAME_FRAME * frames.abs().max()).all())
 
     def charges(self) -> Iterator[Charge]:
-        reductions = [site for site, visits in self._sites.items() if visits[0][1].reduces == self.steps]
-        readout = [site for site in reductions if len(self._sites[site]) == 1][-1:]
+        order = list(self._sites)
+        last_firing = max((index for index, site in enumerate(order) if site.kind == "neuron"), default=0)
+        readout = [site for site in order[last_firing:] if self._sites[site][0][1].reduces == self.steps]
         for site, visits in self._sites.items():
             if site.kind == "neuron":
                 yield self._neurons(site, visits)
@@ -206,7 +207,7 @@ class Run:
         # A stem costs `events` one step and the other conventions every step, however the model computes it.
         once = stem and self.fires and not self._given_time and len(visits) == 1 and not readings[0].repeated
         repeated = stem and not once and (self._repeats_frames(visits) or site.kind not in ("conv", "linear"))
-        times, share = steps if once else 1, steps if repeated and self.fires else 1
+        times, share = steps if once else 1, steps if repeated and (self.fires or self._calling.steps) else 1
         counts = self._counts(visits) * times
         operands = [
             self._operand(measured, len(visits), k, counts, times) for k in range(len(measured[0].readings))
@@ -230,7 +231,9 @@ class Run:
             charge.columns[COLUMNS.index(column)] += np.broadcast_to(values, (len(values), self._width)).sum(
                 0
             )
-        passes = 1 if self.temporal or once or not self.fires or sizes["dense"] == 0 else steps
+        passes = 1 if self.temporal or once or not (self.fires or share > 1) else steps
+        if site.kind == "self_synapse":  # it has nothing to hear at the first step
+            sizes["synapses"] = measured[0].synapses * steps
         charge.sums.update(
             dense=int(dense.sum()) * self._width,
             connections=sizes["connections"] * times,

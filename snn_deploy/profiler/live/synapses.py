@@ -80,6 +80,13 @@ def convolution(call: Call) -> None:
     x, weight, bias, *spatial, transposed, _, groups = call.args[:9]
     value, rank = call.value(x), weight.ndim - 2
     spatial = [tuple(each) * (rank // len(each)) for each in spatial]
+    if value and value.tag.pads and not transposed and x.is_contiguous():
+        unpadded, widths = value.tag.pads  # zeros that were added just before are padding too
+        added = [*[0] * x.ndim, *widths[-2::-2]][-x.ndim :]
+        spread = [*[0] * x.ndim, *map(sum, zip(widths[-2::-2], widths[::-2], strict=True))][-x.ndim :]
+        if not any(spread[:2]) and unpadded.tensor.shape == tuple(np.subtract(x.shape, spread)):
+            value, x = unpadded, unpadded.tensor
+            spatial[1] = tuple(np.add(spatial[1], added[2:]).tolist())
     window = Window(x.shape[1:], call.result.shape[1:], weight.shape[2:], *spatial, transposed, groups)  # type: ignore[call-arg]
     weights = _remembered(call, weight, window, lambda: window.weights(weight))
     visit, recount = _visit(
@@ -220,7 +227,7 @@ def _finish(
         if not kept.all() and (weights := pruned(kept)):
             recount(weights)
 
-    tag = Tag(before_neurons=all(each.tag.before_neurons for each in call.values), prune=fold)
+    tag = Tag(before_neurons=all(each.tag.before_neurons for each in call.values), made_by=visit, prune=fold)
     return call.store(tag, places=places)
 
 

@@ -24,6 +24,7 @@ class Firing:
     spikes: Tensor | None
     places: Places
     falling: bool = False  # true below the threshold, so its complement may be the spikes
+    heard: bool = False  # by the same neurons, through one-to-one weights
     visit: Visit | None = None
 
 
@@ -60,7 +61,9 @@ class Tag:
     negates: "Tag | None" = None  # it is 1 - s
     hidden: Hidden | None = None
     feeds_back: tuple[str, Callable[[], None]] | None = None  # in which module a sum makes it a synapse
-    prune: Callable[[Tensor], None] | None = None  # tells the weights that made it of a batch norm
+    made_by: Visit | None = None  # weights, to which a bias or a batch norm may still belong
+    prune: Callable[[Tensor], None] | None = None  # tells those which outputs a batch norm keeps
+    pads: "tuple[Value, list[int]] | None" = None  # it is that value, with zeros as `F.pad` adds them
     overwritten: dict[Geometry, "Tag"] | None = field(default=None, repr=False)
 
     @property
