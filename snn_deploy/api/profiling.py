@@ -1,7 +1,7 @@
 """Count a network's operations on data, and estimate its energy."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import replace
 from math import ceil
 from pathlib import Path
@@ -28,7 +28,8 @@ from snn_deploy.frontends.pytorch.feeding import Example, Feeding, feedings
 from snn_deploy.frontends.pytorch.fixed_batch import InBatches
 from snn_deploy.frontends.pytorch.harness import Harness
 from snn_deploy.frontends.pytorch.source import TorchSource
-from snn_deploy.profiler.live.probing import Runner, find_way
+from snn_deploy.profiler.live.probing import find_way
+from snn_deploy.profiler.live.trial import Trial
 from snn_deploy.profiler.meter import Meter
 from snn_deploy.profiler.result import Profile
 from snn_deploy.profiler.structure import Structure
@@ -38,6 +39,8 @@ from snn_deploy.progress import log, track
 from snn_energy import DEFAULT_TABLE, CostTable
 
 __all__ = ["cost_table", "profile"]
+
+Way = tuple[Example, Feeding]
 
 
 def profile(
@@ -123,7 +126,7 @@ class _Job:
         except DeployError as error:
             failure = error
         else:
-            return self.graph(graph)
+            return self.graph(graph, ways if graph.head and not graph.temporal else [])
         harness = Harness(model, seed, output)
         if isinstance(failure, Uncaptured):
             harness.fixed_batch, found = failure.harness.fixed_batch, failure.feeding
@@ -134,13 +137,15 @@ class _Job:
             raise failure from None
         if not isinstance(failure, Refusal) and run.shown_steps not in (1, run.steps):
             raise failure
-        why = f"it has no graph: {_cause(failure)}"
-        log.warning("note: Counting on the running model, since %s.", why)
-        return self._live(harness, ways, why)
+        return self._live(harness, ways, f"it has no graph: {_cause(failure)}")
 
-    def graph(self, graph: ir.Graph) -> Profile:
+    def graph(self, graph: ir.Graph, ways: Sequence[Way] = ()) -> Profile:
+        """`ways` are for a graph that may have misread the data, should the model be counted instead."""
         watch, source = Watch(graph, self._verify), _model_of(graph)
-        structure = Structure(graph, _self_weights(graph, self._example(graph)))
+        trial = Trial(graph, source, self._example(graph)) if source else None
+        structure = Structure(graph, trial.self_weights() if trial else None)
+        if trial and (why := trial.objection(structure)):
+            return self._live(trial.harness, ways, why) if ways else self.source(graph, why)
         meter = Meter(structure, _engine(structure.folded, self._device))
         size = default_batch_size(graph) if self._batch_size is None else self._batch_size
         total = ceil(self._samples.count / size) if self._samples.count and size > 0 else None
@@ -172,7 +177,9 @@ class _Job:
         feeding = replace(source.feeding, steps=graph.steps)
         return self._live(source.harness, [(self._example(graph), feeding)], why)
 
-    def _live(self, harness: Harness, ways: list[tuple[Example, Feeding]], why: str | None) -> Profile:
+    def _live(self, harness: Harness, ways: Sequence[Way], why: str | None) -> Profile:
+        if why:
+            log.warning("note: Counting on the running model, since %s.", why)
         return count_live(harness, ways, self._samples, self._pricing, self._batch_size, self._device, why)
 
     def _example(self, graph: ir.Graph) -> Example:
@@ -195,24 +202,6 @@ def _cause(failure: DeployError) -> str:
     return f"{first.path} {first.reason.rstrip('.')}" + (
         f" (and {others} more; check lists them)" if others else ""
     )
-
-
-def _self_weights(graph: ir.Graph, example: Example) -> dict[str, np.ndarray]:
-    """Capture folds one-to-one recurrence into the neuron, so only a run of the model shows it."""
-    if (source := _model_of(graph)) is None:
-        return {}
-
-    def weights_of_children() -> Iterator[Tensor]:
-        paths = {node.path for node in graph.spiking}
-        for path, module in source.harness.pristine.named_modules():
-            for child in module.children() if path in paths else ():
-                if not isinstance(child, nn.Linear | nn.modules.conv._ConvNd):
-                    yield from (*child.parameters(recurse=False), *child.buffers(recurse=False))
-
-    if not list(weights_of_children()):
-        return {}
-    run, _ = Runner(source.harness, example, source.feeding).run(example.batch[:1])
-    return {path: used for call in run.calls for path, used in call.self_weights.items()}
 
 
 def _right_answers(graph: ir.Graph, outputs: Tensor, labels: np.ndarray) -> np.ndarray:

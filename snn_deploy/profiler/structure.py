@@ -99,19 +99,21 @@ class Structure:
         return self.folded.signals[name] is not ir.Signal.ANALOG
 
     def pools(self, node: ir.Node) -> bool:
-        """Whether `paper` charges it as pooling or batch norm. A head's reduction over time is the readout."""
+        """Whether `paper` charges it as pooling or batch norm. A reduction over time is the readout."""
         if isinstance(node, ir.Reduce | ir.Pool):
             return prod(self.captured[node.inputs[0]].shape) != prod(node.shape) * self._readout_steps
         return isinstance(node, ir.Affine) and node.batch_norm
 
     def given_to(self, node: ir.Node) -> str:
-        """What a layer's module was given. Capture may lay that out anew, in windows or with zeros between."""
+        """What a layer's module was given. Capture may lay that out in windows, or with zeros between."""
         source = self.folded[self.folded[node.name].inputs[0]] if node.name in self.runs else None
         if source is None:
             return node.inputs[0]
         inside = isinstance(source, ir.Gather) and len(source.inputs) == 1 and source.path == node.path
         if isinstance(source, ir.Gather) and inside and isinstance(node, ir.Conv | ir.Pool):
-            whole = len(np.unique(source.index[source.index >= 0])) == prod(self.folded[source.inputs[0]].shape)
+            whole = len(np.unique(source.index[source.index >= 0])) == prod(
+                self.folded[source.inputs[0]].shape
+            )
             once = np.count_nonzero(source.index >= 0) == prod(self.folded[source.inputs[0]].shape)
             if whole and (once or isinstance(node, ir.Pool)):
                 return source.inputs[0]

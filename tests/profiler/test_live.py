@@ -1,7 +1,9 @@
 """Models that have no graph, against a count that shares nothing with the profiler."""
 
 import copy
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -14,7 +16,7 @@ STEPS = 4
 
 
 def brute_force(model, x, spiking):
-    """[AC, MAC] and spikes. Each layer runs again with ones for all that is not zero, and the result is summed.
+    """[AC, MAC] and spikes. Each layer runs again on ones for all that is not zero, and is summed.
 
     `spiking` are the paths of the layers that take spikes.
     """
@@ -72,7 +74,7 @@ def test_a_matrix_from_the_left_with_samples_in_its_columns():
     weight = torch.ones(STEPS, STEPS).triu()
     across = Apply(lambda x: torch.addmm(torch.zeros(STEPS, 1), weight, x.flatten(1)).view(x.shape))
     x = events(STEPS, 5)
-    result = snn_deploy.profile(Events(across, Lif()), x, temporal=True, live=True)
+    result = snn_deploy.profile(Events(across, Lif()), x, temporal=True)
     reached = (x.sum(2) * torch.arange(1, STEPS + 1)).sum(1)
     assert result.sample_energy_j * 1e12 == pytest.approx(0.9 * reached.numpy())
 
@@ -196,8 +198,11 @@ def test_a_graph_that_differs_from_the_model_is_not_reported():
     x[:, 0], x[33, 0] = 0, 9
     graph = snn_deploy.capture(model, x)
     right = snn_deploy.profile(graph, x, verify="all")
-    next(node for node in graph.nodes if hasattr(node, "weight")).weight[:, 0] *= -1
-    exact(model)  # the graph may share its weights
+    first = graph["layers.0"]
+    graph = graph.with_nodes(
+        replace(node, weight=first.weight * np.float32([-1, *[1] * 7])) if node is first else node
+        for node in graph.nodes
+    )
     result = snn_deploy.profile(graph, x)
     assert (right.counted_on, right.checked_samples, result.counted_on) == ("graph", 40, "model")
     assert result.conventions == right.conventions and "The graph is not the model" in result.warnings[0]

@@ -20,6 +20,7 @@ from snn_deploy.profiler.live.tags import Tag, Value
 
 _RULES = ARITHMETIC | MOVES | SYNAPSES | layers.LAYERS
 _NOISE = frozenset({"rand", "rand_like", "uniform", "randn", "randn_like", "normal"})
+_UNSAFE_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"})
 _COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
 
 
@@ -41,7 +42,7 @@ def _plan(func: Any) -> Plan:
         if func.namespace == "aten"
         else False
     )
-    view = func.is_view or name == "_unsafe_view" or torch.Tag.inplace_view in func.tags
+    view = func.is_view or name in _UNSAFE_VIEWS or torch.Tag.inplace_view in func.tags
     in_place = func._schema.is_mutable and not view and "batch_norm" not in name
     overwrites = in_place and (name == "zero" or torch.Tag.nondeterministic_seeded in func.tags)
     rule: Callable[[Call], object] | None = _RULES.get(name, layers.unpriced)
@@ -88,7 +89,10 @@ class Counting(TorchDispatchMode):
             flow.call.branches |= plan.name in ("_local_scalar_dense", "equal", "allclose")
         elif result.numel():
             call.result = result
-            self._apply(plan, call)
+            try:
+                self._apply(plan, call)
+            except (RuntimeError, ValueError, TypeError, IndexError):
+                layers.unpriced(call)  # a form of the call that its rule does not know must not stop the model
         return outputs
 
     def _apply(self, plan: Plan, call: Call) -> None:
@@ -110,7 +114,7 @@ class Counting(TorchDispatchMode):
         flow, values = self._flow, []
         for argument in args:
             for each in argument if isinstance(argument, list | tuple) else (argument,):
-                if value := flow.tags.read(each):
+                if (value := flow.tags.read(each)) and value.tensor.numel():
                     values.append(value)
                     if value.tag.left_module:
                         flow.travels(value.tag)

@@ -28,8 +28,8 @@ class Flow:
         self.fan_outs: dict[object, Any] = {}  # of weights that are in `fixed`
         self.fixed: set[int] = set()  # the addresses of the model's parameters and buffers
 
-    def site(self, kind: str) -> Site:
-        code, frame = [], sys._getframe(1).f_back
+    def site(self, kind: str, weights: int = 0) -> Site:
+        code, frame = [weights], sys._getframe(1).f_back
         while frame is not None and frame is not self.outermost:
             if frame.f_globals.get("__package__") != __package__:
                 code.append(frame.f_lasti)

@@ -74,6 +74,8 @@ class Ledger:
                 "the model was never called, so there is nothing to count; call model(x), not forward"
             )
         samples = samples or seen
+        # Without a state, each step looks like a sample; without a reset, each sample looks like more steps.
+        stepped = seen < samples or (seen % samples == 0 and totals["steps"] == seen)
         names, alone = ir.Names(), Counter(path for path, _, _ in self.columns)
         layers = [
             _outline(names.fresh(path if alone[path] == 1 else f"{path}.{kind}"), path, kind, sums, samples)
@@ -81,9 +83,7 @@ class Ledger:
         ]
         outline = Outline(
             layers=layers,
-            steps=max(
-                round(totals["steps"] / (samples if seen % samples == 0 or seen < samples else seen)), 1
-            ),
+            steps=max(round(totals["steps"] / (samples if stepped else seen)), 1),
             counted_on="model",
             spiking_input=totals["spiking"] > 0,
             notes=tuple(notes),

@@ -43,7 +43,9 @@ def move(call: Call) -> None:
         tag.repeated |= call.name == "repeat" or len(tagged) > 1
         note_copies(call.flow.call, tagged[0], call.result)
     others = [call.constant(source) for source, value in zip(sources, values, strict=True) if not value]
-    fills = call.argument("value") or call.argument("accumulate") or (tag.spiking and any(map(torch.any, others)))
+    fills = (
+        call.argument("value") or call.argument("accumulate") or (tag.spiking and any(map(torch.any, others)))
+    )
     if fills:
         tag = analog([tag])
     elif call.name == "constant_pad_nd" and min(args[1], default=0) >= 0:

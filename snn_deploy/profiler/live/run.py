@@ -104,7 +104,7 @@ class Run:
         """Whether the model was given every step, as opposed to one static sample."""
         if self._calling.layout is not None:
             return self._calling.layout is not Layout.BATCH or bool(self._calling.temporal)
-        if len(self.calls) > 1 or self.axis == 1:
+        if len(self.calls) > 1 or self.axis != 0:
             return True
         shape, first = self.calls[0].input_shape, next(iter(self._weighing_data()), [])
         rows = sum(visit.frames[0].numel() for _, visit in first if visit.frames)
@@ -128,10 +128,13 @@ class Run:
         return self._given_time and self.steps > 1 and (first is None or not self._repeats_frames(first))
 
     @property
-    def spiking_input(self) -> bool:
+    def _may_be_events(self) -> bool:
         """Whole numbers are events only if they come over time: an image may be black and white."""
-        whole = all(call.spiking_input for call in self.calls)
-        return whole and (self.temporal or self._calling.signal is Signal.SPIKES)
+        return self.temporal or self._calling.signal is Signal.SPIKES
+
+    @property
+    def spiking_input(self) -> bool:
+        return self._may_be_events and all(call.spiking_input for call in self.calls)
 
     def _repeats_frames(self, visits: Visits) -> bool:
         """Whether each sample gave it every one of its inputs once for each step."""
@@ -252,7 +255,7 @@ class Run:
         readings = [visit.readings[k] for visit in measured]
         nonzero, graded, negative = counts[k * Row.SECOND :][:3]
         is_data = all(reading.is_data for reading in readings)
-        analog = is_data and not self.spiking_input
+        analog = is_data and not self._may_be_events
         return rules.Operand(
             signal=Signal.ANALOG if analog else widest(*(reading.signal for reading in readings)),
             seen=Census(nonzero, counts[Row.REACHED], counts[Row.PRODUCTS], graded, negative),
@@ -272,14 +275,15 @@ _SIZES = ("dense", "connections", "synapses", "bias_adds", "elementwise")
 
 def _by_signal(visits: Visits) -> list[Visits]:
     """One line of code may give its weights the input, and then spikes. A trace is spikes only at first."""
-    readings = [visit.readings for _, visit in visits if visit.readings]
-    if any(reading.is_state or reading.is_data for each in readings[1:] for reading in each):
+    if any(reading.is_state for _, visit in visits for reading in visit.readings):
         return [visits]
-    groups: dict[bool, Visits] = {}
-    first = all(reading.signal is Signal.ANALOG for reading in readings[0])
+
+    def kind(visit: Visit) -> tuple[bool, bool]:
+        is_data = all(reading.is_data for reading in visit.readings)
+        return is_data, is_data or all(reading.signal is Signal.ANALOG for reading in visit.readings)
+
+    groups: dict[tuple[bool, bool], Visits] = {}
+    first = next(visit for _, visit in visits if visit.readings)
     for number, visit in visits:
-        analog = (
-            all(reading.signal is Signal.ANALOG for reading in visit.readings) if visit.readings else first
-        )
-        groups.setdefault(analog, []).append((number, visit))
+        groups.setdefault(kind(visit if visit.readings else first), []).append((number, visit))
     return list(groups.values())

@@ -17,7 +17,7 @@ from snn_deploy.profiler.live import measuring
 from snn_deploy.profiler.live.axes import LOST, Place, Places, before, either
 from snn_deploy.profiler.live.flow import Call
 from snn_deploy.profiler.live.tags import Tag, Value
-from snn_deploy.profiler.live.visits import Row, Visit
+from snn_deploy.profiler.live.visits import Row, Site, Visit
 from snn_deploy.profiler.weights import sliding_fan_out
 
 
@@ -90,7 +90,12 @@ def convolution(call: Call) -> None:
     window = Window(x.shape[1:], call.result.shape[1:], weight.shape[2:], *spatial, transposed, groups)  # type: ignore[call-arg]
     weights = _remembered(call, weight, window, lambda: window.weights(weight))
     visit, recount = _visit(
-        call, "conv", value, lambda each: each, before(value.places, 1) if value else LOST, weights
+        call,
+        _site(call, "conv", weight),
+        value,
+        lambda each: each,
+        before(value.places, 1) if value else LOST,
+        weights,
     )
     outputs, channels = call.result.numel(), call.result.shape[1]
     visit.dense = outputs * (weight.numel() // channels + (bias is not None))
@@ -139,7 +144,7 @@ def product(call: Call) -> None:
     if flipped and x.ndim > 1:
         places = tuple(p.at(2 * x.ndim - 3 - p.dim) if p and p.dim >= x.ndim - 2 else p for p in places)
     places, weights = before(places, x.ndim - 1), _remembered(call, weight, flipped, counted)
-    visit, recount = _visit(call, "linear", value, arranged, places, weights)
+    visit, recount = _visit(call, _site(call, "linear", weight), value, arranged, places, weights)
     visit.dense = visit.connections = call.result.numel() * inputs
     visit.synapses = round(weights.synapses * (x.numel() // inputs))
     if adds and not flipped and not call.value(bias := call.args[0]) and bias.shape == call.result.shape[1:]:
@@ -160,6 +165,11 @@ def _is_fixed(call: Call, x: Tensor) -> bool:
     return x.layout is not torch.strided or x.untyped_storage().data_ptr() in call.flow.fixed
 
 
+def _site(call: Call, kind: str, weight: Tensor) -> Site:
+    owned = weight.layout is torch.strided and _is_fixed(call, weight)
+    return call.flow.site(kind, weight.untyped_storage().data_ptr() if owned else 0)
+
+
 def _remembered(call: Call, weight: Tensor, use: object, count: Callable[[], Weights]) -> Weights:
     if weight.layout is not torch.strided or not _is_fixed(call, weight):
         return count()
@@ -169,7 +179,7 @@ def _remembered(call: Call, weight: Tensor, use: object, count: Callable[[], Wei
 
 def _visit(
     call: Call,
-    kind: str,
+    site: Site,
     value: Value | None,
     arranged: Callable[[Tensor], Tensor],
     places: Places,
@@ -178,7 +188,7 @@ def _visit(
     """Also gives a function that counts the `events` of the visit again, with fewer weights."""
     flow = call.flow
     if value is None:
-        return flow.record(Visit(flow.site(kind), [])), None
+        return flow.record(Visit(site, [])), None
     flow.travels(value.tag)
     x, tag = arranged(value.held), value.tag
 
@@ -196,11 +206,9 @@ def _visit(
                 counts[Row.PRODUCTS] = fewer[Row.PRODUCTS]
         visit.synapses = round(visit.synapses * pruned.synapses / max(weights.synapses, 1))
 
-    visit = flow.record(
-        Visit(flow.site(kind), measuring.for_each_candidate(places, measure), (value.reading(),))
-    )
+    visit = flow.record(Visit(site, measuring.for_each_candidate(places, measure), (value.reading(),)))
     if tag.before_neurons:
-        rows = x.flatten(1) if kind == "conv" else x
+        rows = x.flatten(1) if site.kind == "conv" else x
         visit.frames = rows.float() @ _signature(rows.shape[-1], x.device), places
     return visit, recount
 

@@ -13,7 +13,7 @@ from snn_deploy.profiler.live.axes import Places
 
 
 class Site(NamedTuple):
-    """A layer. `code` tells apart those of one module: it is where each calling function stands."""
+    """A layer. `code` sets it apart in its module: its weights' address, and where each caller stands."""
 
     path: str
     kind: str
