@@ -126,6 +126,9 @@ class _Job:
         except DeployError as error:
             failure = error
         else:
+            reshaped = graph.sample_shape != self._samples.sample_shape
+            if reshaped and (own := self._as_stored(graph, Harness(model, seed, output), ways)):
+                return own
             return self.graph(graph, ways if graph.head and not graph.temporal else [])
         harness = Harness(model, seed, output)
         if isinstance(failure, Uncaptured):
@@ -138,6 +141,21 @@ class _Job:
         if not isinstance(failure, Refusal) and run.shown_steps not in (1, run.steps):
             raise failure
         return self._live(harness, ways, f"it has no graph: {_cause(failure)}")
+
+    def _as_stored(self, graph: ir.Graph, harness: Harness, ways: Sequence[Way]) -> Profile | None:
+        """A model may have a graph for samples with a further axis, and none for them as they are."""
+        shapes = [example.batch.shape[1:] for example, _ in ways]
+        earlier = ways[: shapes.index(graph.sample_shape)] if graph.sample_shape in shapes else []
+        stored = [way for way in earlier if way[0].batch.shape[1:] == self._samples.sample_shape]
+        stored = [
+            way for way in stored if way[0].temporal == graph.temporal and way[1].layout is graph.layout
+        ]
+        try:
+            if not stored or not find_way(harness, stored).shows_time:
+                return None
+        except DeployError:
+            return None
+        return self._live(harness, stored, "it has no graph for samples in the shape that they are stored in")
 
     def graph(self, graph: ir.Graph, ways: Sequence[Way] = ()) -> Profile:
         """`ways` are for a graph that may have misread the data, should the model be counted instead."""

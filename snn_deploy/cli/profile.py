@@ -21,7 +21,9 @@ def profile(
     ] = "events",
     tech: Annotated[
         str,
-        typer.Option(help="A TOML cost table, or 45nm-fp32, -fp16, -int32, -int8, -memory, rolls or loihi1."),
+        typer.Option(
+            help="A TOML file, or 45nm-fp32, -fp16, -int32, -int8, -memory, rolls, loihi1 or loihi1-sanafe."
+        ),
     ] = "45nm-fp32",
     live: Annotated[
         bool, typer.Option("--live", help="Count on the running model, as is done where there is no graph.")

@@ -45,3 +45,13 @@ def test_two_ranks_count_exactly_what_one_process_does(folder):
     shared = json.loads(run.stdout)
     assert all(layer["before"] == layer["after"] for layer in shared.pop("comparison")["layers"])
     assert shared == json.loads((folder / "profile.json").read_text())
+
+
+def test_two_ranks_count_live_what_the_graph_does(folder, torchrun):
+    run = torchrun(*ARGUMENTS, "--live", "--batch-size", "5")
+    assert run.returncode == 0, run.stderr
+    live, graph = json.loads(run.stdout), json.loads((folder / "profile.json").read_text())
+    assert (live["counted_on"], graph["counted_on"], graph["checked_samples"]) == ("model", "graph", 8)
+    assert (live["samples"], live["accuracy"], live["data"]) == (23, graph["accuracy"], ARGUMENTS[3])
+    # With trained weights, the order of a sum can flip a spike.
+    assert live["spread"]["ac"] == pytest.approx(graph["spread"]["ac"], rel=0.01)

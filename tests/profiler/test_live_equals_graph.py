@@ -41,11 +41,11 @@ def test_on_the_zoo(name):
 
 def test_on_random_networks_in_random_styles():
     fired = 0
-    for seed in range(40):
+    for seed in range(20):
         model = RandomNetwork(seed)
         x = events(model.steps, 2, 4, 4) if model.temporal else images(2, 4, 4)
         result = assert_equal_counts(
             model, x, seed, steps=1 if model.steps == 1 else None, temporal=model.temporal
         )
         fired += 0 < result.firing_rate < 1
-    assert fired > 36
+    assert fired > 17

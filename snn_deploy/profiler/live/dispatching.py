@@ -92,7 +92,9 @@ class Counting(TorchDispatchMode):
             try:
                 self._apply(plan, call)
             except (RuntimeError, ValueError, TypeError, IndexError):
-                layers.unpriced(call)  # a form of the call that its rule does not know must not stop the model
+                layers.unpriced(
+                    call
+                )  # a form of the call that its rule does not know must not stop the model
         return outputs
 
     def _apply(self, plan: Plan, call: Call) -> None:
