@@ -1,13 +1,14 @@
-"""A full profile against a plain PyTorch forward pass and two other counters, on ResNet-20 at T=4.
+"""A full profile against a plain PyTorch forward pass and two other counters, on ResNet-20 at T=4 and on a
+recurrent MLP at T=200.
 
     python benchmarks/profile_speed.py cifar10_test.npz
 
 The weights are untrained; each layer's threshold is set to give the firing rate. A profile's time includes
-its set-up and summary, but neither capture nor the kernels' one compilation. All use the same threads.
+its set-up, summary and check against the model, but not capture.
+ All use the same threads.
 """
 
 import argparse
-import copy
 import time
 
 import numpy as np
@@ -62,39 +63,67 @@ def neurobench(model, images):
     Benchmark(TorchModel(model), loader, [], [], [[], [SynapticOperations]]).run(quiet=True)
 
 
-def compare(images, rate, options):
-    model = network_firing_at(rate, images[:BATCH], options.shift)
-    graph = snn_deploy.capture(model, images[:2], steps=4)
-    reordered = copy.deepcopy(model).to(memory_format=torch.channels_last)
-    few = images[: max(BATCH, len(images) // 4)]  # the others have next to no set-up to spread
+def in_own_loop(model, images):
+    with snn_deploy.Profiler(model) as profiler:
+        forward(model, images)
+    return profiler.result()
+
+
+class RecurrentMlp(torch.nn.Module):
+    """700 channels, 256 recurrent neurons and 20 classes, as for spoken digits."""
+
+    def __init__(self):
+        super().__init__()
+        self.forth, self.back, self.out = (torch.nn.Linear(*s) for s in ((700, 256), (256, 256), (256, 20)))
+
+    def forward(self, x):
+        v = spikes = x.new_zeros(len(x), 256)
+        total = 0
+        for frame in x.unbind(1):
+            v = 0.9 * v * (1 - spikes) + self.forth(frame) + self.back(spikes)
+            spikes = (v > 0.5).float()
+            total = total + self.out(spikes)
+        return total
+
+
+def compare(title, model, data, options, **capturing):
+    graph = snn_deploy.capture(model, data[:4], **capturing)
+    few = data[: max(BATCH, min(len(data) // 4, 4 * BATCH))]  # the others have next to no set-up to spread
     runs = {
         "PyTorch forward": (forward, model, few),
-        "PyTorch forward, channels last": (forward, reordered, few),
-        "snn-deploy profile": (snn_deploy.profile, graph, images),
+        "snn-deploy profile": (snn_deploy.profile, graph, data),
+        "snn-deploy Profiler (live)": (in_own_loop, model, few),
         "SpikingJelly AC and MAC counters": (spikingjelly, model, few),
         "NeuroBench synaptic operations": (neurobench, model, few),
     }
-    print(f"\n{snn_deploy.profile(graph, few).firing_rate:.1%} firing, {torch.get_num_threads()} threads")
+    rate = snn_deploy.profile(graph, data[:2], verify=1).firing_rate
+    print(f"\n{title}, {rate:.1%} firing, {torch.get_num_threads()} threads")
+    in_own_loop(model, data[:2])
     clock = time.process_time if options.cpu_time else time.perf_counter
     best = dict.fromkeys(runs, float("inf"))
     for _ in range(options.repeats):
-        for name, (run, network, data) in runs.items():
+        for name, (run, network, given) in runs.items():
             start = clock()
-            run(network, data)
-            best[name] = min(best[name], (clock() - start) / len(data))
+            run(network, given)
+            best[name] = min(best[name], (clock() - start) / len(given))
     for name, seconds in best.items():
-        print(f"{name:34}{seconds * 1e3:8.1f} ms a sample{seconds / best['PyTorch forward']:8.2f}x")
+        print(
+            f"{name:34}{seconds * 1e3:8.1f} ms a sample{seconds / best['PyTorch forward']:8.2f}x", flush=True
+        )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", help="an .npz file whose x holds uint8 CIFAR-10 images [N, 3, 32, 32]")
-    parser.add_argument("--samples", type=int, default=256)
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--rates", type=float, nargs="+", default=[0.17, 0.35])
+    parser.add_argument("--samples", type=int, default=1024)
+    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--rates", type=float, nargs="*", default=[0.17])
     parser.add_argument("--shift", choices=["none", "paper"], default="none")
     parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
     options = parser.parse_args()
     images = torch.tensor(np.load(options.data)["x"][: options.samples]) / 255
+    torch.manual_seed(0)
+    events = (torch.rand(min(options.samples, 256), 200, 700) < 0.05).float()
+    compare("Recurrent MLP", RecurrentMlp().eval(), events, options, temporal=True)
     for rate in options.rates:
-        compare(images, rate, options)
+        compare("ResNet-20", network_firing_at(rate, images[:BATCH], options.shift), images, options, steps=4)

@@ -134,7 +134,7 @@ class Profiler:
         if self._calling.layout in (ir.Layout.MERGED, ir.Layout.BATCH_MERGED) and steps is None:
             raise DeployError(f"with layout {layout}, give steps")
         self._watcher: Watcher | None = None
-        self._called_in_parts = False
+        self._called_in_parts, self._size_before = False, Size.of_model(model)
 
     def __enter__(self) -> Self:
         if self._watcher:
@@ -185,5 +185,8 @@ class Profiler:
                 )
             notes = ["Counted on the running model, in the caller's loop.", _NOT_BY_STEP]
             outline, tally = self._ledger.outline_and_tally(samples and int(samples), notes)
-        result = pricing.profile(outline, tally, Size.of_model(self._model))
+        size = Size.of_model(self._model)
+        if size.parameters == self._size_before.parameters:  # buffers of state grow with the batch
+            size = replace(size, footprint_bytes=self._size_before.footprint_bytes)
+        result = pricing.profile(outline, tally, size)
         return replace(result, model=type(self._model).__name__, warnings=warnings)

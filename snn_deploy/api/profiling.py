@@ -164,7 +164,9 @@ class _Job:
         structure = Structure(graph, trial.self_weights() if trial else None)
         if trial and (why := trial.objection(structure)):
             return self._live(trial.harness, ways, why) if ways else self.source(graph, why)
-        meter = Meter(structure, _engine(structure.folded, self._device))
+        meter = Meter(
+            structure, _engine(structure.folded, self._device), trial.stepped(structure) if trial else ()
+        )
         size = default_batch_size(graph) if self._batch_size is None else self._batch_size
         total = ceil(self._samples.count / size) if self._samples.count and size > 0 else None
         batches = track(checked_batches(graph, self._samples, size), "Profiling", total)

@@ -1,6 +1,6 @@
 """Runs batches through a graph, and counts them under all three conventions at once."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from math import prod
 
@@ -23,16 +23,20 @@ RASTER_NEURONS = 24  # of each layer, evenly spaced
 
 
 class Meter:
-    """Adds each batch that it is given to `tally`. `engine` runs `structure.folded`."""
+    """Adds each batch that it is given to `tally`. `engine` runs `structure.folded`.
 
-    def __init__(self, structure: Structure, engine: SequenceEngine) -> None:
+    `stepped` are the modules that the model calls once for each step, in a loop of its own.
+    """
+
+    def __init__(self, structure: Structure, engine: SequenceEngine, stepped: Collection[str] = ()) -> None:
         self.tally = _empty_tally(structure)
         self._structure, self._engine, self._graph = structure, engine, structure.folded
         self._census = compiled_census if isinstance(engine, KernelEngine) else torch_census
         self._unit_engine = with_unit_weights(engine)
         self._stage_ending_at = {stage[-1].name: stage for stage in engine.stages}
         self._first_step = (np.arange(structure.duration) == 0)[:, None]
-        self._each_step = structure.captured.layout is ir.Layout.STEP
+        all_stepped = structure.captured.layout is ir.Layout.STEP
+        self._stepped = {node.name for node in self._graph.nodes if all_stepped or node.path in stepped}
         self._fixed = _fixed_counts(structure)
         self._chances = np.array([layer.neurons for layer in structure.outline.layers]) * structure.duration
         self._delayed = {name: self._row(mask) for name, mask in structure.delayed.items()}
@@ -143,7 +147,7 @@ class Meter:
         )
         if node.name in self._unfolded_fan_outs:
             seen = self._look(x, self._unfolded_fan_outs[node.name])
-        yield from rules.neurobench(operands, seen.reached, self._each_step)
+        yield from rules.neurobench(operands, seen.reached, node.name in self._stepped)
 
     def _attention(self, node: ir.MatMul, values: dict[str, Tensor], addends: Addends) -> Counts:
         """Each operand serves as the other's weights."""
@@ -151,7 +155,9 @@ class Meter:
         nonzero = {name: (values[name] != 0).float() for name in node.inputs}
         terms = (addends[n] if self._structure.carries_spikes(n) else nonzero[n] for n in node.inputs)
         yield from rules.events(operands, self._once_if_static(node, _pairs(*terms)))
-        yield from rules.neurobench(operands, _pairs(*map(nonzero.__getitem__, node.inputs)), self._each_step)
+        yield from rules.neurobench(
+            operands, _pairs(*map(nonzero.__getitem__, node.inputs)), node.name in self._stepped
+        )
         yield from rules.paper(operands, self._structure.dense_operations(node))
 
     def _operand(self, name: str, seen: Census) -> Operand:

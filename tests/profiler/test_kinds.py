@@ -73,7 +73,7 @@ def test_one_to_one_recurrence_is_its_diagonal_matrix():
         assert_equal_counts(nn.Sequential(first, neuron), events(6, 8), temporal=True)
         for neuron in (own, full)
     )
-    assert found.total == expected.total and found.total["spikes"] > 0
+    assert all(found.total[key] == expected.total[key] > 0 for key in ("ac", "spikes", "delay_events"))
 
 
 def test_stepped_input_of_any_whole_numbers_equals_neurobench():

@@ -6,7 +6,7 @@ axis of its input is the batch, two candidates are followed.
 
 from functools import lru_cache
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -33,6 +33,7 @@ class Place(NamedTuple):
 
 Axes = tuple[Axis | None, ...]
 Places = tuple[Place | None, ...]
+Found = TypeVar("Found", Axis, Place)
 LOST = (None,) * CANDIDATES
 POOLED = Place(0, 1, 1)  # the whole batch as one
 
@@ -68,7 +69,7 @@ def before(places: Places, dim: int) -> Places:
     return tuple(place if place and place.dim < dim else None for place in places)
 
 
-def either(first: Places, second: Places) -> Places:
+def either(first: tuple[Found | None, ...], second: tuple[Found | None, ...]) -> tuple[Found | None, ...]:
     return first if first == second else tuple(a or b for a, b in zip(first, second, strict=True))
 
 

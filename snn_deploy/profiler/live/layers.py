@@ -67,13 +67,13 @@ def pool(call: Call) -> None:
     def add_up(addends: Tensor) -> Tensor:
         if "adaptive" not in call.name:
             window = [call.argument(name) for name in ("kernel_size", "stride", "padding", "ceil_mode")]
-            return call.func(addends, *window, True, 1)  # type: ignore[no-any-return]
+            return call.func(addends, *window, True, 1)
         means = call.func(addends, call.args[1])
         for dim in range(-rank, 0):
             size, out = addends.shape[dim], torch.arange(means.shape[dim], device=means.device)
             lengths = -(-(out + 1) * size // len(out)) - out * size // len(out)
             means = means * lengths.view(-1, *[1] * (-1 - dim))
-        return means.round()  # type: ignore[no-any-return]
+        return means.round()
 
     return _store_sums(call, value, places, call.argument("divisor_override") != 1, add_up)
 

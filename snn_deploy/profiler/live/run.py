@@ -14,7 +14,6 @@ from snn_deploy.ir import Layout, Signal
 from snn_deploy.ir.nodes.base import widest
 from snn_deploy.profiler import rules
 from snn_deploy.profiler.live.axes import CANDIDATES, POOLED, by_sample
-from snn_deploy.profiler.live.measuring import ROWS
 from snn_deploy.profiler.live.visits import ModelCall, Row, Site, Visit
 from snn_deploy.profiler.live.watcher import Calling
 from snn_deploy.profiler.tally import COLUMNS
@@ -22,8 +21,7 @@ from snn_deploy.profiler.tally import COLUMNS
 WEIGHTED = ("conv", "linear", "mat_mul")
 SAME_FRAME = 1e-5  # equal rows of a batch may be rounded differently
 
-Visits = list[tuple[int, Visit]]
-"""Each with the number of the model's call, from 0."""
+Visits = list[Visit]
 
 
 @dataclass
@@ -42,12 +40,12 @@ class Run:
     def __init__(self, calls: list[ModelCall], calling: Calling) -> None:
         self.calls, self._calling = calls, calling
         self._sites: dict[Site, Visits] = {}
-        for number, call in enumerate(calls):
+        for call in calls:
             for visit in call.visits:
                 if visit.used:
-                    self._sites.setdefault(visit.site, []).append((number, visit))
+                    self._sites.setdefault(visit.site, []).append(visit)
         self._sites = {
-            site: visits for site, visits in self._sites.items() if any(visit.counts for _, visit in visits)
+            site: visits for site, visits in self._sites.items() if any(visit.counts for visit in visits)
         }
         self.fires = any(site.kind == "neuron" for site in self._sites)
         self.axis = next(filter(self._reaches_all, range(CANDIDATES)), None)
@@ -56,9 +54,7 @@ class Run:
 
     def _reaches_all(self, axis: int) -> bool:
         samples = self.calls[0].samples[axis] if self.calls[0].samples else 0
-        visits = (
-            v for site, each in self._sites.items() if site.kind != "reduce" for _, v in each if v.counts
-        )
+        visits = (v for site, each in self._sites.items() if site.kind != "reduce" for v in each if v.counts)
         return samples == 1 or (samples > 1 and all(visit.counts[axis] is not None for visit in visits))
 
     @property
@@ -67,12 +63,18 @@ class Run:
         sizes = (
             sum(
                 visit.readings[0].elements if visit.readings else visit.dense
-                for _, visit in visits
+                for visit in visits
                 if visit.counts
             )
             for visits in self._sites.values()
         )
         return max(sizes, default=1)
+
+    @property
+    def stepped(self) -> set[str]:
+        """The modules whose weights are called once for each step."""
+        weighted = ((site, visits) for site, visits in self._sites.items() if site.kind in WEIGHTED)
+        return {site.path for site, visits in weighted if len(visits) > max(self.steps // 2, 1)}
 
     @cached_property
     def repeats(self) -> int:
@@ -107,7 +109,7 @@ class Run:
         if len(self.calls) > 1 or self.axis != 0:
             return True
         shape, first = self.calls[0].input_shape, next(iter(self._weighing_data()), [])
-        rows = sum(visit.frames[0].numel() for _, visit in first if visit.frames)
+        rows = sum(visit.frames[0].numel() for visit in first if visit.frames)
         return (
             self.steps > 1
             and self.steps in shape[1:2] + shape[2:][-1:]
@@ -116,7 +118,7 @@ class Run:
 
     def _weighing_data(self) -> Iterator[Visits]:
         for site, visits in self._sites.items():
-            if site.kind in WEIGHTED and all(v.readings[0].before_neurons for _, v in visits if v.readings):
+            if site.kind in WEIGHTED and all(v.readings[0].before_neurons for v in visits if v.readings):
                 yield visits
 
     @cached_property
@@ -139,7 +141,7 @@ class Run:
     def _repeats_frames(self, visits: Visits) -> bool:
         """Whether each sample gave it every one of its inputs once for each step."""
         rows = []
-        for _, visit in visits:
+        for visit in visits:
             if visit.frames is None:
                 return False
             numbers, places = visit.frames
@@ -154,12 +156,12 @@ class Run:
     def charges(self) -> Iterator[Charge]:
         order = list(self._sites)
         last_firing = max((index for index, site in enumerate(order) if site.kind == "neuron"), default=0)
-        readout = [site for site in order[last_firing:] if self._sites[site][0][1].reduces == self.steps]
+        readout = [site for site in order[last_firing:] if self._sites[site][0].reduces == self.steps]
         for site, visits in self._sites.items():
             if site.kind == "neuron":
                 yield self._neurons(site, visits)
             elif site not in readout and all(
-                self._own(visit) is not None for _, visit in visits if visit.counts
+                self._own(visit) is not None for visit in visits if visit.counts
             ):
                 yield from (self._layer(site, group) for group in _by_signal(visits))
         firing = {site.path for site in self._sites if site.kind == "neuron"}
@@ -175,12 +177,8 @@ class Run:
         return visit.counts[-1 if self.axis is None or self.samples == 1 else self.axis]
 
     def _counts(self, visits: Visits) -> np.ndarray:
-        """[row, call, sample]."""
-        counts = np.zeros((ROWS, len(self.calls), self._width), np.int64)
-        for number, visit in visits:
-            if visit.counts:
-                counts[:, number] += self._own(visit)
-        return counts
+        """[row, visit, sample]."""
+        return np.stack([self._own(visit) for visit in visits if visit.counts], axis=1)  # type: ignore[misc]
 
     def _charge(self, path: str, kind: str, **batch_totals: int) -> Charge:
         columns = np.zeros((len(COLUMNS), self._width), np.int64)
@@ -189,7 +187,7 @@ class Run:
         return Charge(path, kind, columns)
 
     def _neurons(self, site: Site, visits: Visits) -> Charge:
-        updates = sum(visit.dense for _, visit in visits)
+        updates = sum(visit.dense for visit in visits)
         siblings = (
             len(each) for other, each in self._sites.items() if other[:2] == site[:2] and other != site
         )
@@ -202,9 +200,9 @@ class Run:
 
     def _layer(self, site: Site, visits: Visits) -> Charge:
         sizes = Counter[str]()
-        for _, visit in visits:
+        for visit in visits:
             sizes.update({name: getattr(visit, name) for name in _SIZES})
-        measured, steps = [visit for _, visit in visits if visit.readings], self.steps
+        measured, steps = [visit for visit in visits if visit.readings], self.steps
         readings = [reading for visit in measured for reading in visit.readings]
         stem = not self.temporal and all(reading.before_neurons for reading in readings)
         # A stem costs `events` one step and the other conventions every step, however the model computes it.
@@ -215,7 +213,7 @@ class Run:
         operands = [
             self._operand(measured, len(visits), k, counts, times) for k in range(len(measured[0].readings))
         ]
-        dense = np.zeros(len(self.calls), np.int64)
+        dense = np.zeros(len(measured), np.int64)
         dense[0] = sizes["dense"] * times // self._width + measured[0].bias_once * (
             self.samples // self._width
         )
@@ -275,7 +273,7 @@ _SIZES = ("dense", "connections", "synapses", "bias_adds", "elementwise")
 
 def _by_signal(visits: Visits) -> list[Visits]:
     """One line of code may give its weights the input, and then spikes. A trace is spikes only at first."""
-    if any(reading.is_state for _, visit in visits for reading in visit.readings):
+    if any(reading.is_state for visit in visits for reading in visit.readings):
         return [visits]
 
     def kind(visit: Visit) -> tuple[bool, bool]:
@@ -283,7 +281,7 @@ def _by_signal(visits: Visits) -> list[Visits]:
         return is_data, is_data or all(reading.signal is Signal.ANALOG for reading in visit.readings)
 
     groups: dict[tuple[bool, bool], Visits] = {}
-    first = next(visit for _, visit in visits if visit.readings)
-    for number, visit in visits:
-        groups.setdefault(kind(visit if visit.readings else first), []).append((number, visit))
+    first = next(visit for visit in visits if visit.readings)
+    for visit in visits:
+        groups.setdefault(kind(visit if visit.readings else first), []).append(visit)
     return list(groups.values())

@@ -1,5 +1,6 @@
 """What a graph does not show of its model, found by running the model on a sample or two."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -23,7 +24,8 @@ class Trial:
 
     @cached_property
     def _run(self) -> Run:
-        return Runner(self.harness, self._example, self._feeding).run(self._example.batch)[0]
+        feeding = replace(self._feeding, steps=self._graph.steps)
+        return Runner(self.harness, self._example, feeding).run(self._example.batch)[0]
 
     def self_weights(self) -> dict[str, np.ndarray]:
         """Capture folds one-to-one recurrence into the neuron."""
@@ -34,6 +36,16 @@ class Trial:
         if not any([*child.parameters(), *child.buffers()] for child in scales):
             return {}
         return {path: used for call in self._run.calls for path, used in call.self_weights.items()}
+
+    def stepped(self, structure: Structure) -> set[str]:
+        """The modules that are called for each step. It matters where only some steps hold plain spikes."""
+        graph = structure.folded
+        weighted = (node for node in graph.nodes if isinstance(node, Weighted | ir.MatMul))
+        doubtful = (structure.made_of_spikes | structure.made_of_data) - graph.static
+        read = (name for node in weighted for name in node.inputs if name in doubtful)
+        if graph.layout is ir.Layout.STEP or all(graph.bounds[name].binary for name in read):
+            return set()
+        return self._run.stepped
 
     def objection(self, structure: Structure) -> str | None:
         """Why the graph, although it computes what the model does, would not count as the model does."""

@@ -177,7 +177,7 @@ class Watcher:
             with torch.no_grad():
                 plain = module.forward(*args, **kwargs)
         finally:
-            (backends.mkldnn.enabled, backends.cudnn.enabled), module.training = enabled, training  # type: ignore[assignment]
+            (backends.mkldnn.enabled, backends.cudnn.enabled), module.training = enabled, training
         for real, same in zip(tree_leaves(output), tree_leaves(plain), strict=True):
             if value := flow.tags.read(same):
                 flow.tags.put(real, Tag(call=flow.call.number), value.places)
