@@ -9,9 +9,9 @@ import argparse
 from pathlib import Path
 from statistics import mean, stdev
 
+import fashion_mnist
+
 import snn_deploy
-from snn_deploy.api.training import train
-from snn_deploy.data import open_samples
 
 METHODS, SEEDS = ("tet", "at", "trades", "rte"), (0, 1, 2)
 OPTIONS = {"shift": "none", "width": 0.5, "epochs": 3, "learning_rate": 0.01, "attack_steps": 3, "gamma": 6}
@@ -29,10 +29,8 @@ def main() -> None:
     parser.add_argument("output", type=Path)
     parser.add_argument("--limit", type=int, default=20_000, help="most samples to train on")
     arguments = parser.parse_args()
-    training = open_samples(arguments.data / "train-images-idx3-ubyte.gz", limit=arguments.limit)
-    test = open_samples(
-        arguments.data / "t10k-images-idx3-ubyte.gz", limit=min(arguments.limit, MOST_ATTACKED)
-    )
+    training = fashion_mnist.read(arguments.data, "train", arguments.limit)
+    test = fashion_mnist.read(arguments.data, "t10k", min(arguments.limit, MOST_ATTACKED))
 
     paths = {
         (method, seed): arguments.output / f"{method}-{seed}.safetensors"
@@ -41,7 +39,7 @@ def main() -> None:
     }
     for (method, seed), path in paths.items():
         if not path.exists():
-            train("demo", training, path, OPTIONS | {"method": method, "seed": seed}, resume=True)
+            snn_deploy.train("demo", training, path, method=method, seed=seed, resume=True, **OPTIONS)
             print(f"trained {path}", flush=True)
 
     print("| Method | Clean | Worst case | Clean, fixed | Worst case, fixed | Energy ratio, fixed |")

@@ -3,6 +3,7 @@
     python examples/compare_shifts.py nmnist_train.npz nmnist_test.npz runs/nmnist --temporal
     python examples/compare_shifts.py cifar10_train.npz cifar10_test.npz runs/cifar10
 
+Each file holds `x` and `y`.
 Checkpoints that are already in the output folder are evaluated without being trained again.
 """
 
@@ -10,13 +11,18 @@ import argparse
 from pathlib import Path
 from statistics import mean, stdev
 
+import numpy as np
+
 import snn_deploy
-from snn_deploy.api.training import train
-from snn_deploy.data import open_samples
 
 SHIFTS, SEEDS = ("none", "paper", "past"), (0, 1, 2)
 EVENTS = {"temporal": True, "width": 0.5, "epochs": 10, "batch_size": 32, "learning_rate": 0.01}
 IMAGES = {"epochs": 4, "learning_rate": 0.005, "augment": ["flip"]}
+
+
+def read(path: str, limit: int) -> tuple[np.ndarray, np.ndarray]:
+    with np.load(path) as data:
+        return data["x"][:limit], data["y"][:limit]
 
 
 def spread(values: list[float]) -> str:
@@ -31,7 +37,7 @@ def main() -> None:
     parser.add_argument("--temporal", action="store_true", help="the data is event frames")
     parser.add_argument("--limit", type=int, default=20_000, help="most samples to train and to test on")
     arguments = parser.parse_args()
-    training, test = (open_samples(path, limit=arguments.limit) for path in (arguments.train, arguments.test))
+    training, test = (read(path, arguments.limit) for path in (arguments.train, arguments.test))
     options = {"method": "ce", **(EVENTS if arguments.temporal else IMAGES)}
 
     paths = {
@@ -39,7 +45,7 @@ def main() -> None:
     }
     for (shift, seed), path in paths.items():
         if not path.exists():
-            train("demo", training, path, options | {"shift": shift, "seed": seed}, resume=True)
+            snn_deploy.train("demo", training, path, shift=shift, seed=seed, resume=True, **options)
             print(f"trained {path}", flush=True)
 
     print("| Shift | Accuracy, % | Energy, µJ | Firing rate, % | Steps a sample | Buffer bits |")

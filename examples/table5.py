@@ -2,6 +2,9 @@
 
 Those two rows follow from the architecture, so untrained weights and random inputs serve. The AC and
 energy rows need the authors' trained weights.
+
+The table cannot tell a network with no shift from one that shifts currents: both feed each convolution
+with 0 and 1. A shift on spikes feeds it other values, which this convention counts as MACs.
 """
 
 import sys
@@ -17,26 +20,38 @@ TABLE = [
     ("CIFAR10-DVS", "resnet20", (2, 64, 64), 100, 10, 514.81e6, 8.65e9),
     ("ImageNet", "resnet18", (3, 224, 224), 1000, 4, 956.4e6, 7.29e9),
 ]
+SHIFTS = {
+    "none": {},
+    "on currents": {"shift": "paper", "shift_on": "currents"},
+    "on spikes": {"shift": "paper", "shift_on": "spikes"},
+}
 
 
-def count(name, shape, classes, steps):
+def count(name, shape, classes, steps, **shift):
     """The MACs and the dense operations of one sample."""
     torch.manual_seed(0)
     events = shape[0] == 2
-    model = zoo.build(name, input_shape=shape, classes=classes, steps=steps, temporal=events).eval()
+    model = zoo.build(name, input_shape=shape, classes=classes, steps=steps, temporal=events, **shift)
     x = torch.poisson(torch.ones(2, steps, *shape)) if events else torch.rand(2, *shape)
-    result = snn_deploy.profile(snn_deploy.capture(model, x, steps=steps), x, convention="paper")
+    with torch.no_grad():  # fit batch norm to the input, so that every layer fires
+        for module in model.modules():
+            if isinstance(module, torch.nn.BatchNorm2d):
+                module.momentum = 1.0
+        model(x)
+    result = snn_deploy.profile(snn_deploy.capture(model.eval(), x, steps=steps), x, convention="paper")
     return result.per_sample.mac, result.dense_operations
 
 
 def main():
-    print(f"{'':12}{'MACs':>15}{'vs paper':>10}{'operations':>16}{'vs paper':>10}")
+    print(f"{'':13}{'shift':12}{'MACs':>15}{'vs paper':>10}{'operations':>16}{'vs paper':>10}")
     agrees = True
     for data, *network, paper_macs, paper_operations in TABLE:
-        macs, operations = count(*network)
-        mac_gap, operation_gap = macs / paper_macs - 1, operations / paper_operations - 1
-        print(f"{data:12}{macs:15,.0f}{mac_gap:+10.3%}{operations:16,}{operation_gap:+10.3%}")
-        agrees &= abs(mac_gap) <= 0.001 and abs(operation_gap) <= 0.002
+        for shift, options in SHIFTS.items():
+            macs, operations = count(*network, **options)
+            mac_gap, operation_gap = macs / paper_macs - 1, operations / paper_operations - 1
+            print(f"{data:13}{shift:12}{macs:15,.0f}{mac_gap:+10.3%}{operations:16,}{operation_gap:+10.3%}")
+            if shift != "on spikes":
+                agrees &= abs(mac_gap) <= 0.001 and abs(operation_gap) <= 0.002
     return 0 if agrees else "these figures do not agree with the paper's"
 
 

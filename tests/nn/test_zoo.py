@@ -13,6 +13,8 @@ from snn_deploy.nn import LIF, TemporalShift, zoo
         ("resnet18", {"classes": 1000, "input_shape": (3, 224, 224)}, 11_689_512),
         ("sew-resnet18", {"classes": 1000, "input_shape": (3, 224, 224)}, 11_689_512),
         ("resnet34", {"classes": 1000, "input_shape": (3, 224, 224)}, 21_797_672),  # He et al.'s
+        ("sew-resnet19-rte", {}, 17_222_730),  # counted on the RTE authors' own modules
+        ("sew-resnet20-rte", {"classes": 200, "input_shape": (3, 64, 64)}, 13_853_960),
     ],
 )
 def test_parameter_counts(name, options, parameters):

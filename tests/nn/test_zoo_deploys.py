@@ -74,7 +74,6 @@ def test_exported(name, target, tmp_path):
         *(("demo", target) for target in ("onnx", "nir", "c")),
         ("resnet20", "nir"),
         ("spikformer", "onnx"),
-        pytest.param("demo", "loihi2", marks=SLOW),
     ],
 )
 def test_a_shift_on_currents_is_exported(name, target, tmp_path):
@@ -83,3 +82,10 @@ def test_a_shift_on_currents_is_exported(name, target, tmp_path):
     np.testing.assert_allclose(trace.output, expected, atol=1e-4)
     assert all(spikes.any() for spikes in trace.spikes.values())
     assert snn_deploy.export(graph, x, target, tmp_path / "out").verification.spike_agreement == 1
+
+
+@SLOW
+def test_a_shift_on_currents_runs_in_lava():
+    graph, x, expected = captured("demo", "currents")
+    result = snn_deploy.simulate(graph, x, "lava", precision="float")
+    np.testing.assert_allclose(result.output, expected, atol=1e-4)
