@@ -1,4 +1,4 @@
-"""An snnTorch network that takes one step a call. Its neurons reset by subtraction, which NIR cannot hold.
+"""An snnTorch network that takes one step a call, and whose neurons reset by subtraction, as ONNX and NIR.
 
 pip install snntorch
 python examples/from_snntorch.py
@@ -20,9 +20,6 @@ model = nn.Sequential(
 x = torch.rand(100, 64)
 
 graph = snn_deploy.capture(model, x, steps=25)  # the loop over time is not in the model
-print(snn_deploy.export(graph, x, "onnx", "runs/snntorch.onnx", streaming=True).verification)
-try:
-    snn_deploy.export(graph, x, "nir", "runs/snntorch.nir")
-except snn_deploy.Refusal as refusal:
-    print(refusal)
-print(snn_deploy.export(graph, x, "nir", "runs/snntorch.nir", approximate=True).approximation)
+for target in ("onnx", "nir"):
+    result = snn_deploy.export(graph, x, target, f"runs/snntorch.{target}")
+    print(f"{result.path}: {result.verification.spike_agreement:.0%} of the spikes equal the model's")

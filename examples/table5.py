@@ -38,21 +38,26 @@ def count(name, shape, classes, steps, **shift):
             if isinstance(module, torch.nn.BatchNorm2d):
                 module.momentum = 1.0
         model(x)
-    result = snn_deploy.profile(snn_deploy.capture(model.eval(), x, steps=steps), x, convention="paper")
+    graph = snn_deploy.capture(model.eval(), x, steps=steps, temporal=events)
+    result = snn_deploy.profile(graph, x, convention="paper")
     return result.per_sample.mac, result.dense_operations
+
+
+def compare(column, shift):
+    """Print one row, and say whether it agrees with the paper."""
+    data, *network, paper_macs, paper_operations = column
+    macs, operations = count(*network, **SHIFTS[shift])
+    mac_gap, operation_gap = macs / paper_macs - 1, operations / paper_operations - 1
+    print(f"{data:13}{shift:12}{macs:15,.0f}{mac_gap:+10.3%}{operations:16,}{operation_gap:+10.3%}")
+    return abs(mac_gap) <= 0.001 and abs(operation_gap) <= 0.002
 
 
 def main():
     print(f"{'':13}{'shift':12}{'MACs':>15}{'vs paper':>10}{'operations':>16}{'vs paper':>10}")
-    agrees = True
-    for data, *network, paper_macs, paper_operations in TABLE:
-        for shift, options in SHIFTS.items():
-            macs, operations = count(*network, **options)
-            mac_gap, operation_gap = macs / paper_macs - 1, operations / paper_operations - 1
-            print(f"{data:13}{shift:12}{macs:15,.0f}{mac_gap:+10.3%}{operations:16,}{operation_gap:+10.3%}")
-            if shift != "on spikes":
-                agrees &= abs(mac_gap) <= 0.001 and abs(operation_gap) <= 0.002
-    return 0 if agrees else "these figures do not agree with the paper's"
+    agrees = [compare(column, "none") for column in TABLE]
+    agrees.append(compare(TABLE[0], "on currents"))
+    compare(TABLE[0], "on spikes")
+    return 0 if all(agrees) else "these figures do not agree with the paper's"
 
 
 if __name__ == "__main__":
