@@ -11,6 +11,7 @@ from torch import Tensor
 from snn_deploy.frontends.pytorch.identities import (
     applied,
     is_binary,
+    is_minus_infinity,
     is_scalar,
     left_by_cancelling,
     producer,
@@ -150,6 +151,8 @@ class Call:
         return self.blend(condition, _finite(chosen), _finite(otherwise))
 
     def step(self, excess: Operand, inclusive: bool) -> Operand:
+        if is_minus_infinity(self.program, excess):
+            return Operand(excess.shape, value=np.zeros(()))
         compare = np.greater_equal if inclusive else np.greater
         return self.emit(Kind.STEP, [excess], value=lambda x: compare(x, 0), inclusive=inclusive)
 

@@ -57,6 +57,18 @@ def _gives_binary(program: Program, op: Op, depth: int) -> bool:
     return op.kind is Kind.STEP or (keeps and all(is_binary(program, x, depth) for x in op.operands))
 
 
+def is_minus_infinity(program: Program, operand: Operand, depth: int = 2) -> bool:
+    """As the potential minus an infinite threshold is, by which a readout is kept from firing."""
+    op = producer(program, operand)
+    if op is None or op.kind is not Kind.SUM or not depth:
+        return False
+    terms = zip(op.settings["weights"], op.operands, strict=True)
+    return any(
+        is_scalar(x, -np.inf * weight) or (weight > 0 and is_minus_infinity(program, x, depth - 1))
+        for weight, x in terms
+    )
+
+
 def left_by_cancelling(program: Program, terms: list[tuple[float, Operand]]) -> Operand | None:
     """What the sum comes to, if that is one earlier result or zero: (spike - soft) + soft is the spike."""
     shape, weights = terms[0][1].shape, dict[Op, float]()

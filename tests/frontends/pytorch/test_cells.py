@@ -181,6 +181,15 @@ def test_recurrence_through_weights(step, start):
     assert kinds(graph, ir.Delay)
 
 
+def test_a_neuron_with_an_infinite_threshold_is_an_integrator():
+    def step(t, x, v, extra):
+        v = 0.5 * v + x
+        return v, v * (1 - (v - torch.inf >= 0).float()), extra
+
+    graph = captured(exact(Classifier(Lif(), nn.Linear(8, 6), Stepped(step))), images(8))
+    assert isinstance(graph[graph.output], ir.Integrator)
+
+
 def test_a_loop_with_no_neuron_in_it():
     model = exact(Recurrent(lambda t, x, *states: (x / 4, *states), 0.0))
     assert kinds(captured(model, events(3, 8), temporal=True, layout="bt"), ir.Delay)
