@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint wheel-check
+.PHONY: demo test lint docs wheel-check
 
 demo: .venv/installed
 	$(BIN)/snn-deploy demo
@@ -15,6 +15,11 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed-dev
+	$(BIN)/python docs/support.py
+	$(BIN)/python docs/reference.py
+	$(BIN)/python tests/manual/tutorial.py --update
 
 wheel-check: .venv/installed-dev
 	.ci/check-wheel

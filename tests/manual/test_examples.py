@@ -32,7 +32,7 @@ def readme_blocks(language):
 @pytest.mark.parametrize(
     ("script", "arguments", "printed"),
     [
-        ("from_snntorch", [], r"(?s)spike_agreement=1\.0.*resets by subtraction.*Approximation"),
+        ("from_snntorch", [], r"snntorch.nir: 100% of the spikes"),
         ("from_spikingjelly", [], r"events +[1-9][\d,]+ ACs"),
         ("event_data", [], r"after step 8: accuracy (8|9|10)\d%"),
         ("compare_shifts", [IMAGES, IMAGES, "out", "--limit", "16"], r"\| paper \|.*\| 4 \+ 2 \|"),
@@ -60,12 +60,17 @@ def test_the_readmes_commands_on_the_hand_written_example(tmp_path):
     assert float(python(tmp_path, "-c", setting + code)) > 0
 
 
-def test_the_support_table_is_what_the_checks_say():
-    page = runpy.run_path(str(ROOT / "docs/support.py"))["page"]()
-    assert page == (ROOT / "docs/support.md").read_text("utf-8"), "run python docs/support.py"
+@pytest.mark.parametrize("name", ["support", "reference"])
+def test_a_generated_page_is_what_the_code_says(name):
+    page = runpy.run_path(str(ROOT / f"docs/{name}.py"))["page"]()
+    assert page == (ROOT / f"docs/{name}.md").read_text("utf-8"), f"run python docs/{name}.py"
 
 
 def test_links_between_the_pages_lead_somewhere():
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
-        for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text("utf-8")):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text("utf-8")):
+            linked = page.parent / target if target else page
+            assert linked.exists(), f"{page.name} links to {target}"
+            headings = re.findall(r"^#+ (.*)", linked.read_text("utf-8"), re.MULTILINE) if anchor else ()
+            anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert not anchor or anchor in anchors, f"{page.name} links to {target}#{anchor}"
