@@ -19,9 +19,10 @@ from snn_deploy.nn import zoo
 PAGE = Path(__file__).with_suffix(".md")
 OPENING = """# Reference
 
-`python docs/reference.py` writes this page from the code. [Commands](commands.md) has the exit codes and the JSON.
+`python docs/reference.py` writes this page from the code.
+[Commands](commands.md) has the exit codes and the JSON.
 """
-SHARED = ("Model", "Data", "Events")
+SHARED = ("Model", "Data", "Event recordings")
 
 
 def cell(text):
