@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import snn_deploy
 from snn_deploy import DeployError, Profiler
 from snn_deploy.nn import zoo
-from tests.support.models import EachStep, Lif, conv_block, events, exact, images, shift_classifier
+from tests.support.models import Apply, EachStep, Lif, conv_block, events, exact, images, shift_classifier
 
 
 def same(found, expected):
@@ -131,3 +132,15 @@ def test_calling_around_the_model_warns():
     with Profiler(model) as profiler:
         model.forward(images(2, 6, 6))
     assert "not model.forward" in profiler.result(samples=6).warnings[0]
+
+
+def test_a_comparison_that_goes_nowhere_is_freed():
+    storages = []
+
+    def compare(x):
+        storages.append(weakref.ref((x > 0).untyped_storage()))
+        return x
+
+    with Profiler(model := Apply(compare)):
+        model(torch.ones(2, 3))
+        assert storages[0]() is None

@@ -165,7 +165,7 @@ class Call:
         tag = Tag(Signal.SPIKES, made_of_spikes=True, whole=True, counts_itself=binary, binary=binary)
         tag.holds_events = encodes
         if not encodes:
-            spikes = self.result if self.result.dtype is torch.bool else self.result.clone()
+            spikes = self.result.clone()  # a tag that held its own tensor would keep it alive
             tag.origins = frozenset(
                 [Firing(self.flow.site("neuron"), spikes, self.broadcast_places(), falling)]
             )

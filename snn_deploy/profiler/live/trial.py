@@ -1,4 +1,4 @@
-"""What a graph does not show of its model, found by running the model on a sample or two."""
+"""What a graph does not show of its model, found by running the model on one sample."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -25,7 +25,7 @@ class Trial:
     @cached_property
     def _run(self) -> Run:
         feeding = replace(self._feeding, steps=self._graph.steps)
-        return Runner(self.harness, self._example, feeding).run(self._example.batch)[0]
+        return Runner(self.harness, self._example, feeding).run(self._example.batch[:1])[0]
 
     def self_weights(self) -> dict[str, np.ndarray]:
         """Capture folds one-to-one recurrence into the neuron."""
