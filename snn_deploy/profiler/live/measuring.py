@@ -12,6 +12,7 @@ from snn_deploy.profiler.live.visits import Row
 
 ROWS = max(Row) + 1
 EXACT = 2**24  # float32 holds every whole number up to here
+LONG_ROW = 1024  # from here on, NumPy's count of one row at a time beats torch's sum
 ROUNDING = 1e-6  # a straight-through estimator leaves spikes a rounding error away from 1
 
 
@@ -33,6 +34,8 @@ def for_each_candidate(
 def totals(x: Tensor, place: Place) -> np.ndarray:
     """The sum of each sample's whole numbers."""
     rows = by_sample(x, place)
+    if x.dtype is torch.bool and x.is_cpu and rows.shape[2] >= LONG_ROW:
+        return np.array([[np.count_nonzero(row) for row in each] for each in rows.numpy()]).sum(0)
     if x.dtype is torch.bool and rows.shape[2] < 2**31:
         sums = rows.view(torch.uint8).sum((2, 3), dtype=torch.int32)
     elif x.dtype is torch.float32 and rows.shape[2] < EXACT // 256:
@@ -51,9 +54,7 @@ def weighed(x: Tensor, place: Place, fan_out: Tensor) -> np.ndarray:
     if fan_out.ndim > 2:
         return np.stack([totals(x, place), totals(x * fan_out, place)])
     rows = by_sample(x, place, len(fan_out))
-    if len(rows) * rows.shape[2] > 1:
-        rows = rows.sum((0, 2), dtype=torch.float32)
-    sums = rows.reshape(place.samples, -1).double().round() @ fan_out
+    sums = rows.sum((0, 2), dtype=torch.float32).round_().double() @ fan_out
     return sums.cpu().numpy().T.astype(np.int64)
 
 

@@ -51,7 +51,8 @@ class Window(NamedTuple):
     groups: int
 
     def weights(self, weight: Tensor) -> Weights:
-        if int(torch.count_nonzero(weight)) == weight.numel():
+        in_numpy = weight.is_cpu and weight.dtype is torch.float32  # several times faster there
+        if not ((weight.detach().numpy() if in_numpy else weight) == 0).any():
             return _all_connected(self, weight.shape, weight.device)
         return self.reached(weight != 0)
 
