@@ -71,7 +71,8 @@ def count_live(
                 run, output = runner.run(batch.x, device)
             ledger.add(run)
             if batch.y is not None:
-                scorer.add(_scored(probe.sample_first(output, len(batch.x)), batch.y, run.steps), batch.y)
+                output_first = probe.sample_first(output, len(batch.x))
+                scorer.add(*_scored(output_first, batch.y, run.steps, runner.feeding.layout))
     finally:
         harness.seed = seed
         harness.pristine.cpu()
@@ -95,11 +96,16 @@ def _guesses(probe: Probe, seed: int, size: int) -> Iterable[str]:
         )
 
 
-def _scored(output: np.ndarray, y: np.ndarray, steps: int) -> np.ndarray:
-    """Where there is one label or target for a whole sample, the output's steps are averaged."""
-    if output.ndim < 3 or output.size == y.size or steps not in (output.shape[1], output.shape[-1]):
-        return output
-    return np.asarray(output.mean(1 if output.shape[1] == steps else -1))
+def _scored(
+    output: np.ndarray, y: np.ndarray, steps: int, layout: ir.Layout
+) -> tuple[np.ndarray, np.ndarray]:
+    """Both with any steps on axis 1. The output's are averaged where a sample has one label or target."""
+    if output.ndim < 3:
+        return output, y
+    if output.shape[-1] == steps > 1 and (output.shape[1] != steps or layout is ir.Layout.TIME_LAST):
+        y = np.moveaxis(y, -1, 1) if y.shape == output.shape else y
+        output = np.moveaxis(output, -1, 1)
+    return output.mean(1) if output.shape[1] == steps and output.size != y.size else output, y
 
 
 class Profiler:

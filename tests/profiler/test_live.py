@@ -206,3 +206,15 @@ def test_a_graph_that_differs_from_the_model_is_not_reported():
     result = snn_deploy.profile(graph, x)
     assert (right.counted_on, right.checked_samples, result.counted_on) == ("graph", 40, "model")
     assert result.conventions == right.conventions and "The graph is not the model" in result.warnings[0]
+
+
+@pytest.mark.parametrize(("outputs", "order"), [(3, "bkt"), (3, "btk"), (STEPS, "bk")])
+def test_targets_of_a_model_with_time_last(outputs, order):
+    ends = Apply(lambda x: x.movedim(-1, 0)), Apply(lambda y: y.movedim(0, -1))
+    model = exact(nn.Sequential(ends[0], nn.Linear(5, 6), Lif(), nn.Linear(6, outputs), ends[1]))
+    x = events(STEPS, 5)
+    y = torch.einsum(f"bkt->{order}", model(x.mT).detach()) * 0.7
+    graph, live = (
+        snn_deploy.profile(model, (x, y), temporal=True, layout="last", live=live) for live in (False, True)
+    )
+    assert (live.mse, live.r2) == pytest.approx((graph.mse, graph.r2)) and graph.counted_on == "graph"

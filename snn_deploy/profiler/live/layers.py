@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from math import prod
 
 import torch
 from torch import Tensor
@@ -67,6 +68,8 @@ def pool(call: Call) -> None:
     def add_up(addends: Tensor) -> Tensor:
         if "adaptive" not in call.name:
             window = [call.argument(name) for name in ("kernel_size", "stride", "padding", "ceil_mode")]
+            if value.tag.counts_itself and not any(window[2]) and not window[3] and len(window[0]) == rank:
+                return (call.result.float() * (call.argument("divisor_override") or prod(window[0]))).round_()
             return call.func(addends, *window, True, 1)
         means = call.func(addends, call.args[1])
         for dim in range(-rank, 0):
