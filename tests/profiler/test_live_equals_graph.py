@@ -1,11 +1,17 @@
 """Two counters that share only their rules: one follows the graph, the other the running model."""
 
+import os
+
 import pytest
 
 import snn_deploy
 from snn_deploy.nn import zoo
 from tests.frontends.pytorch.styles import RandomNetwork
 from tests.support.models import events, exact, images
+
+SLOW = bool(os.environ.get("SNN_DEPLOY_SLOW_TESTS"))
+NETWORKS = zoo.NAMES if SLOW else ("demo", "resnet20", "sew-resnet19", "spikformer")
+SEEDS = range(120 if SLOW else 20)
 
 
 def figures(result):
@@ -28,7 +34,7 @@ def assert_equal_counts(model, x, name="", **options):
     return graph
 
 
-@pytest.mark.parametrize("name", zoo.NAMES)
+@pytest.mark.parametrize("name", NETWORKS)
 def test_on_the_zoo(name):
     side, temporal = 36 if name.endswith(("18", "34")) else 18, name.endswith("19")
     width = {"demo": 1 / 4, "spikformer": 1 / 48}.get(name, 1 / 32)
@@ -41,11 +47,11 @@ def test_on_the_zoo(name):
 
 def test_on_random_networks_in_random_styles():
     fired = 0
-    for seed in range(20):
+    for seed in SEEDS:
         model = RandomNetwork(seed)
         x = events(model.steps, 2, 4, 4) if model.temporal else images(2, 4, 4)
         result = assert_equal_counts(
             model, x, seed, steps=1 if model.steps == 1 else None, temporal=model.temporal
         )
         fired += 0 < result.firing_rate < 1
-    assert fired > 17
+    assert fired > 0.85 * len(SEEDS)
