@@ -175,9 +175,17 @@ def readings(
     signal, temporal = choice(ir.Signal, input_kind, "input kind"), samples.temporal or temporal
     length = samples.sample_shape[0] if len(samples.sample_shape) > 1 else 0
     may_be_time = length > 1 and steps in (None, length)
+    examples, errors = [], []
     for with_time in [temporal] if temporal is not None else [False, True][: 1 + may_be_time]:
         kind = signal or _usual_signal(samples, with_time)
-        yield from (_example(samples, shape, with_time, kind) for shape in samples.likely_shapes(with_time))
+        for shape in samples.likely_shapes(with_time):
+            try:
+                examples.append(_example(samples, shape, with_time, kind))
+            except DeployError as error:  # a mean for each channel fits only some of the readings
+                errors.append(error)
+    if not examples:
+        raise errors[0]
+    yield from examples
 
 
 def _usual_signal(samples: Samples | None, temporal: bool) -> ir.Signal:

@@ -9,7 +9,18 @@ from torch import nn
 
 import snn_deploy
 from snn_deploy import DeployError, ir
-from tests.support.models import Apply, Classifier, Lif, captured_exactly, events, exact, images, refusal
+from snn_deploy.data import open_samples
+from tests.support.models import (
+    Apply,
+    Classifier,
+    Lif,
+    captured_exactly,
+    conv_block,
+    events,
+    exact,
+    images,
+    refusal,
+)
 
 BATCH_SIZE = 5
 
@@ -56,6 +67,11 @@ def test_a_model_that_runs_whole_is_not_cut_into_steps(resets, temporal):
     else:
         assert graph.steps == 4
         np.testing.assert_array_equal(snn_deploy.simulate(graph, x).output, model(x).detach())
+
+
+def test_a_mean_for_each_channel_need_not_fit_every_reading():
+    model, x = exact(Classifier(conv_block(3, 4))), images(3, 6, 6)
+    assert snn_deploy.capture(model, open_samples(x, mean=[0.25, 0.5, 0.5])).sample_shape == (3, 6, 6)
 
 
 def test_a_refused_model_is_not_tried_on_reshaped_data():
