@@ -5,8 +5,11 @@ import sys
 from contextlib import nullcontext
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
+from torch.utils.data import DataLoader, Dataset
 
 from snn_deploy.data import open_samples
 from snn_deploy.errors import DeployError
@@ -109,3 +112,47 @@ def test_a_folder_of_the_first_release_is_replaced_unless_it_was_edited(tmp_path
     with pytest.raises(DeployError, match="empty folder") if edited else nullcontext():
         write_folder(kit, "new")
     assert (kit / "run.py").exists() == bool(edited)
+
+
+class Parts(Dataset):
+    def __init__(self, paths):
+        self.paths = paths
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        return np.load(self.paths[index])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_file_that_only_a_loaders_worker_reads_is_kept(tmp_path):
+    paths = [tmp_path / f"{index}.npy" for index in range(4)]
+    for path in paths:
+        np.save(path, np.ones(3))
+    loader = DataLoader(Parts(paths), 2, num_workers=1, multiprocessing_context="fork")
+    assert len(list(open_samples(loader).batches(2, temporal=False))) == 2
+    with pytest.raises(DeployError, match="also reads it"):
+        write_text(paths[3], "output")
+    assert np.load(paths[3]).sum() == 3
+
+
+def test_data_and_weights_that_code_may_have_read_from_c_are_kept(tmp_path):
+    def hdf5(path, key):
+        with h5py.File(path, "w") as file:
+            file[key] = 1
+
+    def weights(path):
+        save_file({"w": np.ones(2)}, path)
+
+    hdf5(tmp_path / "data", "x")
+    hdf5(tmp_path / "network", "node")
+    weights(tmp_path / "weights")
+    for name in ("data", "weights"):
+        before = (tmp_path / name).read_bytes()
+        with pytest.raises(DeployError, match=f"it holds .* {name}"), atomic_output(tmp_path / name) as draft:
+            hdf5(draft, "node")
+        assert (tmp_path / name).read_bytes() == before
+    with atomic_output(tmp_path / "weights") as draft:
+        weights(draft)
+    write_text(tmp_path / "network", "another export")

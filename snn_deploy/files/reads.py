@@ -7,22 +7,29 @@ user's model or Dataset opens count too. Only a library that opens files from C 
 import os
 import stat
 import sys
+import tempfile
+from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import cache
 from pathlib import Path
 from types import FrameType, ModuleType
-from typing import Any
+from typing import IO, Any
 
 _PACKAGES = ("snn_deploy.", "snn_exporters.", "snn_energy.")
 
 _read: set[int] = set()
 _written: set[int] = set()
+_first_process = os.getpid()
 _unnoted: ContextVar[bool] = ContextVar("unnoted", default=False)
 
 
 def note_read(*paths: str | Path) -> None:
-    _read.update(filter(None, map(_identity, paths)))
+    new = set(filter(None, map(_identity, paths))) - _read
+    _read.update(new)
+    if new and os.getpid() != _first_process and (journal := _journal()):
+        journal.write(array("q", new).tobytes())
 
 
 def note_written(*paths: Path) -> None:
@@ -34,6 +41,8 @@ def inputs_among(paths: list[Path]) -> list[Path]:
     """Those that were read or imported, under any name, and that this process did not write."""
     if not (present := {_identity(path): path for path in paths if path.is_file()}):
         return []
+    if journal := _journal():
+        _read.update(array("q", os.pread(journal.fileno(), os.fstat(journal.fileno()).st_size, 0)))
     # An import may open only the cached bytecode. The dict is used because a lazy module answers getattr.
     modules = [vars(each) for each in list(sys.modules.values()) if type(each) is ModuleType]
     imported = {_identity(module["__file__"]) for module in modules if module.get("__file__")}
@@ -50,6 +59,14 @@ def unnoted() -> Iterator[None]:
         yield
     finally:
         _unnoted.reset(token)
+
+
+@cache
+def _journal() -> IO[bytes] | None:
+    """Where forked processes, such as a DataLoader's workers, report what they read. All share one offset."""
+    with suppress(OSError), unnoted():
+        return tempfile.TemporaryFile(buffering=0) if hasattr(os, "fork") else None
+    return None
 
 
 def _identity(path: str | Path) -> int | None:
@@ -72,3 +89,5 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 sys.addaudithook(_on_event)
+if hasattr(os, "fork"):
+    os.register_at_fork(before=_journal)

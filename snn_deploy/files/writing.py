@@ -44,6 +44,7 @@ def atomic_output(destination: str | Path, updating: bool = False) -> Iterator[P
         else:
             if not updating:
                 _refuse_inputs([path], destination)  # data is read lazily, so there may be new ones
+                _refuse_unseen_input(path, draft, destination)
             reads.note_written(draft)
             draft.replace(path)
 
@@ -57,6 +58,25 @@ def _refuse_inputs(paths: list[Path], destination: str | Path) -> None:
     for path in reads.inputs_among(paths):
         what = "it" if path == Path(os.path.realpath(destination)) else path
         raise DeployError(f"cannot write {destination}: this command also reads {what}; choose another name")
+
+
+def _refuse_unseen_input(path: Path, draft: Path, destination: str | Path) -> None:
+    """Libraries open these formats from C, so a model or Dataset may have read the file unnoticed."""
+    if path.is_file() and (kind := _format_read_from_c(path)) and kind != _format_read_from_c(draft):
+        raise DeployError(f"cannot write {destination}: it holds {kind}; remove it, or choose another name")
+
+
+def _format_read_from_c(path: Path) -> str | None:
+    with reads.unnoted(), suppress(OSError), path.open("rb") as file:
+        start = file.read(10)
+        if start[4:] == b'\0\0\0\0{"':  # the length of a JSON header, and that header
+            return "safetensors weights"
+        if start.startswith(b"\x89HDF"):
+            import h5py
+
+            with h5py.File(file) as tree:
+                return None if {"node", "layer"} & set(tree) else "HDF5 data"  # NIR and NetX are networks
+    return None
 
 
 def _place_folder(draft: Path, destination: Path, aside: Path) -> None:
