@@ -125,7 +125,7 @@ def assumptions(net: Netlist, dt: float | None, reset: str | None) -> Assumption
             f"The spikes of {_listed(clues)} follow NIR's equations, and may not be the writer's: "
             f"{habit.caveat}."
         )
-    for doubt in _doubts(neurons):
+    for doubt in (*_doubts(neurons, dt), *_doubts_of_reset(neurons, habit, dt, reset)):
         warn(doubt)
     return Assumptions(dt, RESETS[reset or "hard"], shown)
 
@@ -144,7 +144,33 @@ def _tell_of_reset(net: Netlist, firing: list[str], reset: str | None, usual: st
         )
 
 
-def _doubts(neurons: dict[str, Tree]) -> Iterator[str]:
+def _doubts_of_reset(
+    neurons: dict[str, Tree], habit: Habit | None, dt: float, reset: str | None
+) -> Iterator[str]:
+    """Resets that a writer computes and that no --nir-reset gives."""
+    firing = {name: node for name, node in neurons.items() if node["type"] in _FIRING}
+    if not firing:
+        return
+    # snnTorch writes a recurrent layer as a nested graph, whose neuron is called lif.
+    late = [name for name, node in firing.items() if node["type"] == "CubaLIF" or name.endswith(".lif")]
+    if habit is _HABITS[0] and reset in (None, "hard") and late:
+        yield (
+            f"If snnTorch wrote {_listed(late)} with a reset to zero, the spikes are not its own: its "
+            "Synaptic, RLeaky and RSynaptic also discard the input of the step after a spike."
+        )
+    if habit is _HABITS[0] and reset == "subtract":
+        yield (
+            f"Where a potential of {_listed(firing)} stays above the threshold after a spike, snnTorch's "
+            "reset_delay=False subtracts again before it next fires; --nir-reset subtract does not."
+        )
+    if habit is None and reset is None and dt <= NORSE_DT:
+        yield (
+            f"Norse does not write v_reset, so a reset of {_listed(firing)} to another value than 0 is "
+            "lost; --nir-reset hard confirms the file's."
+        )
+
+
+def _doubts(neurons: dict[str, Tree], dt: float) -> Iterator[str]:
     def where(holds: Callable[[Tree], object]) -> str:
         return _listed([name for name, node in neurons.items() if holds(node)])
 
@@ -153,6 +179,8 @@ def _doubts(neurons: dict[str, Tree]) -> Iterator[str]:
 
     if names := where(lambda node: node["type"] == "IF" and _numbers(node, "v_reset").any()):
         yield f"The potential of {names} starts at 0; SpikingJelly starts it at v_reset."
+    if names := where(lambda node: node["type"] == "IF" and unscaled(node) and dt != 1):
+        yield f"The input to {names} is scaled by r dt = {dt:g}, as NIR says; Norse and Sinabs add it whole."
     if names := where(lambda node: "Cuba" in node["type"] and unscaled(node)):
         yield (
             f"The input to {names} is scaled by dt / tau_syn, as NIR says. If Norse wrote the file, the "

@@ -66,6 +66,34 @@ def test_snntorch(read, mechanism, reset, beta):
     assert "--nir-reset subtract-next" in read(graph)[1]
 
 
+@pytest.mark.parametrize(
+    ("kind", "options", "reset", "cause"),
+    [
+        ("Synaptic", {"alpha": 0.5 * torch.ones(WIDTH), "reset_mechanism": "zero"}, "hard", "discard"),
+        ("RLeaky", {"linear_features": WIDTH, "reset_mechanism": "zero"}, "hard", "discard"),
+        ("Leaky", {"reset_delay": False}, "subtract", "subtracts again"),
+    ],
+)
+def test_resets_of_snntorch_that_no_flag_gives_are_named(read, kind, options, reset, cause):
+    snn, exporter = pytest.importorskip("snntorch"), pytest.importorskip("snntorch.export_nir")
+    each = torch.ones(WIDTH)
+    neuron = getattr(snn, kind)(beta=0.5 * each, threshold=each, init_hidden=True, **options)
+    model = nn.Sequential(linear(3), neuron)
+    expected = torch.stack([model(x) for x in X.unbind(1)], 1).detach().numpy()
+    neuron.reset_mem()
+    found, warnings = read(exporter.export_to_nir(model, X[0, 0]), reset=reset)
+    assert (found != expected).any()
+    assert cause in warnings
+
+
+def test_what_norse_leaves_out_is_named(read):
+    graph, x = chain(lif(1e-5), nir.IF(ONE, ONE)), np.ones((1, 4, 1))
+    assert "Norse does not write v_reset" in read(graph, x, dt=1e-6)[1]
+    confirmed = read(graph, x, dt=1e-6, reset="hard")[1]
+    assert "v_reset" not in confirmed
+    assert "input to node n1 is scaled by r dt = 1e-06" in confirmed
+
+
 @pytest.mark.parametrize("dt", [1e-4, 5e-3])
 @pytest.mark.parametrize("kind", ["IF", "LIF", "LIF whose input decays"])
 def test_spikingjelly(read, kind, dt):
