@@ -8,6 +8,7 @@ from snn_deploy import ir
 from snn_deploy.data.labels import check_labels, fitted_targets
 from snn_deploy.data.samples import Batch, Samples
 from snn_deploy.data.scoring import has_time_last
+from snn_deploy.doubts import warn
 from snn_deploy.errors import DeployError
 
 
@@ -17,6 +18,8 @@ def checked_batches(graph: ir.Graph, samples: Samples, size: int) -> Iterator[Ba
     if empty and samples.sample_shape[:1] != shape[:1]:
         shape = (shape[0] - empty, *shape[1:])
     for batch in samples.batches(size, temporal=graph.temporal, shape=shape, outputs=outputs):
+        if graph.input.levels:
+            _check_levels(batch.x, *graph.input.levels)
         if empty:
             batch = Batch(_with_empty_steps(graph, batch.x), batch.y)
         if batch.y is not None and batch.y.dtype.kind == "f":
@@ -30,6 +33,15 @@ def spread(graph: ir.Graph, samples: Samples, count: int) -> Batch:
     """At most `count` samples from all over the data, in order; the same ones on every call."""
     [batch] = checked_batches(graph, samples.spread(count), count)
     return batch
+
+
+def _check_levels(x: np.ndarray, low: int, high: int) -> None:
+    """An export that is read back runs as its source's layers, which its nodes equal only on such counts."""
+    if (others := x[x != np.rint(x).clip(low, high)]).size:
+        raise DeployError(
+            f"the network's file is right only for whole counts of {low} to {high} events a bin, but a "
+            f"sample has {others[0]:g}; export its model again with this data"
+        )
 
 
 def _with_empty_steps(graph: ir.Graph, x: np.ndarray) -> np.ndarray:
@@ -46,5 +58,10 @@ def _targets(graph: ir.Graph, y: np.ndarray) -> np.ndarray:
     shape = graph.output_shape
     if has_time_last(graph) and shape != y.shape[1:] == (shape[-1], *shape[:-1]):
         y = np.moveaxis(y, 1, -1)
+    elif has_time_last(graph) and shape == y.shape[1:] == (shape[-1], *shape[:-1]) and shape[-1] > 1:
+        warn(
+            f"Targets of shape {shape} could have time first or last. They were read with time last, "
+            "as the model's output has it."
+        )
     step = shape if graph.head else graph[graph.output].shape
     return fitted_targets(y, [shape, step, (graph.classes,)])

@@ -21,6 +21,13 @@ def files_by_class(
             f"The classes of {folder} are numbered by name, as torchvision does "
             f"({', '.join(names[:4])}, ...), and not by value. For that, pad the names with zeros."
         )
+    if empty := [name for name in names[: names.index(filled[-1])] if name not in filled]:
+        warnings.append(
+            f"{folder / empty[0]} holds no samples, but takes a class number, which raises those after it. "
+            "If it is no class, move it away."
+        )
+    if loose := [each for each in folder.iterdir() if each.suffix.lower() in suffixes and _visible(each)]:
+        warnings.append(f"Files beside the class folders, such as {min(loose)}, were left out.")
     if {"train"} < {name.lower() for name in filled} <= {"train", "test", "val", "valid", "validation"}:
         warnings.append(f"{', '.join(filled)} were read as the classes of {folder}; name one of them.")
     return [file for group in groups for file in group], labels, tuple(warnings)

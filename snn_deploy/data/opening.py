@@ -73,7 +73,11 @@ def from_code(spec: str) -> Any:
 
 
 def matching(pattern: Path) -> list[Path]:
-    if not pattern.name or not (matches := sorted(pattern.parent.glob(re.sub(r"\*+", "*", pattern.name)))):
+    """The folders that exist are taken as they are named, brackets and all."""
+    base = next((parent for parent in pattern.parents if parent.is_dir()), pattern)
+    parts = pattern.relative_to(base).parts
+    rest = [part if part == "**" else re.sub(r"\*+", "*", part) for part in parts]
+    if not rest or not (matches := sorted(base.glob("/".join(rest)))):
         raise DeployError(f"there is no file or folder {pattern}")
     return matches
 

@@ -206,3 +206,56 @@ def test_real_recordings(test_data):
     assert x[311].any()
     frames = np.load(test_data / "nmnist_test_1ms.npz")["x"][:8]
     np.testing.assert_array_equal(read(list(map(events_of, frames)), (2, 34, 34), 300)[0], frames)
+
+
+@pytest.mark.parametrize(
+    "seconds",
+    [
+        lambda t: t * 1e-6,
+        lambda t: t.astype(np.float32) * np.float32(1e-6),
+        lambda t: 1468939993.067416 + t * 1e-6,
+        lambda t: (1468939993.067416 + t * 1e-6) - 1468939993.067416,
+    ],
+    ids=["product", "float32", "calendar", "offset taken off"],
+)
+@pytest.mark.parametrize("width", ["1ms", np.float32(0.001), 1.1 - 1.099])
+def test_float_seconds_on_a_bins_edge_start_that_bin(seconds, width):
+    events = {"t": seconds(np.arange(3000) * 1000), "x": np.zeros(3000, int)}
+    assert (read([events], 1, 3000, bin=width, from_first_event=True)[0] == 1).all()
+
+
+def test_times_finer_than_a_microsecond_are_not_rounded():
+    events = {"t": np.array([0.0004444444, 0.0009999]), "x": np.zeros(2, int)}
+    assert read([events], 1, 2)[0].ravel().tolist() == [2, 0]
+
+
+def test_audio_takes_tonics_sensor_size_backwards():
+    audio = [{"t": rows["t"], "x": rows["x"], "p": np.ones(len(rows), int)} for rows in RECORDINGS]
+    np.testing.assert_array_equal(read(audio, (1, 1, 5))[0], FRAMES.sum((2, 3), keepdims=True))
+
+
+def test_rows_with_time_last_are_refused_even_where_polarity_is_not_used():
+    with pytest.raises(DeployError, match=r"rows of \(x, y, p, t\)"):
+        read([plain(RECORDINGS[0])[:, [0, 1, 3, 2]]], SENSOR[1:], bin=None)
+
+
+def test_dropped_events_are_stated_to_a_reader_that_stops_early():
+    with collecting() as warnings:
+        next(Events(RECORDINGS, SENSOR, 5, bin="1ms").batches(6, temporal=True))
+    assert "were dropped" in warnings[0]
+
+
+@pytest.mark.parametrize("pattern", ["bin/*/*.bin", "**/*.bin"])
+def test_a_pattern_may_span_folders(folder, pattern):
+    np.testing.assert_array_equal(read(folder / pattern)[0], FRAMES)
+
+
+def test_what_else_a_folder_of_classes_holds_is_named(tmp_path):
+    for name in ("a", "b", "c"):
+        (tmp_path / name).mkdir()
+    for name in ("b/0.bin", "c/0.bin", "loose.bin"):
+        (tmp_path / name).write_bytes(as_bin(RECORDINGS[0]))
+    _, y, (empty, loose) = read(tmp_path)
+    assert y.tolist() == [1, 2]
+    assert empty.startswith(f"{tmp_path / 'a'} holds no samples")
+    assert "loose.bin" in loose

@@ -9,6 +9,7 @@ from snn_deploy import ir
 from snn_deploy.data import open_samples
 from snn_deploy.data.feeding import checked_batches
 from snn_deploy.data.scoring import Scorer, score
+from snn_deploy.doubts import collecting
 from snn_deploy.errors import DeployError
 from snn_deploy.training.spool import Spool
 from tests.support.graphs import Builder
@@ -86,3 +87,10 @@ def test_steps_that_the_model_appends_are_added_to_the_data():
         np.testing.assert_array_equal(next(checked_batches(graph, open_samples(given), 600)).x, padded)
     with pytest.raises(DeployError, match="give it 3 steps"):
         next(checked_batches(graph, open_samples(X), 600))
+
+
+def test_square_targets_of_a_model_with_time_last_are_read_with_a_warning():
+    graph, y = graph_of(4, output_layout=ir.Layout.TIME_LAST), RNG.random((600, 4, 4), np.float32)
+    with collecting() as warnings:
+        np.testing.assert_array_equal(labels(graph, y), y)
+    assert "read with time last" in warnings[0]

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 from decimal import Decimal
-from math import prod
+from math import isclose, prod
 
 import numpy as np
 
@@ -22,7 +22,8 @@ def bin_microseconds(width: str | float) -> float:
     match = re.fullmatch(rf"(\d*\.?\d+(?:e[-+]?\d{{1,3}})?) *({'|'.join(_UNITS)})", text.strip().lower())
     if match is None or not 1 <= (length := Decimal(match[1]) * _UNITS[match[2]]) <= MAX_MICROSECONDS:
         raise DeployError(f"--bin must be a time of at least 1us with its unit, such as 1ms, not {text!r}")
-    return float(length)
+    is_rounded = not isinstance(width, str) and isclose(length, round(length), rel_tol=1e-7)  # as in float32
+    return float(round(length) if is_rounded else length)
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,8 @@ class Binning:
         axes = [("x", recording.x, width)]
         if recording.y is not None:
             axes.insert(0, ("y", recording.y, outer.pop() if outer else 1))
+        elif outer[1:] == [1]:  # Tonic gives audio a height of 1
+            outer.pop()
         if len(outer) > 1 or (prod(outer) > 1 and recording.p is None):
             missing = "y" if len(outer) > 1 else "p"
             raise DeployError(f"{recording.name} has no {missing}, which a sensor of {self.sensor} needs")

@@ -11,6 +11,7 @@ from snn_deploy.errors import DeployError
 
 MAX_EVENTS = 2**26
 MAX_MICROSECONDS = 2**53  # float64 holds each whole number up to here
+_CALENDAR_ERROR = 0.25  # microseconds: the spacing of float64 at today's seconds since 1970
 
 COLUMNS = {
     "x": ("x", "units"),
@@ -66,6 +67,8 @@ def recording_of(events: Any, name: str) -> Recording:
                 "if it holds frames already, give --temporal in place of --sensor"
             )
         events = dict(zip("xytp", rows.reshape(-1, 4).T, strict=True))
+        if np.isin(events["t"], (-1, 0, 1)).all() and len(np.unique(events["p"])) > 2:
+            raise DeployError(f"{name} seems to have rows of (x, y, p, t); plain rows must be (x, y, t, p)")
     given = {str(key).lower(): key for key in events}
     keys = {column: given[key] for column, names in COLUMNS.items() for key in names[::-1] if key in given}
     if not {"x", "t"} <= keys.keys():
@@ -81,13 +84,20 @@ def _microseconds(stored: np.ndarray, name: str) -> np.ndarray:
     with np.errstate(over="ignore", invalid="ignore"):
         times = stored.astype(float)
         if stored.dtype.kind == "f":
-            times *= 1e6
-            # 0.003 s starts the fourth bin of 1 ms, even if the nearest float is a little less.
-            whole = times.round()
-            times = np.where((whole / 1e6).astype(stored.dtype) == stored, whole, times)
+            times = _without_rounding_error(times * 1e6, np.abs(np.spacing(stored)).astype(float) * 1e6)
     if not (np.abs(times) <= MAX_MICROSECONDS).all():
         raise DeployError(
             f"{name} has a time that is not finite, or is over 285 years; "
             "integer times are microseconds, and float times seconds"
         )
     return times
+
+
+def _without_rounding_error(times: np.ndarray, spacing: np.ndarray) -> np.ndarray:
+    """3000 * 1e-6 s starts the fourth bin of 1 ms, even if the float is a little less.
+
+    An offset that was taken off leaves its error behind, which shows in that all the times are nearly whole.
+    """
+    whole = times.round()
+    errors = np.abs(times - whole)
+    return np.where((errors <= spacing) | (errors <= _CALENDAR_ERROR).all(), whole, times)

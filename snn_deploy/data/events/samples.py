@@ -60,9 +60,9 @@ class Events(Samples):
             raise DeployError(
                 "event recordings have a time axis, but the model takes the same input each step"
             )
-        yield from super().batches(batch_size, temporal=True, shape=shape, outputs=outputs)
-        for text in self._losses():
+        for text in self._losses():  # first, since an export reads only as far as it needs
             warn(text)
+        yield from super().batches(batch_size, temporal=True, shape=shape, outputs=outputs)
 
 
 def _frames(recordings: Recordings, binning: Binning) -> Store:

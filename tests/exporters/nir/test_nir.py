@@ -7,6 +7,7 @@ import nir
 import numpy as np
 import pytest
 
+import snn_deploy
 from snn_deploy import ir
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.errors import DeployError, Refusal
@@ -203,6 +204,16 @@ def test_event_counts_up_to_those_in_the_data(path, name, levels):
     assert expected.std() > 0
     np.testing.assert_array_equal(graph.read_out(run_file(path, x, True)[0]), expected)
     assert read_nir(path).input.levels == levels
+
+
+@pytest.mark.parametrize("value", [3, 0.5])
+@pytest.mark.parametrize("command", [snn_deploy.simulate, snn_deploy.profile])
+def test_a_file_that_is_read_back_refuses_counts_that_its_nodes_get_wrong(path, command, value):
+    graph = on_the_input(MAPS["max pool"], levels=(0, 2))
+    x = np.full((2, *graph.sample_shape), value, np.float32)
+    TARGET.write(Job(graph=graph, examples=np.ones_like(x)), path)
+    with pytest.raises(snn_deploy.DeployError, match=f"0 to 2 events a bin, but a sample has {value}"):
+        command(snn_deploy.load(path, x), x)
 
 
 def test_counts_need_a_bound_only_where_thresholds_stand_for_them(path):
