@@ -14,7 +14,7 @@ from snn_deploy.api.simulation import simulate
 from snn_deploy.data import open_samples
 from snn_deploy.data.feeding import checked_batches
 from snn_deploy.data.scoring import predictions
-from snn_deploy.errors import DeployError
+from snn_deploy.errors import DeployError, VerificationError
 from snn_deploy.profiler.result import Profile
 from snn_deploy.progress import log
 
@@ -26,6 +26,7 @@ RUNS = (
     ("nir", "float"),
     ("onnx", "float"),
     ("reference", "fixed"),
+    ("c", "fixed"),
     ("lava", "float"),
     ("lava", "fixed"),
 )
@@ -86,6 +87,9 @@ def demonstrate(folder: Path) -> Demonstration:
                 row(backend, precision, simulate(graph, data, backend, precision=precision).predictions)
             )
         except DeployError as error:
+            if backend == "c" and not isinstance(error, VerificationError):
+                log.info("Leaving out C: %s", error)
+                continue
             if backend != "lava":
                 raise
             lava_error = error

@@ -15,7 +15,7 @@ def demo(
     ),
     json: Json = False,
 ) -> None:
-    """Take a trained TS + SEW network to NIR, ONNX, Lava and an energy report."""
+    """Take a trained TS + SEW network to NIR, ONNX, C, Lava and an energy report."""
     from snn_deploy.api.demonstration import demonstrate
     from snn_deploy.report.demo import demo_report
     from snn_deploy.report.html import write_profile_page

@@ -14,7 +14,7 @@ from snn_deploy.report.figures import joules
 def demo_report(result: Demonstration, folder: Path) -> RenderableType:
     profile, few = result.profile, result.pytorch_on_lava_samples
     lines = [
-        "Agreement is with PyTorch. Fixed is Loihi's arithmetic, simulated; nothing ran on a chip.",
+        "Agreement is with PyTorch. Fixed is Loihi's arithmetic, simulated, or C's own. No chip was used.",
         f"Energy per image (45 nm estimate): {joules(profile.per_sample.energy_j)}; "
         f"without spikes, {joules(profile.non_spiking.energy_j)}.",
         f"The shifts add {profile.latency_steps} steps of latency and {profile.buffer_bits:,} buffer bits.",

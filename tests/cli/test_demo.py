@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 
 
 def test_every_float_back_end_gives_pytorchs_predictions(cli, tmp_path):
@@ -11,14 +12,21 @@ def test_every_float_back_end_gives_pytorchs_predictions(cli, tmp_path):
     for backend in ("reference", "stream", "nir", "onnx", "lava"):
         assert rows[backend, "float"]["agreement"] > 0.96
     assert min(rows[backend, "fixed"]["agreement"] for backend in ("reference", "lava")) > 0.9
+    if shutil.which("cc"):
+        assert rows["c", "fixed"]["agreement"] > 0.9
     assert {path.name for path in tmp_path.iterdir()} == {"demo.nir", "demo.onnx", "report.html"}
 
 
 def test_without_lava_the_rest_runs_and_the_error_says_how_to_install_it(cli, tmp_path):
     (tmp_path / "file").touch()
-    settings = {"SNN_DEPLOY_CACHE": str(tmp_path / "file/cache"), "SNN_DEPLOY_LAVA_PYTHON": ""}
+    settings = {
+        "SNN_DEPLOY_CACHE": str(tmp_path / "file/cache"),
+        "SNN_DEPLOY_LAVA_PYTHON": "",
+        "CC": "absent",
+    }
     done = cli("demo", "-o", tmp_path, env=os.environ | settings)
     assert done.returncode == 1
     assert "onnx" in done.stdout and "Energy per image" in done.stdout
     assert "pip install" in done.stderr and "Traceback" not in done.stderr
+    assert "Leaving out C" in done.stderr
     assert (tmp_path / "report.html").exists()
