@@ -105,7 +105,7 @@ class Attempt:
         try:
             builder = Builder(harness, self.feeding, self.example, self._recording, self._steps)
             graph, source = builder.build(trial.returned, trial.samples)
-            if self._recording.repeats and graph.head and not graph.spiking and self.likely:
+            if self._misreads_time(graph):
                 raise Refusal("be captured", [Blocker(self._program.root, f"{_OTHER_AXIS} {ASK_FOR_STEPS}")])
             if trial.draw != self._draw and self._draws_matter():
                 graph = trial.with_one_draw(graph)
@@ -131,6 +131,13 @@ class Attempt:
                 "the model keeps state between calls, and each call is one time step; give --steps, or "
                 "--temporal if axis 1 of the data is time"
             )
+
+    def _misreads_time(self, graph: ir.Graph) -> bool:
+        """With the wrong axis for time, a neuron's steps are spelt out as layers, or in the head."""
+        if graph.steps == 1 or any(map(_remembers, graph.nodes)):
+            return False
+        in_head = graph.head and not graph.spiking and self.likely and self._recording.repeats
+        return bool(in_head or self.own_steps)
 
     def _multiplies(self, graph: ir.Graph) -> bool:
         """Whether the graph repeats what the model did once, and not for all steps in one call."""
@@ -222,6 +229,12 @@ class Attempt:
                 f"{self.feeding.layout}, so each of its {graph.steps} steps stands alone. "
                 "Check --steps and --layout."
             )
+
+
+def _remembers(node: ir.Node) -> bool:
+    if isinstance(node, ir.Neuron | ir.Integrator):
+        return bool(np.any(node.decay) or np.any(node.synapse_decay))
+    return isinstance(node, ir.Delay) or (isinstance(node, ir.Cell) and bool(node.initial))
 
 
 def _constants(recording: Recording) -> list[np.ndarray]:

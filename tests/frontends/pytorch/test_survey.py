@@ -2,7 +2,8 @@
 
 from tests.frontends.pytorch.survey import judge
 
-SEEDS = range(50)  # benchmarks/capture_survey.py runs any number
+# In the last, a spatial axis is as long as time. benchmarks/capture_survey.py runs any number.
+SEEDS = [*range(40), 1050]
 
 
 def test_never_wrong():
