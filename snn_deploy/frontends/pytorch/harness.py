@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from snn_deploy import ir
+from snn_deploy.doubts import warn
 from snn_deploy.errors import DeployError
 from snn_deploy.frontends.devices import OnCpu
 from snn_deploy.frontends.pytorch.copying import Copier, modules_of
@@ -45,6 +46,7 @@ class Harness:
         self._squeezed: dict[
             object, list[Axes]
         ] = {}  # by a batch of several samples, for each way of calling
+        self._weights = self._weight_versions()
         self._copier = Copier()
         model = getattr(model, "_orig_mod", model)
         wrapped = isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel)
@@ -61,11 +63,25 @@ class Harness:
 
     def fresh(self, samples: int = 1) -> nn.Module:
         """A copy to run once, on so many samples. It shares the weights."""
+        if self._weight_versions() != self._weights:
+            warn(
+                "The model's weights have changed since it was captured. The graph has the earlier ones, and "
+                "is checked against those; capture it again."
+            )
         model = self._copy()
         if self.start.needed:
             with self.isolated(), running("reset the model's state"):
                 self.start.prepare(model, samples)
         return model
+
+    def _weight_versions(self) -> list[int]:
+        """Torch counts the changes that an optimiser or `load_state_dict` makes in place."""
+        weights = (weight for module in self._users_modules for weight in module._parameters.values())
+        return [
+            weight._version
+            for weight in weights
+            if type(weight) is nn.Parameter and not weight.is_inference()
+        ]
 
     def _copy(self) -> nn.Module:
         with running("copy the model"):

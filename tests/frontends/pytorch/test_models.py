@@ -110,6 +110,14 @@ def test_the_graph_keeps_the_weights_it_was_captured_with():
     np.testing.assert_array_equal(snn_deploy.simulate(graph, x).output, expected)
 
 
+def test_weights_that_changed_since_capture_are_a_warning():
+    model, x = shift_classifier(), images(2, 6, 6)
+    graph = snn_deploy.capture(model, x)
+    assert not snn_deploy.simulate(graph, x).warnings
+    model.load_state_dict(exact(shift_classifier(), seed=1).state_dict())
+    assert "changed since it was captured" in snn_deploy.simulate(graph, x).warnings[0]
+
+
 def test_inference_mode_inside_and_outside_the_model():
     model, x = shift_classifier(), images(2, 6, 6)
     with torch.inference_mode():
