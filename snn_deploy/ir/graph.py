@@ -138,7 +138,11 @@ class Graph:
     def head_words(self) -> tuple[str, ...]:
         """Each thing that the head does."""
         nodes = self.head.nodes if self.head else ()
-        return tuple(f"{node.path} {node.words}" for node in nodes if not isinstance(node, Input | Reshape))
+        return tuple(
+            f"{node.path} {node.words}, giving shape {node.shape}"
+            for node in nodes
+            if not isinstance(node, Input | Reshape)
+        )
 
     @property
     def latency(self) -> int:

@@ -26,7 +26,7 @@ class Reduce(Node):
 
     @property
     def words(self) -> str:
-        return f"takes the {self.reduction} over an axis"
+        return f"takes the {self.reduction} over the last axis"
 
     def fits(self, given: Sequence[Shape]) -> bool:
         return self.shape == (*given[0][:-1], 1)
@@ -57,7 +57,9 @@ class Softmax(Node):
 
     log: bool = False
 
-    words = "is a softmax"
+    @property
+    def words(self) -> str:
+        return f"takes the {'log-softmax' if self.log else 'softmax'} over the last axis"
 
     def bounds(self, given: Sequence[Bounds]) -> Bounds:
         return Bounds(high=0) if self.log else Bounds(0, 1)

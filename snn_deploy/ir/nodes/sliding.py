@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from snn_deploy.ir.bounds import ZERO, Bounds
+from snn_deploy.ir.formula import span
 from snn_deploy.ir.nodes.base import Node, Parameters, Signal, broadcasts, by, operation, spikes_if, widest
 from snn_deploy.ir.windows import Padding, Shape, window_sources, windowed_shape
 
@@ -80,8 +81,6 @@ class Pool(Node):
     stride: Shape
     padding: Padding
 
-    words = "is a pooling layer"
-
     def fits(self, given: Sequence[Shape]) -> bool:
         rank = len(self.kernel)
         same_channels = self.shape[0] == given[0][0]
@@ -101,6 +100,10 @@ class Pool(Node):
 class MaxPool(Pool):
     """The largest value in each window; padding never wins."""
 
+    @property
+    def words(self) -> str:
+        return f"takes the maximum of each window of {by(self.kernel)}"
+
     def bounds(self, given: Sequence[Bounds]) -> Bounds:
         return given[0]
 
@@ -118,6 +121,10 @@ class AvgPool(Pool):
     """The sum of each window over a per-element `divisor`, which is 1 for sum pooling."""
 
     divisor: np.ndarray
+
+    @property
+    def words(self) -> str:
+        return f"sums each window of {by(self.kernel)} and divides by {span(self.divisor)}"
 
     def holds(self, name: str, shape: Shape, steps: int) -> bool:
         return broadcasts(shape, self.shape)

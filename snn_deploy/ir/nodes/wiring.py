@@ -50,6 +50,15 @@ class Gather(Wiring):
 
     arity = ANY_NUMBER
 
+    @property
+    def words(self) -> str:
+        turned = np.arange(self.index.size).reshape(self.shape[-1], -1).T
+        return (
+            "moves the first axis last"
+            if np.array_equal(self.index.ravel(), turned.ravel())
+            else "moves values"
+        )
+
     def fits(self, given: Sequence[Shape]) -> bool:
         within = self.index.min() >= -1 and self.index.max() < sum(map(prod, given))
         return self.index.shape == self.shape and bool(within)
