@@ -106,6 +106,22 @@ def test_fixed_precision_is_judged_and_priced_on_the_integer_network():
     assert fixed.energy_j["clean"] == pytest.approx(4.6e-12, abs=1e-15)
 
 
+@pytest.mark.parametrize(("weights", "accuracy"), [([1000, 2], 0.5), ([200, 2], 1)])
+def test_the_integers_of_c_are_judged(weights, accuracy):
+    """Class 0 is told by the second weight, which is 0 in int8 beside 1000, and 1.57 beside 200."""
+    net = Builder((2,), steps=2)
+    hidden = net.node(ir.Linear, [net.input], (1,), weight=np.float32([weights]))
+    weight, bias = np.float32([[1], [-1]]), np.float32([0, 0.5])
+    graph = net.graph(net.node(ir.Linear, [net.neuron(hidden)], (2,), weight=weight, bias=bias))
+    data = np.float32([[0, 1], [1, 0]] * 2), np.zeros(4, int)
+    assert snn_deploy.attack(graph, data, eps=0, **QUICK).clean == 1
+    held, moved = (
+        snn_deploy.attack(graph, data, eps=eps, precision="fixed", target="c", **QUICK) for eps in (0, 1)
+    )
+    assert (held.target, held.clean, held.worst_case) == ("c", accuracy, accuracy)
+    assert moved.worst_case < moved.clean == accuracy
+
+
 def test_eps_is_in_raw_units_where_the_data_is_normalised(monkeypatch):
     graph, seen = shift_network(), []
     x, y = own_labels(graph, 4)

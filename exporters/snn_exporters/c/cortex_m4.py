@@ -85,5 +85,7 @@ def _run(command: list[str], folder: Path, check: bool = True) -> subprocess.Com
     if check and result.returncode:
         if b"math.h" in result.stderr:
             raise Unavailable("the network needs libm; install newlib (Debian: libnewlib-arm-none-eabi)")
-        raise Unavailable(f"{command[0]} failed: {complaint(result).splitlines()[0]}")
+        lines = complaint(result).splitlines()
+        cause = next((line for line in lines if not line.endswith(":")), lines[0])  # the others say where
+        raise Unavailable(f"{command[0]} failed: {cause}")
     return result

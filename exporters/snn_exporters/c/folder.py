@@ -8,6 +8,7 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.errors import DeployError
+from snn_deploy.targets import Job
 from snn_exporters.c import cortex_m4, host
 from snn_exporters.c.emit.network import Code
 from snn_exporters.c.fixed.formats import Scales
@@ -46,13 +47,12 @@ def samples_to_store(examples: np.ndarray) -> np.ndarray:
     return examples[: int(np.clip(STORED_VALUES // examples[0].size, 1, STORED_SAMPLES))]
 
 
-def write_network(folder: Path, code: Code, graph: ir.Graph, scales: Scales | None) -> None:
+def write_network(folder: Path, code: Code, job: Job, scales: Scales | None) -> None:
     """The two files that firmware needs."""
     folder.mkdir(exist_ok=True)
     for suffix in ("h", "c"):
-        _write(
-            folder / f"{code.prefix}.{suffix}", render(f"network.{suffix}", code, graph=graph, scales=scales)
-        )
+        text = render(f"network.{suffix}", code, graph=job.graph, examples=job.examples, scales=scales)
+        _write(folder / f"{code.prefix}.{suffix}", text)
 
 
 def write_checks(folder: Path, code: Code, graph: ir.Graph, scales: Scales | None, vectors: Vectors) -> None:

@@ -83,5 +83,8 @@ def compiled(code: Code, folder: Path, record: bool) -> Iterator[Executable]:
         command = [*compiler(), *FLAGS, "-iquote", str(folder), str(source), "-o", str(path), "-lm"]
         result = subprocess.run(command, capture_output=True, check=False)
         if result.returncode:
-            raise DeployError(f"{command[0]} could not compile the network:\n{complaint(result)}")
+            raise DeployError(
+                f"{command[0]} could not compile the network. CC must be a C compiler for this machine, "
+                f"where export runs its checks, and not the firmware's.\n{complaint(result)}"
+            )
         yield Executable(code, path, probes)

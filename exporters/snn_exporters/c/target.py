@@ -55,7 +55,7 @@ class CTarget(Target):
         host.compiler()
         code, network, samples = _code(job), _network(job), folder.samples_to_store(job.examples)
         scales = network.scales if network else None
-        folder.write_network(path, code, job.graph, scales)
+        folder.write_network(path, code, job, scales)
         if network:
             vectors = folder.Vectors(network.encode(samples), network.integers(samples)[0])
         else:

@@ -51,7 +51,7 @@ def write_sources(job, path):
     """The two files alone, which takes no compiler."""
     program = job.fixed.program if job.fixed else float_program(job.graph)
     code = Code(program, folder.checked_name(job.name))
-    folder.write_network(path, code, job.graph, job.fixed.scales if job.fixed else None)
+    folder.write_network(path, code, job, job.fixed.scales if job.fixed else None)
     return code
 
 

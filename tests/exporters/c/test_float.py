@@ -8,8 +8,17 @@ import snn_deploy
 from snn_deploy import ir
 from snn_deploy.ir.functions import FUNCTIONS
 from snn_deploy.passes.pipeline import TO_STREAM, run_passes
+from snn_exporters.c import host
 from tests.exporters import networks
-from tests.exporters.c.building import catalogue, is_smooth, job_for, reference, run_in_c, write_sources
+from tests.exporters.c.building import (
+    catalogue,
+    is_smooth,
+    job_for,
+    needs,
+    reference,
+    run_in_c,
+    write_sources,
+)
 from tests.exporters.networks import assert_same
 from tests.frontends.pytorch.styles import RandomNetwork
 from tests.support import cells
@@ -55,6 +64,18 @@ def test_every_function_of_the_table(tmp_path):
     graph = net.graph(networks.gather(net, results, lambda *parts: np.stack(parts)))
     job = job_for(graph, batch=np.float32([[-2.5, -0.5, 0, 0.5, 0.5, 1.5, 2.5, 3]]))
     np.testing.assert_allclose(run_in_c(job, tmp_path).output, reference(job).output, rtol=1e-6, atol=1e-7)
+
+
+@pytest.mark.parametrize("compiler", [pytest.param(name, marks=needs(name)) for name in ("gcc", "clang")])
+def test_leave_to_reorder_sums_changes_nothing(compiler, tmp_path, monkeypatch):
+    """This flag, unlike -ffast-math, does not stop the build."""
+    monkeypatch.setenv("CC", compiler)
+    monkeypatch.setattr(host, "FLAGS", ("-O2", "-funsafe-math-optimizations"))
+    x = np.float32([[-8388609, -3.5, -2.5, -0.75, -0.5, 0.49999997, 0.5, 1.5, 2.5, 2.5000002, 8388607.5]])
+    net = Builder(x.shape[1:], steps=1)
+    parts = [cells.elementwise(net, [net.input], text) for text in ("round(x)", "x + 4096 - 4096")]
+    job = job_for(net.graph(networks.gather(net, parts, lambda *both: np.stack(both))), batch=x)
+    np.testing.assert_array_equal(run_in_c(job, tmp_path).output[0], [np.rint(x[0]), x[0] + 4096 - 4096])
 
 
 @pytest.mark.parametrize("readout", ir.Readout)

@@ -55,6 +55,41 @@ def test_the_demo_on_this_machine_and_on_a_cortex_m4(precision, tmp_path):
         assert not re.search(r"\tv[a-z.0-9]*\.f\d\d", shell("arm-none-eabi-objdump -d build/*.elf", folder))
 
 
+def with_a_copy_and(expression):
+    """GCC likes to make the copy into the delay line a call of memmove."""
+    net = Builder((40,), events=True)
+    late = net.node(ir.Delay, [net.input], steps=1)
+    return net.graph(net.linear(net.neuron(cells.elementwise(net, [late], expression)), 3))
+
+
+@NEEDS_EMULATOR
+def test_bare_metal_needs_no_c_library_but_links_one_if_the_compiler_calls_it(tmp_path):
+    graph, folder = with_a_copy_and("x + x"), tmp_path / "net"
+    assert snn_deploy.export(graph, batch_for(graph), "c", folder).details["emulated_instructions"]
+    flags = " ".join(cortex_m4.FLAGS)
+    assert not shell(f"{cortex_m4.COMPILER} {flags} -c snn.c && {cortex_m4.SYMBOLS} -u snn.o", folder)
+    hosted = flags.replace("-ffreestanding", "")
+    assert "memmove" in shell(
+        f"{cortex_m4.COMPILER} {hosted} -c snn.c && {cortex_m4.SYMBOLS} -u snn.o", folder
+    )
+    assert "4 of 4 samples match" in shell(f"make cortex-m4 ARM_CFLAGS='{hosted}'", folder)
+
+
+@NEEDS_EMULATOR
+def test_libm_on_a_cortex_m4(tmp_path):
+    graph = with_a_copy_and("tanh(x) + sigmoid(x)")
+    export = snn_deploy.export(graph, batch_for(graph), "c", tmp_path / "net")
+    if any("install newlib" in note for note in export.notes):
+        pytest.skip("needs newlib")
+    assert export.details["emulated_instructions"]
+
+
+def test_the_header_says_what_an_input_is(tmp_path):
+    graph = shift_network(events=True)
+    write_sources(job_for(graph, batch=np.sign(batch_for(graph)) * 7), tmp_path)
+    assert re.search("(?s)--mean.*whole numbers.*from 0 to 7", (tmp_path / "snn.h").read_text())
+
+
 @needs("gcc", "make")
 def test_without_a_cross_compiler_and_after_a_build(tmp_path, monkeypatch):
     """Unless it is kept from doing so, GCC 12 at -O2 also drops the call of this network's reshape."""
@@ -146,6 +181,14 @@ def test_without_a_compiler_the_error_says_what_to_install(tmp_path, monkeypatch
     with pytest.raises(DeployError, match=r"no-such-compiler.*install gcc or clang"):
         snn_deploy.export(graph, batch_for(graph), "c", tmp_path / "net")
     assert not list(tmp_path.iterdir())
+
+
+@needs(cortex_m4.COMPILER)
+def test_a_cross_compiler_in_cc_is_told_apart(tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", cortex_m4.COMPILER)
+    graph = with_a_copy_and("x + x")
+    with pytest.raises(DeployError, match=r"CC.*for this machine"):
+        snn_deploy.export(graph, batch_for(graph), "c", tmp_path / "net")
 
 
 @NEEDS_EMULATOR
