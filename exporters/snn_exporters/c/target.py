@@ -8,7 +8,6 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.errors import Blocker, DeployError, Refusal
-from snn_deploy.ir.nodes import OPERATIONS
 from snn_deploy.passes.lower_shifts import lags_of
 from snn_deploy.targets import IntegerNetwork, Job, Target, Written
 from snn_exporters.c import fixed, folder, footprint, host
@@ -25,7 +24,7 @@ MAX_STATE_VALUES = 2**27
 class CTarget(Target):
     precisions = ("float", "fixed")
     options = ("name",)
-    operations = tuple(OPERATIONS)
+    operations = (*Target.operations, ir.Cell, ir.Elementwise, ir.Reduce, ir.Softmax, ir.Normalise, ir.Conv3d)
     passes = PASSES
     holds_head = True
 

@@ -7,7 +7,6 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.errors import Blocker, Refusal
-from snn_deploy.ir.nodes import OPERATIONS
 from snn_deploy.passes.pipeline import TO_STREAM, run_passes
 from snn_deploy.targets import Job, Target, Written
 from snn_exporters.onnx.model import sequence_model, streaming_model
@@ -18,7 +17,7 @@ MAX_BYTES = 2_000_000_000  # a protocol buffer holds 2 GiB
 
 class OnnxTarget(Target):
     options = ("streaming",)
-    operations = tuple(OPERATIONS)
+    operations = (*Target.operations, ir.Cell, ir.Elementwise, ir.Reduce, ir.Softmax, ir.Normalise, ir.Conv3d)
     passes = TO_STREAM
     holds_head = True
 
