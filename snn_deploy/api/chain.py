@@ -8,6 +8,7 @@ from snn_deploy import ir
 from snn_deploy.api.judging import broken
 from snn_deploy.api.preparing import Prepared
 from snn_deploy.doubts import warn
+from snn_deploy.engine.judge import layer_of
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.engine.verify import Mismatch, find_mismatch, require_equal
 from snn_deploy.integers import IntegerNetwork, Rounding
@@ -88,7 +89,7 @@ def _past_rounding(network: IntegerNetwork, batch: np.ndarray, spikes: Spikes) -
     for rounding in network.roundings(batch, spikes):
         covered.add(rounding.name)
         if detail := _excess(rounding):
-            yield Mismatch(graph[rounding.name].path, detail)
+            yield Mismatch(layer_of(graph, graph[rounding.name]), detail)
     if unchecked := dict.fromkeys(node.path for node in graph.spiking if node.name not in covered):
         warn(
             f"The target states no rounding error for {', '.join(unchecked)}, "

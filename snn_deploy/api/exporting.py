@@ -18,7 +18,7 @@ from snn_deploy.api.calibrating import scanned
 from snn_deploy.api.chain import Chain
 from snn_deploy.api.judging import FEWEST, Checked, Verify, Watch
 from snn_deploy.api.loss import Loss, equal_predictions
-from snn_deploy.api.preparing import Prepared, check_max_loss, measure_loss, prepare
+from snn_deploy.api.preparing import Prepared, check_loss_on, check_max_loss, measure_loss, prepare
 from snn_deploy.api.showing import Shown
 from snn_deploy.data import Samples, open_samples
 from snn_deploy.data.feeding import checked_batches
@@ -102,6 +102,8 @@ def export(
                 log.info("Checking the %s export", target)
                 verifier = _Verifier(prepared, writer, target, watch, samples)
                 loss, approximation = measure_loss(prepared, max_loss)
+                if scales is not None:
+                    check_loss_on(prepared, samples, max_loss)
                 written = writer.write(prepared.job, draft)
                 verification = verifier.run(draft)
                 measured = writer.measure(prepared.job, draft)
@@ -128,6 +130,8 @@ class _Verifier:
 
     def __init__(self, prepared: Prepared, writer: Target, name: str, watch: Watch, samples: Samples) -> None:
         self._prepared, self._writer, self._watch = prepared, writer, watch
+        y = next(checked_batches(prepared.model, samples, 1)).y
+        self._classifies = y is None or y.dtype.kind != "f"
         self._chain = Chain(prepared, writer.passes, f"{name} artefact")
         self._sent: deque[tuple[np.ndarray, ir.Trace]] = deque()
         batches = map(self._checked, _to_check(prepared.model, watch, samples))
@@ -162,7 +166,9 @@ class _Verifier:
         return Verification(
             **vars(self._watch.result(self._chain.links)),
             spike_agreement=equal / compared if compared else None,
-            prediction_agreement=equal_predictions(self._prepared.model, *outputs),
+            prediction_agreement=equal_predictions(self._prepared.model, *outputs)
+            if self._classifies
+            else None,
             max_output_error=float(np.abs(outputs[0] - outputs[1]).max()),
         )
 

@@ -11,6 +11,7 @@ from snn_deploy import distributed, ir
 from snn_deploy.api.choosing import Chooser
 from snn_deploy.doubts import warn
 from snn_deploy.engine.batching import samples_to_keep
+from snn_deploy.engine.judge import layer_of
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.engine.verify import Mismatch, find_mismatch
 from snn_deploy.errors import DeployError, VerificationError
@@ -134,4 +135,4 @@ class Watch:
         return Checked(samples, "the graph", links, silent)
 
     def _paths(self, names: set[str]) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(node.path for node in self._graph.spiking if node.name in names))
+        return tuple(layer_of(self._graph, node) for node in self._graph.spiking if node.name in names)

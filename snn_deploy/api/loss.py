@@ -13,6 +13,7 @@ from snn_deploy.data.scoring import Score, predictions, score
 from snn_deploy.doubts import warn
 from snn_deploy.engine.batching import default_batch_size
 from snn_deploy.engine.cells import CellRun, Fire
+from snn_deploy.engine.judge import layer_of
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.errors import VerificationError
 from snn_deploy.integers import IntegerNetwork
@@ -22,6 +23,7 @@ TOLERATED_POINTS = 2
 LEAST_AGREEMENT = 0.8  # below this it is another network, whatever it scores
 BLAME_SAMPLES = 64
 LEAST_SHARE = 0.05
+LEAST_SPREAD = 1e-5  # of an output's size: less is rounding, as between copies of one sample
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,8 @@ class Loss:
     """The deployed network (`after`) beside the model (`before`), on the same samples.
 
     `agreement` is the share of equal predictions; one output value, or a regression, has none.
-    `output_error` is the root mean square of the difference, over the spread of the model's outputs.
+    `output_error` is the root mean square of the difference, over the spread of the model's outputs: of all
+    together or, unless they are class scores, of each by itself, if that is worse.
     `points` is the fall in accuracy or in R², in hundredths. Without labels it is the larger of the squared
     `output_error` and half the share of predictions that change. `at_fault` is measured past 2 points.
     """
@@ -73,8 +76,7 @@ def loss_between(graph: ir.Graph, expected: np.ndarray, found: np.ndarray, y: np
     # Single spikes move in time without harm to a classifier, so its steps are averaged.
     by_scores = after.accuracy is not None or (y is None and graph.signals[graph.output] is ir.Signal.SPIKES)
     wanted, given = (_rows(graph, output, by_scores) for output in (expected, found))
-    spread = wanted.var(0).mean() or np.square(wanted).mean() or 1
-    unexplained = float(np.square(given - wanted).mean() / spread)
+    unexplained = _unexplained(wanted, given, own_units=not by_scores)
     if before.accuracy is not None and after.accuracy is not None:
         fall = before.accuracy - after.accuracy
     elif before.r2 is not None and after.r2 is not None:
@@ -82,6 +84,16 @@ def loss_between(graph: ir.Graph, expected: np.ndarray, found: np.ndarray, y: np
     else:
         fall = max(unexplained, 0 if agreement is None else (1 - agreement) / 2)
     return Loss(len(found), before, after, agreement, unexplained**0.5, round(100 * fall, 9))
+
+
+def _unexplained(wanted: np.ndarray, given: np.ndarray, own_units: bool) -> float:
+    """The squared error over the variance. With `own_units`, a large value hides no error in a small one."""
+    errors, spreads, sizes = np.square(given - wanted).mean(0), wanted.var(0), np.square(wanted).mean(0)
+    varying = spreads > LEAST_SPREAD**2 * sizes
+    if not varying.any():
+        return float(errors.mean() / (sizes.mean() or 1))
+    apart = np.minimum(errors[varying] / spreads[varying], 1).mean() if own_units else 0
+    return float(max(errors.mean() / spreads.mean(), apart))
 
 
 def equal_predictions(graph: ir.Graph, expected: np.ndarray, found: np.ndarray) -> float | None:
@@ -131,7 +143,8 @@ def _errors_alone(
 
     exact = _steps(SequenceEngine(graph), batch)
     for change in changes:
-        yield change.node.path, error(graph, _steps(SequenceEngine(change.applied(graph)), batch), exact)
+        changed = _steps(SequenceEngine(change.applied(graph)), batch)
+        yield layer_of(graph, change.node), error(graph, changed, exact)
     if network is None:
         return
     rounded, engine = network.graph, SequenceEngine(network.graph)
@@ -139,9 +152,10 @@ def _errors_alone(
     alone = network.run(batch, forced=spikes)
     for name, own in alone.spikes.items():
         if not np.array_equal(own, spikes[name]):
-            yield rounded[name].path, error(rounded, _steps(_Replaying(rounded, name, own), batch), exact)
+            replayed = _steps(_Replaying(rounded, name, own), batch)
+            yield layer_of(rounded, rounded[name]), error(rounded, replayed, exact)
     if rounded.output not in alone.spikes:
-        yield rounded[rounded.output].path, error(rounded, alone.output, exact)
+        yield layer_of(rounded, rounded[rounded.output]), error(rounded, alone.output, exact)
 
 
 def _steps(engine: SequenceEngine, batch: np.ndarray) -> np.ndarray:

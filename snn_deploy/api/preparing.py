@@ -1,6 +1,5 @@
 """What simulation and export share: the network as a target will get it, and what that costs."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from math import isfinite
@@ -18,6 +17,7 @@ from snn_deploy.data.feeding import checked_batches
 from snn_deploy.doubts import warn
 from snn_deploy.engine.batching import samples_to_keep
 from snn_deploy.engine.fastest import fastest_engine
+from snn_deploy.engine.judge import layer_of
 from snn_deploy.errors import DeployError, Refusal
 from snn_deploy.integers import IntegerNetwork, QuantisedLayer
 from snn_deploy.progress import log
@@ -120,15 +120,27 @@ def check_max_loss(most: float | None) -> None:
 
 def measure_loss(prepared: Prepared, most: float | None) -> tuple[losses.Loss | None, Approximation | None]:
     """On all the calibration samples. Raises `VerificationError` past `most` points."""
-    graph, batch, network = prepared.model, prepared.calibration, prepared.job.fixed
-    if batch is None or prepared.keeps_its_integers:
+    if prepared.calibration is None or prepared.keeps_its_integers:
         return None, None
+    return _measured(prepared, prepared.calibration, "calibration sample", most)
+
+
+def check_loss_on(prepared: Prepared, samples: Samples, most: float | None) -> None:
+    """For data other than the calibration's, which may be louder, or the only one with labels."""
+    if prepared.calibration is not None and not prepared.keeps_its_integers:
+        _measured(prepared, calibration_batch(prepared.model, samples), "data sample", most)
+
+
+def _measured(
+    prepared: Prepared, batch: Batch, where: str, most: float | None
+) -> tuple[losses.Loss, Approximation | None]:
+    graph, network = prepared.model, prepared.job.fixed
     expected = losses.outputs(graph, (graph.source or fastest_engine(graph)).trace, batch.x)
     approximation, causes = None, []
     if prepared.changes:
         changed = losses.outputs(graph, fastest_engine(prepared.exact).trace, batch.x)
         loss = losses.loss_between(graph, expected, changed, batch.y)
-        approximation = _approximation(prepared.changes, loss)
+        approximation = _approximation(prepared, loss)
         causes.append("--approximate")
     if network:
         rounded = prepared.finished(losses.outputs(graph, network.trace, batch.x))
@@ -136,13 +148,15 @@ def measure_loss(prepared: Prepared, most: float | None) -> tuple[losses.Loss | 
         causes.append("fixed point")
     if loss.is_past(most):
         loss = replace(loss, at_fault=losses.blame(graph, prepared.changes, network, batch.x))
-    losses.tell(loss, f"Against the model, {' with '.join(causes)}", "calibration sample", most)
+    judge = "the model" if graph.source else "the graph"
+    losses.tell(loss, f"Against {judge}, {' with '.join(causes)}", where, most)
     return loss, approximation
 
 
-def _approximation(changes: Sequence[Change], loss: losses.Loss) -> Approximation:
+def _approximation(prepared: Prepared, loss: losses.Loss) -> Approximation:
+    nodes = [change.node for change in prepared.changes]
     resets, pools = (
-        tuple(dict.fromkeys(change.node.path for change in changes if isinstance(change.node, kind)))
+        tuple(dict.fromkeys(layer_of(prepared.model, node) for node in nodes if isinstance(node, kind)))
         for kind in (ir.Neuron, ir.MaxPool)
     )
     effect = Approximation(

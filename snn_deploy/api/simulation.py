@@ -4,7 +4,7 @@ import tempfile
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from math import ceil
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,11 +17,11 @@ from snn_deploy.api.approximating import Approximation
 from snn_deploy.api.arguments import graph_of
 from snn_deploy.api.chain import Chain
 from snn_deploy.api.judging import Checked, Verify, Watch
-from snn_deploy.api.loss import Loss, loss_between, tell
+from snn_deploy.api.loss import BLAME_SAMPLES, Loss, blame, loss_between, tell
 from snn_deploy.api.preparing import Prepared, check_max_loss, measure_loss, prepare
 from snn_deploy.api.showing import Shown
 from snn_deploy.data import Batch, Samples, open_samples
-from snn_deploy.data.feeding import checked_batches
+from snn_deploy.data.feeding import checked_batches, spread
 from snn_deploy.data.scoring import predictions
 from snn_deploy.doubts import collecting, warn
 from snn_deploy.engine.batching import default_batch_size, samples_to_keep
@@ -152,7 +152,10 @@ def simulate(
         output, truth = np.concatenate(outputs), np.concatenate(labels) if samples.labelled else None
         whole = loss_between(graph, np.concatenate(references), output, truth)
         told = loss is not None and whole.samples <= loss.samples and calibration is None
-        if not told and not prepared.keeps_its_integers:
+        too_much = max_loss is not None and whole.points > max_loss
+        if (too_much or not told) and whole.is_past(max_loss) and not prepared.keeps_its_integers:
+            x = spread(graph, samples, BLAME_SAMPLES).x
+            whole = replace(whole, at_fault=blame(graph, prepared.changes, prepared.job.fixed, x))
             tell(whole, f"Against the float reference, {backend} in {prepared.precision}", "sample", max_loss)
     return Simulation(
         backend=backend,

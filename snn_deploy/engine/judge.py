@@ -1,6 +1,6 @@
 """An engine that feeds each layer recorded spikes, and notes those that the layer could not have given."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from snn_deploy import ir
+from snn_deploy.doubts import warn
 from snn_deploy.engine.cells import CellRun, Fire, States, heaviside
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.ir.nodes import Parameters
@@ -17,6 +18,7 @@ from snn_deploy.words import counted
 ROUNDING = 2e-5  # of the size of a potential; see `size_of`
 OUTPUT_ROUNDING = 1e-4  # of the size of an output
 SYSTEMATIC_TIES = 8  # rounding sends some ties each way; this many, all wrong, mean the other comparison
+SPARE_BITS = 2**8 - 1  # where these last bits of every float32 input are zero, sums are not rounded
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,13 @@ class Mismatch:
         return f"layer {self.path} {self.detail}"
 
 
-def spikes_differ(node: ir.Node, step: int, count: int) -> Mismatch:
-    return Mismatch(node.path, f"differs first at step {step}, in {counted(count, 'spike')}")
+def layer_of(graph: ir.Graph, node: ir.Node) -> str:
+    """Its path, or its name where one module holds several layers of neurons."""
+    return node.name if sum(each.path == node.path for each in graph.spiking) > 1 else node.path
+
+
+def spikes_differ(graph: ir.Graph, node: ir.Node, step: int, count: int) -> Mismatch:
+    return Mismatch(layer_of(graph, node), f"differs first at step {step}, in {counted(count, 'spike')}")
 
 
 def size_of(largest: Tensor) -> Tensor:
@@ -81,10 +88,32 @@ class _JudgedRun(CellRun):
         self._first_wrong_tie: Mismatch | None = None
         self._ties: Counter[int] = Counter()  # for each comparison of the formula
         self._wrong_ties: Counter[int] = Counter()
+        self._tied_inputs: defaultdict[int, set[float]] = defaultdict(set)
+        self._input: Tensor
+        self._rounds = False
+
+    def step(self, step: int, inputs: Sequence[Tensor]) -> Tensor:
+        self._input = inputs[0].float()
+        self._rounds = self._rounds or bool((self._input.view(torch.int32) & SPARE_BITS).any())
+        return self._judged_step(step, inputs)
+
+    def _judged_step(self, step: int, inputs: Sequence[Tensor]) -> Tensor:
+        return super().step(step, inputs)
 
     def verdict(self) -> Mismatch | None:
-        systematic = any(self._wrong_ties[key] == ties >= SYSTEMATIC_TIES for key, ties in self._ties.items())
-        return self._first_wrong or (self._first_wrong_tie if systematic else None)
+        """Equal inputs are rounded alike, as 8-bit pixels are, so their ties are one piece of evidence."""
+        one_way = [
+            key for key, ties in self._ties.items() if self._wrong_ties[key] == ties >= SYSTEMATIC_TIES
+        ]
+        if self._first_wrong or not one_way:
+            return self._first_wrong
+        if not self._rounds or any(len(self._tied_inputs[key]) >= SYSTEMATIC_TIES for key in one_way):
+            return self._first_wrong_tie
+        warn(
+            f"Some values of its input put {layer_of(self._graph, self.node)} exactly at its threshold, "
+            "where rounding decides, and the forms of the network decide differently."
+        )
+        return None
 
     def _given(self, step: int, like: Tensor) -> Tensor | None:
         if step - self.node.lag >= len(self._recorded):
@@ -97,13 +126,15 @@ class _JudgedRun(CellRun):
 
     def _note(self, step: int, wrong: Tensor) -> None:
         if self._first_wrong is None and wrong.any():
-            self._first_wrong = spikes_differ(self.node, step - self.node.lag, int(wrong.sum()))
+            self._first_wrong = spikes_differ(self._graph, self.node, step - self.node.lag, int(wrong.sum()))
 
     def _note_wrong_ties(self, step: int, comparison: int, wrong: Tensor) -> None:
         if count := int(wrong.sum()):
             self._wrong_ties[comparison] += count
+            tied = self._input.expand_as(wrong)[wrong].unique()
+            self._tied_inputs[comparison].update(tied[:SYSTEMATIC_TIES].tolist())
             self._first_wrong_tie = self._first_wrong_tie or spikes_differ(
-                self.node, step - self.node.lag, count
+                self._graph, self.node, step - self.node.lag, count
             )
 
 
@@ -143,9 +174,9 @@ class _JudgedCell(_JudgedRun):
             self._equal.append(operands[0] == operands[1])
         return super().apply(step, function, operands)
 
-    def step(self, step: int, inputs: Sequence[Tensor]) -> Tensor:
+    def _judged_step(self, step: int, inputs: Sequence[Tensor]) -> Tensor:
         if step < self.node.lag or (given := self._given(step, inputs[0])) is None:
-            return super().step(step, inputs)
+            return super()._judged_step(step, inputs)
         self._equal = []
         output, states = self.following(step, inputs, self.states)
         known = dict(zip(self.node.cell.formula.arguments, inputs, strict=True)) | dict(self.states)

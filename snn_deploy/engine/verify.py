@@ -82,10 +82,13 @@ def require_equal(graph: ir.Graph, expected: ir.Trace, found: ir.Trace) -> Misma
     """For integer arithmetic, where there is no rounding to allow for."""
     for node in graph.spiking:
         if node.name in expected.spikes and node.name in found.spikes:
-            wrong = expected.spikes[node.name] != found.spikes[node.name]
+            wanted, given = expected.spikes[node.name], found.spikes[node.name]
+            if wanted.shape != given.shape:
+                return Mismatch(node.path, f"gives shape {given.shape}, not {wanted.shape}")
+            wrong = wanted != given
             if wrong.any():
                 step = int(np.argwhere(wrong)[0, 0])
-                return spikes_differ(node, step, int(wrong[step].sum()))
+                return spikes_differ(graph, node, step, int(wrong[step].sum()))
     if expected.output.shape != found.output.shape:
         return _other_shape(graph, expected.output, found.output)
     if (wrong := expected.output != found.output).any():

@@ -107,6 +107,70 @@ def test_the_loss_by_hand():
     assert loss_between(graph, expected, expected + 0.05, None).points == pytest.approx(1)
 
 
+def test_a_large_output_hides_no_error_in_a_small_one():
+    net = Builder((2,))
+    expected = np.array([[1000.0, 1], [3000, -1]])
+    assert loss_between(net.graph(net.input), expected, expected * [1, 0], None).points == 50
+
+
+def test_copies_of_a_sample_have_no_spread_but_for_rounding():
+    net = Builder((2,))
+    expected = np.array([[2.0, 0], [2 + 2e-7, 0]])
+    assert loss_between(net.graph(net.input), expected, expected * 1.01, None).points == pytest.approx(0.01)
+
+
+def test_a_loss_that_the_calibration_data_hides_is_told_and_blamed(tmp_path):
+    model, x, _ = network()
+    graph = snn_deploy.capture(Classifier(model.layers[0], LIF(0.5, 0.5), model.layers[4]), x)
+    options = {"precision": "fixed", "calibration": x}
+    blamed = r"points on \d+ (data )?samples.* at fault, by their share of the error: layers.1 \(.* past --max-loss 9"
+    assert snn_deploy.simulate(graph, x, max_loss=9, **options).loss.points < 2
+    with pytest.raises(snn_deploy.VerificationError, match=blamed):
+        snn_deploy.simulate(graph, 20 * x, max_loss=9, **options)
+    with pytest.raises(snn_deploy.VerificationError, match=blamed):
+        snn_deploy.export(graph, 20 * x, "loihi2", tmp_path / "net", max_loss=9, **options)
+
+
+def test_a_limited_run_is_held_to_the_most_that_was_allowed():
+    model, x, scores = network()
+    wrong = snn_deploy.simulate(model, x, "toy").predictions != scores.argmax(1).numpy()
+    order = np.argsort(~wrong, kind="stable")
+    data = x[order], scores.argmax(1)[order]
+    assert snn_deploy.simulate(model, data, "toy", max_loss=2).accuracy < 1
+    with pytest.raises(snn_deploy.VerificationError, match="on 4 samples"):
+        snn_deploy.simulate(model, open_samples(data, limit=4), "toy", max_loss=2)
+
+
+def test_layers_that_share_a_module_are_blamed_apart():
+    class Inline(nn.Module):
+        def __init__(self, layers):
+            super().__init__()
+            self.first, self.second, self.last = layers[::2]
+
+        def forward(self, x):
+            potentials, total = [0, 0], 0
+            for _ in range(4):
+                z = x
+                for i, layer in enumerate((self.first, self.second)):
+                    v = potentials[i] / 2 + layer(z)
+                    z = (v > 1).float()
+                    potentials[i] = v - z
+                total = total + self.last(z)
+            return total
+
+    for outlier in (0, 1):
+        model, x, _ = network(2 * outlier)
+        graph = snn_deploy.capture(Inline(model.layers), x)
+        assert graph.neurons[0].path == graph.neurons[1].path
+        assert snn_deploy.simulate(graph, x, "toy").loss.at_fault[0].path == graph.neurons[outlier].name
+
+
+def test_a_regression_has_no_predictions_to_export(tmp_path):
+    model, x, values = network()
+    result = snn_deploy.export(model, (x, values), "toy", tmp_path / "net.json")
+    assert result.verification.prediction_agreement is result.loss.agreement is None
+
+
 def test_integers_that_state_no_rounding_are_warned_of(monkeypatch, tmp_path):
     monkeypatch.delattr(ToyIntegers, "roundings")
     model, x, _ = network()

@@ -1,5 +1,7 @@
 """Each tolerance passes a third of itself and stops three times itself, so none can be loosened unseen."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -35,6 +37,21 @@ class TestSpikes:
         assert judge([1] * 7, [1] * 7, as_cell) is None
         assert judge([1] * 9, [1] * 8 + [0], as_cell) is None
         assert judge([1] * 8, [1] * 8, as_cell)
+
+    def test_ties_of_one_rounded_input_are_one_piece_of_evidence(self, as_cell):
+        def with_pixels(pixels):
+            """Each is exactly at its own threshold, and was recorded as passing it."""
+            x = np.float32([pixels]) / 255
+            net = Builder((len(pixels),), steps=1)
+            neuron = replace(net.neuron(net.input), threshold=x[0])
+            net.nodes[-1] = neuron.cell if as_cell else neuron
+            recorded = ir.Trace(np.ones_like(x), {neuron.name: np.ones((1, *x.shape), bool)})
+            return find_mismatch(SequenceEngine(net.graph(neuron)), x, recorded)
+
+        with collecting() as warnings:
+            assert with_pixels([51] * 30 + [85] * 30) is None
+        assert "exactly at its threshold" in warnings[0]
+        assert with_pixels(range(51, 59))
 
 
 def test_a_cell_goes_on_from_the_decision_that_was_recorded():

@@ -27,7 +27,7 @@ class LavaTarget(Target):
 
     precisions: tuple[str, ...] = ("float", "fixed")
     options: tuple[str, ...] = ("stock",)
-    operations = (*Target.operations, ir.Reduce, ir.Conv3d)
+    operations = (*Target.operations, ir.Reduce, ir.Conv3d, ir.Elementwise)
     bounded_input = True
 
     def blockers(self, graph: ir.Graph) -> list[Blocker]:

@@ -7,6 +7,7 @@ OR for each k, a product an AND for each pair, and the result is the sum of thos
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import isfinite, prod
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -14,6 +15,7 @@ from scipy.sparse import csr_array
 
 from snn_deploy import ir
 from snn_deploy.ir.bounds import Bounds
+from snn_deploy.ir.functions import FUNCTIONS
 from snn_exporters.synapses import flows
 from snn_exporters.synapses.flows import Flow
 from snn_exporters.synapses.kernel import Kernel
@@ -61,6 +63,74 @@ def product(given: Sequence[Flow], bounds: Sequence[Bounds], fire: Fire) -> Flow
     gated = _linear([(1, _repeated(a, few)), (many, gates)], -many)
     result = _summed(fire(_passing(gated, many)), many * few)
     return _linear([(1, result), (of_b.low, a), (of_a.low, b)], of_a.low * of_b.low)
+
+
+class _Number(NamedTuple):
+    flow: Flow
+    bounds: Bounds
+
+    def minus(self, other: "_Number") -> "_Number":
+        return _Number(_linear([(1, self.flow), (-1, other.flow)]), self.bounds.plus(other.bounds.negated()))
+
+
+def formula(
+    node: ir.Elementwise, given: Sequence[Flow], bounds: Sequence[Bounds], fire: Fire, steps: int
+) -> Flow:
+    """Sums of any values, and what maxima and products make of whole numbers."""
+    known = dict(zip(node.formula.arguments, map(_Number, given, bounds), strict=True))
+    for name, values in node.formula.constants.items():
+        rows = np.clip(np.arange(steps if len(values) > 1 else 1) - node.lag, 0, len(values) - 1)
+        constant = np.broadcast_to(values[rows], (len(rows), *node.shape))
+        known[name] = _Number(Flow((), constant), Bounds.of(values))
+
+    def apply(function: str, operands: list[_Number]) -> _Number:
+        if (flow := _function(function, operands, fire)) is None:
+            raise Inexpressible(
+                f"{node.words}; this target has only sums, and the maxima and products of whole "
+                "numbers. Use --target c or onnx."
+            )
+        return _Number(flow, FUNCTIONS[function].bounds(*(each.bounds for each in operands)))
+
+    return node.formula.run(known, apply)[node.formula.result].flow
+
+
+def _function(function: str, operands: list[_Number], fire: Fire) -> Flow | None:
+    a, b = operands[0], operands[-1]
+    match function:
+        case "add" | "sub":
+            return _linear([(1, a.flow), (1 if function == "add" else -1, b.flow)])
+        case "neg":
+            return _linear([(-1, a.flow)])
+        case "mul" | "div" if _is_constant(b.flow):
+            [factor] = b.flow.constant
+            return flows.times(a.flow, factor if function == "mul" else 1 / factor)
+        case "mul" if _is_constant(a.flow):
+            return flows.times(b.flow, a.flow.constant[0])
+        case _ if not all(each.bounds.whole for each in operands):
+            return None
+        case "mul":
+            return product([a.flow, b.flow], [a.bounds, b.bounds], fire)
+        case "where":
+            change = operands[1].minus(b)
+            return _linear(
+                [(1, b.flow), (1, product([a.flow, change.flow], [a.bounds, change.bounds], fire))]
+            )
+        case "max":
+            return _linear([(1, b.flow), (1, _positive_part(a.minus(b), fire))])
+        case "min":
+            return _linear([(1, a.flow), (-1, _positive_part(a.minus(b), fire))])
+        case "abs":
+            return _linear([(2, _positive_part(a, fire)), (-1, a.flow)])
+    return None
+
+
+def _is_constant(flow: Flow) -> bool:
+    return not flow.terms and len(flow.constant) == 1
+
+
+def _positive_part(number: _Number, fire: Fire) -> Flow:
+    count = _checked(max(number.bounds.high, 1))
+    return _summed(fire(_passing(number.flow, count)), count)
 
 
 def _levels(bounds: Bounds) -> float:

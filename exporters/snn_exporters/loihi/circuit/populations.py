@@ -97,6 +97,8 @@ class Survey:
                 )
             case ir.Product():
                 return logic.product(given, bounds, fire)
+            case ir.Elementwise():
+                return logic.formula(node, given, bounds, fire, self.steps)
             case ir.MaxPool() if not bounds[0].binary and (scale := self._scale_before(node)):
                 [spikes] = scale.inputs
                 pooled = logic.extreme(node, self._flow(spikes), self.graph.bounds[spikes], fire, self.steps)
