@@ -18,6 +18,7 @@ from snn_deploy.words import counted
 ROUNDING = 2e-5  # of the size of a potential; see `size_of`
 OUTPUT_ROUNDING = 1e-4  # of the size of an output
 SYSTEMATIC_TIES = 8  # rounding sends some ties each way; this many, all wrong, mean the other comparison
+RARE_FLIPS = 1e-4  # of a layer's updates; chance alone flips about one in a million
 SPARE_BITS = 2**8 - 1  # where these last bits of every float32 input are zero, sums are not rounded
 
 
@@ -90,7 +91,7 @@ class _JudgedRun(CellRun):
         self._wrong_ties: Counter[int] = Counter()
         self._tied_inputs: defaultdict[int, set[float]] = defaultdict(set)
         self._input: Tensor
-        self._rounds = False
+        self._rounds, self._flips = False, 0
 
     def step(self, step: int, inputs: Sequence[Tensor]) -> Tensor:
         self._input = inputs[0].float()
@@ -102,18 +103,18 @@ class _JudgedRun(CellRun):
 
     def verdict(self) -> Mismatch | None:
         """Equal inputs are rounded alike, as 8-bit pixels are, so their ties are one piece of evidence."""
-        one_way = [
-            key for key, ties in self._ties.items() if self._wrong_ties[key] == ties >= SYSTEMATIC_TIES
-        ]
-        if self._first_wrong or not one_way:
-            return self._first_wrong
-        if not self._rounds or any(len(self._tied_inputs[key]) >= SYSTEMATIC_TIES for key in one_way):
-            return self._first_wrong_tie
-        warn(
-            f"Some values of its input put {layer_of(self._graph, self.node)} exactly at its threshold, "
-            "where rounding decides, and the forms of the network decide differently."
+        systematic = any(
+            self._wrong_ties[key] == ties >= SYSTEMATIC_TIES
+            and (not self._rounds or len(self._tied_inputs[key]) >= SYSTEMATIC_TIES)
+            for key, ties in self._ties.items()
         )
-        return None
+        mismatch = self._first_wrong or (self._first_wrong_tie if systematic else None)
+        if not mismatch and self._flips >= max(SYSTEMATIC_TIES, RARE_FLIPS * self._recorded.size):
+            warn(
+                f"Many potentials of {layer_of(self._graph, self.node)} lie at its threshold, where rounding "
+                "decides, so its spikes are not all the model's. Move the threshold by a hair to avoid that."
+            )
+        return mismatch
 
     def _given(self, step: int, like: Tensor) -> Tensor | None:
         if step - self.node.lag >= len(self._recorded):
@@ -149,6 +150,7 @@ class _JudgedNeuron(_JudgedRun):
         self._ties[0] += distance.numel() - int(distance.count_nonzero())
         if not torch.equal(own, given):
             differs = own != given
+            self._flips += int(differs.sum())
             self._note(
                 step, differs & ~(distance <= ROUNDING * (size_of(largest) + threshold.abs()) + self.slack)
             )
@@ -184,6 +186,7 @@ class _JudgedCell(_JudgedRun):
             self._grown(name, known[name].abs().expand_as(given))
         allowed = 0 if self._spikes else OUTPUT_ROUNDING * size_of(self._grown("", output.abs().nan_to_num()))
         differs = ~((output - given).abs() <= allowed)
+        self._flips += int(differs.sum())
         for comparison, equal in enumerate(self._equal):
             self._ties[comparison] += int(equal.expand_as(given).sum())
             self._note_wrong_ties(step, comparison, equal & differs)

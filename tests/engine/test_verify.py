@@ -30,6 +30,12 @@ class TestSpikes:
         assert judge([1 - 1e-5, 0.5, 2], [1, 0, 1], as_cell) is None
         assert "differs first at step 0, in 1 spike" in str(judge([1 - 1.2e-4, 0.5, 2], [1, 0, 1], as_cell))
 
+    @pytest.mark.parametrize(("others", "warned"), [(30_000, True), (240_000, False)])
+    def test_flips_that_are_not_rare_are_warned_of(self, others, warned, as_cell):
+        with collecting() as warnings:
+            assert judge([1 - 1e-6] * 8 + [0.5] * others, [1] * 8 + [0] * others, as_cell) is None
+        assert bool(warnings) == warned
+
     def test_an_outsized_channel_hides_nothing_in_the_others(self, as_cell):
         assert judge([0.99, 0.5, 2, 1e6], [1, 0, 1, 1], as_cell)
 
@@ -50,7 +56,7 @@ class TestSpikes:
 
         with collecting() as warnings:
             assert with_pixels([51] * 30 + [85] * 30) is None
-        assert "exactly at its threshold" in warnings[0]
+        assert "lie at its threshold" in warnings[0]
         assert with_pixels(range(51, 59))
 
 
