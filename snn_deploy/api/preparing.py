@@ -22,6 +22,7 @@ from snn_deploy.errors import DeployError, Refusal
 from snn_deploy.integers import IntegerNetwork, QuantisedLayer
 from snn_deploy.progress import log
 from snn_deploy.targets import DEFAULT_INTEGERS, Job, Target, load_target
+from snn_deploy.words import counted
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ def prepare(
     batch = calibration_batch(graph, calibration or samples) if changes or precision != "float" else None
     network = None
     if target and batch and precision != "float":
-        log.info("Calibrating on %d samples", len(batch.x))
+        log.info("Calibrating on %s", counted(len(batch.x), "sample"))
         network = target.quantise(given, batch.x, precision)
     job = Job(graph=given, examples=examples, fixed=network, **options)
     return Prepared(graph, changes, exact, target, job, precision, batch)

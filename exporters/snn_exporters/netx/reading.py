@@ -24,7 +24,7 @@ from snn_exporters.netx.nodes import Nodes, groups_of, least_plane
 from snn_exporters.netx.stored import StoredGraph
 
 ASSUMED_STEPS = 16
-MEASURED = 4  # samples
+MEASURED = 16  # samples
 WHERE_EXACT = "The file's own integers run with --precision fixed on reference, lava, loihi2 and netx."
 
 
