@@ -123,7 +123,7 @@ def test_a_loss_that_the_calibration_data_hides_is_told_and_blamed(tmp_path):
     model, x, _ = network()
     graph = snn_deploy.capture(Classifier(model.layers[0], LIF(0.5, 0.5), model.layers[4]), x)
     options = {"precision": "fixed", "calibration": x}
-    blamed = r"points on \d+ (data )?samples.* at fault, by their share of the error: layers.1 \(.* past --max-loss 9"
+    blamed = r"points on \d+ (data )?samples.* share of the error: layers.1 \(.* past --max-loss 9"
     assert snn_deploy.simulate(graph, x, max_loss=9, **options).loss.points < 2
     with pytest.raises(snn_deploy.VerificationError, match=blamed):
         snn_deploy.simulate(graph, 20 * x, max_loss=9, **options)

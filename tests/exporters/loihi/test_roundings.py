@@ -63,3 +63,13 @@ def test_a_wrong_output_scale_breaks_the_readouts_bound():
     network = quantise(graph, batch_for(graph))
     faulty = replace(network, output_scale=2 * network.output_scale)
     assert ("linear", "current") in broken(faulty, batch_for(graph))
+
+
+def test_a_parameter_may_be_off_by_hardly_more_than_half_a_step():
+    graph = off_the_grid(shift_network(shifts=0))
+    batch = batch_for(graph)
+    roundings = quantise(graph, batch).roundings(
+        batch, SequenceEngine(graph).trace(batch, record=True).spikes
+    )
+    decay = next(each for each in roundings if each.quantity == "decay")
+    assert 0.5 <= decay.error.max() * 4096 < 0.503
