@@ -52,7 +52,7 @@ class Gather(Wiring):
 
     @property
     def words(self) -> str:
-        turned = np.arange(self.index.size).reshape(self.shape[-1], -1).T
+        turned: np.ndarray = np.arange(self.index.size).reshape(self.shape[-1], -1).T
         return (
             "moves the first axis last"
             if np.array_equal(self.index.ravel(), turned.ravel())

@@ -103,8 +103,10 @@ def test_an_error_inside_lava_is_passed_on(change, message, network):
 @pytest.mark.parametrize(("blow", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
 def test_ending_the_caller_ends_lava(blow, code, network):
     settings = os.environ | {"TMPDIR": str(network)}
+    # A job in the background inherits an ignored SIGINT.
+    heeding = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
     with subprocess.Popen(
-        [sys.executable, "-c", ENDLESS_RUN, network], stdout=subprocess.PIPE, env=settings
+        [sys.executable, "-c", heeding + ENDLESS_RUN, network], stdout=subprocess.PIPE, env=settings
     ) as caller:
         try:
             assert caller.stdout.readline() == b"built\n"
