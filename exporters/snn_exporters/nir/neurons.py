@@ -16,8 +16,8 @@ _OVERWHELMING = 2.0**100  # an input that fires a neuron whatever else it gets
 
 EARLY = (
     "follows a look-ahead shift on analog data, whose first step it would also take in. No NIR node can "
-    "hold back an analog value, and only a hard reset without synaptic decay wipes it. "
-    "Put the shift after a neuron, or use --target onnx."
+    "hold back an analog value, and it is wiped only in a layer that was captured as a plain LIF with a hard "
+    "reset and no synaptic decay. Put the shift after a neuron, or use --target onnx."
 )
 
 Layer = TypeVar("Layer", bound=ir.Dynamics)
