@@ -190,6 +190,8 @@ class Profiler:
                     "Call model(x), not model.forward(x) or another method."
                 )
             notes = ["Counted on the running model, in the caller's loop.", _NOT_BY_STEP]
+            if self._calling.steps is None:
+                notes.append("T is worked out from what the model does; Profiler(steps=...) corrects it.")
             outline, tally = self._ledger.outline_and_tally(samples and int(samples), notes)
         size = Size.of_model(self._model)
         if size.parameters == self._size_before.parameters:  # buffers of state grow with the batch

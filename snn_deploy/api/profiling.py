@@ -187,6 +187,9 @@ class _Job:
         model = source.harness.users_model if source else None
         weights = Size.of_graph(graph) if model is None else Size.of_model(model)
         result = self._pricing.profile(structure, meter.tally.over_all_ranks(), weights)
+        if trial:
+            trial.warn_of_differences(structure)
+            result = replace(result, assumptions=[*result.assumptions, *trial.notes(structure)])
         name = None if model is None else type(model).__name__
         return replace(result, model=name, checked_samples=checked.samples if graph.source else 0)
 

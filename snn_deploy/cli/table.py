@@ -39,10 +39,10 @@ def table(
     }
     exact = format == "csv"
     grids = [] if exact and layers else [tables.run_grid(stored, convention, exact)]
-    if layers or (layers is None and not exact):
+    if by_layer := layers or (layers is None and not exact):
         grids.append(tables.layer_grid(stored, exact))
     write = {"markdown": markup.as_markdown, "latex": markup.as_latex, "csv": markup.as_csv}[format]
-    text, warnings = "\n".join(map(write, grids)), list(tables.doubts(stored, convention))
+    text, warnings = "\n".join(map(write, grids)), list(tables.doubts(stored, convention, by_layer))
     if json:
         show(True, {"schema_version": 1, "format": format, "text": text, "warnings": warnings}, lambda: text)
     else:

@@ -54,23 +54,27 @@ def layer_grid(runs: Runs, exact: bool) -> Grid:
     """Layers are matched by name; those that cost nothing in every run are left out."""
     costs = [{layer.name: layer.energy_j for layer in run.layers} for run in runs.values()]
     names = list(dict.fromkeys(name for each in costs for name, energy in each.items() if energy))
+    conventions, tables = [run.convention for run in runs.values()], [run.tech.name for run in runs.values()]
+    differing = [texts for texts in (conventions, tables) if len(set(texts)) > 1]
     columns: list[Column] = [
-        (run, "J", [each.get(name) for name in names]) for run, each in zip(runs, costs, strict=True)
+        (", ".join(heading), "J", [each.get(name) for name in names])
+        for *heading, each in zip(runs, *differing, costs, strict=True)
     ]
-    scope = _scope([run.convention for run in runs.values()], [run.tech.name for run in runs.values()])
+    scope = _scope(conventions, tables)
     return _grid(f"Estimated energy per sample by layer, {scope}.", {"Layer": names}, columns, exact)
 
 
-def doubts(runs: Runs, convention: str | None) -> Iterator[str]:
-    """Where the runs are not comparable."""
+def doubts(runs: Runs, convention: str | None, by_layer: bool) -> Iterator[str]:
+    """Where the runs are not comparable, or were doubtful by themselves."""
     aspects: dict[str, Callable[[StoredProfile], object]] = {
         "convention": lambda run: None if convention else run.convention,
         "data": lambda run: run.data,
         "number of samples": lambda run: run.samples,
         "kind of input": lambda run: run.input_kind,
+        "step time": lambda run: run.step_time_s and f"{run.step_time_s:g} s",
     }
     if any(prices(run.tech).keys() - {"ac", "mac", "spikes"} for run in runs.values()):
-        aspects["way of counting actions other than ACs and MACs"] = lambda run: run.counted_on
+        aspects["way of counting actions other than ACs and MACs"] = lambda run: run.counted_on or "graph"
     for aspect, read in aspects.items():
         known = {name: value for name, run in runs.items() if (value := read(run)) is not None}
         if len(set(known.values())) > 1:
@@ -83,6 +87,11 @@ def doubts(runs: Runs, convention: str | None) -> Iterator[str]:
     for name, run in runs.items():
         if run.unpriced:
             yield f"{name} holds operations with no counting rule, so its totals are too low."
+        if by_layer and convention not in (None, run.convention):
+            yield f"{name} holds its layers only under {run.convention}, so they do not add up to its total."
+        if run.counted_on is None and any(other.counted_on for other in runs.values()):
+            yield f"{name} is from an earlier release, which counted max pools and signed input otherwise."
+        yield from (f"{name}: {warning}" for warning in run.warnings)
 
 
 def _spent(name: str, run: StoredProfile, convention: str | None) -> Amounts:

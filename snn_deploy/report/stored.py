@@ -33,10 +33,11 @@ class StoredProfile(BaseModel):
     samples: int | None = None
     timesteps: int | None = None
     input_kind: str | None = None
-    counted_on: str = "graph"
+    counted_on: str | None = None  # the first release wrote none
     model: str | None = None
     data: str | None = None
     unpriced: list[object] = []
+    warnings: list[str] = []
     accuracy: Amount | None = None
     mse: Amount | None = None
     r2: Annotated[float, Field(allow_inf_nan=False)] | None = None
@@ -46,6 +47,7 @@ class StoredProfile(BaseModel):
     connection_sparsity: Amount | None = None
     activation_sparsity: Amount | None = None
     dense_synaptic_operations: Amount | None = None
+    step_time_s: Amount | None = None
     latency_s: Amount | None = None
     mean_power_w: Amount | None = None
 

@@ -63,14 +63,26 @@ def test_runs_that_are_not_comparable(table):
         "number of samples",
         "cost table",
     ]
-    assert len(table("snn", "ann", "--convention", "events")["warnings"]) == 2
+    assert len(table("snn", "ann", "--convention", "events", "--no-layers")["warnings"]) == 2
+    assert "do not add up" in table("snn", "ann", "--convention", "events")["warnings"][2]
+    assert "| ann, paper, 45nm-int8 (" in printed["text"]
     assert r"\[x\]\\input{y}^\~\$#\|\<b\>" in printed["text"]
+
+
+def test_a_run_keeps_its_warnings_and_its_step_time(table, results, tmp_path):
+    doubtful = tmp_path / "slow.json"
+    doubtful.write_text(json.dumps(results["snn"].to_dict() | {"warnings": ["No neuron."], "step_time_s": 1}))
+    assert table("snn", doubtful)["warnings"] == [
+        "The runs are not comparable in their step time: snn has 0.002 s, slow has 1 s.",
+        "slow: No neuron.",
+    ]
 
 
 def test_a_profile_of_the_first_release_opens(table, request):
     stored = request.config.rootpath / "tests/fixtures/profile_v1.json"
     _, old = csv.DictReader(table("snn", stored, "--format", "csv")["text"].splitlines())
     assert float(old["AC"]) == json.loads(stored.read_text())["per_sample"]["ac"] and old["Parameters"] == ""
+    assert "earlier release" in table("snn", stored)["warnings"][-1] and not table(stored)["warnings"]
     with pytest.raises(DeployError, match=r"cannot make a table of .*pyproject"):
         table(request.config.rootpath / "pyproject.toml")
 

@@ -30,7 +30,8 @@ class Constant(NamedTuple):
     @classmethod
     def of(cls, x: Any) -> "Constant":
         if not isinstance(x, Tensor) or x.numel() == 1:
-            return cls(float(x), float(x), float(x).is_integer())
+            number = float(x.item() if isinstance(x, Tensor) else x)
+            return cls(number, number, number.is_integer())
         low, high = map(float, x.float().aminmax())
         return cls(low, high, low.is_integer() if low == high else not x.float().frac().any())
 

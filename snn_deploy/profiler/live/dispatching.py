@@ -12,13 +12,14 @@ from snn_deploy.ir import Signal
 from snn_deploy.profiler.live import layers
 from snn_deploy.profiler.live.arithmetic import ARITHMETIC
 from snn_deploy.profiler.live.axes import LOST
+from snn_deploy.profiler.live.broadcasts import BROADCASTS
 from snn_deploy.profiler.live.flow import Call, Flow
 from snn_deploy.profiler.live.fused import FUSED
 from snn_deploy.profiler.live.moves import MOVES, note_copies
 from snn_deploy.profiler.live.synapses import SYNAPSES
 from snn_deploy.profiler.live.tags import Tag, Value
 
-_RULES = ARITHMETIC | MOVES | SYNAPSES | layers.LAYERS
+_RULES = ARITHMETIC | MOVES | SYNAPSES | layers.LAYERS | BROADCASTS
 _NOISE = frozenset({"rand", "rand_like", "uniform", "randn", "randn_like", "normal"})
 _UNSAFE_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"})
 _COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
@@ -67,6 +68,10 @@ class Counting(TorchDispatchMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         plan, kwargs, flow = _plan(func), kwargs or {}, self._flow
+        if plan.name == "_to_copy" and (owner := flow.owner(args[0])) and not flow.tags.read(args[0]):
+            cast = func(*args, **kwargs)  # also when paused: autocast keeps it for later calls
+            flow.casts[cast.untyped_storage()] = owner
+            return cast
         if plan.unseen or self.paused:
             return func(*args, **kwargs)
         if plan.composite:  # they arrive whole under inference_mode

@@ -2,15 +2,16 @@
 
 import sys
 from collections.abc import Iterable, Sequence
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from snn_deploy.ir import Signal
-from snn_deploy.profiler.live import measuring, terms
+from snn_deploy.profiler.live import fused, measuring, terms
 from snn_deploy.profiler.live.axes import LOST, Place, Places, either, shifted
 from snn_deploy.profiler.live.tags import Firing, Tag, Tags, Value, analog
 from snn_deploy.profiler.live.terms import Piece
@@ -27,14 +28,32 @@ class Flow:
         self.outermost: FrameType | None = None
         self.fan_outs: dict[object, Any] = {}  # of weights that are in `fixed`
         self.fixed: set[int] = set()  # the addresses of the model's parameters and buffers
+        self.casts: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # of those, as autocast makes them
+        self._places_in_code: dict[int, tuple[CodeType, list[int]]] = {}
+
+    def owner(self, x: Tensor) -> int:
+        """The address of the parameter or buffer that `x` is a view or a cast of, or 0."""
+        if x.layout is not torch.strided or x.is_nested:
+            return 0
+        storage = x.untyped_storage()
+        return storage.data_ptr() if storage.data_ptr() in self.fixed else self.casts.get(storage, 0)
 
     def site(self, kind: str, weights: int = 0) -> Site:
         code, frame = [weights], sys._getframe(1).f_back
         while frame is not None and frame is not self.outermost:
-            if frame.f_globals.get("__package__") != __package__:
-                code.append(frame.f_lasti)
+            if frame.f_globals.get("__package__") != __package__ or frame.f_globals is vars(fused):
+                code.append(self._standing(frame))
             frame = frame.f_back
         return Site(self.paths[-1], kind, tuple(code))
+
+    def _standing(self, frame: FrameType) -> int:
+        """By its place in the source: a call moves to another instruction once Python has specialised it."""
+        code = frame.f_code
+        if id(code) not in self._places_in_code:
+            first: dict[object, int] = {}
+            places = [first.setdefault(each, index) for index, each in enumerate(code.co_positions())]
+            self._places_in_code[id(code)] = code, places
+        return self._places_in_code[id(code)][1][frame.f_lasti // 2]
 
     def record(self, visit: Visit) -> Visit:
         self.call.visits.append(visit)

@@ -27,8 +27,9 @@ def _scaled_dot_product(named: dict[str, Any]) -> Tensor:
 
 
 def _heads(named: dict[str, Any], inputs: list[Tensor], heads: int) -> Tensor:
-    layers = zip(inputs, named["qkv_weight"].chunk(3), named["qkv_bias"].chunk(3), strict=True)
-    query, key, value = (F.linear(*each).unflatten(-1, (heads, -1)).transpose(1, 2) for each in layers)
+    q, k, v = zip(inputs, named["qkv_weight"].chunk(3), named["qkv_bias"].chunk(3), strict=True)
+    projected = F.linear(*q), F.linear(*k), F.linear(*v)  # in a loop they would be three steps of one layer
+    query, key, value = (each.unflatten(-1, (heads, -1)).transpose(1, 2) for each in projected)
     mask = named.get("mask")
     if mask is not None and named.get("mask_type") == 1:  # it pads the keys of each sample
         mask = mask[:, None, None]

@@ -81,7 +81,8 @@ def pool(call: Call) -> None:
     return _store_sums(call, value, places, call.argument("divisor_override") != 1, add_up)
 
 
-def reduce(call: Call) -> None:
+def reduced(call: Call) -> tuple[list[int], Places]:
+    """The axes that a reduction runs over, and where it leaves the batch."""
     value = call.values[0]
     x, given = value.tensor, call.argument("dim")
     dims = sorted(
@@ -93,7 +94,12 @@ def reduce(call: Call) -> None:
             return None
         return place if call.result.ndim == x.ndim else place.at(place.dim - sum(d < place.dim for d in dims))
 
-    places = tuple(place and kept(place) for place in value.places)
+    return dims, tuple(place and kept(place) for place in value.places)
+
+
+def reduce(call: Call) -> None:
+    value, (dims, places) = call.values[0], reduced(call)
+    x = value.tensor
     measured = tuple(after and own for own, after in zip(value.places, places, strict=True))
     if call.result.numel() > 1 or call.result.ndim:  # one number for a whole batch is a statistic
         visit = _charge(call, "reduce", value, measured)
@@ -147,7 +153,7 @@ _NORMS = """native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_
 miopen_batch_norm _batch_norm_with_update _batch_norm_no_update"""
 LAYERS: dict[str, Callable[[Call], None]] = {
     **{name.format(rank): pool for name in _POOLS for rank in (2, 3)},
-    **dict.fromkeys(("sum", "mean", "amax", "amin", "max", "min"), reduce),
+    **dict.fromkeys(("amax", "amin", "max", "min"), reduce),
     **dict.fromkeys(_NORMS.split(), batch_norm),
     **dict.fromkeys(_ACROSS_ELEMENTS, across_elements),
 }

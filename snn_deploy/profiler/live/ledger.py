@@ -1,7 +1,7 @@
 """Adds up the runs of a model, and gives them the form that a summary takes."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -26,6 +26,8 @@ class Ledger:
     sums: dict[Key, Counter[str]] = field(default_factory=dict)
     unpriced: Counter[tuple[str, str]] = field(default_factory=Counter)
     totals: Counter[str] = field(default_factory=Counter)
+    unfollowed: set[str] = field(default_factory=set)
+    lengths: set[int] = field(default_factory=set)  # the numbers of steps that runs had
     by_sample: list[np.ndarray] = field(default_factory=list)
 
     def add(self, run: Run) -> None:
@@ -44,7 +46,10 @@ class Ledger:
             steps=run.steps * run.samples,
             pooled=run.axis is None,
             spiking=run.spiking_input,
+            chained=len(run.calls) > 1,
         )
+        self.unfollowed |= run.unfollowed
+        self.lengths.add(run.steps)
         for call in run.calls:
             self.unpriced += call.unpriced
             self.totals.update(activations=call.activations, active=call.active)
@@ -59,11 +64,13 @@ class Ledger:
 
     def over_all_ranks(self) -> "Ledger":
         merged = Ledger(by_sample=distributed.unshard(self.by_sample))
-        for shard in distributed.gather(Ledger(self.columns, self.sums, self.unpriced, self.totals)):
+        for shard in distributed.gather(replace(self, by_sample=[])):
             for key, columns in shard.columns.items():
                 merged._book(key, columns, shard.sums[key])
             merged.unpriced += shard.unpriced
             merged.totals.update(shard.totals)
+            merged.unfollowed |= shard.unfollowed
+            merged.lengths |= shard.lengths
         return merged
 
     def outline_and_tally(self, samples: int | None, notes: list[str]) -> tuple[Outline, Tally]:
@@ -75,7 +82,8 @@ class Ledger:
             )
         samples = samples or seen
         # Without a state, each step looks like a sample; without a reset, each sample looks like more steps.
-        stepped = seen < samples or (seen % samples == 0 and totals["steps"] == seen)
+        unreset = seen < samples and totals["chained"] > 0 and totals["steps"] % samples == 0
+        stepped = unreset or (seen % samples == 0 and totals["steps"] == seen)
         names, alone = ir.Names(), Counter(path for path, _, _ in self.columns)
         layers = [
             _outline(names.fresh(path if alone[path] == 1 else f"{path}.{kind}"), path, kind, sums, samples)
@@ -106,6 +114,25 @@ class Ledger:
         return outline, tally
 
     def _warn(self, outline: Outline, tally: Tally) -> None:
+        if (seen := self.totals["samples"]) != tally.samples:
+            warn(
+                f"The calls showed {seen:,} samples, not {tally.samples:,}. All their work is divided by "
+                f"{tally.samples:,}, with T taken as {outline.steps}. That is wrong if the loop dropped "
+                "a batch or ran several epochs. If calls were steps, a static first layer is counted at each."
+            )
+        elif len(self.lengths) > 1:
+            warn(f"The batches ran {min(self.lengths)} to {max(self.lengths)} steps; T is their mean.")
+        if self.unfollowed:
+            warn(
+                f"The weights of {', '.join(sorted(self.unfollowed))} met values that no PyTorch call "
+                "made from the data, and are in no total. That is right for constants, and too low after "
+                "NumPy or a custom kernel, such as a neuron's CuPy backend."
+            )
+        if paths := [path for (path, _, _), sums in self.sums.items() if sums["whole_as_analog"]]:
+            warn(
+                f"The input of {', '.join(dict.fromkeys(paths))} holds only whole numbers, but showed no "
+                "time steps, and so counts as analog; input_kind says which it is."
+            )
         if self.totals["pooled"]:
             warn(
                 "The samples of a batch could not be told apart in every layer, so there is no spread, "

@@ -93,8 +93,11 @@ def _places(call: Call, values: list[Value]) -> Places:
 
 def note_copies(model_call: ModelCall, value: Value, result: Tensor) -> None:
     """A static input is repeated for each step, before or after the layers that need not know of time."""
-    if value.tag.before_neurons and not model_call.copies and result.numel() > value.tensor.numel():
-        model_call.copies = result.numel() // value.tensor.numel()
+    if not value.tag.before_neurons or result.numel() <= value.tensor.numel():
+        return
+    channels = result.ndim == len(model_call.input_shape) and result.shape[:1] == model_call.input_shape[:1]
+    if not model_call.copies or (model_call.copies_channels and not channels):
+        model_call.copies, model_call.copies_channels = result.numel() // value.tensor.numel(), channels
 
 
 MOVES = dict.fromkeys(_SOURCES, move)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import groupby
 from math import gcd
 
 import numpy as np
@@ -80,19 +81,32 @@ class Run:
     def repeats(self) -> int:
         """How often its layers ran."""
         layers = (visits for site, visits in self._sites.items() if site.kind in (*WEIGHTED, "neuron"))
-        counts = {len(visits) for visits in layers} - {1}
+        counts = self._unbroken_firing() or {len(visits) for visits in layers} - {1}
         if not counts:
             return 1
         # A neuron that fires before it integrates sees no data at its first step.
         return gcd(*counts) if gcd(*counts) > 1 else max(n for n in counts if n < 2 * min(counts))
 
+    def _unbroken_firing(self) -> set[int]:
+        """Where each layer runs all its steps before the next, one line of code may fire for several."""
+        if any(len(visits) > 1 for site, visits in self._sites.items() if site.kind in WEIGHTED):
+            return set()
+        visits = (visit for call in self.calls for visit in call.visits if visit.site in self._sites)
+        stretches = groupby(visits, lambda visit: visit.site.kind in WEIGHTED)
+        fired = (Counter(v.site for v in each if v.site.kind == "neuron") for _, each in stretches)
+        counts = {count for each in fired for count in each.values()}
+        return counts if len(counts) == 1 and 1 not in counts else set()
+
     @cached_property
     def shown_steps(self) -> int:
         copies, repeats = self.calls[0].copies, self.repeats
         if len(self.calls) > 1:
-            return len(self.calls) * max(repeats // len(self.calls), 1)
-        if not self.fires and repeats not in self.calls[0].input_shape:
+            return max(repeats, len(self.calls))
+        shape, batch = self.calls[0].input_shape, self.axis or 0
+        if not self.fires and (len(shape) < 3 or repeats not in shape[:batch] + shape[batch + 1 :]):
             return 1
+        if self.calls[0].copies_channels and repeats > 1:
+            return repeats
         if copies > 1 and (repeats in (1, copies - 1) or repeats % copies == 0):
             return copies
         return self.calls[0].input_shape[0] if self.axis == 1 else repeats
@@ -109,7 +123,7 @@ class Run:
         if len(self.calls) > 1 or self.axis != 0:
             return True
         shape, first = self.calls[0].input_shape, next(iter(self._weighing_data()), [])
-        rows = sum(visit.frames[0].numel() for visit in first if visit.frames)
+        rows = sum(visit.frames.numbers.numel() for visit in first if visit.frames)
         return (
             self.steps > 1
             and self.steps in shape[1:2] + shape[2:][-1:]
@@ -129,29 +143,43 @@ class Run:
         first = next(self._weighing_data(), None)
         return self._given_time and self.steps > 1 and (first is None or not self._repeats_frames(first))
 
-    @property
-    def _may_be_events(self) -> bool:
+    def _over_time(self, visits: Visits) -> bool:
+        """Of several inputs, one may differ from step to step, and another not."""
+        several = all(call.inputs > 1 for call in self.calls) and self._calling.temporal is None
+        if not several or self.steps == 1 or not all(visit.frames for visit in visits):
+            return self.temporal
+        rows = sum(visit.frames.numbers.numel() for visit in visits if visit.frames)
+        return rows % (self.steps * self.samples) == 0 and not self._repeats_frames(visits)
+
+    def _may_be_events(self, temporal: bool) -> bool:
         """Whole numbers are events only if they come over time: an image may be black and white."""
-        return self.temporal or self._calling.signal is Signal.SPIKES
+        return temporal or self._calling.signal is Signal.SPIKES
 
     @property
     def spiking_input(self) -> bool:
-        return self._may_be_events and all(call.spiking_input for call in self.calls)
+        return self._may_be_events(self.temporal) and all(call.spiking_input for call in self.calls)
+
+    @property
+    def unfollowed(self) -> set[str]:
+        """The modules whose weights met values, but never any that could be traced to the data."""
+        visits = (visit for call in self.calls for visit in call.visits)
+        return {visit.site.path for visit in visits if visit.unfollowed and visit.site not in self._sites}
 
     def _repeats_frames(self, visits: Visits) -> bool:
         """Whether each sample gave it every one of its inputs once for each step."""
-        rows = []
+        rows, scale = [], 0.0
         for visit in visits:
             if visit.frames is None:
                 return False
-            numbers, places = visit.frames
+            numbers, places, _ = visit.frames
+            scale = max(scale, visit.frames.scale)
             place = POOLED if self.axis is None else places[self.axis] or POOLED
             rows.append(by_sample(numbers.view(numbers.shape or (1,)), place).transpose(0, 1).flatten(1))
         frames = torch.cat(rows, 1).sort(1).values
         if frames.shape[1] % self.steps:
             return False
         frames = frames.view(-1, self.steps)
-        return bool((frames[:, -1] - frames[:, 0] <= SAME_FRAME * frames.abs().max()).all())
+        return bool((frames[:, -1] - frames[:, 0] <= SAME_FRAME * scale).all())
 
     def charges(self) -> Iterator[Charge]:
         order = list(self._sites)
@@ -204,14 +232,16 @@ class Run:
             sizes.update({name: getattr(visit, name) for name in _SIZES})
         measured, steps = [visit for visit in visits if visit.readings], self.steps
         readings = [reading for visit in measured for reading in visit.readings]
-        stem = not self.temporal and all(reading.before_neurons for reading in readings)
+        temporal = self._over_time(visits)
+        stem = not temporal and all(reading.before_neurons for reading in readings)
         # A stem costs `events` one step and the other conventions every step, however the model computes it.
-        once = stem and self.fires and not self._given_time and len(visits) == 1 and not readings[0].repeated
+        once = stem and self.fires and len(visits) == 1 and self._reads_one_frame(visits[0])
         repeated = stem and not once and (self._repeats_frames(visits) or site.kind not in ("conv", "linear"))
         times, share = steps if once else 1, steps if repeated and (self.fires or self._calling.steps) else 1
         counts = self._counts(visits) * times
         operands = [
-            self._operand(measured, len(visits), k, counts, times) for k in range(len(measured[0].readings))
+            self._operand(measured, len(visits), k, counts, times, temporal)
+            for k in range(len(measured[0].readings))
         ]
         dense = np.zeros(len(measured), np.int64)
         dense[0] = sizes["dense"] * times // self._width + measured[0].bias_once * (
@@ -232,7 +262,7 @@ class Run:
             charge.columns[COLUMNS.index(column)] += np.broadcast_to(values, (len(values), self._width)).sum(
                 0
             )
-        passes = 1 if self.temporal or once or not (self.fires or share > 1) else steps
+        passes = 1 if once or temporal or not (self.fires or share > 1) else steps
         if site.kind == "self_synapse":  # it has nothing to hear at the first step
             sizes["synapses"] = measured[0].synapses * steps
         charge.sums.update(
@@ -244,16 +274,25 @@ class Run:
             static=once or share > 1,
             takes_spikes=any(operand.spiking for operand in operands),
             takes_events=any(reading.holds_events for reading in readings),
+            whole_as_analog=self._calling.signal is None
+            and any(r.is_data and r.signal is not Signal.ANALOG for r in readings)
+            and not self._may_be_events(temporal),
         )
         return charge
 
+    def _reads_one_frame(self, visit: Visit) -> bool:
+        """Whether a static layer that ran once was given no copy of its input for each step."""
+        if visit.frames and (self.calls[0].inputs > 1 or self.calls[0].copies_channels):
+            return not self._repeats_frames([visit])
+        return not self._given_time and not visit.readings[0].repeated
+
     def _operand(
-        self, measured: list[Visit], visits: int, k: int, counts: np.ndarray, times: int
+        self, measured: list[Visit], visits: int, k: int, counts: np.ndarray, times: int, temporal: bool
     ) -> rules.Operand:
         readings = [visit.readings[k] for visit in measured]
         nonzero, graded, negative = counts[k * Row.SECOND :][:3]
         is_data = all(reading.is_data for reading in readings)
-        analog = is_data and not self._may_be_events
+        analog = is_data and not self._may_be_events(temporal)
         return rules.Operand(
             signal=Signal.ANALOG if analog else widest(*(reading.signal for reading in readings)),
             seen=Census(nonzero, counts[Row.REACHED], counts[Row.PRODUCTS], graded, negative),
@@ -264,7 +303,7 @@ class Run:
             // self._width,
             made_of_spikes=not analog and all(r.made_of_spikes and not r.is_state for r in readings),
             is_data=is_data,
-            static=not self.temporal,
+            static=not temporal,
         )
 
 

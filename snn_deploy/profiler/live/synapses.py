@@ -17,7 +17,7 @@ from snn_deploy.profiler.live import measuring
 from snn_deploy.profiler.live.axes import LOST, Place, Places, before, either
 from snn_deploy.profiler.live.flow import Call
 from snn_deploy.profiler.live.tags import Tag, Value
-from snn_deploy.profiler.live.visits import Row, Site, Visit
+from snn_deploy.profiler.live.visits import Frames, Row, Site, Visit
 from snn_deploy.profiler.weights import sliding_fan_out
 
 
@@ -90,7 +90,7 @@ def convolution(call: Call) -> None:
             spatial[1] = tuple(np.add(spatial[1], added[2:]).tolist())
     window = Window(x.shape[1:], call.result.shape[1:], weight.shape[2:], *spatial, transposed, groups)  # type: ignore[call-arg]
     weights = _remembered(call, weight, window, lambda: window.weights(weight))
-    visit, recount = _visit(
+    visit, recount = record_synapses(
         call,
         _site(call, "conv", weight),
         value,
@@ -98,6 +98,7 @@ def convolution(call: Call) -> None:
         before(value.places, 1) if value else LOST,
         weights,
     )
+    visit.unfollowed = not value and not _is_fixed(call, x) and bool(x.any())
     outputs, channels = call.result.numel(), call.result.shape[1]
     visit.dense = outputs * (weight.numel() // channels + (bias is not None))
     visit.connections = len(x) * int(_all_connected(window, weight.shape, weight.device).synapses)
@@ -145,7 +146,9 @@ def product(call: Call) -> None:
     if flipped and x.ndim > 1:
         places = tuple(p.at(2 * x.ndim - 3 - p.dim) if p and p.dim >= x.ndim - 2 else p for p in places)
     places, weights = before(places, x.ndim - 1), _remembered(call, weight, flipped, counted)
-    visit, recount = _visit(call, _site(call, "linear", weight), value, arranged, places, weights)
+    visit, recount = record_synapses(call, _site(call, "linear", weight), value, arranged, places, weights)
+    if not value and min(weight.ndim, x.ndim) > 1 and call.flow.owner(weight):
+        visit.unfollowed = bool(x.any())
     visit.dense = visit.connections = call.result.numel() * inputs
     visit.synapses = round(weights.synapses * (x.numel() // inputs))
     if adds and not flipped and not call.value(bias := call.args[0]) and bias.shape == call.result.shape[1:]:
@@ -167,8 +170,7 @@ def _is_fixed(call: Call, x: Tensor) -> bool:
 
 
 def _site(call: Call, kind: str, weight: Tensor) -> Site:
-    owned = weight.layout is torch.strided and _is_fixed(call, weight)
-    return call.flow.site(kind, weight.untyped_storage().data_ptr() if owned else 0)
+    return call.flow.site(kind, call.flow.owner(weight))
 
 
 def _remembered(call: Call, weight: Tensor, use: object, count: Callable[[], Weights]) -> Weights:
@@ -178,7 +180,7 @@ def _remembered(call: Call, weight: Tensor, use: object, count: Callable[[], Wei
     return known[key] if key in known else known.setdefault(key, count())
 
 
-def _visit(
+def record_synapses(
     call: Call,
     site: Site,
     value: Value | None,
@@ -210,7 +212,9 @@ def _visit(
     visit = flow.record(Visit(site, measuring.for_each_candidate(places, measure), (value.reading(),)))
     if tag.before_neurons:
         rows = x.flatten(1) if site.kind == "conv" else x
-        visit.frames = rows.float() @ _signature(rows.shape[-1], x.device), places
+        rows = rows.float()
+        numbers = rows @ _signature(rows.shape[-1], x.device)
+        visit.frames = Frames(numbers, places, float(torch.linalg.vector_norm(rows, dim=-1).max()))
     return visit, recount
 
 

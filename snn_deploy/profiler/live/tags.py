@@ -64,6 +64,7 @@ class Tag:
     made_by: Visit | None = None  # weights, to which a bias or a batch norm may still belong
     prune: Callable[[Tensor], None] | None = None  # tells those which outputs a batch norm keeps
     pads: "tuple[Value, list[int]] | None" = None  # it is that value, with zeros as `F.pad` adds them
+    factors: "tuple[Value, Tensor] | None" = None  # it is that value, broadcast over those constants
     overwritten: dict[Geometry, "Tag"] | None = field(default=None, repr=False)
 
     @property
@@ -86,7 +87,10 @@ class Value:
 
     @property
     def repeated(self) -> bool:
-        return self.tag.repeated or self.tensor.numel() > terms.storage_size(self.tensor)
+        shape, strides = self.tensor.shape, self.tensor.stride()
+        return self.tag.repeated or any(
+            n > 1 and not stride for n, stride in zip(shape, strides, strict=True)
+        )
 
     def pieces(self, counted: bool = True) -> list[Piece]:
         """Its terms. Spikes that stay spikes need not be `counted`, which copies them."""
@@ -157,7 +161,10 @@ class Tags:
 
     def forget(self, x: Tensor) -> None:
         if x.layout is torch.strided and x.numel() == terms.storage_size(x):
-            self._by_storage.pop(x.untyped_storage(), None)
+            self.drop(x)
+
+    def drop(self, x: Tensor) -> None:
+        self._by_storage.pop(x.untyped_storage(), None)
 
     def put(self, x: Tensor, tag: Tag, places: Places, pieces: Iterable[Piece] = ()) -> None:
         """`tag` then holds for all of `x`'s storage."""

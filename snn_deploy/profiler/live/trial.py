@@ -1,5 +1,6 @@
 """What a graph does not show of its model, found by running the model on one sample."""
 
+from collections import Counter
 from dataclasses import replace
 from functools import cached_property
 
@@ -7,17 +8,18 @@ import numpy as np
 from torch import nn
 
 from snn_deploy import ir
+from snn_deploy.doubts import warn
+from snn_deploy.errors import DeployError
 from snn_deploy.frontends.pytorch.feeding import Example
 from snn_deploy.frontends.pytorch.source import TorchSource
 from snn_deploy.ir.functions import FUNCTIONS
 from snn_deploy.profiler.live.probing import Runner
-from snn_deploy.profiler.live.run import Run
+from snn_deploy.profiler.live.run import WEIGHTED, Run
+from snn_deploy.profiler.live.visits import ModelCall
 from snn_deploy.profiler.structure import Structure, Weighted
 
 
 class Trial:
-    """The model is run only if the graph gives cause."""
-
     def __init__(self, graph: ir.Graph, source: TorchSource, example: Example) -> None:
         self.harness, self._feeding = source.harness, source.feeding
         self._graph, self._example = graph, example
@@ -26,6 +28,13 @@ class Trial:
     def _run(self) -> Run:
         feeding = replace(self._feeding, steps=self._graph.steps)
         return Runner(self.harness, self._example, feeding).run(self._example.batch[:1])[0]
+
+    @cached_property
+    def _calls(self) -> list[ModelCall]:
+        try:
+            return self._run.calls
+        except DeployError:  # a model may take only batches of one size
+            return []
 
     def self_weights(self) -> dict[str, np.ndarray]:
         """Capture folds one-to-one recurrence into the neuron."""
@@ -53,6 +62,10 @@ class Trial:
             functions = node.formula.instructions if isinstance(node, ir.Elementwise) else ()
             if isinstance(node, Weighted | ir.MatMul) or any(FUNCTIONS[f.function].jumps for f in functions):
                 return f"{node.path} works on all time steps at once"
+        if paths := [path for call in self._calls for path in sorted(call.broadcast_weights)]:
+            return (
+                f"{paths[0]} has weights that it multiplies and sums, which the graph holds as element-wise"
+            )
         shifts = {node.path for node in self._graph.nodes if isinstance(node, ir.Shift)}
         for visit in (visit for call in self._run.calls for visit in call.visits) if shifts else ():
             if visit.connections and visit.site.path in shifts:
@@ -60,3 +73,26 @@ class Trial:
                 if own < sum(each.connections for call in self._run.calls for each in call.visits):
                     return f"{visit.site.path} has weights across time, which the graph holds as free delays"
         return None
+
+    def warn_of_differences(self, structure: Structure) -> None:
+        """The graph runs each layer at every step, and leaves out what does not reach its output."""
+        if not self._calls or self._graph.latency:
+            return
+        in_graph, in_model = Counter[str](), Counter[str]()
+        for layer in (layer for layer in structure.outline.layers if layer.weighted):
+            in_graph[layer.path] += layer.dense + layer.connections
+        for charge in (charge for charge in self._run.charges() if charge.kind in WEIGHTED):
+            in_model[charge.path] += charge.sums["dense"] + charge.sums["connections"]
+        if in_graph.total() != in_model.total():
+            paths = ", ".join(path for path in in_graph | in_model if in_graph[path] != in_model[path])
+            warn(
+                f"The graph and the model as written do different amounts of work in {paths}, as for weights "
+                "behind a readout over time, or for a second output. These are the graph's counts; "
+                "--live gives the model's."
+            )
+
+    def notes(self, structure: Structure) -> list[str]:
+        visits = (visit for call in self._calls for visit in call.visits if visit.site.kind == "neuron")
+        firing = {layer.path for layer in structure.outline.layers if layer.neurons}
+        unread = dict.fromkeys(v.site.path for v in visits if not v.used and v.site.path not in firing)
+        return [f"Activation sparsity leaves out {path}, whose spikes nothing reads." for path in unread]

@@ -44,6 +44,14 @@ class Reading(NamedTuple):
     repeated: bool = False
 
 
+class Frames(NamedTuple):
+    """A number for each row of a layer's input. Those of equal rows differ by a rounding error of `scale`."""
+
+    numbers: Tensor
+    places: Places
+    scale: float
+
+
 @dataclass(slots=True)
 class Visit:
     """One execution of a layer. Integers are for the whole batch.
@@ -63,7 +71,8 @@ class Visit:
     elementwise: int = 0
     reduces: int = 0  # the length of the one axis that it sums over, which may be time
     used: bool = True  # spikes that nothing reads are activations, but no traffic
-    frames: tuple[Tensor, Places] | None = None  # a number for each row of its input, equal for equal rows
+    unfollowed: bool = False  # it read values that are not zero, and that no PyTorch call made from the data
+    frames: Frames | None = None
 
 
 @dataclass
@@ -74,13 +83,16 @@ class ModelCall:
     samples: tuple[int, ...] = ()
     input_shape: tuple[int, ...] = ()
     spiking_input: bool = False
+    inputs: int = 0  # the tensors of data that it was given, but for those that are all zero
     visits: list[Visit] = field(default_factory=list)
     elementwise: Counter[str] = field(default_factory=Counter)  # by module
     unpriced: Counter[tuple[str, str]] = field(default_factory=Counter)  # by module and operation
     self_weights: dict[str, np.ndarray] = field(default_factory=dict)  # by neuron: which are not zero
     activations: int = 0
     active: int = 0
+    broadcast_weights: set[str] = field(default_factory=set)  # modules that multiply and then sum
     copies: int = 0  # how often the input was first repeated
+    copies_channels: bool = False  # along an axis that it had, as when grey becomes RGB
     reads_state: bool = False  # of an earlier call, so it is a further step of the same samples
     branches: bool = False  # Python saw a value that depends on the data
     drew_noise: bool = False

@@ -19,6 +19,7 @@ from snn_deploy.profiler.live import terms
 from snn_deploy.profiler.live.axes import Place, Places
 from snn_deploy.profiler.live.dispatching import Counting
 from snn_deploy.profiler.live.flow import Flow
+from snn_deploy.profiler.live.resets import HeldState
 from snn_deploy.profiler.live.tags import Tag
 from snn_deploy.profiler.live.visits import ModelCall
 
@@ -58,6 +59,7 @@ class Watcher:
         self._counting, self._hooks = Counting(self.flow), ExitStack()
         self._running: list[nn.Module] = []
         self._paths: dict[int, str] = {}
+        self._held: HeldState | None = None
 
     def watch(self, model: nn.Module) -> Self:
         self._model = model
@@ -94,6 +96,8 @@ class Watcher:
     def _begin(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         flow = self.flow
         self.called_in_parts |= module is not self._model
+        if self._held:
+            self._held.forget_if_reset()
         flow.call, flow.outermost = ModelCall(flow.call.number + 1), sys._getframe(2)
         owned = (x for x in chain(module.parameters(), module.buffers()) if not nn.parameter.is_lazy(x))
         if not (self._fixed_weights and flow.fixed):
@@ -119,7 +123,8 @@ class Watcher:
 
     def _tag_inputs(self, inputs: Any) -> None:
         flow, call, signal = self.flow, self.flow.call, self._calling.signal
-        for x in (each.detach() for each in tree_leaves(inputs) if isinstance(each, Tensor) and each.ndim):
+        tensors = (each.detach() for each in tree_leaves(inputs) if isinstance(each, Tensor) and each.ndim)
+        for x in sorted(tensors, key=lambda each: each.ndim == 1):  # lengths or labels show no batch axis
             if x.layout is not torch.strided or not x.numel():
                 continue
             first = not self._places
@@ -138,6 +143,7 @@ class Watcher:
             tag.counts_itself, tag.binary = spiking and low >= 0, spiking and low >= 0 and high <= 1
             tag.call = call.number
             call.spiking_input |= spiking and first
+            call.inputs += first or (x.ndim > 1 and bool(low or high))
             places = tuple(place and _matched(place, x) for place in self._places)
             flow.tags.put(x, tag, places, [terms.fresh(x)] if spiking else [])
 
@@ -164,6 +170,7 @@ class Watcher:
                 self._counting.__exit__(None, None, None)
                 flow.outermost = None
         if not self._running and (output is not None or sys.exc_info()[1] is None):
+            self._held = None if self._fixed_weights else HeldState(self._model, flow.tags)
             self._receive(flow.call)
 
     def _count_recurrence(self, module: nn.Module, output: Any) -> None:
