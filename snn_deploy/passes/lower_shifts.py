@@ -191,7 +191,9 @@ _ALL = np.ones(1, bool)
 
 def _traced_back(used: np.ndarray, node: ir.Node, source: ir.Node) -> np.ndarray:
     """Which elements of `source` are needed for the `used` elements of `node`."""
-    if isinstance(node, ir.Add | ir.Affine) or used.size == 1:
+    if used.size == 1:
+        return used.reshape(())
+    if isinstance(node, ir.Add | ir.Affine):
         return used
     if isinstance(node, ir.AvgPool):
         return np.asarray(used.any(axis=tuple(range(1, used.ndim)), keepdims=True))

@@ -71,3 +71,13 @@ def test_buffer_holds_every_channel_once_and_the_past_channels_twice():
     net = Builder()
     x = net.shift(net.neuron(net.conv(net.input, 8)), splits=(2, 5))
     assert buffer_bits(lower_shifts(net.graph(x))) == {"shift": (8 + 3) * 6 * 6}
+
+
+def test_a_delay_moves_up_through_a_change_of_rank():
+    net = Builder((8,), events=True)
+    square = net.node(ir.Reshape, [net.neuron(net.input)], (2, 4))
+    graph = net.graph(net.node(ir.Shift, [square], offsets=(-1,), weights=np.ones((1, 1, 1), np.float32)))
+    x = batch_for(graph)
+    expected = SequenceEngine(graph).trace(x).output
+    assert expected.any()
+    np.testing.assert_array_equal(SequenceEngine(lower_shifts(graph)).trace(x).output, expected)
