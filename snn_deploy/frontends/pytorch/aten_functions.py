@@ -70,6 +70,14 @@ def _power(x: Value, exponent: Value) -> Value:
     return x("pow", exponent)
 
 
+def _round(x: Value, decimals: Value | None = None) -> Value:
+    if decimals is None:
+        return x("round")
+    places = x.call.arguments["decimals"]
+    unit = 10.0 ** abs(places)
+    return (x * unit)("round") / unit if places >= 0 else (x / unit)("round") * unit
+
+
 def _leaky(x: Value, slope: Value) -> Value:
     return x("max", 0) + x("min", 0) * slope
 
@@ -124,11 +132,7 @@ _UNARY = "abs floor ceil trunc sign sqrt exp log sigmoid tanh erf sin cos atan"
 DEFINITIONS: dict[str, Callable[..., Value]] = {
     **{name: _primitive(name) for name in _UNARY.split()},
     "sgn": _primitive("sign"),
-    "round": lambda x, decimals=None: (
-        x("round")
-        if decimals is None
-        else (x * (unit := (decimals * log(10))("exp")("round")))("round") / unit
-    ),
+    "round": _round,
     "frac": lambda x: x - x("trunc"),
     "floor_divide": lambda x, y: (x / y)("floor"),
     "remainder": lambda x, y: x - (x / y)("floor") * y,

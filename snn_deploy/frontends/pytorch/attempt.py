@@ -152,7 +152,10 @@ class Attempt:
 
     def _other_steps(self, shown: int | None) -> DeployError:
         if self.example.temporal:
-            cure = "if axis 1 of the data is not its time, leave out --temporal"
+            cure = (
+                "if forward crops, pads or bins time, do that to the data instead; if axis 1 of the data is "
+                "not its time, leave out --temporal"
+            )
         else:
             cure = "leave out --steps"
         return DeployError(

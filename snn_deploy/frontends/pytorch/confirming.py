@@ -20,6 +20,7 @@ from snn_deploy.frontends.pytorch.source import TorchSource
 from snn_deploy.ir import Layout
 
 LOUDER = 4  # than the largest value of the examples
+GAINS = (16, 256, 4096)  # by which the loud sample grows while neurons do not respond to it
 QUIET_SHARE = 0.125  # of a sample's values stay
 
 
@@ -74,17 +75,23 @@ class Trial:
             other = Layout.BATCH_MERGED
             readings.append((replace(graph, output_layout=other), replace(source, output_layout=other)))
             readings = readings[::-1] if self._feeding.layout is other else readings
-        batch, mismatches = self._batch, []
-        if empty := graph.input.empty_steps:
-            batch = np.pad(batch, [(0, empty if axis == 1 else 0) for axis in range(batch.ndim)])
+        mismatches: list[Mismatch] = []
         for graph, source in readings:
             judge = InBatches(source, self._size) if self._size else source
             try:
                 trace = judge.trace(self._batch)
             except (DeployError, ValueError) as error:  # the size was a wrong guess
                 raise NotBatched(str(error)) from error
+            if not mismatches:
+                self._batch, trace = _loud_enough(judge, self._batch, trace)
+            padding = [(0, graph.input.empty_steps if axis == 1 else 0) for axis in range(self._batch.ndim)]
+            batch = np.pad(self._batch, padding)
             if (mismatch := find_mismatch(engine, batch, trace)) is None:
-                return replace(graph, source=judge)
+                doubts = [
+                    f"{path} {reason} The graph reduces each sample alone, as for a batch of one."
+                    for path, reason in self._reductions_over_the_batch().items()
+                ]
+                return replace(graph, source=judge, warnings=(*graph.warnings, *doubts))
             mismatches.append(mismatch)
         if self._harness.fixed_batch and self._size != 1:  # what was taken for its batch size is not
             raise NotBatched(str(mismatches[0]))
@@ -124,21 +131,62 @@ class Trial:
         return replace(graph, warnings=(*graph.warnings, frozen))
 
     def _diagnosis(self, mismatch: Mismatch, right_alone: bool, steps_known: bool) -> Blocker:
+        ask = "" if steps_known else f" {ASK_FOR_STEPS}"
+        if right_alone and (reductions := self._reductions_over_the_batch()):
+            path, reason = next(iter(reductions.items()))
+            return Blocker(path, f"{reason} Reduce each sample alone.{ask}")
         if not right_alone:
             cause = "It may compute outside PyTorch, or with more precision than float32."
         elif self._calls_grow():
             cause = "It runs its neurons over T*B steps, so one sample's potential passes to the next."
         else:
             cause = "It mixes the samples of a batch: each alone agrees."
-        ask = "" if steps_known else f" {ASK_FOR_STEPS}"
         return Blocker(
             mismatch.path,
             f"{mismatch.detail} when the graph is checked on {len(self._batch)} samples. {cause}{ask}",
         )
 
+    def _reductions_over_the_batch(self) -> dict[str, str]:
+        """By module, those whose input grew with the batch and whose result did not. No value matters."""
+        recorder, needed, found = self._recording.recorder, set(self._recording.flow.ops), {}
+        for number, (given, result) in recorder.reductions.items():
+            several, size = self._result.reduced.get(number, (0, 0))
+            if several > given and size == prod(result.shape):
+                for op in needed.intersection(recorder.program.sources(result)):
+                    found[op.site.path] = f"mixes the samples of a batch with {number.name}{at(op.site)}."
+        return found
+
     def _calls_grow(self) -> bool:
         single = run_batch(self._harness, self._feeding, self._batch[:1])
         return single.comparisons < self._result.comparisons
+
+
+def _loud_enough(
+    judge: TorchSource | InBatches, batch: np.ndarray, trace: ir.Trace
+) -> tuple[np.ndarray, ir.Trace]:
+    """Behind silent neurons every graph agrees with the model, so make the loud sample wake what it can."""
+    best, layers = (batch, trace), max(len(trace.spikes), 1)
+    most = _responding(trace)
+    for gain in GAINS:
+        if most == layers:
+            break
+        louder = batch.copy()
+        louder[-2] *= gain
+        try:
+            trace = judge.trace(louder)
+        except DeployError:  # it may reject values that its data never has
+            break
+        if np.isfinite(trace.output).all() and (count := _responding(trace)) > most:
+            best, most = (louder, trace), count
+        elif most:
+            break
+    return best
+
+
+def _responding(trace: ir.Trace) -> int:
+    """How many layers of neurons tell the samples apart. The output stands in if none is recorded."""
+    layers = [spikes.swapaxes(0, 1) for spikes in trace.spikes.values()] or [trace.output]
+    return sum(bool((values != values[0]).any()) for values in layers)
 
 
 def _like_the_examples(examples: np.ndarray, size: int) -> np.ndarray:

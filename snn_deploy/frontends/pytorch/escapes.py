@@ -28,6 +28,8 @@ _CONVERSIONS = {
     Tensor.__int__: "int()",
     Tensor.__array__: "NumPy",
     Tensor.__dlpack__: "DLPack",
+    Tensor.apply_: ".apply_()",
+    Tensor.map_: ".map_()",
 }
 _PRINTING = {Tensor.__repr__, Tensor.__format__}
 _SIZES = {Tensor.size, Tensor.numel, torch.numel, Tensor.__len__, Tensor.shape.__get__}  # type: ignore[attr-defined]
@@ -97,6 +99,8 @@ class Escapes(TorchFunctionMode):
     def _escape(self, value: object, what: str, can_follow: bool) -> object:
         if can_follow and self._following:
             self.followed = True
+            if isinstance(value, np.ndarray):
+                value.flags.writeable = False  # a write would change the tensor unseen
             return Escaped(value, what, self)
         self.lose(what, may_keep=not can_follow)
         return value
@@ -209,6 +213,7 @@ def _operator(function: Callable[..., Any], reflected: bool = False) -> Callable
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor"):
     setattr(Escaped, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
     setattr(Escaped, f"__r{_name}__", _operator(getattr(operator, f"__{_name}__"), reflected=True))
+    setattr(Escaped, f"__i{_name}__", _operator(getattr(operator, f"__i{_name}__")))
 for _name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "abs", "invert", "getitem"):
     setattr(Escaped, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
 Escaped.__round__ = _operator(round)  # type: ignore[attr-defined]

@@ -74,6 +74,7 @@ class Run(NamedTuple):
     output: np.ndarray
     results: Mapping[CallNumber, np.ndarray]
     comparisons: int  # how many were made
+    reduced: Mapping[CallNumber, tuple[int, int]]
 
 
 def run_batch(
@@ -82,4 +83,4 @@ def run_batch(
     model, x, probe = harness.fresh(len(batch)), feeding.tensor(batch), SpikeProbe(wanted)
     with harness.isolated(), probe:
         output = harness.call(model, x, feeding.layout)
-    return Run(output.detach().float().numpy(), probe.results, probe.comparisons)
+    return Run(output.detach().float().numpy(), probe.results, probe.comparisons, probe.reduced)

@@ -15,6 +15,11 @@ from snn_deploy.frontends.pytorch.program import CallNumber
 
 _NOT_THE_MODEL = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 
+REDUCTIONS = frozenset(
+    """sum mean max min amax amin aminmax any all count_nonzero logsumexp var std var_mean std_mean norm
+    linalg_vector_norm""".split()  # noqa: SIM905
+)
+
 
 def call_name(function: Any) -> str:
     """The same for every overload, in place or not."""
@@ -49,14 +54,18 @@ class SpikeProbe(EagerMode):
         super().__init__()
         self.results: dict[CallNumber, np.ndarray] = {}
         self.comparisons = 0
-        self._wanted, self._names = wanted, {number.name for number in wanted}
+        self.reduced: dict[CallNumber, tuple[int, int]] = {}  # from how many elements, to how many
+        self._wanted, self._names = wanted, {number.name for number in wanted} | REDUCTIONS
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         result, name = func(*args, **(kwargs or {})), call_name(func)
         self.comparisons += name in COMPARISONS
-        if name in self._names and (number := self.number(name)) in self._wanted:
-            first = result[0] if isinstance(result, tuple) else result
-            self.results[number] = first.detach().numpy().copy()
+        if name in self._names:
+            number, first = self.number(name), result[0] if isinstance(result, tuple) else result
+            if number in self._wanted:
+                self.results[number] = first.detach().numpy().copy()
+            if name in REDUCTIONS:
+                self.reduced[number] = args[0].numel(), first.numel()
         return result

@@ -21,8 +21,8 @@ from snn_deploy.frontends.pytorch.decompositions import (
 )
 from snn_deploy.frontends.pytorch.escapes import Escapes, at
 from snn_deploy.frontends.pytorch.positions import Positions
-from snn_deploy.frontends.pytorch.probe import EagerMode, call_name
-from snn_deploy.frontends.pytorch.program import Kind, Operand, Program, Site
+from snn_deploy.frontends.pytorch.probe import REDUCTIONS, EagerMode, call_name
+from snn_deploy.frontends.pytorch.program import CallNumber, Kind, Operand, Program, Site
 from snn_deploy.frontends.pytorch.selections import MASKED_CALLS, PICKS, Selection, Selections
 from snn_deploy.frontends.pytorch.shadows import Shadows, constant
 from snn_deploy.frontends.pytorch.sites import Sites
@@ -49,6 +49,7 @@ class Recorder(EagerMode):
         self.escapes = Escapes(self, following)
         self.draws: list[tuple[Site, Shape]] = []  # of random numbers
         self.step_ends: list[int] = []  # how many operations there were after each call of one step
+        self.reductions: dict[CallNumber, tuple[int, Operand]] = {}  # of so many elements, with their results
         self._selections = Selections(self.program, self.shadows)
         self._sites = Sites(model)
         self._calls = 0
@@ -105,12 +106,18 @@ class Recorder(EagerMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         with torch._C.DisableTorchFunction():
-            return self._dispatch(func, args, kwargs or {})
+            name = call_name(func)
+            number = None if self._ours else self.number(name)
+            outputs = self._dispatch(func, args, kwargs or {}, number)
+            if number and name in REDUCTIONS and self.is_live(first := tree_leaves(outputs)[0]):
+                self.reductions[number] = args[0].numel(), self.shadows.read(first)
+            return outputs
 
-    def _dispatch(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _dispatch(
+        self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], number: CallNumber | None
+    ) -> Any:
         name = call_name(func)
         self._calls += 1
-        number = None if self._ours else self.number(name)
         given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         labelled = any(map(self.shadows.labelled, given))
         picked = bool(self._selections) and any(map(self._selections.of, given))

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from snn_deploy.frontends.pytorch.aten_arithmetic import ARITHMETIC_CALLS, COMPARISONS, cast, nonlinear
 from snn_deploy.frontends.pytorch.aten_layers import LAYER_CALLS, STARTS_A_LAYER
 from snn_deploy.frontends.pytorch.call import ONE, Call, Unsupported
-from snn_deploy.frontends.pytorch.identities import is_binary
+from snn_deploy.frontends.pytorch.identities import is_count
 from snn_deploy.frontends.pytorch.positions import Positions
 from snn_deploy.frontends.pytorch.probe import call_name
 from snn_deploy.frontends.pytorch.program import Operand
@@ -47,7 +47,9 @@ def translation(func: Any, call: Call, called_as: str, serial: int) -> Translati
     if name in MOVES:
         indices = tree_leaves([call.arguments.get(key) for key in _INDEX_ARGUMENTS])
         return refusing(PICKS) if any(map(live, indices)) else partial(_move, func, serial)
-    if translate := ARITHMETIC_CALLS.get(name) or LAYER_CALLS.get(name):
+    if arithmetic := ARITHMETIC_CALLS.get(name):
+        return partial(_in_result_type, arithmetic)
+    if translate := LAYER_CALLS.get(name):
         return translate
     if torch.Tag.pointwise in func.tags:
         return nonlinear
@@ -86,10 +88,21 @@ def _no_data(call: Call) -> None:
 
 
 def _copy(source: str, call: Call) -> Operand:
-    operand, wanted = cast(call, source), call.result.dtype
+    operand = cast(call, source)
+    exact = not operand.live or call.arguments[source].dtype in (call.result.dtype, torch.bool)
+    return operand if exact else _narrowed(call, operand)
+
+
+def _in_result_type(translate: Callable[[Call], Operand], call: Call) -> Operand:
+    return _narrowed(call, translate(call))
+
+
+def _narrowed(call: Call, operand: Operand) -> Operand:
+    """`operand` as the result's type holds it. Any type holds a few spikes."""
+    wanted = call.result.dtype
     if not operand.live or wanted is torch.bool or wanted.itemsize > 2:
         return operand
-    if call.arguments[source].dtype in (wanted, torch.bool) or is_binary(call.program, operand):
+    if is_count(call.program, operand, depth=4):
         return operand
     if wanted.is_floating_point:
         raise Unsupported(f"rounds its values to {wanted}; deploy it in float32.")

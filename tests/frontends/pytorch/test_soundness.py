@@ -261,3 +261,75 @@ def test_a_random_initial_state_is_frozen_with_a_warning():
 def test_what_one_sample_hides_is_caught_by_the_check(function, words):
     [reason] = refusal(in_front(function), LOUD[-1:], temporal=True).values()
     assert words in reason
+
+
+WHISPER = events(STEPS, 8, samples=4) / 1024
+
+
+def behind_neurons(function):
+    layers = nn.Linear(8, 8), Lif(), Apply(function), nn.Linear(8, 8), Lif(), Apply(lambda s: s.sum(0))
+    model = exact(nn.Sequential(*layers))
+    model[0].bias.data.zero_()
+    return model
+
+
+@pytest.mark.parametrize(
+    "function", [lambda s: s + s.roll(1, 1), lambda s: s - s.mean(1, keepdim=True), lambda s: s * s.shape[1]]
+)
+def test_the_check_wakes_neurons_that_the_examples_leave_silent(function):
+    [reason] = refusal(behind_neurons(function), WHISPER, temporal=True).values()
+    assert "mixes the samples" in reason
+
+
+def test_silent_examples_do_not_decide_how_the_output_merges_time():
+    model = behind_neurons(lambda s: s)
+    model[-1] = Apply(lambda s: s.transpose(0, 1).flatten(0, 1))
+    graph = snn_deploy.capture(model, WHISPER, temporal=True)
+    expected = model(LOUD.transpose(0, 1)).view(len(LOUD), STEPS, 8).detach().numpy()
+    assert expected.any()
+    np.testing.assert_array_equal(snn_deploy.simulate(graph, LOUD).output, expected)
+
+
+def test_a_reduction_over_the_batch_is_told_even_if_no_value_shows_it():
+    model = behind_neurons(lambda s: s * (s.sum((1, 2), keepdim=True) < 100))
+    [warning] = snn_deploy.capture(model, WHISPER, temporal=True).warnings
+    assert warning.startswith("2 mixes the samples of a batch with sum")
+
+
+def test_a_logged_reduction_over_the_batch_is_harmless():
+    rates = []
+    assert not same_when_loud(behind_neurons(lambda s: (rates.append(s.mean()), s)[1])).warnings
+
+
+def scaled_in_place(v):
+    values = v.numpy()
+    values *= 0.5
+    return v
+
+
+def clipped_in_place(v):
+    np.putmask(v.numpy(), v.numpy() > 1e9, 0)
+    return v
+
+
+@pytest.mark.parametrize("hook", [scaled_in_place, clipped_in_place, lambda v: v.apply_(abs)])
+def test_a_write_from_outside_pytorch_is_refused(hook):
+    [reason] = refusal(Hooked(hook), SILENT, temporal=True).values()
+    assert "takes data out of PyTorch" in reason
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda s: (s.byte() - s.roll(1, 2).byte()) / 128,
+        lambda s: (s.char() * 100 + s.roll(1, 2).char() * 100) / 64,
+        lambda s: torch.round(s * 17, decimals=-1) / 16,
+    ],
+)
+def test_arithmetic_wraps_and_rounds_as_torch_does(function):
+    same_when_loud(behind_neurons(function))
+
+
+def test_arithmetic_in_half_precision_is_refused():
+    model = behind_neurons(lambda s: (s.bfloat16() * 257).float())
+    assert "rounds its values" in refusal(model, WHISPER, temporal=True)["2"]
