@@ -73,6 +73,10 @@ class Attempt:
             return self._shown is not None or self.feeding.steps == 1
         return self._recording.shows(self._steps)
 
+    @property
+    def opens_with_linear(self) -> bool:
+        return self._program.opens_with_linear
+
     @cached_property
     def own_steps(self) -> int | None:
         """The steps that the model surely takes within one call."""
@@ -110,10 +114,13 @@ class Attempt:
             if trial.draw != self._draw and self._draws_matter():
                 graph = trial.with_one_draw(graph)
             graph = trial.confirmed(graph, source, self.feeding.steps is not None or self._shown is not None)
+            if changed := trial.changed_weights():
+                raise Refusal("be captured", changed)
         except Refusal as refusal:
             if self._shown not in (None, self._steps):
                 raise self._other_steps(self._shown) from None
-            blockers = [self._in_users_words(blocker) for blocker in self._causes(refusal)]
+            causes = trial.changed_weights() or self._causes(refusal)
+            blockers = [self._in_users_words(blocker) for blocker in causes]
             raise Uncaptured(blockers, harness, self.feeding, self._steps) from None
         if self.feeding.layout is Layout.BATCH and self._shown is None and self._multiplies(graph):
             raise self._other_steps(1)

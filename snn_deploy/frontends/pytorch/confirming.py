@@ -6,11 +6,13 @@ from dataclasses import replace
 from math import prod
 
 import numpy as np
+from torch import nn
 
 from snn_deploy import ir
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.engine.verify import Mismatch, find_mismatch
 from snn_deploy.errors import Blocker, DeployError, Refusal
+from snn_deploy.frontends.pytorch.copying import modules_of
 from snn_deploy.frontends.pytorch.escapes import at
 from snn_deploy.frontends.pytorch.feeding import ASK_FOR_STEPS, Example, Feeding, Run, run_batch
 from snn_deploy.frontends.pytorch.fixed_batch import InBatches
@@ -48,6 +50,7 @@ class Trial:
         self._harness, self._feeding, self._recording, self._steps = harness, feeding, recording, steps
         self._size = harness.fixed_batch.size if harness.fixed_batch else None  # on which the model is judged
         self._singly = self._size == 1
+        self._weights = _sums_of_weights(harness.pristine)
         size = 4 if steps == 3 else 3  # so that the batch axis of the output is not taken for time
         try:
             self._run(_with_extremes(example, size))
@@ -100,6 +103,12 @@ class Trial:
             singly = InBatches(readings[0][1], 1)
             alone = not self._size and not find_mismatch(engine, batch, singly.trace(self._batch))
         raise Refusal("be captured", [self._diagnosis(mismatches[0], alone, steps_known)])
+
+    def changed_weights(self) -> list[Blocker]:
+        """A mask or a clamp has settled in the recorded run, so these change with every call."""
+        reason = "has weights that change as the model runs; switch off learning and decay in eval mode."
+        now = _sums_of_weights(self._harness.pristine)
+        return [Blocker(path, reason) for path, sums in self._weights.items() if now.get(path) != sums]
 
     def with_one_draw(self, graph: ir.Graph) -> ir.Graph:
         """Freeze what is drawn once for each sample. The same noise at every step would be another model."""
@@ -159,6 +168,17 @@ class Trial:
     def _calls_grow(self) -> bool:
         single = run_batch(self._harness, self._feeding, self._batch[:1])
         return single.comparisons < self._result.comparisons
+
+
+def _sums_of_weights(model: nn.Module) -> dict[str, list[float]]:
+    return {
+        path or type(model).__name__: [
+            weight.detach().sum().nan_to_num().item()
+            for weight in module._parameters.values()
+            if weight is not None
+        ]
+        for path, module in modules_of(model).items()
+    }
 
 
 def _loud_enough(

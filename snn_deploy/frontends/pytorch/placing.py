@@ -32,8 +32,8 @@ Guess = tuple[Sequence[Op], Callable[[], Placements]]
 
 NEARBY = 16  # operations
 NOT_EVERY_STEP = (
-    "does not do the same at every time step; a graph holds one step, repeated. If the number of steps or "
-    "the time axis was misread, give --steps and --layout."
+    "does not do the same at every time step; a graph holds one step, repeated. If the data has a time "
+    "axis, store it as axis 1 and give --temporal. If time was misread, give --steps and --layout."
 )
 
 

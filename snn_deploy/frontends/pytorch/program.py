@@ -187,6 +187,12 @@ class Program:
         last = self._by_site[op.call_site][-1]
         return op.kind is Kind.SUM and max(len(op.live_operands), len(last.live_operands)) > 1
 
+    @property
+    def opens_with_linear(self) -> bool:
+        """Whether the first weights that met the data were a linear layer's."""
+        weighted = (op.kind for op in self.ops if op.live and op.kind in (Kind.LINEAR, Kind.CONV))
+        return next(weighted, None) is Kind.LINEAR
+
     def owner(self, label: int) -> Op:
         return self.ops[bisect_right(self._first_labels, label) - 1]
 

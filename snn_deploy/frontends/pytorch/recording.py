@@ -78,6 +78,9 @@ class Recording:
                 return group[0].kind is Kind.STEP, False
             feeders = [labels for steps in body.inputs.values() if (labels := steps[-1].labels)]
             remembers = bool(body.initial)
+        # A neuron's input ends at a batch norm, even one that is a part of its membrane's recurrence.
+        sources = (op for each in feeders for op in program.sources(Operand((each.count,), each)))
+        remembers = remembers or any(op.kind is Kind.NORM and self.flow.loop(op) for op in sources)
         fed = any(group[0] in program.ancestors(Operand((each.count,), each)) for each in feeders)
         return remembers and (group[0].jumps or not fed), not fed
 

@@ -14,6 +14,10 @@ class NoSuchOutput(DeployError):
     """The model ran, and `--output` names nothing that it returned."""
 
 
+class NoTensor(NoSuchOutput):
+    """What the model returned holds no values. It may, if it is fed in another way."""
+
+
 class Picker:
     """`pick` is an index or a key, or several with dots between. Past it, the first entry is taken."""
 
@@ -34,7 +38,7 @@ class Picker:
                 return torch.stack(result)  # type: ignore[arg-type]
             entries = {key: value for key, value in _entries(result).items() if value is not None}
             if not entries:
-                raise NoSuchOutput(
+                raise NoTensor(
                     f"the model returns {type(result).__name__} where a tensor is needed; --output N or "
                     "--output KEY picks one from a tuple, a list or a dict"
                 )
@@ -42,7 +46,7 @@ class Picker:
             self.passed_over += [".".join([*path, key]) for key in others if _holds_tensors(entries[key])]
             result, path = entries[first], [*path, first]
         if not result.numel():
-            raise NoSuchOutput("the model returns an empty tensor; --output N or --output KEY picks another")
+            raise NoTensor("the model returns an empty tensor; --output N or --output KEY picks another")
         return result
 
     def _path(self, result: object) -> list[str]:

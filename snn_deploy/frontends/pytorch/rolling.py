@@ -70,8 +70,11 @@ class Roller(Placer):
             yield from self._lif.guesses([g for n in self._lengths for g in groups(self.program, op, n)])
         free = op.shape[: op.settings.get("free", len(op.shape))]
         for length in self._lengths:
-            for split in splits(free, length) if op.live else ():
-                yield [op], partial(self._all_steps, op, split, several_images)
+            possible = list(splits(free, length)) if op.live else []
+            # With the wrong split the steps may still line up, through a tangle of shifts.
+            for shifts in (False, True) if len(possible) > 1 else (True,):
+                for split in possible:
+                    yield [op], partial(self._all_steps, op, split, several_images, shifts)
             yield from self._called_in_turn(op, length, 0, several_images)
         if op.kind is Kind.REDUCE:
             for split in splits(op.operands[0].shape, self.steps, start=len(free)):
@@ -98,7 +101,7 @@ class Roller(Placer):
         last = group[-1]
         return last.kind is Kind.SUM and len(group) > 1 and depends_on(self.program, last, {group[-2]})
 
-    def _all_steps(self, op: Op, split: Split, several_images: bool) -> Placements:
+    def _all_steps(self, op: Op, split: Split, several_images: bool, shifts: bool) -> Placements:
         if op.kind is Kind.STEP and (placed := self._lif.repeated_at_once(op, split)):
             return placed
         if op.kind in NONLINEAR and (placed := self._formulas.all_steps(op, split)):
@@ -106,6 +109,8 @@ class Roller(Placer):
         layer = self._layer(op, split, several_images)
         by_step = [self._arguments(op, partial(split.step, step=step)) for step in range(split.steps)]
         operands = [self.align(forms, op.moved_by(layer.path), False) for forms in zip(*by_step, strict=True)]
+        if not shifts and any(any(tap.weights) for operand in operands for tap in operand.taps):
+            raise NotRepeated
         order = _connect(layer, operands)
         if op.kind is Kind.STEP:
             own = _whole(layer.size) if order is None else Positions.of(np.argsort(order.array()))

@@ -16,11 +16,11 @@ from snn_deploy.ir import Layout
 
 
 class Crash(DeployError):
-    """The model raised an exception, after so many `operations`."""
+    """The model raised an exception, after the operations of `program`."""
 
-    def __init__(self, message: str, operations: int) -> None:
+    def __init__(self, message: str, program: Program) -> None:
         super().__init__(message)
-        self.operations = operations
+        self.operations, self.opens_with_linear = len(program.ops), program.opens_with_linear
 
 
 def record(harness: Harness, feeding: Feeding, sample: np.ndarray) -> Recording:
@@ -40,7 +40,7 @@ def record(harness: Harness, feeding: Feeding, sample: np.ndarray) -> Recording:
             following = False  # so that the message names what the model really returns
             continue
         except DeployError as error:
-            crash = Crash(str(error), len(recorder.program.ops))
+            crash = Crash(str(error), recorder.program)
         state = harness.state_of(model, recorder.is_live)
         if harness.clear_stale(state):
             may_learn = True

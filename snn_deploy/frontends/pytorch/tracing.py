@@ -13,6 +13,7 @@ from snn_deploy.frontends.pytorch.confirming import NoBatchAxis, NotBatched
 from snn_deploy.frontends.pytorch.feeding import ASK_FOR_STEPS, Example, Feeding, feedings, run_batch
 from snn_deploy.frontends.pytorch.fixed_batch import LARGEST, FixedBatch, Shapes, named_batches
 from snn_deploy.frontends.pytorch.harness import Harness
+from snn_deploy.frontends.pytorch.returns import NoTensor
 from snn_deploy.frontends.pytorch.running import Crash
 from snn_deploy.ir import Layout
 
@@ -40,7 +41,7 @@ def capture_graph(
                 return graph
             if fixed.refusals:
                 raise fixed.refusals[0]
-    if errors := search.refusals or search.unbatched:
+    if errors := search.refusals or search.unbatched or search.empty:
         raise errors[0]
     # The reading that got furthest is the likeliest.
     (example, feeding), crash = max(search.crashes, key=lambda pair: pair[1].operations)
@@ -56,12 +57,13 @@ class _Search:
         self._shape: ir.Shape | None = None  # of data that the model took; reshaped, it is another network
         self.crashes: list[tuple[Reading, Crash]] = []
         self.unbatched: list[NotBatched] = []
+        self.empty: list[NoTensor] = []
         self.refusals: list[DeployError] = []
 
     def graph(self) -> ir.Graph | None:
         for attempt in self._attempts():
             try:
-                return self._with_doubts(attempt.graph(), attempt)
+                return self._with_doubts(self._if_reshaped(attempt.graph(), attempt), attempt)
             except NotBatched as error:
                 self.unbatched.append(error)
             except DeployError as error:
@@ -96,6 +98,9 @@ class _Search:
         except NotBatched as error:
             self.unbatched.append(error)
             return None
+        except NoTensor as error:  # as when a loop that skips its first steps is given too few
+            self.empty.append(error)
+            return None
         if reading[1].layout is not Layout.STEP:
             self._whole.append(attempt)
         return attempt
@@ -103,6 +108,20 @@ class _Search:
     def _looping(self) -> Attempt | None:
         """A model that steps its neurons by itself is not cut into steps as well."""
         return next((attempt for attempt in self._whole if attempt.own_steps), None)
+
+    def _if_reshaped(self, graph: ir.Graph, taken: Attempt) -> ir.Graph:
+        """A linear layer takes any leading axes, so the model may run on a shape that it was not made for."""
+        stored, shape = (example.batch.shape[1:] for example in (self._readings[0][0], taken.example))
+        runs: list[tuple[Example, Crash | Attempt]] = [(each.example, each) for each in self._whole]
+        runs += [(example, crash) for (example, _), crash in self.crashes]
+        fitted = any(example.batch.shape[1:] == stored and run.opens_with_linear for example, run in runs)
+        if shape == stored or not fitted:
+            return graph
+        doubt = (
+            f"Samples of shape {stored} are taken as {shape}, though the first layer fits them as they are. "
+            "If the model holds state from an earlier call, reset it; if not, store the data as it takes it."
+        )
+        return replace(graph, warnings=(*graph.warnings, doubt))
 
     def _with_doubts(self, graph: ir.Graph, taken: Attempt) -> ir.Graph:
         """Where the data may or may not have a time axis, say which it was taken to have."""
@@ -117,8 +136,13 @@ class _Search:
             reading = f"Each sample is taken as static, and repeated for {graph.steps} steps"
             way_out = "give --temporal if axis 1 is time"
         attempts = (self._attempt(other) for other in others if other[1].layout is not Layout.BATCH)
-        if any(each.waits_for_steps for each in self._whole) or any(
-            each and each.likely for each in attempts
+        as_stored = taken.feeding.layout is not Layout.BATCH_TIME and any(
+            each.feeding.layout is Layout.BATCH and each.own_steps for each in self._whole
+        )
+        if (
+            as_stored
+            or any(each.waits_for_steps for each in self._whole)
+            or any(each and (each.likely or not taken.likely) for each in attempts)
         ):
             doubt = f"{reading}, but the model runs the other way too; {way_out}."
             return replace(graph, warnings=(*graph.warnings, doubt))

@@ -333,3 +333,22 @@ def test_arithmetic_wraps_and_rounds_as_torch_does(function):
 def test_arithmetic_in_half_precision_is_refused():
     model = behind_neurons(lambda s: (s.bfloat16() * 257).float())
     assert "rounds its values" in refusal(model, WHISPER, temporal=True)["2"]
+
+
+class Plastic(Hooked):
+    def __init__(self, change):
+        super().__init__()
+        self.change = change
+
+    def forward(self, x):
+        self.change(self.out.weight.data)
+        return super().forward(x)
+
+
+def test_weights_that_change_with_every_call_are_refused():
+    [reason] = refusal(Plastic(lambda weight: weight.mul_(0.5)), SILENT, temporal=True).values()
+    assert "weights that change" in reason
+
+
+def test_weights_that_are_masked_at_every_call_are_captured():
+    same_when_loud(Plastic(lambda weight: weight.mul_(torch.arange(8) % 2)))

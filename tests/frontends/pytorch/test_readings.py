@@ -1,0 +1,105 @@
+"""Where data or a tensor can be read in several ways, the right one is taken, or the doubt is told."""
+
+from collections import deque
+
+import numpy as np
+import torch
+from torch import nn
+
+import snn_deploy
+from snn_deploy import ir
+from tests.support.models import Apply, Lif, events, exact
+
+STEPS = 6
+DATA = events(STEPS, 8, samples=5) * 2
+
+
+def same_as(graph, data, expected):
+    assert expected.std(0).max() > 0
+    np.testing.assert_allclose(snn_deploy.simulate(graph, data).output, expected.detach(), atol=1e-5)
+
+
+class SkipsFirstSteps(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.lif = nn.Linear(8, 8), Lif()
+
+    def forward(self, x):
+        return sum(self.lif(self.fc(x).transpose(0, 1))[2:])
+
+
+def test_a_layout_in_which_the_model_returns_nothing_does_not_end_the_search():
+    model = exact(SkipsFirstSteps())
+    same_as(snn_deploy.capture(model, DATA, temporal=True), DATA, model(DATA))
+
+
+class Attention(nn.Module):
+    """It merges tokens and time into one axis, tokens first."""
+
+    def __init__(self):
+        super().__init__()
+        self.attend = nn.MultiheadAttention(4, 2)
+
+    def forward(self, x):
+        tokens = x.flatten(0, 1).unflatten(1, (2, 4)).transpose(0, 1)
+        return self.attend(tokens, tokens, tokens)[0].transpose(0, 1).reshape(x.shape)
+
+
+def test_time_is_found_behind_the_tokens_of_a_merged_axis():
+    model = exact(nn.Sequential(Lif(), Attention(), Apply(lambda y: y.mean(0))))
+    graph = snn_deploy.capture(model, DATA, temporal=True)
+    assert not any(isinstance(node, ir.Shift) for node in graph.nodes)
+    same_as(graph, DATA, model(DATA.transpose(0, 1)))
+
+
+class NormalisedMembrane(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.back, self.norm = nn.Linear(8, 8), nn.Linear(8, 8), nn.BatchNorm1d(8)
+
+    def forward(self, x):
+        v = spikes = total = torch.zeros_like(x)
+        for _ in range(STEPS):
+            current = self.fc(x) + self.back(spikes)
+            gate = torch.sigmoid(current)
+            v = self.norm(gate * v + (1 - gate) * current)
+            spikes = (v > 0.1).float()
+            total = total + spikes
+        return total
+
+
+def test_steps_are_counted_through_a_batch_norm_in_the_recurrence():
+    model = exact(NormalisedMembrane()).eval()
+    graph = snn_deploy.capture(model, DATA[:, 0])
+    assert graph.steps == STEPS
+    same_as(graph, DATA[:, 0], model(DATA[:, 0]))
+
+
+def test_moving_time_last_is_a_doubt_if_the_model_also_steps_through_the_data_as_stored():
+    model = nn.Sequential(Apply(lambda x: x.permute(2, 0, 1)), Lif(), Apply(lambda s: s.sum(0)))
+    [warning] = snn_deploy.capture(model, DATA).warnings
+    assert "runs the other way too" in warning
+
+
+def test_repeating_a_sample_is_a_doubt_if_no_neuron_tells_the_readings_apart():
+    model = nn.Sequential(nn.Linear(8, 8), Apply(lambda x: (x[:STEPS] > 0).float().view(STEPS, *x.shape[1:])))
+    assert any(
+        "runs the other way too" in each for each in snn_deploy.capture(model, DATA / 3, STEPS).warnings
+    )
+
+
+class Delayed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.line = nn.Linear(8, 8), deque([0.0, 0.0], maxlen=2)
+
+    def forward(self, x):
+        self.line.append(self.fc(x))
+        return (self.line[0] + self.line[1] > 0.5).float()
+
+
+def test_stale_state_that_fits_only_reshaped_samples_is_a_doubt():
+    model = Delayed()
+    with torch.no_grad():
+        model(DATA[:, 0]), model(DATA[:, 1])
+    assert any("are taken as" in each for each in snn_deploy.capture(model, DATA, temporal=True).warnings)
