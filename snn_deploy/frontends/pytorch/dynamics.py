@@ -87,6 +87,12 @@ class Fit:
         return all(len(a) == len(b) and all(map(same, a, b)) for a, b in pairwise(weights))
 
     @property
+    def overfits(self) -> bool:
+        """Over three steps, shifts of the input can mimic a second compartment, but round otherwise."""
+        terms = [len(current.terms) for current in self.currents]
+        return self.remembers and len(terms) == MEMORY + 1 and terms[-1] > terms[-2] > 0
+
+    @property
     def steady_bias(self) -> bool:
         return all(same(a.constant, b.constant) for a, b in pairwise(self.currents))
 
@@ -127,7 +133,8 @@ class _Search:
         for fit in filter(None, map(self._open, self._rules())):
             if fit.steady:
                 return self._complete(fit)
-            fits.append(fit)
+            if not fit.overfits:
+                fits.append(fit)
         return self._complete(min(fits, key=lambda fit: fit.terms)) if fits else None
 
     def _cases(self, step: int) -> list[Case]:

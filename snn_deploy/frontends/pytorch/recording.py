@@ -63,14 +63,14 @@ class Recording:
         """Whether the calls pass on a state, and whether nothing suggests that they are successive layers."""
         program = self.recorder.program
         fit = fit_dynamics(program, group) if group[0].kind is Kind.STEP else None
-        if fit and fit.remembers:
-            return True, fit.steady
+        if fit and fit.remembers and fit.steady:
+            return True, True
         if fit:  # judged by the fitted current: with a decay of zero, the code still reads the earlier spike
             feeders = [
                 elements.op.whole.positions.moved(elements.op.first_label)
                 for elements in fit.currents[-1].terms
             ]
-            remembers = False
+            remembers = fit.remembers
         else:
             try:
                 body = lift(self.flow, [op.whole for op in group], len(group))

@@ -103,3 +103,24 @@ def test_stale_state_that_fits_only_reshaped_samples_is_a_doubt():
     with torch.no_grad():
         model(DATA[:, 0]), model(DATA[:, 1])
     assert any("are taken as" in each for each in snn_deploy.capture(model, DATA, temporal=True).warnings)
+
+
+class ScaledByStep(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(8, 8)
+
+    def forward(self, x):
+        currents, v, total = self.fc(x[:, None].expand(-1, 9, -1)) * torch.arange(1, 10)[:, None] / 4, 0, 0
+        for current in currents.unbind(1):
+            v = 0.75 * v + current
+            spikes = (v > 1).float()
+            v, total = v - spikes, total + spikes
+        return total
+
+
+def test_a_scale_for_each_step_does_not_cut_nine_steps_into_three():
+    model = exact(ScaledByStep())
+    graph = snn_deploy.capture(model, DATA[:, 0])
+    assert graph.steps == 9
+    same_as(graph, DATA[:, 0], model(DATA[:, 0]))

@@ -2,8 +2,9 @@
 
 from tests.frontends.pytorch.survey import judge
 
-# In the last, a spatial axis is as long as time. benchmarks/capture_survey.py runs any number.
-SEEDS = [*range(40), 1050]
+# In 1050 a spatial axis is as long as time, and 3372 has two compartments over three steps.
+# benchmarks/capture_survey.py runs any number.
+SEEDS = [*range(40), 1050, 3372]
 
 
 def test_never_wrong():
