@@ -34,7 +34,12 @@ def python_names():
 
 def described(name, value):
     yield name
-    if not inspect.isfunction(value) and value not in (nn.LIF, nn.TemporalShift):
+    if not inspect.isfunction(value) and value not in (
+        nn.LIF,
+        nn.TemporalShift,
+        snn_deploy.Events,
+        snn_deploy.Profiler,
+    ):
         return
     for position, parameter in enumerate(inspect.signature(value).parameters.values()):
         place = f"{position}: " * (parameter.kind is parameter.POSITIONAL_OR_KEYWORD)
@@ -76,7 +81,10 @@ def json_keys(folder):
         ["profile", model, "--compare", folder / "profile.json"],
         ["simulate", model, "--precision", "fixed"],
         ["attack", model, "--iterations", "2", "--queries", "2"],
-        *(["export", model, "--target", name, "-o", folder / name] for name in ("nir", "onnx", "loihi2")),
+        *(
+            ["export", model, "--target", name, "-o", folder / name]
+            for name in ("nir", "onnx", "c", "loihi2")
+        ),
     ]
     for command in commands:
         done = CliRunner().invoke(app, [*map(str, command), "--data", data, "--json"], catch_exceptions=False)
