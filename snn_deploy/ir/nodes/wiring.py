@@ -19,7 +19,9 @@ from snn_deploy.ir.windows import Shape
 class Wiring(Node):
     """Each element is one of its inputs' elements, of this step or another, or zero."""
 
-    words = "moves values"
+    @property
+    def words(self) -> str:
+        return "moves values"
 
     def bounds(self, given: Sequence[Bounds]) -> Bounds:
         return reduce(Bounds.either, given, ZERO)
@@ -52,11 +54,11 @@ class Gather(Wiring):
 
     @property
     def words(self) -> str:
-        turned: np.ndarray = np.arange(self.index.size).reshape(self.shape[-1], -1).T
+        turned = np.arange(self.index.size).reshape(self.shape[-1], -1).T
         return (
             "moves the first axis last"
             if np.array_equal(self.index.ravel(), turned.ravel())
-            else "moves values"
+            else super().words
         )
 
     def fits(self, given: Sequence[Shape]) -> bool:
