@@ -66,7 +66,7 @@ def test_check_of_one_target_exits_1_when_it_is_blocked(cli, files):
 
 
 def test_a_refusal_is_one_error_with_the_path(cli, files):
-    done = cli("profile", *given(files, "wrapping"))
+    done = cli("simulate", *given(files, "wrapping"))
     assert (done.returncode, done.stdout) == (1, "")
     assert "error: 1 layer cannot be captured\n  layers.1  makes step 0 read step 3" in done.stderr
     assert "Traceback" not in done.stderr

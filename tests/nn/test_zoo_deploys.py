@@ -50,7 +50,7 @@ def test_captured_and_profiled(name):
 def test_only_attention_stands_in_the_way_of_a_target(name):
     blockers = snn_deploy.check(captured(name)[0]).blockers
     blocked = {target for target in ("onnx", "nir", "loihi2") if blockers[target]}
-    assert blocked == ({"nir", "loihi2"} if name == "spikformer" else set())
+    assert blocked == ({"loihi2"} if name == "spikformer" else set())  # NIR holds attention this small
 
 
 @pytest.mark.parametrize(

@@ -94,15 +94,15 @@ def test_clean_figures_equal_the_engines_and_the_profilers():
 
 
 def test_fixed_precision_is_judged_and_priced_on_the_integer_network():
-    """Class 0 is told by a weight that 8 bits round to zero."""
-    net = Builder((2,), steps=2)
-    hidden = net.node(ir.Linear, [net.input], (1,), weight=np.float32([[1000, 2]]))
+    """Class 0 is told by a potential that passes the threshold by less than the integers can hold."""
+    net = Builder((2,), steps=1)
+    hidden = net.node(ir.Linear, [net.input], (1,), weight=np.float32([[0, 1.000001]]))
     weight, bias = np.float32([[1], [-1]]), np.float32([0, 0.5])
     graph = net.graph(net.node(ir.Linear, [net.neuron(hidden)], (2,), weight=weight, bias=bias))
     data = np.float32([[0, 1]] * 4), np.zeros(4, int)
     exact, fixed = (snn_deploy.attack(graph, data, eps=0, precision=p, **QUICK) for p in ("float", "fixed"))
     assert (exact.clean, exact.worst_case, fixed.clean, fixed.worst_case) == (1, 1, 0, 0)
-    assert exact.energy_j["clean"] == pytest.approx((4.6 + 4 * 0.9) * 1e-12, abs=1e-15)
+    assert exact.energy_j["clean"] == pytest.approx((4.6 + 2 * 0.9) * 1e-12, abs=1e-15)
     assert fixed.energy_j["clean"] == pytest.approx(4.6e-12, abs=1e-15)
 
 
