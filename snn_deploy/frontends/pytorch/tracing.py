@@ -48,6 +48,13 @@ def capture_graph(
     raise DeployError(f"{crash}\n{_advice(harness, example, feeding)}")
 
 
+def _may_swap_time_and_space(graph: ir.Graph) -> bool:
+    """With time on the wrong one of two equal axes, a model still has a graph: shifts, masked by step."""
+    masked = (node for node in graph.nodes if isinstance(node, ir.Affine) and node.per_step)
+    ambiguous = graph.temporal and graph.steps in graph.input.shape
+    return ambiguous and any(isinstance(graph[node.inputs[0]], ir.Shift) for node in masked)
+
+
 class _Search:
     """The first reading that verifies wins; those in which neurons repeat over the steps come first."""
 
@@ -61,9 +68,15 @@ class _Search:
         self.refusals: list[DeployError] = []
 
     def graph(self) -> ir.Graph | None:
+        tangled: ir.Graph | None = None
         for attempt in self._attempts():
+            if tangled and not attempt.example.temporal:
+                continue
             try:
-                return self._with_doubts(self._if_reshaped(attempt.graph(), attempt), attempt)
+                graph = self._with_doubts(self._if_reshaped(attempt.graph(), attempt), attempt)
+                if self._layout_given or not _may_swap_time_and_space(graph):
+                    return graph if tangled is None or len(graph.nodes) < len(tangled.nodes) else tangled
+                tangled = tangled or graph
             except NotBatched as error:
                 self.unbatched.append(error)
             except DeployError as error:
@@ -71,7 +84,7 @@ class _Search:
                 self._shape = attempt.example.batch.shape
                 if attempt.unsupported:
                     break
-        return None
+        return tangled
 
     def _attempts(self) -> Iterator[Attempt]:
         unlikely: list[Attempt] = []

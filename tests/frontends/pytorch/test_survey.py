@@ -2,9 +2,9 @@
 
 from tests.frontends.pytorch.survey import judge
 
-# In 1050 a spatial axis is as long as time, and 3372 has two compartments over three steps.
+# In 1050 and 15060 a spatial axis is as long as time, and 3372 has two compartments over three steps.
 # benchmarks/capture_survey.py runs any number.
-SEEDS = [*range(40), 1050, 3372]
+SEEDS = [*range(40), 1050, 3372, 15060]
 
 
 def test_never_wrong():
