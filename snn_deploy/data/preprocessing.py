@@ -1,0 +1,71 @@
+"""A record of what is done to the data before the model sees it, so that an export can state it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from snn_deploy.ir import Shape
+
+
+@dataclass(frozen=True)
+class EventBins:
+    """Events are counted in bins of `microseconds`, or without that in equal bins of each recording."""
+
+    microseconds: float | None
+    from_first_event: bool
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Preprocessing:
+    """The fields are in the order in which they apply. An artefact's user must do the same to its input.
+
+    `frame` is the shape of one step after any move of the channels. `mean` and `std` broadcast against it.
+    """
+
+    frame: Shape
+    event_bins: EventBins | None = None
+    channels_moved_first: bool = False
+    divisor: int = 1
+    mean: np.ndarray | None = None
+    std: np.ndarray | None = None
+
+    def instructions(self) -> list[str]:
+        """Each operation as an imperative phrase. There are none if the model takes the data as it is."""
+        phrases = []
+        if bins := self.event_bins:
+            start = "the first event" if bins.from_first_event else "time 0"
+            if bins.microseconds is None:
+                phrases.append(f"count the events in equal bins from {start} to the last event")
+            else:
+                phrases.append(f"count the events in bins of {bins.microseconds:.10g} us from {start}")
+        if self.channels_moved_first:
+            phrases.append(f"move the channels from the last axis to the first, giving {self._frame_text}")
+        if self.divisor != 1:
+            phrases.append(f"divide by {self.divisor}")
+        if self.mean is not None:
+            phrases.append(f"subtract the mean {self._listed(self.mean)}")
+        if self.std is not None:
+            phrases.append(f"divide by the standard deviation {self._listed(self.std)}")
+        return phrases
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "event_bins": vars(self.event_bins) if self.event_bins else None,
+            "channels_moved_first": self.channels_moved_first,
+            "frame": list(self.frame),
+            "divisor": self.divisor,
+            "mean": None if self.mean is None else self.mean.tolist(),
+            "std": None if self.std is None else self.std.tolist(),
+        }
+
+    @property
+    def _frame_text(self) -> str:
+        return " x ".join(map(str, self.frame))
+
+    def _listed(self, values: np.ndarray) -> str:
+        text = ", ".join(map(str, values.ravel()))
+        if values.size == 1:
+            return text
+        axis = "first" if values.ndim == len(self.frame) else "last"
+        return f"({text}) along the {axis} axis of {self._frame_text}"
