@@ -1,7 +1,7 @@
 """From a model, in memory or in a file, to a graph."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,10 +15,10 @@ from snn_deploy.doubts import warn
 from snn_deploy.errors import DeployError
 from snn_deploy.frontends.checkpoint import load_checkpoint
 from snn_deploy.frontends.model_loader import build_model
-from snn_deploy.frontends.pytorch.copying import modules_of
-from snn_deploy.frontends.pytorch.feeding import Example
-from snn_deploy.frontends.pytorch.harness import Harness
-from snn_deploy.frontends.pytorch.tracing import capture_graph
+from snn_deploy.frontends.pytorch.running.copying import modules_of
+from snn_deploy.frontends.pytorch.running.feeding import Example, Feeding, feedings
+from snn_deploy.frontends.pytorch.running.harness import Harness
+from snn_deploy.frontends.pytorch.search import capture_graph
 from snn_deploy.frontends.readers import reader_of
 from snn_deploy.frontends.settings import Settings, parse_settings
 from snn_deploy.ir.validity import MAX_ELEMENTS, check_steps
@@ -29,6 +29,42 @@ Choice = TypeVar("Choice", bound=StrEnum)
 
 EXAMPLES = 4
 USUAL_SIDES = (32, 28, 34, 64, 48, 128, 224, 16, 8)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CaptureOptions:
+    """The keywords of `capture`: how a model in memory takes its data, and what it returns."""
+
+    steps: int | None = None
+    layout: str | None = None
+    temporal: bool | None = None
+    input_kind: str | None = None
+    seed: int = 0
+    output: int | str | None = None
+    settings: Settings = ()
+
+    def __post_init__(self) -> None:
+        if self.steps is not None:
+            check_steps(self.steps)
+
+    def examples(self, samples: Samples) -> list[Example]:
+        """The ways in which the data may be meant: static or with time, and in each likely shape."""
+        return list(readings(samples, self.steps, self.temporal, self.input_kind))
+
+    def ways(self, samples: Samples) -> list[tuple[Example, Feeding]]:
+        """Each of `examples` in each layout that the model may take it in."""
+        layout = choice(ir.Layout, self.layout, "layout")
+        return [(each, fed) for each in self.examples(samples) for fed in feedings(each, self.steps, layout)]
+
+    def harness(self, model: nn.Module) -> Harness:
+        return Harness(model, self.seed, self.output, parse_settings(self.settings))
+
+    def capture(self, model: nn.Module, samples: Samples) -> ir.Graph:
+        return _announced(self.graph(model, self.examples(samples)))
+
+    def graph(self, model: nn.Module, examples: Sequence[Example]) -> ir.Graph:
+        layout = choice(ir.Layout, self.layout, "layout")
+        return capture_graph(self.harness(model), examples, self.steps, layout)
 
 
 def capture(
@@ -53,11 +89,16 @@ def capture(
     """
     if not isinstance(model, nn.Module):
         raise DeployError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
-    if steps is not None:
-        check_steps(steps)
-    examples = list(readings(open_samples(example_batch), steps, temporal, input_kind))
-    harness = Harness(model, seed, output, parse_settings(settings))
-    return _announced(capture_graph(harness, examples, steps, choice(ir.Layout, layout, "layout")))
+    options = CaptureOptions(
+        steps=steps,
+        layout=layout,
+        temporal=temporal,
+        input_kind=input_kind,
+        seed=seed,
+        output=output,
+        settings=settings,
+    )
+    return options.capture(model, open_samples(example_batch))
 
 
 def load(

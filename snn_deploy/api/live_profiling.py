@@ -18,8 +18,8 @@ from snn_deploy.data import Samples
 from snn_deploy.data.scoring import Scorer
 from snn_deploy.doubts import collecting, warn
 from snn_deploy.errors import DeployError
-from snn_deploy.frontends.pytorch.feeding import Example, Feeding
-from snn_deploy.frontends.pytorch.harness import Harness
+from snn_deploy.frontends.pytorch.running.feeding import Example, Feeding
+from snn_deploy.frontends.pytorch.running.harness import Harness
 from snn_deploy.ir.validity import check_steps
 from snn_deploy.profiler.live.ledger import Ledger
 from snn_deploy.profiler.live.probing import Probe, find_way

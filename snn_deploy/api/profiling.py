@@ -24,9 +24,9 @@ from snn_deploy.engine.kernels.engine import KernelEngine
 from snn_deploy.engine.sequence import SequenceEngine, choose_device
 from snn_deploy.errors import DeployError, Refusal, VerificationError
 from snn_deploy.frontends.pytorch.attempt import Uncaptured
-from snn_deploy.frontends.pytorch.feeding import Example, Feeding, feedings
-from snn_deploy.frontends.pytorch.fixed_batch import InBatches
-from snn_deploy.frontends.pytorch.harness import Harness
+from snn_deploy.frontends.pytorch.running.feeding import Example, Feeding, feedings
+from snn_deploy.frontends.pytorch.running.fixed_batch import InBatches
+from snn_deploy.frontends.pytorch.running.harness import Harness
 from snn_deploy.frontends.pytorch.source import TorchSource
 from snn_deploy.profiler.live.probing import find_way
 from snn_deploy.profiler.live.trial import Trial

@@ -1,8 +1,12 @@
-"""Capture of a PyTorch model by what it computes, whatever its classes are called.
+"""Capture: from a PyTorch model to a graph, by what the model computes and not by its classes.
 
-1. `recorder` runs the model on one sample, and notes where each element of each operand came from.
-2. `forms` writes any value as a weighted sum of earlier values.
-3. `dynamics` recognises a neuron from how those sums change between steps, and after a spike.
-4. `rolling` finds the T copies of each layer, and `alignment` the step that each of its inputs is from.
-5. `assembly` makes the graph, and `tracing` checks it against the model on a larger batch.
+`search` tries each way in which the model may take the data. An `attempt` at one of them goes through:
+
+1. `running/` calls a private copy of the model.
+2. `tracing/` writes one such run down as a program of a few kinds of operation.
+3. `rolling/` finds the T copies of each layer in that program, and `neurons/` their dynamics.
+4. `assembly/` turns the rolled layers into the nodes of a graph.
+5. `checking` compares the graph with the model on other samples.
+
+docs/capture.md follows one model through these stages.
 """

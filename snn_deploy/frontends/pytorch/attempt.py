@@ -12,17 +12,17 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.errors import Blocker, DeployError, Refusal
-from snn_deploy.frontends.pytorch.building import Builder
-from snn_deploy.frontends.pytorch.confirming import Trial, run_several
-from snn_deploy.frontends.pytorch.copying import every_path
-from snn_deploy.frontends.pytorch.escapes import at
-from snn_deploy.frontends.pytorch.feeding import ASK_FOR_STEPS, Example, Feeding
-from snn_deploy.frontends.pytorch.fixed_batch import FixedBatch
-from snn_deploy.frontends.pytorch.harness import Harness
-from snn_deploy.frontends.pytorch.program import Kind
-from snn_deploy.frontends.pytorch.recording import Recording
-from snn_deploy.frontends.pytorch.running import record
-from snn_deploy.frontends.pytorch.stepping import first_step_flag
+from snn_deploy.frontends.pytorch.assembly.builder import GraphBuilder
+from snn_deploy.frontends.pytorch.checking import GraphCheck, run_several
+from snn_deploy.frontends.pytorch.rolling.steps import TracedRun
+from snn_deploy.frontends.pytorch.running.copying import every_path
+from snn_deploy.frontends.pytorch.running.feeding import ASK_FOR_STEPS, Example, Feeding
+from snn_deploy.frontends.pytorch.running.fixed_batch import FixedBatch
+from snn_deploy.frontends.pytorch.running.harness import Harness
+from snn_deploy.frontends.pytorch.running.stepping import first_step_flag
+from snn_deploy.frontends.pytorch.tracing.escapes import at
+from snn_deploy.frontends.pytorch.tracing.program import OpKind
+from snn_deploy.frontends.pytorch.tracing.run import record
 from snn_deploy.ir import Layout
 from snn_deploy.words import counted
 
@@ -51,15 +51,13 @@ class Attempt:
 
     def _record(self) -> None:
         harness, feeding = self._harness, self.feeding
-        self._recording = record(harness, feeding, self.example.batch[:1])
-        self._program = self._recording.recorder.program
-        if harness.fixed_batch != FixedBatch(1) and 1 not in self._recording.output.shape[:2]:
+        self._traced = record(harness, feeding, self.example.batch[:1])
+        self._program = self._traced.tracer.program
+        if harness.fixed_batch != FixedBatch(1) and 1 not in self._traced.output.shape[:2]:
             # The sample may have been broadcast to a fixed batch, and such a recording is costly to study.
             run_several(copy(harness), feeding, self.example.batch[:1].repeat(2, axis=0))
         # Where the model loops over time by itself, it has the last word on how often.
-        self._shown = (
-            self._recording.shown_steps(feeding.steps == 1) if feeding.layout is Layout.BATCH else None
-        )
+        self._shown = self._traced.shown_steps(feeding.steps == 1) if feeding.layout is Layout.BATCH else None
         self._steps = feeding.steps or self._shown or 1
         self._calling = harness.picker.lists_are_steps, harness.flags_first_step, harness.start
         self._draw = harness.draw
@@ -68,10 +66,10 @@ class Attempt:
     @property
     def likely(self) -> bool:
         if self.feeding.layout is Layout.STEP:
-            return self._recording.keeps_state
+            return self._traced.keeps_state
         if self.feeding.layout is Layout.BATCH:
             return self._shown is not None or self.feeding.steps == 1
-        return self._recording.shows(self._steps)
+        return self._traced.shows(self._steps)
 
     @property
     def opens_with_linear(self) -> bool:
@@ -80,12 +78,12 @@ class Attempt:
     @cached_property
     def own_steps(self) -> int | None:
         """The steps that the model surely takes within one call."""
-        return self._recording.shown_steps(surely=True)
+        return self._traced.shown_steps(surely=True)
 
     @cached_property
     def waits_for_steps(self) -> bool:
         """Whether it ran one step, and left a state that the next call would read."""
-        if self.feeding.steps is not None or self._shown is not None or not self._recording.keeps_state:
+        if self.feeding.steps is not None or self._shown is not None or not self._traced.keeps_state:
             return False
         with suppress(DeployError):
             twice = Feeding(Layout.STEP, False, 2)
@@ -95,19 +93,17 @@ class Attempt:
     @cached_property
     def unsupported(self) -> list[Blocker]:
         """What no graph holds, however the time is read."""
-        needed = (op for op in self._recording.flow.ops if op.kind is Kind.UNSUPPORTED)
-        return self._recording.recorder.branches + [
-            Blocker(op.site.path, op.settings["reason"]) for op in needed
-        ]
+        needed = (op for op in self._traced.flow.ops if op.kind is OpKind.UNSUPPORTED)
+        return self._traced.tracer.branches + [Blocker(op.site.path, op.settings["reason"]) for op in needed]
 
     def graph(self) -> ir.Graph:
         self.tried = True
         harness = self._harness
         harness.picker.lists_are_steps, harness.flags_first_step, harness.start = self._calling
         self._check_steps()
-        trial = Trial(harness, self.feeding, self.example, self._recording, self._steps)
+        trial = GraphCheck(harness, self.feeding, self.example, self._traced, self._steps)
         try:
-            builder = Builder(harness, self.feeding, self.example, self._recording, self._steps)
+            builder = GraphBuilder(harness, self.feeding, self.example, self._traced, self._steps)
             graph, source = builder.build(trial.returned, trial.samples)
             if self._misreads_time(graph):
                 raise Refusal("be captured", [Blocker(self._program.root, f"{_OTHER_AXIS} {ASK_FOR_STEPS}")])
@@ -143,12 +139,12 @@ class Attempt:
         """With the wrong axis for time, a neuron's steps are spelt out as layers, or in the head."""
         if graph.steps == 1 or any(map(_remembers, graph.nodes)):
             return False
-        in_head = graph.head and not graph.spiking and self.likely and self._recording.repeats
+        in_head = graph.head and not graph.spiking and self.likely and self._traced.repeats
         return bool(in_head or self.own_steps)
 
     def _multiplies(self, graph: ir.Graph) -> bool:
         """Whether the graph repeats what the model did once, and not for all steps in one call."""
-        elementwise = (op for op in self._program.ops if op.live and "free" not in op.settings)
+        elementwise = (op for op in self._program.ops if op.holds_data and "free" not in op.settings)
         widest = Counter[str]()
         for op in elementwise:
             widest[op.site.path] = max(widest[op.site.path], op.size * len(self._program.siblings(op)[-1]))
@@ -175,7 +171,7 @@ class Attempt:
         harness = copy(self._harness)
         harness.seed ^= 1
         other = record(harness, self.feeding, self.example.batch[:1])
-        ours, theirs = _constants(self._recording), _constants(other)
+        ours, theirs = _constants(self._traced), _constants(other)
         return len(ours) != len(theirs) or not all(map(np.array_equal, ours, theirs))
 
     def _causes(self, refusal: Refusal) -> list[Blocker]:
@@ -228,7 +224,7 @@ class Attempt:
                 f"{slot.path or self._program.root} starts every sample from the values that it holds in "
                 f"{slot.name}. If an earlier call left them there, reset the model first."
             )
-        for site in {site.path: site for site in self._recording.recorder.escapes.kept}.values():
+        for site in {site.path: site for site in self._traced.tracer.escapes.kept}.values():
             yield (
                 f"{site.path} stores data as a Python value{at(site)}. The graph holds only if that does not "
                 "steer the model."
@@ -247,6 +243,6 @@ def _remembers(node: ir.Node) -> bool:
     return isinstance(node, ir.Delay) or (isinstance(node, ir.Cell) and bool(node.initial))
 
 
-def _constants(recording: Recording) -> list[np.ndarray]:
-    values = (value for op in recording.flow.ops for value in (op.value, *(x.value for x in op.operands)))
+def _constants(traced: TracedRun) -> list[np.ndarray]:
+    values = (value for op in traced.flow.ops for value in (op.value, *(x.value for x in op.operands)))
     return [value for value in values if value is not None]

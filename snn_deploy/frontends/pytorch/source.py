@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.frontends.pytorch.feeding import Feeding, run_batch
-from snn_deploy.frontends.pytorch.harness import Harness
-from snn_deploy.frontends.pytorch.positions import Positions
-from snn_deploy.frontends.pytorch.program import CallNumber, CallResult
+from snn_deploy.frontends.pytorch.running.feeding import Feeding, run_batch
+from snn_deploy.frontends.pytorch.running.harness import Harness
+from snn_deploy.frontends.pytorch.tracing.positions import Positions
+from snn_deploy.frontends.pytorch.tracing.program import CallNumber, CallResult
 
 
-class Watched(NamedTuple):
+class ProbedNeuron(NamedTuple):
     """A neuron or cell, and where each of its steps is among the elements of a call's result."""
 
     shape: ir.Shape
@@ -29,7 +29,7 @@ class TorchSource:
     feeding: Feeding
     output_layout: ir.Layout
     output_shape: ir.Shape  # of one sample, as `Graph.read_out` gives it
-    neurons: Mapping[str, Watched]
+    neurons: Mapping[str, ProbedNeuron]
     empty_steps: int = 0
 
     def trace(self, batch: np.ndarray) -> ir.Trace:
@@ -45,7 +45,7 @@ class TorchSource:
         return ir.Trace(output.reshape(samples, *self.output_shape), spikes)
 
     def _spikes(
-        self, neuron: Watched, seen: Mapping[CallNumber, np.ndarray], samples: int
+        self, neuron: ProbedNeuron, seen: Mapping[CallNumber, np.ndarray], samples: int
     ) -> np.ndarray | None:
         rows = {}
         for result in dict.fromkeys(result for result, _ in neuron.steps):

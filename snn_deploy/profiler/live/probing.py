@@ -10,9 +10,9 @@ from torch import Tensor
 from snn_deploy.engine.batching import LARGEST_BATCH, VALUES_AT_ONCE
 from snn_deploy.engine.sequence import full_precision
 from snn_deploy.errors import DeployError
-from snn_deploy.frontends.pytorch.feeding import ASK_FOR_STEPS, Example, Feeding
-from snn_deploy.frontends.pytorch.harness import Harness
-from snn_deploy.frontends.pytorch.stepping import first_step_flag
+from snn_deploy.frontends.pytorch.running.feeding import ASK_FOR_STEPS, Example, Feeding
+from snn_deploy.frontends.pytorch.running.harness import Harness
+from snn_deploy.frontends.pytorch.running.stepping import first_step_flag
 from snn_deploy.ir import Layout
 from snn_deploy.profiler.live.run import Run
 from snn_deploy.profiler.live.visits import ModelCall

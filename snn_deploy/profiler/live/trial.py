@@ -10,7 +10,7 @@ from torch import nn
 from snn_deploy import ir
 from snn_deploy.doubts import warn
 from snn_deploy.errors import DeployError
-from snn_deploy.frontends.pytorch.feeding import Example
+from snn_deploy.frontends.pytorch.running.feeding import Example
 from snn_deploy.frontends.pytorch.source import TorchSource
 from snn_deploy.ir.functions import FUNCTIONS
 from snn_deploy.profiler.live.probing import Runner

@@ -1,0 +1,1 @@
+"""Turn rolled layers into the nodes, the readout and the head of a graph."""

@@ -1,0 +1,226 @@
+"""Check a captured graph against the model, on samples other than the recorded one."""
+
+from collections import Counter
+from contextlib import suppress
+from dataclasses import replace
+from math import prod
+
+import numpy as np
+from torch import nn
+
+from snn_deploy import ir
+from snn_deploy.engine.sequence import SequenceEngine
+from snn_deploy.engine.verify import Mismatch, find_mismatch
+from snn_deploy.errors import Blocker, DeployError, Refusal
+from snn_deploy.frontends.pytorch.rolling.steps import TracedRun
+from snn_deploy.frontends.pytorch.running.copying import modules_of
+from snn_deploy.frontends.pytorch.running.feeding import ASK_FOR_STEPS, Example, Feeding, PlainRun, run_batch
+from snn_deploy.frontends.pytorch.running.fixed_batch import InBatches
+from snn_deploy.frontends.pytorch.running.harness import Harness
+from snn_deploy.frontends.pytorch.source import TorchSource
+from snn_deploy.frontends.pytorch.tracing.escapes import at
+from snn_deploy.ir import Layout
+
+LOUDER = 4  # than the largest value of the examples
+GAINS = (16, 256, 4096)  # by which the loud sample grows while neurons do not respond to it
+QUIET_SHARE = 0.125  # of a sample's values stay
+
+
+class NotBatched(DeployError):
+    """The model ran on one sample, and does not take or give a batch."""
+
+
+class NoBatchAxis(NotBatched):
+    """It runs on several samples, and so it has no fixed batch size either."""
+
+
+def run_several(harness: Harness, feeding: Feeding, batch: np.ndarray) -> PlainRun:
+    try:
+        return run_batch(harness, feeding, batch)
+    except DeployError as error:
+        raise NotBatched(f"{error}\nIt ran on one sample, and then failed on {len(batch)}.") from error
+
+
+class GraphCheck:
+    """A run of the model on a few samples: a real one, a loud one and a quiet one."""
+
+    def __init__(
+        self, harness: Harness, feeding: Feeding, example: Example, traced: TracedRun, steps: int
+    ) -> None:
+        self._harness, self._feeding, self._traced, self._steps = harness, feeding, traced, steps
+        self._size = harness.fixed_batch.size if harness.fixed_batch else None  # on which the model is judged
+        self._singly = self._size == 1
+        self._weights = _sums_of_weights(harness.pristine)
+        size = 4 if steps == 3 else 3  # so that the batch axis of the output is not taken for time
+        try:
+            self._run(_with_extremes(example, size))
+        except DeployError:  # it may reject values that its data never has
+            self._run(_like_the_examples(example.batch, size))
+
+    def _run(self, batch: np.ndarray) -> None:
+        self._batch, self.samples = batch, 1 if self._singly else len(batch)
+        self._result = run_several(self._harness, self._feeding, batch[: self.samples])
+        self.draw = self._harness.draw
+        self.returned: ir.Shape = self._result.output.shape
+        if self._singly and self.returned[:1] not in ((1,), (self._steps,)):
+            self.returned = (1, *self.returned)
+        if prod(self.returned) != self.samples * prod(self._traced.output.shape):
+            raise NoBatchAxis(
+                f"the model returns shape {self._traced.output.shape} for one sample and {self.returned} "
+                f"for {self.samples}, so it has no batch axis. {ASK_FOR_STEPS}"
+            )
+        if not np.isfinite(self._result.output).all():
+            raise DeployError("the model gives NaN or infinite values; check its weights and its input")
+
+    def confirmed(self, graph: ir.Graph, source: TorchSource, steps_known: bool) -> ir.Graph:
+        engine, readings = SequenceEngine(graph), [(graph, source)]
+        if source.output_layout is Layout.MERGED:  # one sample does not show which of the two it is
+            other = Layout.BATCH_MERGED
+            readings.append((replace(graph, output_layout=other), replace(source, output_layout=other)))
+            readings = readings[::-1] if self._feeding.layout is other else readings
+        mismatches: list[Mismatch] = []
+        for graph, source in readings:
+            judge = InBatches(source, self._size) if self._size else source
+            try:
+                trace = judge.trace(self._batch)
+            except (DeployError, ValueError) as error:  # the size was a wrong guess
+                raise NotBatched(str(error)) from error
+            if not mismatches:
+                self._batch, trace = _loud_enough(judge, self._batch, trace)
+            padding = [(0, graph.input.empty_steps if axis == 1 else 0) for axis in range(self._batch.ndim)]
+            batch = np.pad(self._batch, padding)
+            if (mismatch := find_mismatch(engine, batch, trace)) is None:
+                doubts = [
+                    f"{path} {reason} The graph reduces each sample alone, as for a batch of one."
+                    for path, reason in self._reductions_over_the_batch().items()
+                ]
+                return replace(graph, source=judge, warnings=(*graph.warnings, *doubts))
+            mismatches.append(mismatch)
+        if self._harness.fixed_batch and self._size != 1:  # what was taken for its batch size is not
+            raise NotBatched(str(mismatches[0]))
+        alone = False
+        with suppress(DeployError):
+            singly = InBatches(readings[0][1], 1)
+            alone = not self._size and not find_mismatch(engine, batch, singly.trace(self._batch))
+        raise Refusal("be captured", [self._diagnosis(mismatches[0], alone, steps_known)])
+
+    def changed_weights(self) -> list[Blocker]:
+        """A mask or a clamp has settled in the recorded run, so these change with every call."""
+        reason = "has weights that change as the model runs; switch off learning and decay in eval mode."
+        now = _sums_of_weights(self._harness.pristine)
+        return [Blocker(path, reason) for path, sums in self._weights.items() if now.get(path) != sums]
+
+    def with_one_draw(self, graph: ir.Graph) -> ir.Graph:
+        """Freeze what is drawn once for each sample. The same noise at every step would be another model."""
+        draws, steps = self._traced.tracer.draws, self._steps
+        counts = Counter(site for site, _ in draws)
+        each_step = [
+            site
+            for site, shape in draws
+            if steps > 1
+            and (counts[site] >= steps or steps in (shape[:1] if len(shape) < 3 else (*shape[:2], shape[-1])))
+        ]
+        if each_step or not draws:
+            path, line = (
+                (each_step[0].path, at(each_step[0])) if draws else (self._traced.tracer.program.root, "")
+            )
+            reason = (
+                f"draws random numbers for each sample{line}; draw them outside, as --temporal data. "
+                "If this is F.dropout, pass it training=self.training."
+            )
+            raise Refusal("be captured", [Blocker(path, reason)])
+        self._size = 1
+        paths = ", ".join(dict.fromkeys(site.path for site in counts))
+        frozen = (
+            f"{paths} draws random numbers for each sample, such as an initial state. Every sample gets "
+            f"the draw that a single one gets with seed {self._harness.seed}."
+        )
+        return replace(graph, warnings=(*graph.warnings, frozen))
+
+    def _diagnosis(self, mismatch: Mismatch, right_alone: bool, steps_known: bool) -> Blocker:
+        ask = "" if steps_known else f" {ASK_FOR_STEPS}"
+        if right_alone and (reductions := self._reductions_over_the_batch()):
+            path, reason = next(iter(reductions.items()))
+            return Blocker(path, f"{reason} Reduce each sample alone.{ask}")
+        if not right_alone:
+            cause = "It may compute outside PyTorch, or with more precision than float32."
+        elif self._calls_grow():
+            cause = "It runs its neurons over T*B steps, so one sample's potential passes to the next."
+        else:
+            cause = "It mixes the samples of a batch: each alone agrees."
+        return Blocker(
+            mismatch.path,
+            f"{mismatch.detail} when the graph is checked on {len(self._batch)} samples. {cause}{ask}",
+        )
+
+    def _reductions_over_the_batch(self) -> dict[str, str]:
+        """By module, those whose input grew with the batch and whose result did not. No value matters."""
+        tracer, needed, found = self._traced.tracer, set(self._traced.flow.ops), {}
+        for number, (given, result) in tracer.reductions.items():
+            several, size = self._result.reduced.get(number, (0, 0))
+            if several > given and size == prod(result.shape):
+                for op in needed.intersection(tracer.program.sources(result)):
+                    found[op.site.path] = f"mixes the samples of a batch with {number.name}{at(op.site)}."
+        return found
+
+    def _calls_grow(self) -> bool:
+        single = run_batch(self._harness, self._feeding, self._batch[:1])
+        return single.comparisons < self._result.comparisons
+
+
+def _sums_of_weights(model: nn.Module) -> dict[str, list[float]]:
+    return {
+        path or type(model).__name__: [
+            weight.detach().sum().nan_to_num().item()
+            for weight in module._parameters.values()
+            if weight is not None
+        ]
+        for path, module in modules_of(model).items()
+    }
+
+
+def _loud_enough(
+    judge: TorchSource | InBatches, batch: np.ndarray, trace: ir.Trace
+) -> tuple[np.ndarray, ir.Trace]:
+    """Behind silent neurons every graph agrees with the model, so make the loud sample wake what it can."""
+    best, layers = (batch, trace), max(len(trace.spikes), 1)
+    most = _responding(trace)
+    for gain in GAINS:
+        if most == layers:
+            break
+        louder = batch.copy()
+        louder[-2] *= gain
+        try:
+            trace = judge.trace(louder)
+        except DeployError:  # it may reject values that its data never has
+            break
+        if np.isfinite(trace.output).all() and (count := _responding(trace)) > most:
+            best, most = (louder, trace), count
+        elif most:
+            break
+    return best
+
+
+def _responding(trace: ir.Trace) -> int:
+    """How many layers of neurons tell the samples apart. The output stands in if none is recorded."""
+    layers = [spikes.swapaxes(0, 1) for spikes in trace.spikes.values()] or [trace.output]
+    return sum(bool((values != values[0]).any()) for values in layers)
+
+
+def _like_the_examples(examples: np.ndarray, size: int) -> np.ndarray:
+    """Samples other than the first, made by shuffling it if the user gave too few."""
+    rng = np.random.default_rng(0)
+    made = [
+        rng.permutation(examples[0].ravel()).reshape(examples[0].shape)
+        for _ in range(size + 1 - len(examples))
+    ]
+    return np.array([*examples[1:], *made][:size])
+
+
+def _with_extremes(example: Example, size: int) -> np.ndarray:
+    batch, rng = _like_the_examples(example.batch, size), np.random.default_rng(0)
+    top = LOUDER * (float(np.abs(example.batch).max()) or 1.0)
+    loud = rng.uniform(-top if example.batch.min() < 0 else 0, top, batch.shape[1:])
+    batch[-2] = loud.round() if example.signal is not ir.Signal.ANALOG else loud
+    batch[-1] *= rng.random(batch.shape[1:]) < QUIET_SHARE
+    return batch

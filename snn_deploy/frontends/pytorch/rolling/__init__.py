@@ -1,0 +1,1 @@
+"""Roll the unrolled time loop of a traced program back into one layer for each T copies."""

@@ -1,0 +1,167 @@
+"""Guesses at which elements of which operations are the T steps of one layer."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from snn_deploy import ir
+from snn_deploy.frontends.pytorch.neurons.linear import Weight, times
+from snn_deploy.frontends.pytorch.rolling.alignment import NotRepeated, RolledLayer, StepTerm, When
+from snn_deploy.frontends.pytorch.tracing.positions import Positions
+from snn_deploy.frontends.pytorch.tracing.program import Op, OpKind, TracedProgram
+
+
+@dataclass(frozen=True)
+class TimeSplit:
+    """A tensor that holds all steps, seen as [outer, steps, rest]. `axis` is where time is."""
+
+    outer: int
+    steps: int
+    axis: int = 0
+
+    def step(self, size: int, step: int) -> Positions:
+        inner = size // (self.outer * self.steps)
+        if self.outer == 1:
+            return Positions(step * inner, inner)
+        return Positions.of(
+            np.add.outer((np.arange(self.outer) * self.steps + step) * inner, np.arange(inner))
+        )
+
+    def without_time(self, shape: ir.Shape) -> ir.Shape:
+        rest = shape[self.axis] // self.steps
+        return (*shape[: self.axis], *[rest] * (rest > 1), *shape[self.axis + 1 :])
+
+
+@dataclass(frozen=True)
+class Placement:
+    """What an operation's result is: `scale` times a layer at some time, its elements taken in `order`."""
+
+    layer: RolledLayer
+    when: int | When | TimeSplit
+    scale: float = 1.0
+    order: Positions | None = None
+
+    def terms(self, size: int, positions: Positions, weight: Weight) -> Iterator[StepTerm]:
+        for step, index, masked in self._by_step(size, positions, times(weight, self.scale)):
+            index = index if self.order is None else self.order.take(index)
+            yield StepTerm(self.layer, When.ALWAYS if self.layer.static else step, index, masked)
+
+    def _by_step(
+        self, size: int, positions: Positions, weight: Weight
+    ) -> Iterator[tuple[int | When, Positions, Weight]]:
+        split = self.when
+        if not isinstance(split, TimeSplit):
+            yield split, positions, weight
+            return
+        inner = size // (split.outer * split.steps)
+        first, last = (bound // inner for bound in positions.bounds())
+        if split.outer == 1 and first == last:
+            yield first, positions.moved(-first * inner), weight
+            return
+        block, within = np.divmod(positions.array(), inner)
+        outer, steps = np.divmod(block, split.steps)
+        used = np.broadcast_to(weight != 0, steps.shape)
+        for step in np.flatnonzero(np.bincount(steps[used])):
+            mask = used & (steps == step)
+            index = Positions.completed(outer * inner + within, mask, size // split.steps)
+            yield int(step), index, weight if mask.all() else weight * mask.astype(float)
+
+
+def splits(shape: ir.Shape, steps: int, start: int = 0) -> Iterator[TimeSplit]:
+    """An axis of length T, or the first axis, where time and batch are often merged with more."""
+    axes = [axis for axis in range(start, len(shape)) if shape[axis] > 1 and steps > 1]
+    yield from (TimeSplit(prod(shape[:axis]), steps, axis) for axis in axes if shape[axis] == steps)
+    if axes and shape[first := axes[0]] > steps and shape[first] % steps == 0:
+        yield TimeSplit(prod(shape[:first]), steps, first)
+        yield TimeSplit(prod(shape[: first + 1]) // steps, steps, first)
+
+
+def groups(program: TracedProgram, op: Op, length: int) -> Iterator[tuple[list[Op], bool]]:
+    """Runs of `length` like calls that hold `op`, each with whether there is no other way to choose them.
+
+    One module may serve several layers, with the loop over time inside each layer or round them all.
+    """
+    seen = []
+    for siblings in program.siblings(op):
+        layers, remainder = divmod(len(siblings), length)
+        place = siblings.index(op)
+        block = place - place % length
+        for group in (
+            () if remainder else (siblings[block : block + length], siblings[place % layers :: layers])
+        ):
+            if group not in seen and all(_alike(op, other) for other in group):
+                seen.append(group)
+                yield group, layers == 1 or length == 1
+        if seen and layers == 1:
+            return
+
+
+def _alike(op: Op, other: Op) -> bool:
+    ours, theirs = (o.settings.get("fields", {}) for o in (op, other))
+    equal = all(_same_value(ours[name], theirs[name]) for name in ours)
+    return equal and op.settings.get("inclusive") == other.settings.get("inclusive")
+
+
+def _same_value(ours: object, theirs: object) -> bool:
+    if isinstance(ours, np.ndarray) and isinstance(theirs, np.ndarray):
+        return ours.__array_interface__ == theirs.__array_interface__ or np.array_equal(ours, theirs)
+    return type(ours) is type(theirs) and ours == theirs
+
+
+def without_batch(shape: Sequence[int]) -> ir.Shape:
+    """The model ran on one sample, so its batch axis is the first of length 1."""
+    sizes = list(shape)
+    if 1 in sizes:
+        sizes.remove(1)
+    return tuple(sizes) or (1,)
+
+
+def layer_of(op: Op, split: TimeSplit | None, several_images: bool = False) -> RolledLayer:
+    """The layer that `op` is a step of, or all steps of. Its operands are still to be found."""
+    path, steps = op.site.path, split.steps if split else 1
+    if "free" not in op.settings:
+        shape = without_batch(split.without_time(op.shape) if split else op.shape)
+        return RolledLayer(path, op.index, shape, batch_norm=op.kind is OpKind.NORM)
+    free = op.settings["free"]
+    rows = prod(op.shape[:free]) // steps
+    if op.kind is OpKind.REDUCE:
+        return reduction(op, rows, op.operands[0].shape[free:])
+    if op.kind is OpKind.CONV and rows > 1:
+        if not several_images:
+            raise NotRepeated
+        return _side_by_side(op, rows)
+    lead = () if rows == 1 and op.kind in (OpKind.CONV, OpKind.LINEAR) else (rows,)
+    shape, given = (*lead, *op.shape[free:]), [(*lead, *x.shape[free:]) for x in op.operands]
+    fields = op.settings["fields"]
+    if (
+        op.kind is OpKind.POOL and given[0][1] == shape[1] == fields["kernel"][0] == 1
+    ):  # how torch pools in 1-D
+        shape, given = (rows, shape[2]), [(rows, given[0][2])]
+        fields = {name: value[0] if name == "divisor" else value[1:] for name, value in fields.items()}
+    return RolledLayer(path, op.index, shape, op.settings["node"], fields, operand_shapes=given)
+
+
+def _side_by_side(op: Op, images: int) -> RolledLayer:
+    """One convolution of several images a step, such as patches or two views, is a grouped one."""
+    fields, [x] = dict(op.settings["fields"]), op.operands
+    for name in ("weight", "bias"):
+        fields[name] = None if fields[name] is None else np.concatenate([fields[name]] * images)
+    fields["groups"] *= images
+    shape, given = ((images * channels, *area) for _, channels, *area in (op.shape, x.shape))
+    return RolledLayer(op.site.path, op.index, shape, op.settings["node"], fields, operand_shapes=[given])
+
+
+def reduction(op: Op, rows: int, reduced: ir.Shape) -> RolledLayer:
+    """A mean, sum or maximum over whole axes, as a pooling."""
+    window = tuple(size for size in reduced if size > 1)
+    if not window:
+        return RolledLayer(op.site.path, op.index, (rows,))
+    window = window if len(window) <= 2 else (prod(window),)
+    shape = (rows, *[1] * len(window))
+    fields: dict[str, object] = {"kernel": window, "stride": window, "padding": ((0, 0),) * len(window)}
+    if op.settings["how"] != "max":
+        fields["divisor"] = ir.per_element(prod(window) if op.settings["how"] == "mean" else 1, shape)
+    node = ir.AvgPool if "divisor" in fields else ir.MaxPool
+    return RolledLayer(op.site.path, op.index, shape, node, fields, operand_shapes=[(rows, *window)])

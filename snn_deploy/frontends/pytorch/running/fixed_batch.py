@@ -1,0 +1,111 @@
+"""Record a model that takes only one batch size, by giving it another number while it runs.
+
+That is a guess, so the graph is then checked against the model as it is, on batches of its own size.
+"""
+
+import re
+from collections.abc import Iterator, MutableMapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from snn_deploy import ir
+from snn_deploy.frontends.pytorch.running.copying import modules_of
+
+LARGEST = 4096
+
+_NAME = re.compile(r"(\w*_)?(batch_?size|batch|bs|b)(_\w+)?", re.IGNORECASE)
+_FACTORIES = {torch.zeros, torch.ones, torch.empty, torch.full, torch.rand, torch.randn}
+_METHODS = {
+    *(Tensor.view, Tensor.reshape, torch.reshape, Tensor.expand, Tensor.repeat),
+    *(Tensor.new_zeros, Tensor.new_ones, Tensor.new_full, Tensor.new_empty),
+}
+
+
+@dataclass(frozen=True)
+class FixedBatch:
+    """`named` if an attribute or a global holds the size; otherwise it is changed where shapes are given."""
+
+    size: int
+    named: bool = False
+
+    @contextmanager
+    def resized(self, model: nn.Module, samples: int, steps: int) -> Iterator[None]:
+        if not self.named:
+            with ShapeRewriter({self.size * steps: samples * steps, self.size: samples}):
+                yield
+            return
+        places = [(holder, key) for holder, key in _named_sizes(model) if holder[key] == self.size]
+        try:
+            for holder, key in places:
+                holder[key] = samples
+            yield
+        finally:
+            for holder, key in places:
+                holder[key] = self.size
+
+
+def named_batches(model: nn.Module) -> list[FixedBatch]:
+    sizes = dict.fromkeys(holder[key] for holder, key in _named_sizes(model))
+    return [FixedBatch(size, named=True) for size in sizes if 1 < size <= LARGEST]
+
+
+class ShapeRewriter(TorchFunctionMode):
+    """Notes the first two lengths of each shape that the model spells out, and changes one by `changes`."""
+
+    def __init__(self, changes: dict[int, int]) -> None:
+        super().__init__()
+        self.seen: dict[tuple[int, ...], None] = {}
+        self._changes = changes
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        start = int(func in _METHODS)
+        if (start or func in _FACTORIES) and len(args) > start:
+            packed = isinstance(args[start], list | tuple)
+            shape = list(args[start] if packed else args[start:])
+            leading = [length for length in shape[:2] if isinstance(length, int)]
+            if len(shape) > 1 or start:
+                self.seen[tuple(leading)] = None
+                if (axis := next((i for i, n in enumerate(leading) if n in self._changes), None)) is not None:
+                    shape[axis] = self._changes[shape[axis]]
+                    args = (*args[:start], shape, *(args[start + 1 :] if packed else ()))
+        return func(*args, **(kwargs or {}))
+
+
+@dataclass(frozen=True)
+class InBatches:
+    """A source that is always run on `size` samples."""
+
+    source: ir.Source
+    size: int
+
+    def trace(self, batch: np.ndarray) -> ir.Trace:
+        filled = batch[np.arange(len(batch) + -len(batch) % self.size) % len(batch)]
+        traces = [self.source.trace(part) for part in np.split(filled, len(filled) // self.size)]
+        spikes = {
+            name: np.concatenate([trace.spikes[name] for trace in traces], axis=1)[:, : len(batch)]
+            for name in traces[0].spikes
+        }
+        return ir.Trace(np.concatenate([trace.output for trace in traces])[: len(batch)], spikes)
+
+
+def _named_sizes(model: nn.Module) -> Iterator[tuple[MutableMapping[str, Any], str]]:
+    modules = modules_of(model).values()
+    files = {id(g): g for module in modules if (g := getattr(module.forward, "__globals__", None))}
+    scopes = [*map(vars, modules), *(g for g in files.values() if not g["__name__"].startswith("torch."))]
+    # Such as `args` or `config`.
+    inner = (
+        value if isinstance(value, dict) else getattr(value, "__dict__", None)
+        for scope in scopes
+        for value in scope.values()
+        if not callable(value)
+    )
+    for holder in [*scopes, *(each for each in inner if isinstance(each, dict))]:
+        for key, value in holder.items():
+            if type(value) is int and isinstance(key, str) and _NAME.fullmatch(key):
+                yield holder, key

@@ -1,0 +1,203 @@
+"""A private copy of the user's model, run from its initial state and a fixed seed each time."""
+
+import inspect
+import random
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from snn_deploy import ir
+from snn_deploy.doubts import warn
+from snn_deploy.errors import DeployError
+from snn_deploy.frontends.devices import OnCpu
+from snn_deploy.frontends.pytorch.running.copying import Copier, modules_of
+from snn_deploy.frontends.pytorch.running.fixed_batch import FixedBatch
+from snn_deploy.frontends.pytorch.running.outputs import OutputPicker
+from snn_deploy.frontends.pytorch.running.squeezes import Axes, SqueezeGuard
+from snn_deploy.frontends.pytorch.running.state import InitialState, StateSlot, state_slots
+from snn_deploy.frontends.pytorch.running.stepping import Stepper, first_step_flag
+from snn_deploy.frontends.settings import set_attributes
+from snn_deploy.user_code import running
+
+
+class Harness:
+    def __init__(
+        self,
+        model: nn.Module,
+        seed: int,
+        pick: int | str | None = None,
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._users_modules = list(modules_of(model).values())
+        if any(isinstance(module, torch.jit.ScriptModule) for module in self._users_modules):
+            raise DeployError("the model is TorchScript, which hides its layers; give the Python model")
+        self.users_model, self.seed = model, seed
+        self.picker = OutputPicker(pick)
+        self.fixed_batch: FixedBatch | None = None
+        self.flags_first_step = False
+        self.draw: object = None  # the state of the generators after the last run, if that changed it
+        self.returned_state = False
+        self.squeezed_blindly = False  # a single sample, before a larger batch showed which axes to keep
+        self._squeezed: dict[
+            object, list[Axes]
+        ] = {}  # by a batch of several samples, for each way of calling
+        self._weights = self._weight_versions()
+        self._copier = Copier()
+        model = getattr(model, "_orig_mod", model)
+        wrapped = isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel)
+        with running("copy the model"):
+            self.pristine = self._copier.whole(model.module if wrapped else model)  # type: ignore[arg-type]
+            nn.Module.float(nn.Module.cpu(self.pristine))
+            _to_eval_mode(self.pristine)
+        set_attributes(self.pristine, settings or {})
+        self.forget_state()
+
+    def forget_state(self) -> None:
+        """What is state, and which axis is its batch, depends on how the model is fed."""
+        self.start = InitialState(self.pristine, self._copier.computed)
+
+    def fresh(self, samples: int = 1) -> nn.Module:
+        """A copy to run once, on so many samples. It shares the weights."""
+        if self._weight_versions() != self._weights:
+            warn(
+                "The model's weights have changed since it was captured. The graph has the earlier ones, and "
+                "is checked against those; capture it again."
+            )
+        model = self._copy()
+        if self.start.needed:
+            with self.isolated(), running("reset the model's state"):
+                self.start.prepare(model, samples)
+        return model
+
+    def _weight_versions(self) -> list[int]:
+        """Torch counts the changes that an optimiser or `load_state_dict` makes in place."""
+        weights = (weight for module in self._users_modules for weight in module._parameters.values())
+        return [
+            weight._version
+            for weight in weights
+            if type(weight) is nn.Parameter and not weight.is_inference()
+        ]
+
+    def _copy(self) -> nn.Module:
+        with running("copy the model"):
+            return self._copier.sharing_weights(self.pristine)
+
+    @contextmanager
+    def isolated(self) -> Iterator[None]:
+        """The copy may reach the user's own model: through a global, or a library's list of all neurons."""
+        saved = [(values, dict(values)) for m in self._users_modules for values in (vars(m), m._buffers)]
+        python, numpy = random.getstate(), np.random.get_state()
+        try:
+            for module in self._users_modules:
+                vars(module)["training"] = False
+            with torch.random.fork_rng(devices=[]), torch.no_grad():
+                random.seed(self.seed)
+                np.random.seed(self.seed)
+                torch.default_generator.manual_seed(self.seed)
+                before = _random_state()
+                yield
+                self.draw = None if (after := _random_state()) == before else after
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)
+            for values, earlier in saved:
+                values.clear()
+                values.update(earlier)
+
+    def call(
+        self,
+        model: nn.Module,
+        batch: Tensor,
+        layout: ir.Layout,
+        after_step: Callable[[], None] = lambda: None,
+    ) -> Tensor:
+        """`batch` is [B, ...] for the layout BATCH, and otherwise [B, T, ...]."""
+        self.returned_state = False
+        with running("run the model"), self._surroundings(model, batch, layout):
+            if layout is not ir.Layout.STEP:
+                return self.picker.output(model(laid_out(batch, layout)))
+            stepper, outputs = Stepper(model, self.flags_first_step), []
+            for step, frame in enumerate(batch.unbind(1)):
+                result = stepper.call(frame.contiguous(), step)
+                # A model may return the very tensor that its next step changes in place.
+                outputs.append(self.picker.output(result, one_step=True).clone())
+                after_step()
+            self.returned_state = bool(stepper.state)
+            return torch.stack(outputs)
+
+    def state_of(self, model: nn.Module, holds_data: Callable[[object], bool]) -> dict[StateSlot, int]:
+        """Where a run has left values that depend on its input."""
+        return state_slots(model, holds_data)
+
+    def clear_stale(self, state: dict[StateSlot, int]) -> bool:
+        """Clear what an earlier call left in `state`, and tell whether the run must be made again."""
+        draw = self.draw
+        with self.isolated(), running("reset the model's state"):
+            again = self.start.settle(state, self._copy)
+        self.draw = draw
+        return again
+
+    def try_another_start(self, layout: ir.Layout) -> bool:
+        """After a run that failed, change how a sample begins. False if every way has been tried."""
+        if self.start.try_another_way():
+            return True
+        self.forget_state()
+        has_flag = layout is ir.Layout.STEP and first_step_flag(self.pristine) is not None
+        self.flags_first_step = has_flag and not self.flags_first_step
+        return self.flags_first_step
+
+    def _surroundings(self, model: nn.Module, batch: Tensor, layout: ir.Layout) -> ExitStack:
+        stack = ExitStack()
+        stack.enter_context(self._keeping_batch_axis(len(batch), (layout, batch.shape[1:])))
+        if batch.is_cpu:
+            stack.enter_context(OnCpu())
+        if "torch._dynamo" in sys.modules:  # only then can a part of the model be compiled
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if self.fixed_batch and self.fixed_batch.size != len(batch):
+            steps = 1 if layout is ir.Layout.BATCH else batch.shape[1]
+            stack.enter_context(self.fixed_batch.resized(model, len(batch), steps))
+        return stack
+
+    @contextmanager
+    def _keeping_batch_axis(self, samples: int, way: object) -> Iterator[None]:
+        with SqueezeGuard(self._squeezed.get(way, ()) if samples == 1 else ()) as squeezes:
+            try:
+                yield
+            finally:
+                if samples > 1:
+                    self._squeezed[way] = squeezes.dropped
+                self.squeezed_blindly = len(squeezes.dropped) > len(self._squeezed.get(way, ()))
+
+
+def _to_eval_mode(model: nn.Module) -> None:
+    """A model may override `train` or `eval` to do more, or to be its training loop."""
+    modules = modules_of(model).values()
+    methods = [model.eval, *(module.train for module in modules if type(module).train is not nn.Module.train)]
+    if all(set(inspect.signature(method).parameters) <= {"mode"} for method in methods):
+        model.eval()
+    else:
+        for module in modules:
+            module.training = False
+
+
+def _random_state() -> tuple[object, ...]:
+    _, keys, position, *_ = np.random.get_state()
+    return random.getstate(), np.asarray(keys).tobytes(), position, torch.get_rng_state().numpy().tobytes()
+
+
+def laid_out(batch: Tensor, layout: ir.Layout) -> Tensor:
+    match layout:
+        case ir.Layout.TIME_BATCH:
+            return batch.transpose(0, 1).contiguous()
+        case ir.Layout.MERGED:
+            return batch.transpose(0, 1).flatten(0, 1).contiguous()
+        case ir.Layout.BATCH_MERGED:
+            return batch.flatten(0, 1)
+        case ir.Layout.TIME_LAST:
+            return batch.movedim(1, -1).contiguous()
+    return batch

@@ -1,0 +1,71 @@
+"""Keep the outputs of the neurons in a plain run of the model."""
+
+import sys
+from collections import Counter
+from collections.abc import Collection, Hashable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from snn_deploy.frontends.pytorch.tracing.aten.arithmetic import COMPARISONS
+from snn_deploy.frontends.pytorch.tracing.program import CallNumber
+
+_NOT_THE_MODEL = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
+
+REDUCTIONS = frozenset(
+    """sum mean max min amax amin aminmax any all count_nonzero logsumexp var std var_mean std_mean norm
+    linalg_vector_norm""".split()  # noqa: SIM905
+)
+
+
+def call_name(function: Any) -> str:
+    """The same for every overload, in place or not."""
+    return str(function.overloadpacket.__name__).removesuffix("_")
+
+
+class CountingMode(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._counts: Counter[Hashable] = Counter()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing here is compiled, and importing Dynamo takes seconds
+
+    def number(self, name: str) -> CallNumber:
+        """Calls are counted for each line of the model, as torch's own calls differ with the batch size."""
+        frame = sys._getframe(1)
+        while frame.f_back and frame.f_code.co_name != "forward":
+            if not frame.f_code.co_filename.startswith(_NOT_THE_MODEL):
+                break
+            frame = frame.f_back
+        line = (name, frame.f_code.co_filename, frame.f_lineno)
+        self._counts[line] += 1
+        return CallNumber(*line, self._counts[line])
+
+
+class SpikeProbe(CountingMode):
+    """Keeps the results of the `wanted` calls."""
+
+    def __init__(self, wanted: Collection[CallNumber]) -> None:
+        super().__init__()
+        self.results: dict[CallNumber, np.ndarray] = {}
+        self.comparisons = 0
+        self.reduced: dict[CallNumber, tuple[int, int]] = {}  # from how many elements, to how many
+        self._wanted, self._names = wanted, {number.name for number in wanted} | REDUCTIONS
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result, name = func(*args, **(kwargs or {})), call_name(func)
+        self.comparisons += name in COMPARISONS
+        if name in self._names:
+            number, first = self.number(name), result[0] if isinstance(result, tuple) else result
+            if number in self._wanted:
+                self.results[number] = first.detach().numpy().copy()
+            if name in REDUCTIONS:
+                self.reduced[number] = args[0].numel(), first.numel()
+        return result

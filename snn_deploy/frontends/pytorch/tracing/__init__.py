@@ -1,0 +1,1 @@
+"""Write one run of a model down as a program, noting which element each operation reads."""

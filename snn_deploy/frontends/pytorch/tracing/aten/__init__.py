@@ -1,0 +1,1 @@
+"""Translate torch's ATen calls into the operations of a traced program."""

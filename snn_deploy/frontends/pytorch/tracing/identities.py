@@ -1,0 +1,114 @@
+"""Calls that are something simpler for every input: a straight-through estimator, or a test of a spike."""
+
+import numpy as np
+
+from snn_deploy import ir
+from snn_deploy.frontends.pytorch.tracing.positions import Positions
+from snn_deploy.frontends.pytorch.tracing.program import ELEMENTWISE, Op, OpKind, TracedProgram, TracedTensor
+
+DEPTH = 8  # operations that are looked through
+
+
+def producer(program: TracedProgram, operand: TracedTensor) -> Op | None:
+    """The operation whose whole result `operand` is."""
+    labels = operand.labels
+    if labels is None or labels.scattered is not None or not labels.start:
+        return None
+    op = program.owner(labels.start)
+    return op if (op.first_label, op.size) == (labels.start, labels.count) else None
+
+
+def applied(
+    program: TracedProgram, operand: TracedTensor, function: str, *scalars: float
+) -> TracedTensor | None:
+    """x, if `operand` is function(x, *scalars)."""
+    op = producer(program, operand)
+    if op is None or op.kind is not OpKind.FUNCTION or op.settings["function"] != function:
+        return None
+    x, *others = op.operands
+    fits = x.shape == operand.shape and all(map(is_scalar, others, scalars))
+    return x if fits else None
+
+
+def is_scalar(operand: TracedTensor, value: float) -> bool:
+    return operand.value is not None and operand.value.size == 1 and operand.value.item() == value
+
+
+def is_binary(program: TracedProgram, operand: TracedTensor, depth: int = DEPTH) -> bool:
+    if operand.labels is None:
+        return operand.value is not None and bool(np.isin(operand.value, (0, 1)).all())
+    return depth > 0 and all(_gives_binary(program, op, depth - 1) for op in program.sources(operand))
+
+
+def is_count(program: TracedProgram, operand: TracedTensor, depth: int = DEPTH) -> bool:
+    """Whether it is a sum of spikes."""
+    op = producer(program, operand)
+    if op and depth and op.kind is OpKind.SUM and set(op.settings["weights"]) == {1}:
+        return all(is_count(program, x, depth - 1) for x in op.operands)
+    return is_binary(program, operand)
+
+
+def _gives_binary(program: TracedProgram, op: Op, depth: int) -> bool:
+    if op.kind is OpKind.SUM:
+        keeps = op.settings["weights"] == (1, -1) and is_scalar(op.operands[0], 1)
+    else:
+        picks = (
+            op.settings.get("function") in ("min", "max", "where") or op.settings.get("node") is ir.MaxPool
+        )
+        keeps = picks or op.kind is OpKind.PRODUCT
+    return op.kind is OpKind.STEP or (keeps and all(is_binary(program, x, depth) for x in op.operands))
+
+
+def is_minus_infinity(program: TracedProgram, operand: TracedTensor, depth: int = 2) -> bool:
+    """As the potential minus an infinite threshold is, by which a readout is kept from firing."""
+    op = producer(program, operand)
+    if op is None or op.kind is not OpKind.SUM or not depth:
+        return False
+    terms = zip(op.settings["weights"], op.operands, strict=True)
+    return any(
+        is_scalar(x, -np.inf * weight) or (weight > 0 and is_minus_infinity(program, x, depth - 1))
+        for weight, x in terms
+    )
+
+
+def left_by_cancelling(
+    program: TracedProgram, terms: list[tuple[float, TracedTensor]]
+) -> TracedTensor | None:
+    """What the sum comes to, if that is one earlier result or zero: (spike - soft) + soft is the spike."""
+    shape, weights = terms[0][1].shape, dict[Op, float]()
+    size = int(np.prod(shape))
+    for _ in range(3):
+        for weight, operand in terms:
+            op = producer(program, operand)
+            if op is None or not operand.holds_data or operand.shape != terms[0][1].shape or op.size != size:
+                return None
+            op = next((other for other in weights if _same_result(program, op, other, DEPTH)), op)
+            weights[op] = weights.get(op, 0) + weight
+        weights = {op: weight for op, weight in weights.items() if weight}
+        if not weights:
+            return TracedTensor(shape, value=np.zeros(()))
+        if list(weights.values()) == [1]:
+            return TracedTensor(shape, Positions(next(iter(weights)).first_label, size))
+        latest = max((op for op in weights if op.kind is OpKind.SUM), key=lambda op: op.index, default=None)
+        if latest is None:
+            break
+        factor = weights.pop(latest)
+        terms = [(factor * w, x) for w, x in zip(latest.settings["weights"], latest.operands, strict=True)]
+    return None
+
+
+def _same_result(program: TracedProgram, left: Op, right: Op, depth: int) -> bool:
+    def same_operand(a: TracedTensor, b: TracedTensor) -> bool:
+        if a.value is not None and b.value is not None:
+            return np.array_equal(a.value, b.value)
+        ours, theirs = producer(program, a), producer(program, b)
+        computed = ours and theirs and _same_result(program, ours, theirs, depth - 1)
+        return a.shape == b.shape and (a.labels == b.labels or bool(computed))
+
+    if left is right or not depth or left.kind not in ELEMENTWISE:
+        return left is right
+    ours, theirs = (
+        (op.kind, op.shape, len(op.operands), *map(op.settings.get, ("weights", "function", "inclusive")))
+        for op in (left, right)
+    )
+    return ours == theirs and all(map(same_operand, left.operands, right.operands))

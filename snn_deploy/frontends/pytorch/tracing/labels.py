@@ -1,0 +1,113 @@
+"""The labels of every tensor's elements. They are kept by storage, so views and in-place writes just work."""
+
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import as_strided
+from torch import Tensor
+
+from snn_deploy.frontends.pytorch.tracing.positions import Positions
+from snn_deploy.frontends.pytorch.tracing.program import OpKind, OpSite, TracedProgram, TracedTensor
+
+_NOWHERE = OpSite("", "constant", (), "")
+
+
+@dataclass
+class _Shadow:
+    labels: int | np.ndarray  # the first of consecutive labels, or each one
+    holds_data: bool
+    moved_by: tuple[int, str] | None
+
+
+def constant(value: Tensor | np.ndarray | float) -> TracedTensor:
+    array = (
+        value.detach().to(torch.float64).numpy().copy()
+        if isinstance(value, Tensor)
+        else np.asarray(value, float)
+    )
+    shape = array.shape
+    if array.size and (array == array.flat[0]).all():
+        array = np.asarray(array.flat[0])
+    return TracedTensor(shape, value=array)
+
+
+class LabelStore:
+    def __init__(self, program: TracedProgram) -> None:
+        self._program = program
+        self._label_store: WeakKeyDictionary[torch.UntypedStorage, _Shadow] = WeakKeyDictionary()
+
+    def labelled(self, value: object) -> bool:
+        return self._find(value) is not None
+
+    def holds_data(self, value: object) -> bool:
+        shadow = self._find(value)
+        return shadow is not None and shadow.holds_data
+
+    def read(self, tensor: Tensor | float) -> TracedTensor:
+        shadow = self._find(tensor)
+        if shadow is None or not isinstance(tensor, Tensor):
+            return constant(tensor)
+        offset = int(tensor.storage_offset())
+        if isinstance(shadow.labels, np.ndarray):
+            labels = Positions.of(_view(shadow.labels[offset:], tensor))
+        elif tensor.is_contiguous():
+            labels = Positions(shadow.labels + offset, tensor.numel())
+        else:
+            steps = (
+                np.arange(size) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+            )
+            labels = Positions.of(np.asarray(sum(np.ix_(*steps), shadow.labels + offset)))
+        value = None if shadow.holds_data else constant(tensor).value
+        return TracedTensor(tuple(tensor.shape), labels, value, shadow.moved_by)
+
+    def labels_of(self, operand: TracedTensor) -> np.ndarray:
+        """One label an element, in the operand's shape. A constant is given labels."""
+        if operand.labels is not None:
+            return operand.labels.array().reshape(operand.shape)
+        assert operand.value is not None
+        if not operand.value.any():
+            return np.zeros(operand.shape, np.int64)
+        op = self._program.add(OpKind.CONSTANT, operand.value.shape, (), _NOWHERE, operand.value)
+        labels = np.arange(op.first_label, op.first_label + op.size).reshape(op.shape)
+        return np.array(np.broadcast_to(np.where(operand.value != 0, labels, 0), operand.shape))
+
+    def write(self, tensor: Tensor, operand: TracedTensor) -> None:
+        """`tensor` now holds `operand`."""
+        storage = tensor.untyped_storage()
+        size = storage.nbytes() // tensor.element_size()
+        whole = tensor.is_contiguous() and tensor.numel() == size
+        if whole and operand.labels is None:
+            self._label_store.pop(storage, None)
+        elif whole and operand.labels is not None:
+            labels = (
+                operand.labels.start if operand.labels.scattered is None else operand.labels.scattered.copy()
+            )
+            self._label_store[storage] = _Shadow(labels, operand.holds_data, operand.moved_by)
+        else:
+            shadow = self._label_store.get(storage) or self._blank(tensor, size)
+            if isinstance(shadow.labels, int):
+                shadow.labels = np.arange(shadow.labels, shadow.labels + size)
+            _view(shadow.labels[int(tensor.storage_offset()) :], tensor)[...] = self.labels_of(operand)
+            shadow.holds_data |= operand.holds_data
+            shadow.moved_by = max(filter(None, (shadow.moved_by, operand.moved_by)), default=None)
+            self._label_store[storage] = shadow
+
+    def _blank(self, tensor: Tensor, size: int) -> _Shadow:
+        if tensor.numel() == size:
+            return _Shadow(np.zeros(size, np.int64), False, None)
+        rest = tensor.as_strided((size,), (1,), 0).clone()
+        rest.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).zero_()
+        return _Shadow(self.labels_of(constant(rest)), False, None)
+
+    def _find(self, value: object) -> _Shadow | None:
+        if isinstance(value, Tensor) and value.layout is torch.strided and value.numel():
+            return self._label_store.get(value.untyped_storage())
+        return None
+
+
+def _view(labels: np.ndarray, tensor: Tensor) -> np.ndarray:
+    return as_strided(
+        labels, tuple(tensor.shape), tuple(stride * labels.itemsize for stride in tensor.stride())
+    )

@@ -1,0 +1,60 @@
+"""Where in the user's model a call was made: the module, the chain of calls, and the line."""
+
+import sys
+from collections import defaultdict
+from pathlib import Path
+from types import FrameType
+
+from torch import nn
+
+from snn_deploy.frontends.pytorch.running.copying import every_path
+from snn_deploy.frontends.pytorch.running.harness import Harness
+from snn_deploy.frontends.pytorch.tracing.program import OpSite
+from snn_deploy.user_code import nearness_to_user
+
+_DECOMPOSITIONS = str(Path(__file__).parent / "aten" / "decompositions.py")
+
+
+class SiteFinder:
+    def __init__(self, model: nn.Module) -> None:
+        self.root = type(model).__name__
+        self._aliases: dict[int, list[str]] = defaultdict(list)
+        self._modules: dict[int, nn.Module] = {}
+        for path, module in every_path(model):
+            self._aliases[id(module)].append(path)
+            self._modules[id(module)] = module
+        self._paths: dict[tuple[int, ...], str] = {}
+
+    def here(self, function: str) -> OpSite:
+        stack: list[object] = []
+        owners: list[int] = []
+        line, nearest = "", 0
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and (code := frame.f_code) is not Harness.call.__code__:
+            nearness = nearness_to_user(code.co_filename)
+            if nearness > nearest:
+                line, nearest = f"{code.co_filename}:{frame.f_lineno}", nearness
+            if nearness or code.co_filename == _DECOMPOSITIONS:
+                stack.append((id(code), frame.f_lasti))
+            if code.co_argcount and code.co_varnames[0] == "self":
+                owner = id(frame.f_locals.get("self"))
+                if owner in self._modules and owners[-1:] != [owner]:
+                    owners.append(owner)
+            frame = frame.f_back
+        return OpSite(self._path(tuple(owners)) or self.root, function, hash((*stack, *owners)), line)
+
+    def _path(self, owners: tuple[int, ...]) -> str:
+        """`owners` run from the innermost outwards. A shared module is named after the one that called it."""
+        if not owners:
+            return ""
+        if owners not in self._paths:
+            caller, aliases = self._path(owners[1:]), self._aliases[owners[0]]
+            below = [path for path in aliases if path.startswith(f"{caller}.") or not caller]
+            module = self._modules[owners[0]]
+            if below:
+                self._paths[owners] = min(below, key=lambda path: path.count("."))
+            elif owners[0] in owners[1:] or module._parameters or module._buffers or module._modules:
+                self._paths[owners] = aliases[0]
+            else:  # a mere function, such as a spike function that the model lends to every neuron
+                self._paths[owners] = caller
+        return self._paths[owners]

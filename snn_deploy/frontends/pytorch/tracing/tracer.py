@@ -1,0 +1,308 @@
+"""Watch a model's ATen calls, and write them down as a program."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from snn_deploy.errors import Blocker
+from snn_deploy.frontends.pytorch.running.probe import REDUCTIONS, CountingMode, call_name
+from snn_deploy.frontends.pytorch.tracing.aten.decompositions import (
+    DECOMPOSITIONS,
+    FUNCTION_DECOMPOSITIONS,
+    matrix_by_matrix,
+)
+from snn_deploy.frontends.pytorch.tracing.aten.translations import (
+    Translation,
+    is_elementwise,
+    is_random,
+    may_start_a_layer,
+    refusing,
+    translation,
+)
+from snn_deploy.frontends.pytorch.tracing.call import AtenCall, Unsupported
+from snn_deploy.frontends.pytorch.tracing.escapes import EscapeTracker, at
+from snn_deploy.frontends.pytorch.tracing.labels import LabelStore, constant
+from snn_deploy.frontends.pytorch.tracing.masks import MASKED_CALLS, PICKS, MaskTracker, Selection
+from snn_deploy.frontends.pytorch.tracing.positions import Positions
+from snn_deploy.frontends.pytorch.tracing.program import (
+    CallNumber,
+    OpKind,
+    OpSite,
+    TracedProgram,
+    TracedTensor,
+)
+from snn_deploy.frontends.pytorch.tracing.sites import SiteFinder
+from snn_deploy.ir import Shape
+
+_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")  # that their schemas do not declare
+
+
+class Tracer(CountingMode):
+    """Unless `following`, data that leaves PyTorch is not followed, and so is refused at once."""
+
+    def __init__(self, model: nn.Module, sample: Tensor, following: bool = True) -> None:
+        super().__init__()
+        self.program = TracedProgram()
+        self.label_store = LabelStore(self.program)
+        self.escapes = EscapeTracker(self, following)
+        self.draws: list[tuple[OpSite, Shape]] = []  # of random numbers
+        self.step_ends: list[int] = []  # how many operations there were after each call of one step
+        self.reductions: dict[
+            CallNumber, tuple[int, TracedTensor]
+        ] = {}  # of so many elements, with their results
+        self._masks = MaskTracker(self.program, self.label_store)
+        self._sites = SiteFinder(model)
+        self._calls = 0
+        self._ours = False  # calls are being made in place of the model's own
+        self._function = ""  # of torch's, as the model called it
+        self._calls_in_function = Counter[str]()
+        self.program.root = self._sites.root
+        op = self.program.add(OpKind.INPUT, tuple(sample.shape), (), OpSite("input", "input", (), ""), None)
+        self._input = TracedTensor(op.shape, Positions(op.first_label, op.size))
+        self.label_store.write(sample, self._input)
+
+    @property
+    def branches(self) -> list[Blocker]:
+        return self.escapes.blockers
+
+    def end_step(self) -> None:
+        self.step_ends.append(len(self.program.ops))
+
+    def holds_data(self, value: object) -> bool:
+        return self.label_store.holds_data(value)
+
+    def has_data_dependent_size(self, value: object) -> bool:
+        return self._masks.of(value) is not None
+
+    def site(self, function: str) -> OpSite:
+        site = self._sites.here(function)
+        if not self._function.endswith("_cell"):
+            return site
+        # One line runs all the gates of a recurrent cell, so their order must tell them apart.
+        self._calls_in_function[function] += 1
+        return site._replace(stack=(site.stack, self._calls_in_function[function]))
+
+    def opaque(self, tensor: Tensor, reason: str) -> Tensor:
+        """`tensor` depends on the data in a way that no graph holds."""
+        site = self.site("opaque")
+        op = self.program.add(
+            OpKind.UNSUPPORTED, tuple(tensor.shape), [self._input], site, None, reason=_located(reason, site)
+        )
+        if op.size:
+            self.label_store.write(tensor, TracedTensor(op.shape, Positions(op.first_label, op.size)))
+        return tensor
+
+    def function_call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self._function = getattr(func, "__name__", "")
+        self._calls_in_function.clear()
+        result = func(*args, **kwargs)
+        if (simpler := FUNCTION_DECOMPOSITIONS.get(func)) and self.holds_data(result):
+            with self._in_its_place():
+                plain = simpler(*args, **kwargs)
+            return result if plain is None else plain
+        return result
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        with torch._C.DisableTorchFunction():
+            name = call_name(func)
+            number = None if self._ours else self.number(name)
+            outputs = self._dispatch(func, args, kwargs or {}, number)
+            if number and name in REDUCTIONS and self.holds_data(first := tree_leaves(outputs)[0]):
+                self.reductions[number] = args[0].numel(), self.label_store.read(first)
+            return outputs
+
+    def _dispatch(
+        self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], number: CallNumber | None
+    ) -> Any:
+        name = call_name(func)
+        self._calls += 1
+        given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        labelled = any(map(self.label_store.labelled, given))
+        picked = bool(self._masks) and any(map(self._masks.of, given))
+        if func.is_view or name in _VIEWS or torch.Tag.inplace_view in func.tags:
+            if not labelled or not _is_composite(func):  # reshape may copy
+                return self._view(func, args, kwargs, labelled)
+        elif not labelled and not picked and not may_start_a_layer(name, args):
+            outputs = func(*args, **kwargs)
+            if is_random(func) and isinstance(outputs, Tensor):
+                self.draws.append((self.site(name), tuple(outputs.shape)))
+            return outputs
+        if _is_composite(func):  # they arrive whole under inference_mode
+            with self:
+                return func._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        if any(tensor.layout is not torch.strided for tensor in given) and "mm" in name:
+            args = tree_map_only(Tensor, Tensor.to_dense, args)
+            func = torch.ops.aten.addmm.default if name == "_sparse_addmm" else func
+            name = call_name(func)
+        arguments = _by_name(func, args, kwargs)
+        if (outputs := self._in_simpler_calls(func, name, arguments)) is not None:
+            return outputs
+        call = AtenCall(self.program, self.label_store, self.site(name), arguments, number)
+        translate, selection = translation(func, call, self._function, self._calls), None
+        if is_random(func) and "self" in arguments:
+            self.draws.append((call.site, tuple(arguments["self"].shape)))
+        if picked or self._masks.sized_by_data(func, name, arguments):
+            if picked and is_elementwise(func):
+                selection = self._masks.through(given)
+            if selection is None:
+                translate, selection = refusing(PICKS), Selection()
+        return self._run(func, args, kwargs, call, translate, selection)
+
+    def _run(
+        self,
+        func: Any,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        call: AtenCall,
+        translate: Translation,
+        selection: Selection | None,
+    ) -> Any:
+        if func._schema.is_mutable and "batch_norm" not in call.site.function:
+            call.result = call.arguments.get("out", args[0])
+            if not isinstance(call.result, Tensor) or not _is_plain(call.result):
+                return self._beyond_labels(func(*args, **kwargs), call)
+            if "out" in call.arguments and not call.result.numel():  # the call gives it its shape
+                func(*args, **kwargs)
+            meaning = self._meaning(translate, call)
+            if selection is None or selection.mask is not None:
+                outputs = func(*args, **kwargs)
+            else:  # the sizes of its operands, as recorded, need not fit each other
+                outputs = call.result
+                if self._masks.of(outputs):
+                    self._masks.mark(outputs, selection)
+        else:
+            outputs = func(*args, **kwargs)
+            tensors = [leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)]
+            if not all(map(_is_plain, tensors)):
+                return self._beyond_labels(outputs, call)
+            for tensor in tensors:
+                if selection and tensor.ndim:
+                    self._masks.mark(tensor, selection)
+            if not tensors and outputs is not None and (selection or _reads_data(call)):
+                self.escapes.number_taken(outputs)
+            if not (tensors := [tensor for tensor in tensors if tensor.numel()]):
+                return outputs
+            call.result, *others = tensors
+            meaning = self._meaning(translate, call)
+            if meaning and meaning.holds_data:
+                for other in others:
+                    self.opaque(other, self._other_result(call, meaning))
+        self._store(call, meaning)
+        return outputs
+
+    def _view(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], labelled: bool) -> Any:
+        view = func(*args, **kwargs)
+        if labelled and isinstance(view, Tensor) and view.dtype is not args[0].dtype:
+            copy = view.clone()
+            if self.holds_data(args[0]):
+                self.opaque(copy, f"reads its values as {view.dtype}; a graph holds float32 alone.")
+            return copy
+        return view
+
+    def _beyond_labels(self, outputs: Any, call: AtenCall) -> Any:
+        """Nothing can follow the data from here on, so the model is refused even if it never uses it."""
+        if _reads_data(call):
+            reason = f"calls {self._function} with complex, sparse or quantised tensors; use float32."
+            self.branches.append(Blocker(call.site.path, _located(reason, call.site)))
+        return outputs
+
+    def _in_simpler_calls(self, func: Any, name: str, arguments: dict[str, Any]) -> Any:
+        simpler = DECOMPOSITIONS.get(name)
+        if name in MASKED_CALLS:
+            simpler = partial(self._masks.rewrite, name)
+        elif any(map(self._masks.of, arguments.values())) or "out" in arguments:
+            return None
+        elif name == "bmm" and self.holds_data(arguments["self"]) != self.holds_data(arguments["mat2"]):
+            simpler = partial(
+                matrix_by_matrix, fixed="mat2" if self.holds_data(arguments["self"]) else "self"
+            )
+        if simpler is None:
+            return None
+        with self, self._in_its_place():
+            result = simpler(arguments)
+            in_place = result is not None and func.overloadpacket.__name__.endswith("_")
+            return arguments["self"].copy_(result) if in_place else result
+
+    @contextmanager
+    def _in_its_place(self) -> Iterator[None]:
+        earlier, self._ours = self._ours, True
+        try:
+            yield
+        finally:
+            self._ours = earlier
+
+    def _other_result(self, call: AtenCall, first: TracedTensor) -> str:
+        [op, *_] = self.program.sources(first)
+        if op.kind is OpKind.UNSUPPORTED:
+            return str(op.settings["reason"])
+        return f"uses the indices that {self._function or call.site.function} gives; {PICKS}"
+
+    def _meaning(self, translate: Translation, call: AtenCall) -> TracedTensor | None:
+        try:
+            return translate(call) if call.result.numel() else None
+        except Unsupported as reason:
+            return self._unsupported(call, str(reason))
+
+    def _unsupported(self, call: AtenCall, reason: str) -> TracedTensor:
+        given = tree_leaves(call.arguments)
+        operands = [self.label_store.read(leaf) for leaf in given if self.holds_data(leaf)]
+        if not operands and not any(map(self._masks.of, given)):
+            return constant(call.result)
+        shape = tuple(call.result.shape)
+        return call.emit(
+            OpKind.UNSUPPORTED, operands or [self._input], shape, reason=_located(reason, call.site)
+        )
+
+    def _store(self, call: AtenCall, meaning: TracedTensor | None) -> None:
+        tensor = call.result
+        if meaning is not None and meaning.labels is not None:
+            call.gives(meaning)
+            if meaning.labels.count != tensor.numel():
+                labels = np.broadcast_to(self.label_store.labels_of(meaning), tuple(tensor.shape))
+                meaning = replace(meaning, labels=Positions.of(labels))
+            if tensor.nbytes < tensor.untyped_storage().nbytes():  # an assignment to a slice
+                meaning = replace(meaning, moved_by=(self._calls, call.site.path))
+            self.label_store.write(tensor, replace(meaning, shape=tuple(tensor.shape)))
+        elif self.label_store.labelled(tensor):
+            self.label_store.write(tensor, constant(tensor))
+
+
+def _reads_data(call: AtenCall) -> bool:
+    return any(map(call.label_store.holds_data, tree_leaves(call.arguments)))
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_complex() and not tensor.is_quantized
+
+
+def _located(reason: str, site: OpSite) -> str:
+    """The line goes after the cause, and before the cure."""
+    if at(site) in reason:
+        return reason
+    cause, _, cure = reason.partition(";")
+    return f"{cause}{at(site)};{cure}" if cure else f"{cause.removesuffix('.')}{at(site)}."
+
+
+@cache
+def _is_composite(func: Any) -> bool:
+    name = func.name()
+    return name.startswith("aten::") and torch._C._dispatch_has_kernel_for_dispatch_key(
+        name, "CompositeImplicitAutograd"
+    )
+
+
+def _by_name(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    schema = func._schema.arguments
+    defaults = {argument.name: argument.default_value for argument in schema if argument.has_default_value()}
+    given = defaults | {argument.name: value for argument, value in zip(schema, args, strict=False)} | kwargs
+    return {argument.name: given[argument.name] for argument in schema if argument.name in given}
