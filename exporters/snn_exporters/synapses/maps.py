@@ -112,6 +112,14 @@ def for_lava(kernel: Kernel) -> Kernel:
     return replace(kernel, weight=weight, padding=tuple(padding.tolist()), dilation=(1, 1))
 
 
+def regrouped(weight: np.ndarray, groups: int, fewer: int) -> np.ndarray:
+    """A convolution's weight for `fewer` groups, each holding a block diagonal of the earlier ones."""
+    (outputs, inputs, *window), joined = weight.shape, groups // fewer
+    blocks = np.zeros((outputs, joined, inputs, *window), weight.dtype)
+    blocks[np.arange(outputs), np.arange(outputs) // (outputs // groups) % joined] = weight
+    return blocks.reshape(outputs, -1, *window)
+
+
 def check_size(synapses: int) -> None:
     if synapses > MAX_SYNAPSES:
         raise Inexpressible(
@@ -146,14 +154,9 @@ def _undilated(kernel: Kernel) -> np.ndarray:
 
 
 def _regrouped(kernel: Kernel, groups: int) -> Kernel:
-    """With fewer groups, each holding a block diagonal of the earlier ones."""
-    joined = kernel.groups // groups
-    if joined == 1:
+    if groups == kernel.groups:
         return kernel
-    outputs, inputs, *window = kernel.weight.shape
-    weight = np.zeros((outputs, joined, inputs, *window), kernel.weight.dtype)
-    weight[np.arange(outputs), np.arange(outputs) // (outputs // kernel.groups) % joined] = kernel.weight
-    return replace(kernel, weight=weight.reshape(outputs, -1, *window), groups=groups)
+    return replace(kernel, weight=regrouped(kernel.weight, kernel.groups, groups), groups=groups)
 
 
 def _fold(outer: Kernel, inner: Kernel) -> Kernel:
