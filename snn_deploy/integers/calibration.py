@@ -92,7 +92,7 @@ class _Meter:
         return Peaks(tables[0], tables[1], tables[2][self._graph.output])
 
     def _measure(self, node: ir.Dynamics, x: Tensor, spikes: Tensor) -> None:
-        parameters = self._engine.parameters[node.name]
+        parameters, x = self._engine.parameters[node.name], x.float()
         if node.synapse_decay is not None:
             x = _leaked(self._engine.every_step(x).clone(), parameters["synapse_decay"])
         _note(self._currents, node.name, _largest(x) * parameters["gain"].abs())
@@ -101,7 +101,7 @@ class _Meter:
             x = self._engine.every_step(x) * parameters["gain"]
             if node.reset is not ir.Reset.NONE:
                 decay = parameters["decay"] if node.reset is ir.Reset.SUBTRACT else 1
-                x[1:] -= spikes[:-1] * (parameters["reset_value"] * decay)
+                x[1:] -= spikes[:-1].float() * (parameters["reset_value"] * decay)
             _note(self._potentials, node.name, _largest(_leaked(x, parameters["decay"])))
 
 
@@ -112,7 +112,9 @@ def _leaked(x: Tensor, decay: Tensor) -> Tensor:
 
 
 def _largest(x: Tensor) -> Tensor:
-    return torch.maximum(x.amax((0, 1)), -x.amin((0, 1)))
+    """The largest magnitude of each element. Torch is ten times slower at this on channels-last memory."""
+    values = (x[:1] if x.stride(0) == 0 else x).numpy()
+    return torch.from_numpy(np.maximum(values.max((0, 1)), -values.min((0, 1)))).float()
 
 
 def _note(table: dict[str, Tensor], name: str, values: Tensor) -> None:

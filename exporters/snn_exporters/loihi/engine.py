@@ -9,9 +9,11 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.doubts import warn
-from snn_exporters.loihi.arithmetic import Neurons, Wires, channels_first, channels_last
 from snn_exporters.loihi.fixed import FixedNetwork, trace_of
 from snn_exporters.loihi.form import Circuit, Host, Population, Projection, Role
+from snn_exporters.loihi.kernels.layout import channels_first, channels_last
+from snn_exporters.loihi.kernels.neurons import IntegerNeurons
+from snn_exporters.loihi.kernels.projections import IntegerProjection
 
 CHUNK_VALUES = 2**20  # of the largest layer over all steps, so that its sums stay in the cache
 
@@ -36,7 +38,7 @@ class Activity:
         kept = steps if voltages or population.role is Role.READOUT else 0
         return cls(np.empty((steps, *shape), np.uint8), np.empty((kept, *shape), np.int32))
 
-    def advance(self, neurons: Neurons, inputs: np.ndarray, state: np.ndarray, span: range) -> None:
+    def advance(self, neurons: IntegerNeurons, inputs: np.ndarray, state: np.ndarray, span: range) -> None:
         wraps, saturations = neurons.run(inputs, state, span, self.spikes_last, self.voltages_last)
         self.wraps += int(wraps)
         self.saturations += int(saturations)
@@ -67,11 +69,13 @@ class FixedEngine:
             inhibited = self._inhibited[each.name] = range(0)
             if not network.always_silent:
                 inhibited = self._inhibited[each.name] = range(steps - each.inhibited_steps, steps)
-            self._neurons[each.name] = Neurons(
+            self._neurons[each.name] = IntegerNeurons(
                 network.neurons[each.name], each.shape, circuit.steps, inhibited
             )
             parts = (self._through_idle_steps(part) for part in each.projections)
-            self._wires[each.name] = [Wires(part, shapes[part.source], each.shape) for part in parts]
+            self._wires[each.name] = [
+                IntegerProjection(part, shapes[part.source], each.shape) for part in parts
+            ]
         widest = max(map(prod, shapes.values()))
         self._chunk = max(CHUNK_VALUES // (widest * steps), 8 if widest * steps < 2**23 else 1)
         if any(len(circuit.spans(stage, steps)) > 1 for stage in circuit.stages):

@@ -9,9 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from snn_deploy import ir
-from snn_exporters.loihi.arithmetic import DENSE_ABOVE
 from snn_exporters.loihi.fixed import check_input, trace_of
-from snn_exporters.loihi.form import Circuit, Host, Kernel, Population, Projection, Role
+from snn_exporters.loihi.form import Circuit, Host, Kernel, Population, Projection, Role, is_dense
 
 Signals = Mapping[str | Host, np.ndarray]
 """By source, [steps, batch, elements]. One that is the same at each step may have one step."""
@@ -37,7 +36,7 @@ class FloatWires:
         if isinstance(synapses, Kernel):
             sliding = synapses.stride, synapses.padding, synapses.dilation
             sums = F.conv2d(x, self._whole, None, *sliding, synapses.groups).flatten(1).numpy()
-        elif len(frames) > 1 and synapses.nnz > DENSE_ABOVE * prod(synapses.shape):
+        elif len(frames) > 1 and is_dense(synapses):
             sums = F.linear(x, self._whole).numpy()
         else:
             sums = (synapses @ frames.T).T

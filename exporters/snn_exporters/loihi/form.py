@@ -172,3 +172,8 @@ def flat(values: np.ndarray, shape: Shape) -> np.ndarray:
     """A parameter as one value, or as one for each element."""
     uniform = (values == values.flat[0]).all()
     return (values.flat[:1] if uniform else np.broadcast_to(values, shape).ravel()).astype(float)
+
+
+def is_dense(matrix: csr_array) -> bool:
+    """Whether it is multiplied faster with its zeros written out."""
+    return bool(matrix.nnz > 0.02 * prod(matrix.shape))

@@ -8,12 +8,14 @@ from scipy.sparse import coo_array, csr_array
 from snn_deploy import ir
 from snn_deploy.integers import QuantisedLayer
 from snn_exporters.loihi import fixed
-from snn_exporters.loihi.arithmetic import Neurons, Wires, channels_first, channels_last
 from snn_exporters.loihi.bounds import Scaling
 from snn_exporters.loihi.circuit.projections import used_channels
 from snn_exporters.loihi.engine import Activity, Signals, total
 from snn_exporters.loihi.floating import FloatWires
 from snn_exporters.loihi.form import Host, Kernel, Population, Projection, Role
+from snn_exporters.loihi.kernels.layout import channels_first, channels_last
+from snn_exporters.loihi.kernels.neurons import IntegerNeurons
+from snn_exporters.loihi.kernels.projections import IntegerProjection
 from snn_exporters.loihi.quantise.scales import Grid, Scales, by_element, by_row, exponent_for, row_count
 
 BIAS_EXPONENT = 6  # the only one that a NetX file can hold
@@ -94,7 +96,7 @@ def _rounded(scales: Scales, grid: Grid, shrink: np.ndarray, bench: Bench) -> Ro
             for values in (mantissas - exact.weights, exact.weights)
         ]
         parts[index] = _pruned(replace(part.with_weights(mantissas.astype(np.int8)), exponent=exponent))
-        wires = Wires(parts[index], bench.shapes[part.source], population.shape)
+        wires = IntegerProjection(parts[index], bench.shapes[part.source], population.shape)
         currents.append(wires(bench.signals[part.source], steps))
         if part.source is not Host.CLOCK and population.role is not Role.LOGIC:
             unrounded = FloatWires(replace(part.with_weights(weights), exponent=exponent))
@@ -105,7 +107,7 @@ def _rounded(scales: Scales, grid: Grid, shrink: np.ndarray, bench: Bench) -> Ro
     lif = _lif(scales, grid.scale, scale, np.where(population.synapse_decay == 0, correction, 0))
     samples = bench.wanted.shape[1]
     neurons, activity = (
-        Neurons(lif, population.shape, len(steps)),
+        IntegerNeurons(lif, population.shape, len(steps)),
         Activity.blank(population, len(steps), samples),
     )
     activity.advance(neurons, total(currents, samples, population.size), neurons.at_rest(samples), steps)

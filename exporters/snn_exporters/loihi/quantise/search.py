@@ -8,11 +8,11 @@ import numpy as np
 from snn_deploy import ir
 from snn_deploy.integers.calibration import Peaks, Probe
 from snn_deploy.integers.search import RUNGS, least_error
-from snn_exporters.loihi.arithmetic import channels_last
 from snn_exporters.loihi.engine import host_payloads, source_shapes
 from snn_exporters.loihi.fixed import on_chip
 from snn_exporters.loihi.floating import FloatCircuit, tapped
 from snn_exporters.loihi.form import Circuit, Population, Role
+from snn_exporters.loihi.kernels.layout import channels_last
 from snn_exporters.loihi.quantise.rounding import Bench, Rounded, best_rounding
 from snn_exporters.loihi.quantise.scales import Grid, Scales, with_outliers_apart
 
