@@ -21,13 +21,13 @@ from snn_deploy.errors import DeployError
 from snn_deploy.frontends.pytorch.running.feeding import Example, Feeding
 from snn_deploy.frontends.pytorch.running.harness import Harness
 from snn_deploy.ir.validity import check_steps
-from snn_deploy.profiler.live.ledger import Ledger
-from snn_deploy.profiler.live.probing import Probe, find_way
-from snn_deploy.profiler.live.run import Run
-from snn_deploy.profiler.live.visits import ModelCall
-from snn_deploy.profiler.live.watcher import Calling, Watcher
+from snn_deploy.profiler.live.batch_run import BatchRun
+from snn_deploy.profiler.live.hooks import InputSpec, ModelHooks
+from snn_deploy.profiler.live.records import ModelCall
+from snn_deploy.profiler.live.runner import FirstRun, find_way
+from snn_deploy.profiler.live.totals import LiveTotals
 from snn_deploy.profiler.result import Profile
-from snn_deploy.profiler.weights import Size
+from snn_deploy.profiler.weights import ModelSize
 from snn_deploy.progress import track
 from snn_energy import DEFAULT_TABLE, CostTable
 
@@ -48,7 +48,7 @@ def count_live(
 ) -> Profile:
     """`readings` are the ways that the model may take the data; `why` is the reason for using no graph."""
     probe, seed = find_way(harness, readings), harness.seed
-    runner, ledger, scorer = probe.runner, Ledger(), Scorer()
+    runner, ledger, scorer = probe.runner, LiveTotals(), Scorer()
     example, size = runner.example, probe.batch_size if batch_size is None else batch_size
     returned = probe.sample_first(probe.output, probe.run.samples)
     batches = samples.batches(
@@ -78,11 +78,11 @@ def count_live(
         harness.pristine.cpu()
     outline, tally = ledger.over_all_ranks().outline_and_tally(None, notes)
     tally.scorer = Scorer.merged(distributed.gather(scorer))
-    result = pricing.profile(outline, tally, Size.of_model(harness.users_model))
+    result = pricing.profile(outline, tally, ModelSize.of_model(harness.users_model))
     return replace(result, model=type(harness.users_model).__name__, live_because=why)
 
 
-def _guesses(probe: Probe, seed: int, size: int) -> Iterable[str]:
+def _guesses(probe: FirstRun, seed: int, size: int) -> Iterable[str]:
     feeding, run = probe.runner.feeding, probe.run
     if feeding.steps is None and run.fires:
         yield f"The model shows {run.steps} time steps; --steps corrects that."
@@ -131,21 +131,21 @@ class Profiler:
             raise DeployError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
         if steps is not None:
             check_steps(steps)
-        self._model, self._ledger, self._calls = model, Ledger(), list[ModelCall]()
-        self._calling = Calling(
+        self._model, self._ledger, self._calls = model, LiveTotals(), list[ModelCall]()
+        self._calling = InputSpec(
             layout=choice(ir.Layout, layout, "layout"),
             steps=steps,
             signal=choice(ir.Signal, input_kind, "input kind"),
         )
         if self._calling.layout in (ir.Layout.MERGED, ir.Layout.BATCH_MERGED) and steps is None:
             raise DeployError(f"with layout {layout}, give steps")
-        self._watcher: Watcher | None = None
-        self._called_in_parts, self._size_before = False, Size.of_model(model)
+        self._watcher: ModelHooks | None = None
+        self._called_in_parts, self._size_before = False, ModelSize.of_model(model)
 
     def __enter__(self) -> Self:
         if self._watcher:
             raise DeployError("this Profiler is already counting; make another, or leave its block first")
-        self._watcher, self._stack = Watcher(self._calling, self._receive), ExitStack()
+        self._watcher, self._stack = ModelHooks(self._calling, self._receive), ExitStack()
         self._stack.enter_context(self._watcher.watch(self._model))
         return self
 
@@ -167,7 +167,7 @@ class Profiler:
 
     def _close_run(self) -> None:
         if self._calls:
-            self._ledger.add(Run(self._calls, self._calling))
+            self._ledger.add(BatchRun(self._calls, self._calling))
         self._calls = []
 
     def result(
@@ -193,7 +193,7 @@ class Profiler:
             if self._calling.steps is None:
                 notes.append("T is worked out from what the model does; Profiler(steps=...) corrects it.")
             outline, tally = self._ledger.outline_and_tally(samples and int(samples), notes)
-        size = Size.of_model(self._model)
+        size = ModelSize.of_model(self._model)
         if size.parameters == self._size_before.parameters:  # buffers of state grow with the batch
             size = replace(size, footprint_bytes=self._size_before.footprint_bytes)
         result = pricing.profile(outline, tally, size)

@@ -15,7 +15,7 @@ from snn_deploy.profiler.result import Profile
 from snn_deploy.profiler.structure import Structure
 from snn_deploy.profiler.summary import Summary
 from snn_deploy.profiler.tally import CONVENTIONS, Tally
-from snn_deploy.profiler.weights import Size
+from snn_deploy.profiler.weights import ModelSize
 from snn_energy import CostTable, TableError, load_table
 
 MAX_EVENT_COUNT = 65_535
@@ -42,7 +42,7 @@ class Pricing:
                 f"the step time {step_time!r} is not a time such as 1ms, 500us or 0.01s"
             ) from None
 
-    def profile(self, network: Structure | Outline, tally: Tally, size: Size) -> Profile:
+    def profile(self, network: Structure | Outline, tally: Tally, size: ModelSize) -> Profile:
         result = replace(Summary(network, tally, self._convention, self._table).profile(), **asdict(size))
         if self._step_time is None:
             return result

@@ -28,13 +28,13 @@ from snn_deploy.frontends.pytorch.running.feeding import Example, Feeding, feedi
 from snn_deploy.frontends.pytorch.running.fixed_batch import InBatches
 from snn_deploy.frontends.pytorch.running.harness import Harness
 from snn_deploy.frontends.pytorch.source import TorchSource
-from snn_deploy.profiler.live.probing import find_way
-from snn_deploy.profiler.live.trial import Trial
+from snn_deploy.profiler.live.audit import GraphAudit
+from snn_deploy.profiler.live.runner import find_way
 from snn_deploy.profiler.meter import Meter
 from snn_deploy.profiler.result import Profile
 from snn_deploy.profiler.structure import Structure
 from snn_deploy.profiler.tally import COLUMNS
-from snn_deploy.profiler.weights import Size
+from snn_deploy.profiler.weights import ModelSize
 from snn_deploy.progress import log, track
 from snn_energy import DEFAULT_TABLE, CostTable
 
@@ -160,7 +160,7 @@ class _Job:
     def graph(self, graph: ir.Graph, ways: Sequence[Way] = ()) -> Profile:
         """`ways` are for a graph that may have misread the data, should the model be counted instead."""
         watch, source = Watch(graph, self._verify), _model_of(graph)
-        trial = Trial(graph, source, self._example(graph)) if source else None
+        trial = GraphAudit(graph, source, self._example(graph)) if source else None
         structure = Structure(graph, trial.self_weights() if trial else None)
         if trial and (why := trial.objection(structure)):
             return self._live(trial.harness, ways, why) if ways else self.source(graph, why)
@@ -185,7 +185,7 @@ class _Job:
             warn(f"The graph is not the model, so the model was counted live in its place: {error}")
             return self.source(graph, "its graph differs from it on this data")
         model = source.harness.users_model if source else None
-        weights = Size.of_graph(graph) if model is None else Size.of_model(model)
+        weights = ModelSize.of_graph(graph) if model is None else ModelSize.of_model(model)
         result = self._pricing.profile(structure, meter.tally.over_all_ranks(), weights)
         if trial:
             trial.warn_of_differences(structure)

@@ -15,7 +15,7 @@ from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.ir.nodes import shifted
 from snn_deploy.profiler import rules
 from snn_deploy.profiler.addends import Addends, with_unit_weights
-from snn_deploy.profiler.rules import Counts, Operand
+from snn_deploy.profiler.rules import Counts, LayerInput
 from snn_deploy.profiler.structure import Structure, Weighted, is_activation
 from snn_deploy.profiler.tally import COLUMNS, Tally
 
@@ -160,8 +160,8 @@ class Meter:
         )
         yield from rules.paper(operands, self._structure.dense_operations(node))
 
-    def _operand(self, name: str, seen: Census) -> Operand:
-        return Operand(
+    def _operand(self, name: str, seen: Census) -> LayerInput:
+        return LayerInput(
             signal=self._graph.signals[name],
             seen=seen,
             elements=prod(self._graph[name].shape) * self._structure.duration,

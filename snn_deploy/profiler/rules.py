@@ -16,7 +16,7 @@ Counts = Iterator[tuple[str, np.ndarray]]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Operand:
+class LayerInput:
     """What a layer reads. `elements` is its size for one sample, over all steps.
 
     It is `made_of_spikes` if no weights, potentials or analog data stand between it and spikes, and
@@ -46,18 +46,18 @@ class Operand:
         return (graded == 0) & (self.made_of_spikes | (self.is_data & (signed | (not self.static))))
 
 
-def events(operands: list[Operand], products: np.ndarray) -> Counts:
+def events(operands: list[LayerInput], products: np.ndarray) -> Counts:
     """`products` pairs each addend of a spiking operand, or each non-zero value, with non-zero weights."""
     yield "events_ac" if any(operand.spiking for operand in operands) else "events_mac", products
 
 
-def neurobench(operands: list[Operand], products: np.ndarray, each_step: bool) -> Counts:
+def neurobench(operands: list[LayerInput], products: np.ndarray, each_step: bool) -> Counts:
     """`products` are those of non-zero values. NeuroBench decides for each call, which may be `each_step`."""
     spiking = np.logical_or.reduce(np.broadcast_arrays(*(each.ternary(each_step) for each in operands)))
     yield from _split("neurobench", spiking, products, products)
 
 
-def paper(operands: list[Operand], dense: np.ndarray) -> Counts:
+def paper(operands: list[LayerInput], dense: np.ndarray) -> Counts:
     """`dense` operations at each step, as ACs at the firing rate of the first binary operand."""
     spiking, as_ac = np.False_, np.zeros((), np.int64)
     for operand in reversed(operands):

@@ -25,7 +25,7 @@ def sliding_fan_out(used: np.ndarray, groups: int, sources: np.ndarray, given: i
 
 
 @dataclass(frozen=True)
-class Size:
+class ModelSize:
     """NeuroBench's static metrics."""
 
     parameters: int
@@ -33,7 +33,7 @@ class Size:
     connection_sparsity: float | None
 
     @classmethod
-    def of_model(cls, model: nn.Module) -> "Size":
+    def of_model(cls, model: nn.Module) -> "ModelSize":
         parameters = [each for each in model.parameters() if not nn.parameter.is_lazy(each)]
         buffers = [each for each in model.buffers() if not nn.parameter.is_lazy(each)]
         weights: list[Tensor] = []
@@ -49,7 +49,7 @@ class Size:
         )
 
     @classmethod
-    def of_graph(cls, graph: ir.Graph) -> "Size":
+    def of_graph(cls, graph: ir.Graph) -> "ModelSize":
         """For a network from a file: its weights and biases, and the bytes of all its constants."""
         nodes = (*graph.nodes, *(graph.head.nodes if graph.head else ()))
         weighted = [node for node in nodes if isinstance(node, ir.Conv | ir.Linear)]

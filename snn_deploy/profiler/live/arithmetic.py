@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from snn_deploy.ir import Signal
-from snn_deploy.profiler.live import measuring, terms
-from snn_deploy.profiler.live.axes import Place, shifted
-from snn_deploy.profiler.live.flow import Call
-from snn_deploy.profiler.live.tags import Hidden, Tag, Value, analog, mixture
-from snn_deploy.profiler.live.visits import Row, Visit
+from snn_deploy.profiler.live import measuring, spike_sums
+from snn_deploy.profiler.live.batch_axis import BatchDim, shifted
+from snn_deploy.profiler.live.records import CountRow, LayerRecord
+from snn_deploy.profiler.live.tags import StraightThrough, TaggedTensor, TensorTag, analog, mixture
+from snn_deploy.profiler.live.tracker import TaggedCall
 
 DECAYS_OF_A_STATE = 2  # a sum that one module scales and adds to this often is a trace, not a sum of spikes
 GLANCE = 16  # values that are compared before all are
 
 
-class Constant(NamedTuple):
+class ConstantRange(NamedTuple):
     """What matters of an operand that does not depend on the data."""
 
     low: float
@@ -28,7 +28,7 @@ class Constant(NamedTuple):
     whole: bool
 
     @classmethod
-    def of(cls, x: Any) -> "Constant":
+    def of(cls, x: Any) -> "ConstantRange":
         if not isinstance(x, Tensor) or x.numel() == 1:
             number = float(x.item() if isinstance(x, Tensor) else x)
             return cls(number, number, number.is_integer())
@@ -43,33 +43,33 @@ class Constant(NamedTuple):
         return self.whole and self.low >= 0 and self.high <= 1
 
 
-def copy(call: Call, source: Value | None = None) -> None:
+def copy(call: TaggedCall, source: TaggedTensor | None = None) -> None:
     if (source := source or call.value(call.args[call.name in ("copy", "fill")])) is None:
-        return call.flow.tags.forget(call.result)
+        return call.tracker.tags.forget(call.result)
     old, dtype = source.tag, call.result.dtype
     to_whole = source.tensor.is_floating_point() and not dtype.is_floating_point and not dtype.is_complex
     if not old.binary and (dtype is torch.bool or (to_whole and not old.whole)):
         return call.store_firing(binary=dtype is torch.bool)
-    pieces = source.pieces(counted=False) if old.spiking else []
-    places = shifted(source.places, call.result.ndim - source.tensor.ndim)
-    return call.store(replace(old, overwritten=None, pads=None), pieces, places)
+    terms = source.terms(counted=False) if old.spiking else []
+    batch_dims = shifted(source.batch_dims, call.result.ndim - source.tensor.ndim)
+    return call.store(replace(old, overwritten=None, pads=None), terms, batch_dims)
 
 
-def compare(call: Call) -> None:
-    encodes = call.flow.call.drew_noise and all(value.tag.is_data for value in call.values)
+def compare(call: TaggedCall) -> None:
+    encodes = call.tracker.call.drew_noise and all(value.tag.is_data for value in call.values)
     falling = (call.name in ("lt", "le")) == (call.values[0].tensor is call.args[0])
     binary = call.name in COMPARISONS
-    if call.name == "heaviside" and not Constant.of(call.args[1]).selects:
+    if call.name == "heaviside" and not ConstantRange.of(call.args[1]).selects:
         call.store_analog()
     else:
         call.store_firing(binary, falling and binary, encodes)
 
 
-def encode(call: Call) -> None:
+def encode(call: TaggedCall) -> None:
     call.store_firing(call.name == "bernoulli", encodes=call.values[0].tag.is_data)
 
 
-def add(call: Call) -> None:
+def add(call: TaggedCall) -> None:
     first, second = reversed(call.args[:2]) if call.name == "rsub" else call.args[:2]
     factor = call.kwargs.get("alpha", call.args[2] if len(call.args) > 2 else 1)
     factor = factor if call.name == "add" else -factor
@@ -78,7 +78,7 @@ def add(call: Call) -> None:
         if left.tag.spiking and right.tag.spiking:
             return _sum(call, left, right, factor)
     elif (value := call.values[0]).tag.spiking:
-        offset = Constant.of(call.constant(second if left else first))
+        offset = ConstantRange.of(call.constant(second if left else first))
         if offset.all(0):
             return _scale(call, value, 1 if left else factor)
         if right and factor == -1 and offset.all(1):
@@ -90,43 +90,43 @@ def add(call: Call) -> None:
     return _analog_sum(call, [(value, sign) for value, sign in ((left, 1), (right, factor)) if value])
 
 
-def _is_bias(visit: Visit, added: Any, result: Tensor) -> bool:
+def _is_bias(record: LayerRecord, added: Any, result: Tensor) -> bool:
     """A linear layer adds its bias in a call of its own where its input is not contiguous."""
     fits = isinstance(added, Tensor) and added.ndim == 1 and added.shape == result.shape[-1:]
-    return fits and visit.site.kind == "linear" and not visit.bias_once
+    return fits and record.site.kind == "linear" and not record.bias_once
 
 
-def _sum(call: Call, left: Value, right: Value, factor: float) -> None:
-    tags, path = [left.tag, right.tag], call.flow.paths[-1]
+def _sum(call: TaggedCall, left: TaggedTensor, right: TaggedTensor, factor: float) -> None:
+    tags, path = [left.tag, right.tag], call.tracker.paths[-1]
     if call.result.dtype is torch.bool or (factor == -1 and all(map(_is_fresh, tags))):
         return _whole(call)  # an OR, or a ternary spike
     decays = max((each.decays[1] if each.decays[0] == path else 0) + each.scaled for each in tags)
     if decays >= DECAYS_OF_A_STATE:
         call.store_analog().is_state = True
         return None
-    first, second = left.pieces(), right.pieces()
+    first, second = left.terms(), right.terms()
     tag = mixture(tags)
     tag.signal, tag.binary, tag.decays = Signal.SPIKE_SUM, False, (path, decays)
     tag.whole &= float(factor).is_integer()
     tag.counts_itself &= factor == 1 and all(a.sources.isdisjoint(b.sources) for a in first for b in second)
-    return call.store(tag, terms.joined(first, second, call.result))
+    return call.store(tag, spike_sums.joined(first, second, call.result))
 
 
-def _analog_sum(call: Call, parts: list[tuple[Value, float]]) -> None:
+def _analog_sum(call: TaggedCall, parts: list[tuple[TaggedTensor, float]]) -> None:
     """A straight-through estimator adds an analog value to spikes, and takes it away again."""
     hidden, result = None, call.result
     for value, sign in parts:
         tag = value.tag
-        if tag.feeds_back and tag.feeds_back[0] == call.flow.paths[-1]:
+        if tag.feeds_back and tag.feeds_back[0] == call.tracker.paths[-1]:
             tag.feeds_back[1]()
         if len(parts) < 2 or abs(sign) != 1 or value.tensor.shape != result.shape:
             continue
         if tag.hidden and tag.hidden.sums_left:
-            hidden = Hidden(*tag.hidden[:2], tag.hidden.sign * int(sign), tag.hidden.sums_left - 1)
+            hidden = StraightThrough(*tag.hidden[:2], tag.hidden.sign * int(sign), tag.hidden.sums_left - 1)
         elif tag.signal is Signal.SPIKES:
-            hidden = Hidden(value.held, tag, int(sign), 1)
+            hidden = StraightThrough(value.held, tag, int(sign), 1)
             if call.name == "add" and sign == 1 and tag.binary:
-                call.flow.travels(tag)
+                call.tracker.confirm_spikes(tag)
     if hidden and hidden.sign == 1 and _agree(result, hidden.spikes):
         call.store(mixture([hidden.tag]))
     else:
@@ -142,7 +142,7 @@ def _agree(found: Tensor, spikes: Tensor) -> bool:
     return close(found.reshape(-1)[:GLANCE], spikes.reshape(-1)[:GLANCE]) and close(found, spikes)
 
 
-def _complement(call: Call, value: Value) -> None:
+def _complement(call: TaggedCall, value: TaggedTensor) -> None:
     if _is_fresh(value.tag) and all(firing.falling for firing in value.tag.origins):
         return call.store_firing(binary=True)
     tag = analog([value.tag])
@@ -150,7 +150,7 @@ def _complement(call: Call, value: Value) -> None:
     return call.store(tag)
 
 
-def invert(call: Call) -> None:
+def invert(call: TaggedCall) -> None:
     [value] = call.values
     if value.tag.spiking:
         _complement(call, value)
@@ -158,7 +158,7 @@ def invert(call: Call) -> None:
         call.store_analog()
 
 
-def multiply(call: Call) -> None:
+def multiply(call: TaggedCall) -> None:
     if len(call.values) == 2:
         return _whole(call) if call.name != "div" else _to_analog(call)
     [value] = call.values
@@ -174,49 +174,49 @@ def multiply(call: Call) -> None:
     return _scale(call, value, 1 / other)
 
 
-def _scale(call: Call, value: Value, factor: Any) -> None:
-    old, scale, paths = value.tag, Constant.of(factor), call.flow.paths
+def _scale(call: TaggedCall, value: TaggedTensor, factor: Any) -> None:
+    old, scale, paths = value.tag, ConstantRange.of(factor), call.tracker.paths
     tag = mixture([old])
     tag.decays, tag.scaled = old.decays, old.scaled
     if not scale.selects:
         tag.signal, tag.scaled, tag.counts_itself, tag.binary = Signal.SPIKE_SUM, True, False, False
         tag.whole &= scale.whole
-    pieces = value.pieces(counted=not scale.selects)
+    terms = value.terms(counted=not scale.selects)
     if isinstance(factor, Tensor) and scale.low <= 0 <= scale.high:
-        pieces = [terms.mapped(partial(torch.mul, other=factor != 0), piece) for piece in pieces]
+        terms = [spike_sums.mapped(partial(torch.mul, other=factor != 0), term) for term in terms]
     elif scale.all(0):
-        pieces = [terms.zeros(call.result)]
+        terms = [spike_sums.zeros(call.result)]
     if isinstance(factor, Tensor) and len(paths) > 1 and any(f.site.path == paths[-2] for f in old.origins):
         tag.feeds_back = paths[-2], _self_synapse(call, value, factor)
-    call.store(tag, pieces)
+    call.store(tag, terms)
 
 
-def _self_synapse(call: Call, value: Value, weights: Tensor) -> Callable[[], None]:
+def _self_synapse(call: TaggedCall, value: TaggedTensor, weights: Tensor) -> Callable[[], None]:
     """A neuron's child module scales its spikes. Added to its potential, that is recurrence."""
-    flow, site = call.flow, call.flow.site("self_synapse")
+    tracker, site = call.tracker, call.tracker.site("self_synapse")
 
-    def measure(place: Place, counts: np.ndarray) -> None:
-        counts[Row.PRODUCTS] = measuring.totals(value.addends() * (weights != 0), place)
+    def measure(batch_dim: BatchDim, counts: np.ndarray) -> None:
+        counts[CountRow.PRODUCTS] = measuring.totals(value.addends() * (weights != 0), batch_dim)
 
-    def record() -> None:
+    def count() -> None:
         if any(firing.heard for firing in value.tag.origins):
             return  # a neuron may work out its potential twice
         for firing in value.tag.origins:
             firing.heard = True
-        visit = Visit(site, measuring.for_each_candidate(value.places, measure), (value.reading(),))
-        visit.synapses = int(torch.count_nonzero(weights)) * value.tensor.numel() // weights.numel()
-        flow.record(visit)
-        flow.call.self_weights[flow.paths[-1]] = (weights != 0).cpu().numpy()
+        record = LayerRecord(site, measuring.for_each_candidate(value.batch_dims, measure), (value.facts(),))
+        record.synapses = int(torch.count_nonzero(weights)) * value.tensor.numel() // weights.numel()
+        tracker.add(record)
+        tracker.call.self_weights[tracker.paths[-1]] = (weights != 0).cpu().numpy()
 
-    return record
+    return count
 
 
-def _is_fresh(tag: Tag) -> bool:
+def _is_fresh(tag: TensorTag) -> bool:
     """Whether it is a comparison's result that has gone nowhere yet, and so may be only part of a spike."""
-    return tag.signal is Signal.SPIKES and bool(tag.origins) and all(f.visit is None for f in tag.origins)
+    return tag.signal is Signal.SPIKES and bool(tag.origins) and all(f.record is None for f in tag.origins)
 
 
-def _whole(call: Call, binary: bool = True) -> None:
+def _whole(call: TaggedCall, binary: bool = True) -> None:
     """A product, a choice or a limit of whole numbers of spikes is again such a number."""
     own = [value.tag for value in call.values]
     tags = [tag.negates or tag for tag in own]
@@ -224,7 +224,7 @@ def _whole(call: Call, binary: bool = True) -> None:
         return _to_analog(call)
     binary &= all(tag.binary for tag in tags) and call.name not in ("sub", "rsub")
     encoded = any(tag.holds_events and not tag.origins and not tag.is_data for tag in tags)
-    if encoded and call.flow.call.drew_noise:
+    if encoded and call.tracker.call.drew_noise:
         return call.store_firing(binary, encodes=True)  # a random encoder's sign
     if all(map(_is_fresh, tags)):
         return call.store_firing(binary)
@@ -233,21 +233,21 @@ def _whole(call: Call, binary: bool = True) -> None:
     return call.store(tag)
 
 
-def limit(call: Call) -> None:
+def limit(call: TaggedCall) -> None:
     """Also what NeuroBench takes as an activation."""
     if call.name == "relu":
-        call.flow.call.activations += call.result.numel()
-        call.flow.call.active += int(torch.count_nonzero(call.result))
+        call.tracker.call.activations += call.result.numel()
+        call.tracker.call.active += int(torch.count_nonzero(call.result))
     if not all(value.tag.spiking for value in call.values):
         return _to_analog(call)
     given = (each for each in call.args if each is not None and not call.value(each))
-    limits = [Constant.of(call.constant(each)) for each in given]
+    limits = [ConstantRange.of(call.constant(each)) for each in given]
     if not all(each.whole for each in limits):
         return _to_analog(call)
     return _whole(call, all(each.selects for each in limits))
 
 
-def choose(call: Call) -> None:
+def choose(call: TaggedCall) -> None:
     """`where`, and assignment through a mask."""
     if call.name == "where":
         mask, chosen, other = call.args
@@ -257,7 +257,9 @@ def choose(call: Call) -> None:
     condition, values = call.value(mask), [value for value in call.values if value.tensor is not mask]
     if not all(value.tag.spiking for value in values):
         return _to_analog(call)
-    constants = [(each, Constant.of(call.constant(each))) for each in (chosen, other) if not call.value(each)]
+    constants = [
+        (each, ConstantRange.of(call.constant(each))) for each in (chosen, other) if not call.value(each)
+    ]
     if condition is None and len(values) == 1 and constants[0][1].all(0):
         return _scale(call, values[0], mask if values[0].tensor is chosen else ~mask)
     if condition and not values and constants[1][1].all(0) and call.constant(chosen) is not None:
@@ -271,11 +273,11 @@ def choose(call: Call) -> None:
     return _to_analog(call)
 
 
-def _to_analog(call: Call) -> None:
+def _to_analog(call: TaggedCall) -> None:
     call.store_analog()
 
 
-def _rules(rule: Callable[[Call], None], names: str) -> dict[str, Callable[[Call], None]]:
+def _rules(rule: Callable[[TaggedCall], None], names: str) -> dict[str, Callable[[TaggedCall], None]]:
     return dict.fromkeys(names.split(), rule)
 
 

@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from snn_deploy.ir import Signal
-from snn_deploy.profiler.live import measuring, terms
-from snn_deploy.profiler.live.axes import Place, Places, before
-from snn_deploy.profiler.live.flow import Call
-from snn_deploy.profiler.live.tags import Tag, Value, analog, mixture
-from snn_deploy.profiler.live.visits import Visit
+from snn_deploy.profiler.live import measuring, spike_sums
+from snn_deploy.profiler.live.batch_axis import BatchDim, BatchDims, before
+from snn_deploy.profiler.live.records import LayerRecord
+from snn_deploy.profiler.live.tags import TaggedTensor, TensorTag, analog, mixture
+from snn_deploy.profiler.live.tracker import TaggedCall
 
 # Element-wise operations for each value that they read, as the graph's like operations state them.
 _ACROSS_ELEMENTS = {
@@ -26,44 +26,52 @@ _ACROSS_ELEMENTS = {
 }
 
 
-def _charge(call: Call, kind: str, value: Value, places: Places, each: int = 1) -> Visit:
+def _charge(
+    call: TaggedCall, kind: str, value: TaggedTensor, batch_dims: BatchDims, each: int = 1
+) -> LayerRecord:
     """`paper` charges `each` operations for every element that it reads."""
-    call.flow.travels(value.tag)
+    call.tracker.confirm_spikes(value.tag)
     measure = partial(measuring.census, value) if value.tag.made_of_spikes else lambda *_: None
-    visit = Visit(call.flow.site(kind), measuring.for_each_candidate(places, measure), (value.reading(),))
-    visit.dense = each * value.tensor.numel()
-    return call.flow.record(visit)
+    record = LayerRecord(
+        call.tracker.site(kind), measuring.for_each_candidate(batch_dims, measure), (value.facts(),)
+    )
+    record.dense = each * value.tensor.numel()
+    return call.tracker.add(record)
 
 
 def _store_sums(
-    call: Call, value: Value, places: Places, averages: bool, add_up: Callable[[Tensor], Tensor]
+    call: TaggedCall,
+    value: TaggedTensor,
+    batch_dims: BatchDims,
+    averages: bool,
+    add_up: Callable[[Tensor], Tensor],
 ) -> None:
     tag = mixture([value.tag])
     if not tag.spiking:
-        return call.store(tag, places=places)
+        return call.store(tag, batch_dims=batch_dims)
     tag.signal, tag.binary = Signal.SPIKE_SUM, False
     tag.whole &= not averages
     tag.counts_itself &= not averages
     counts = add_up(value.addends().float()).reshape(call.result.shape)
-    return call.store(tag, [terms.fresh(call.result, counts)], places)
+    return call.store(tag, [spike_sums.fresh(call.result, counts)], batch_dims)
 
 
-def _store_extremes(call: Call, value: Value, places: Places) -> None:
+def _store_extremes(call: TaggedCall, value: TaggedTensor, batch_dims: BatchDims) -> None:
     tag = mixture([value.tag]) if value.tag.whole else analog([value.tag])
     if tag.spiking:
         tag.signal = Signal.SPIKES
-    call.store(tag, places=places)
+    call.store(tag, batch_dims=batch_dims)
     _tag_the_rest(call)
 
 
-def pool(call: Call) -> None:
+def pool(call: TaggedCall) -> None:
     [value], rank, largest = call.values, 3 if "3d" in call.name else 2, "max" in call.name
-    places = before(value.places, value.tensor.ndim - rank)
-    visit = _charge(call, "max_pool" if largest else "avg_pool", value, places)
+    batch_dims = before(value.batch_dims, value.tensor.ndim - rank)
+    record = _charge(call, "max_pool" if largest else "avg_pool", value, batch_dims)
     if largest or not value.tag.spiking:
-        visit.elementwise = value.tensor.numel()
+        record.elementwise = value.tensor.numel()
     if largest:
-        return _store_extremes(call, value, places)
+        return _store_extremes(call, value, batch_dims)
 
     def add_up(addends: Tensor) -> Tensor:
         if "adaptive" not in call.name:
@@ -78,10 +86,10 @@ def pool(call: Call) -> None:
             means = means * lengths.view(-1, *[1] * (-1 - dim))
         return means.round()
 
-    return _store_sums(call, value, places, call.argument("divisor_override") != 1, add_up)
+    return _store_sums(call, value, batch_dims, call.argument("divisor_override") != 1, add_up)
 
 
-def reduced(call: Call) -> tuple[list[int], Places]:
+def reduced(call: TaggedCall) -> tuple[list[int], BatchDims]:
     """The axes that a reduction runs over, and where it leaves the batch."""
     value = call.values[0]
     x, given = value.tensor, call.argument("dim")
@@ -89,69 +97,75 @@ def reduced(call: Call) -> tuple[list[int], Places]:
         {dim % max(x.ndim, 1) for dim in ([given] if isinstance(given, int) else given or range(x.ndim))}
     )
 
-    def kept(place: Place) -> Place | None:
-        if place.dim in dims:
+    def kept(batch_dim: BatchDim) -> BatchDim | None:
+        if batch_dim.dim in dims:
             return None
-        return place if call.result.ndim == x.ndim else place.at(place.dim - sum(d < place.dim for d in dims))
+        return (
+            batch_dim
+            if call.result.ndim == x.ndim
+            else batch_dim.at(batch_dim.dim - sum(d < batch_dim.dim for d in dims))
+        )
 
-    return dims, tuple(place and kept(place) for place in value.places)
+    return dims, tuple(batch_dim and kept(batch_dim) for batch_dim in value.batch_dims)
 
 
-def reduce(call: Call) -> None:
-    value, (dims, places) = call.values[0], reduced(call)
+def reduce(call: TaggedCall) -> None:
+    value, (dims, batch_dims) = call.values[0], reduced(call)
     x = value.tensor
-    measured = tuple(after and own for own, after in zip(value.places, places, strict=True))
+    measured = tuple(after and own for own, after in zip(value.batch_dims, batch_dims, strict=True))
     if call.result.numel() > 1 or call.result.ndim:  # one number for a whole batch is a statistic
-        visit = _charge(call, "reduce", value, measured)
-        visit.reduces = x.shape[dims[0]] if len(dims) == 1 else 0
-        visit.elementwise = 0 if value.tag.spiking else x.numel()
+        record = _charge(call, "reduce", value, measured)
+        record.reduces = x.shape[dims[0]] if len(dims) == 1 else 0
+        record.elementwise = 0 if value.tag.spiking else x.numel()
     if call.name in ("sum", "mean"):
-        _store_sums(call, value, places, call.name == "mean", lambda addends: addends.sum(dims))
+        _store_sums(call, value, batch_dims, call.name == "mean", lambda addends: addends.sum(dims))
     else:
-        _store_extremes(call, value, places)
+        _store_extremes(call, value, batch_dims)
 
 
-def batch_norm(call: Call) -> None:
+def batch_norm(call: TaggedCall) -> None:
     value, scale = call.values[0], call.args[1]
     if call.argument("training") and call.argument("running_mean") is None:
         return across_elements(call, _ACROSS_ELEMENTS["native_layer_norm"])
-    visit = _charge(call, "batch_norm", value, value.places, each=2)
+    record = _charge(call, "batch_norm", value, value.batch_dims, each=2)
     if value.tag.prune:
         value.tag.prune(torch.ones(1, dtype=torch.bool) if scale is None else scale != 0)
     else:
-        visit.elementwise = value.tensor.numel()
-    return call.store(analog([value.tag]), places=value.places)
+        record.elementwise = value.tensor.numel()
+    return call.store(analog([value.tag]), batch_dims=value.batch_dims)
 
 
-def across_elements(call: Call, each: int | None = None) -> None:
+def across_elements(call: TaggedCall, each: int | None = None) -> None:
     each = _ACROSS_ELEMENTS[call.name] if each is None else each
-    call.flow.call.elementwise[call.flow.paths[-1]] += each * call.values[0].tensor.numel()
+    call.tracker.call.elementwise[call.tracker.paths[-1]] += each * call.values[0].tensor.numel()
     _store_opaque(call, analog(value.tag for value in call.values))
 
 
-def unpriced(call: Call) -> None:
+def unpriced(call: TaggedCall) -> None:
     size = sum(value.tensor.numel() for value in call.values)
-    call.flow.call.unpriced[call.flow.paths[-1], call.name.lstrip("_")] += size
-    _store_opaque(call, Tag(before_neurons=all(value.tag.before_neurons for value in call.values)))
+    call.tracker.call.unpriced[call.tracker.paths[-1], call.name.lstrip("_")] += size
+    _store_opaque(call, TensorTag(before_neurons=all(value.tag.before_neurons for value in call.values)))
 
 
-def _store_opaque(call: Call, tag: Tag) -> None:
+def _store_opaque(call: TaggedCall, tag: TensorTag) -> None:
     for value in call.values:
-        call.flow.travels(value.tag)
-    call.store(tag, places=call.kept_places(call.result))
+        call.tracker.confirm_spikes(value.tag)
+    call.store(tag, batch_dims=call.kept_batch_dims(call.result))
     _tag_the_rest(call)
 
 
-def _tag_the_rest(call: Call) -> None:
+def _tag_the_rest(call: TaggedCall) -> None:
     for other in tree_leaves(call.outputs)[1:]:
         if isinstance(other, Tensor):
-            call.flow.tags.put(other, Tag(call=call.flow.call.number), call.kept_places(other))
+            call.tracker.tags.put(
+                other, TensorTag(call=call.tracker.call.number), call.kept_batch_dims(other)
+            )
 
 
 _POOLS = ("avg_pool{}d", "_adaptive_avg_pool{}d", "max_pool{}d_with_indices", "adaptive_max_pool{}d")
 _NORMS = """native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training cudnn_batch_norm
 miopen_batch_norm _batch_norm_with_update _batch_norm_no_update"""
-LAYERS: dict[str, Callable[[Call], None]] = {
+LAYERS: dict[str, Callable[[TaggedCall], None]] = {
     **{name.format(rank): pool for name in _POOLS for rank in (2, 3)},
     **dict.fromkeys(("amax", "amin", "max", "min"), reduce),
     **dict.fromkeys(_NORMS.split(), batch_norm),

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from snn_deploy.ir import Signal
-from snn_deploy.profiler.live import arithmetic, terms
-from snn_deploy.profiler.live.axes import LOST, Places, either, shifted
-from snn_deploy.profiler.live.flow import Call
-from snn_deploy.profiler.live.tags import Value, analog, mixture
-from snn_deploy.profiler.live.visits import ModelCall
+from snn_deploy.profiler.live import arithmetic, spike_sums
+from snn_deploy.profiler.live.batch_axis import LOST, BatchDims, either, shifted
+from snn_deploy.profiler.live.records import ModelCall
+from snn_deploy.profiler.live.tags import TaggedTensor, analog, mixture
+from snn_deploy.profiler.live.tracker import TaggedCall
 
 # Each takes the values first, as a tensor or a list; a number is the position of a second source.
 _SOURCES = dict.fromkeys(
@@ -23,7 +23,7 @@ _SOURCES = dict.fromkeys(
 ) | {"slice_scatter": 1, "select_scatter": 1, "index_put": 2, "index_copy": 3}
 
 
-def move(call: Call) -> None:
+def move(call: TaggedCall) -> None:
     args, second = call.args, _SOURCES[call.name]
     mask = call.value(args[1][0]) if call.name == "index_put" and len(args[1]) == 1 else None
     if mask and mask.tensor.dtype is torch.bool and mask.tensor.shape == args[0].shape:
@@ -35,13 +35,15 @@ def move(call: Call) -> None:
     values = [by_identity.get(id(source)) for source in sources]
     tagged = [value for value in values if value]
     if not tagged:  # the data chooses from a table
-        return call.store(analog(value.tag for value in call.values), places=call.kept_places(call.result))
+        return call.store(
+            analog(value.tag for value in call.values), batch_dims=call.kept_batch_dims(call.result)
+        )
     for value in tagged:
-        call.flow.travels(value.tag)
-    tag, places = mixture([value.tag for value in tagged]), _places(call, tagged)
+        call.tracker.confirm_spikes(value.tag)
+    tag, batch_dims = mixture([value.tag for value in tagged]), _batch_dims(call, tagged)
     if call.name in ("cat", "stack", "repeat") and len({value.tensor.data_ptr() for value in tagged}) == 1:
         tag.repeated |= call.name == "repeat" or len(tagged) > 1
-        note_copies(call.flow.call, tagged[0], call.result)
+        note_copies(call.tracker.call, tagged[0], call.result)
     others = [call.constant(source) for source, value in zip(sources, values, strict=True) if not value]
     fills = (
         call.argument("value") or call.argument("accumulate") or (tag.spiking and any(map(torch.any, others)))
@@ -51,18 +53,18 @@ def move(call: Call) -> None:
     elif call.name == "constant_pad_nd" and min(args[1], default=0) >= 0:
         tag.pads = tagged[0], args[1]
     if not tag.spiking:
-        return call.store(tag, places=places)
+        return call.store(tag, batch_dims=batch_dims)
     counted = tag.signal is Signal.SPIKE_SUM
-    each = [value.pieces(counted) if value else [] for value in values]
+    each = [value.terms(counted) if value else [] for value in values]
     replay = _replay(call, second)
     columns = (
-        [pieces[k] if k < len(pieces) else terms.zeros(x) for pieces, x in zip(each, sources, strict=True)]
+        [terms[k] if k < len(terms) else spike_sums.zeros(x) for terms, x in zip(each, sources, strict=True)]
         for k in range(max(map(len, each)))
     )
-    return call.store(tag, [terms.mapped(replay, *column) for column in columns], places)
+    return call.store(tag, [spike_sums.mapped(replay, *column) for column in columns], batch_dims)
 
 
-def _replay(call: Call, second: int) -> Callable[..., Tensor]:
+def _replay(call: TaggedCall, second: int) -> Callable[..., Tensor]:
     """The same move on other values. It keeps none of the data alive."""
     many, in_place, func, kwargs = (
         isinstance(call.args[0], list | tuple),
@@ -81,17 +83,17 @@ def _replay(call: Call, second: int) -> Callable[..., Tensor]:
     return replay
 
 
-def _places(call: Call, values: list[Value]) -> Places:
+def _batch_dims(call: TaggedCall, values: list[TaggedTensor]) -> BatchDims:
     if call.name not in ("cat", "stack", "repeat"):
-        return call.kept_places(call.result)
-    places: Places = LOST
+        return call.kept_batch_dims(call.result)
+    batch_dims: BatchDims = LOST
     for value in values:
-        places = either(places, value.places)
+        batch_dims = either(batch_dims, value.batch_dims)
     added = call.result.ndim - values[0].tensor.ndim
-    return shifted(places, added, call.argument("dim", 0) % call.result.ndim)
+    return shifted(batch_dims, added, call.argument("dim", 0) % call.result.ndim)
 
 
-def note_copies(model_call: ModelCall, value: Value, result: Tensor) -> None:
+def note_copies(model_call: ModelCall, value: TaggedTensor, result: Tensor) -> None:
     """A static input is repeated for each step, before or after the layers that need not know of time."""
     if not value.tag.before_neurons or result.numel() <= value.tensor.numel():
         return

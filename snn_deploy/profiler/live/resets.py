@@ -2,13 +2,13 @@
 
 from torch import Tensor, nn
 
-from snn_deploy.profiler.live.tags import Tags
+from snn_deploy.profiler.live.tags import TagTable
 
 
 class HeldState:
     """The tensors that a model keeps from a call, as that call left them."""
 
-    def __init__(self, model: nn.Module, tags: Tags) -> None:
+    def __init__(self, model: nn.Module, tags: TagTable) -> None:
         owners = (each for module in model.modules() for each in (vars(module), module._buffers))
         held = (each for owner in owners for each in owner.values())
         flat = (x for each in held for x in (each if isinstance(each, list | tuple) else (each,)))

@@ -10,35 +10,35 @@ from torch import Tensor
 
 from snn_deploy.ir import Signal
 from snn_deploy.ir.nodes.base import widest
-from snn_deploy.profiler.live import terms
-from snn_deploy.profiler.live.axes import LOST, Axes, Places, axes_of, either, places_in
-from snn_deploy.profiler.live.terms import Geometry, Piece, Term
-from snn_deploy.profiler.live.visits import Reading, Site, Visit
+from snn_deploy.profiler.live import spike_sums
+from snn_deploy.profiler.live.batch_axis import LOST, BatchDims, BatchStrides, dims_of, either, strides_of
+from snn_deploy.profiler.live.records import InputFacts, LayerRecord, LayerSite
+from snn_deploy.profiler.live.spike_sums import StorageView, StoredTerm, SumTerm
 
 
 @dataclass(slots=True, eq=False)
-class Firing:
+class SpikeCandidate:
     """The result of a comparison. It is a layer's spikes only if it travels: resets compare too."""
 
-    site: Site
+    site: LayerSite
     spikes: Tensor | None
-    places: Places
+    batch_dims: BatchDims
     falling: bool = False  # true below the threshold, so its complement may be the spikes
     heard: bool = False  # by the same neurons, through one-to-one weights
-    visit: Visit | None = None
+    record: LayerRecord | None = None
 
 
-class Hidden(NamedTuple):
+class StraightThrough(NamedTuple):
     """Spikes that went into a sum with analog values, which the next sum may take out again."""
 
     spikes: Tensor
-    tag: "Tag"
+    tag: "TensorTag"
     sign: int
     sums_left: int
 
 
 @dataclass(slots=True, eq=False)
-class Tag:
+class TensorTag:
     """It holds for a whole storage."""
 
     signal: Signal = Signal.ANALOG
@@ -50,40 +50,40 @@ class Tag:
     whole: bool = False
     counts_itself: bool = False  # each value is its own number of addends
     binary: bool = False
-    origins: frozenset[Firing] = frozenset()
-    terms: tuple[Term, ...] = ()
-    axes: Axes = LOST
+    origins: frozenset[SpikeCandidate] = frozenset()
+    stored_terms: tuple[StoredTerm, ...] = ()
+    batch_strides: BatchStrides = LOST
     call: int = 0
     left_module: bool = False
     scaled: bool = False
     decays: tuple[str, int] = ("", 0)  # a module, and how often it scaled this sum and added to it
     is_state: bool = False  # a trace or a potential that spikes drive
-    negates: "Tag | None" = None  # it is 1 - s
-    hidden: Hidden | None = None
+    negates: "TensorTag | None" = None  # it is 1 - s
+    hidden: StraightThrough | None = None
     feeds_back: tuple[str, Callable[[], None]] | None = None  # in which module a sum makes it a synapse
-    made_by: Visit | None = None  # weights, to which a bias or a batch norm may still belong
+    made_by: LayerRecord | None = None  # weights, to which a bias or a batch norm may still belong
     prune: Callable[[Tensor], None] | None = None  # tells those which outputs a batch norm keeps
-    pads: "tuple[Value, list[int]] | None" = None  # it is that value, with zeros as `F.pad` adds them
-    factors: "tuple[Value, Tensor] | None" = None  # it is that value, broadcast over those constants
-    overwritten: dict[Geometry, "Tag"] | None = field(default=None, repr=False)
+    pads: "tuple[TaggedTensor, list[int]] | None" = None  # it is that value, with zeros as `F.pad` adds them
+    factors: "tuple[TaggedTensor, Tensor] | None" = None  # it is that value, broadcast over those constants
+    overwritten: dict[StorageView, "TensorTag"] | None = field(default=None, repr=False)
 
     @property
     def spiking(self) -> bool:
         return self.signal is not Signal.ANALOG
 
 
-class Value:
+class TaggedTensor:
     """A tagged tensor as one operation reads it. `held` has its values from before an in-place call."""
 
     __slots__ = ("held", "tag", "tensor")
 
-    def __init__(self, tensor: Tensor, tag: Tag) -> None:
+    def __init__(self, tensor: Tensor, tag: TensorTag) -> None:
         self.tensor = self.held = tensor
         self.tag = tag
 
     @property
-    def places(self) -> Places:
-        return places_in(self.tensor.shape, self.tensor.stride(), self.tag.axes)
+    def batch_dims(self) -> BatchDims:
+        return dims_of(self.tensor.shape, self.tensor.stride(), self.tag.batch_strides)
 
     @property
     def repeated(self) -> bool:
@@ -92,11 +92,13 @@ class Value:
             n > 1 and not stride for n, stride in zip(shape, strides, strict=True)
         )
 
-    def pieces(self, counted: bool = True) -> list[Piece]:
+    def terms(self, counted: bool = True) -> list[SumTerm]:
         """Its terms. Spikes that stay spikes need not be `counted`, which copies them."""
-        found = [term.read(self.tensor) for term in self.tag.terms] or [terms.fresh(self.tensor)]
+        found = [stored.read(self.tensor) for stored in self.tag.stored_terms] or [
+            spike_sums.fresh(self.tensor)
+        ]
         if counted and self.tag.signal is Signal.SPIKES:
-            return [terms.with_counts(found[0], self.held.float().abs())]
+            return [spike_sums.with_counts(found[0], self.held.float().abs())]
         return found
 
     def addends(self) -> Tensor:
@@ -104,11 +106,11 @@ class Value:
             return self.held
         if self.tag.signal is Signal.SPIKES:
             return self.held.float().abs()
-        return terms.total(self.pieces(), self.tensor)
+        return spike_sums.total(self.terms(), self.tensor)
 
-    def reading(self) -> Reading:
+    def facts(self) -> InputFacts:
         tag = self.tag
-        return Reading(
+        return InputFacts(
             tag.signal,
             self.tensor.numel(),
             tag.made_of_spikes,
@@ -120,9 +122,9 @@ class Value:
         )
 
 
-def analog(tags: Iterable[Tag]) -> Tag:
+def analog(tags: Iterable[TensorTag]) -> TensorTag:
     """A per-element function of these."""
-    result = Tag(Signal.ANALOG, True, True, True)
+    result = TensorTag(Signal.ANALOG, True, True, True)
     for tag in tags:
         result.made_of_spikes &= tag.made_of_spikes
         result.is_data &= tag.is_data
@@ -132,7 +134,7 @@ def analog(tags: Iterable[Tag]) -> Tag:
     return result
 
 
-def mixture(tags: list[Tag]) -> Tag:
+def mixture(tags: list[TensorTag]) -> TensorTag:
     """Each element is one of theirs, or zero."""
     result = analog(tags)
     result.signal = widest(*(tag.signal for tag in tags))
@@ -145,62 +147,69 @@ def mixture(tags: list[Tag]) -> Tag:
     return result
 
 
-class Tags:
-    """Tags go when their storage does."""
+class TagTable:
+    """TensorTags go when their storage does."""
 
     def __init__(self) -> None:
-        self._by_storage: WeakKeyDictionary[Any, Tag] = WeakKeyDictionary()
+        self._by_storage: WeakKeyDictionary[Any, TensorTag] = WeakKeyDictionary()
 
-    def read(self, x: object) -> Value | None:
+    def read(self, x: object) -> TaggedTensor | None:
         if not isinstance(x, Tensor) or x.layout is not torch.strided or x.is_nested:
             return None
         tag = self._by_storage.get(x.untyped_storage())
         if tag is None:
             return None
-        return Value(x, tag.overwritten.get(terms.geometry(x), tag) if tag.overwritten else tag)
+        return TaggedTensor(
+            x, tag.overwritten.get(spike_sums.storage_view(x), tag) if tag.overwritten else tag
+        )
 
     def forget(self, x: Tensor) -> None:
-        if x.layout is torch.strided and x.numel() == terms.storage_size(x):
+        if x.layout is torch.strided and x.numel() == spike_sums.storage_size(x):
             self.drop(x)
 
     def drop(self, x: Tensor) -> None:
         self._by_storage.pop(x.untyped_storage(), None)
 
-    def put(self, x: Tensor, tag: Tag, places: Places, pieces: Iterable[Piece] = ()) -> None:
+    def put(self, x: Tensor, tag: TensorTag, batch_dims: BatchDims, terms: Iterable[SumTerm] = ()) -> None:
         """`tag` then holds for all of `x`'s storage."""
         if x.layout is torch.strided and not x.is_nested:
-            tag.axes = axes_of(x.shape, x.stride(), places)
-            tag.terms = tuple(terms.EMPTY.written(x, piece) for piece in pieces)
+            tag.batch_strides = strides_of(x.shape, x.stride(), batch_dims)
+            tag.stored_terms = tuple(spike_sums.EMPTY.written(x, term) for term in terms)
             self._by_storage[x.untyped_storage()] = tag
 
-    def put_part(self, x: Tensor, tag: Tag, places: Places, pieces: list[Piece]) -> None:
+    def put_part(self, x: Tensor, tag: TensorTag, batch_dims: BatchDims, terms: list[SumTerm]) -> None:
         """After a write to the slice `x`. What the rest of a storage without a tag holds is taken as zero."""
         storage = x.untyped_storage()
-        old, tag.axes = self._by_storage.get(storage), axes_of(x.shape, x.stride(), places)
+        old, tag.batch_strides = self._by_storage.get(storage), strides_of(x.shape, x.stride(), batch_dims)
         merged = mixture([tag] if old is None else [old, tag])
-        merged.axes, merged.call = tag.axes if old is None else either(old.axes, tag.axes), tag.call
+        merged.batch_strides, merged.call = (
+            tag.batch_strides if old is None else either(old.batch_strides, tag.batch_strides),
+            tag.call,
+        )
         merged.repeated |= old is not None and merged.before_neurons
         if merged.spiking:
-            earlier = list(old.terms) if old else []
+            earlier = list(old.stored_terms) if old else []
             if old and old.signal is Signal.SPIKES and merged.signal is Signal.SPIKE_SUM:
-                everything = x.as_strided((terms.storage_size(x),), (1,), 0)
-                earlier = [terms.EMPTY.written(everything, Value(everything, old).pieces()[0])]
+                everything = x.as_strided((spike_sums.storage_size(x),), (1,), 0)
+                earlier = [spike_sums.EMPTY.written(everything, TaggedTensor(everything, old).terms()[0])]
             if tag.signal is Signal.SPIKES and merged.signal is Signal.SPIKE_SUM:
-                pieces = [terms.with_counts(pieces[0], x.float().abs())]
-            earlier += [terms.EMPTY] * (len(pieces) - len(earlier))
-            pieces = pieces + [terms.zeros(x)] * (len(earlier) - len(pieces))
-            merged.terms = tuple(term.written(x, piece) for term, piece in zip(earlier, pieces, strict=True))
+                terms = [spike_sums.with_counts(terms[0], x.float().abs())]
+            earlier += [spike_sums.EMPTY] * (len(terms) - len(earlier))
+            terms = terms + [spike_sums.zeros(x)] * (len(earlier) - len(terms))
+            merged.stored_terms = tuple(
+                stored.written(x, term) for stored, term in zip(earlier, terms, strict=True)
+            )
         elif old and tag.signal is Signal.SPIKES:
             merged = self._overwrite(x, old, tag, merged)
         self._by_storage[storage] = merged
 
-    def _overwrite(self, x: Tensor, old: Tag, tag: Tag, merged: Tag) -> Tag:
+    def _overwrite(self, x: Tensor, old: TensorTag, tag: TensorTag, merged: TensorTag) -> TensorTag:
         """A neuron may put each step's spikes where its currents were."""
-        view = terms.geometry(x)
+        view = spike_sums.storage_view(x)
         parts = {other: part for other, part in (old.overwritten or {}).items() if other[:2] == view[:2]}
         merged.overwritten = parts | {view: tag}
-        if len(merged.overwritten) * x.numel() != terms.storage_size(x):
+        if len(merged.overwritten) * x.numel() != spike_sums.storage_size(x):
             return merged
         spikes = mixture(list(merged.overwritten.values()))
-        spikes.axes, spikes.call = tag.axes, tag.call
+        spikes.batch_strides, spikes.call = tag.batch_strides, tag.call
         return spikes

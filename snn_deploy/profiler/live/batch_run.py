@@ -14,19 +14,19 @@ from snn_deploy.engine.kernels.census import Census
 from snn_deploy.ir import Layout, Signal
 from snn_deploy.ir.nodes.base import widest
 from snn_deploy.profiler import rules
-from snn_deploy.profiler.live.axes import CANDIDATES, POOLED, by_sample
-from snn_deploy.profiler.live.visits import ModelCall, Row, Site, Visit
-from snn_deploy.profiler.live.watcher import Calling
+from snn_deploy.profiler.live.batch_axis import CANDIDATES, POOLED, by_sample
+from snn_deploy.profiler.live.hooks import InputSpec
+from snn_deploy.profiler.live.records import CountRow, LayerRecord, LayerSite, ModelCall
 from snn_deploy.profiler.tally import COLUMNS
 
 WEIGHTED = ("conv", "linear", "mat_mul")
 SAME_FRAME = 1e-5  # equal rows of a batch may be rounded differently
 
-Visits = list[Visit]
+Records = list[LayerRecord]
 
 
 @dataclass
-class Charge:
+class LayerCounts:
     """What a layer cost. `columns` is [column, sample]; the rest is summed over the samples."""
 
     path: str
@@ -35,18 +35,18 @@ class Charge:
     sums: Counter[str] = field(default_factory=Counter)
 
 
-class Run:
+class BatchRun:
     """One or more calls of a model on the same samples. Without a batch `axis`, they are charged as one."""
 
-    def __init__(self, calls: list[ModelCall], calling: Calling) -> None:
-        self.calls, self._calling = calls, calling
-        self._sites: dict[Site, Visits] = {}
+    def __init__(self, calls: list[ModelCall], spec: InputSpec) -> None:
+        self.calls, self._spec = calls, spec
+        self._sites: dict[LayerSite, Records] = {}
         for call in calls:
-            for visit in call.visits:
-                if visit.used:
-                    self._sites.setdefault(visit.site, []).append(visit)
+            for record in call.records:
+                if record.used:
+                    self._sites.setdefault(record.site, []).append(record)
         self._sites = {
-            site: visits for site, visits in self._sites.items() if any(visit.counts for visit in visits)
+            site: records for site, records in self._sites.items() if any(record.counts for record in records)
         }
         self.fires = any(site.kind == "neuron" for site in self._sites)
         self.axis = next(filter(self._reaches_all, range(CANDIDATES)), None)
@@ -55,33 +55,33 @@ class Run:
 
     def _reaches_all(self, axis: int) -> bool:
         samples = self.calls[0].samples[axis] if self.calls[0].samples else 0
-        visits = (v for site, each in self._sites.items() if site.kind != "reduce" for v in each if v.counts)
-        return samples == 1 or (samples > 1 and all(visit.counts[axis] is not None for visit in visits))
+        records = (v for site, each in self._sites.items() if site.kind != "reduce" for v in each if v.counts)
+        return samples == 1 or (samples > 1 and all(record.counts[axis] is not None for record in records))
 
     @property
     def widest(self) -> int:
         """The most elements that a layer reads or fires from, over all steps."""
         sizes = (
             sum(
-                visit.readings[0].elements if visit.readings else visit.dense
-                for visit in visits
-                if visit.counts
+                record.inputs[0].elements if record.inputs else record.dense
+                for record in records
+                if record.counts
             )
-            for visits in self._sites.values()
+            for records in self._sites.values()
         )
         return max(sizes, default=1)
 
     @property
     def stepped(self) -> set[str]:
         """The modules whose weights are called once for each step."""
-        weighted = ((site, visits) for site, visits in self._sites.items() if site.kind in WEIGHTED)
-        return {site.path for site, visits in weighted if len(visits) > max(self.steps // 2, 1)}
+        weighted = ((site, records) for site, records in self._sites.items() if site.kind in WEIGHTED)
+        return {site.path for site, records in weighted if len(records) > max(self.steps // 2, 1)}
 
     @cached_property
     def repeats(self) -> int:
         """How often its layers ran."""
-        layers = (visits for site, visits in self._sites.items() if site.kind in (*WEIGHTED, "neuron"))
-        counts = self._unbroken_firing() or {len(visits) for visits in layers} - {1}
+        layers = (records for site, records in self._sites.items() if site.kind in (*WEIGHTED, "neuron"))
+        counts = self._unbroken_firing() or {len(records) for records in layers} - {1}
         if not counts:
             return 1
         # A neuron that fires before it integrates sees no data at its first step.
@@ -89,10 +89,10 @@ class Run:
 
     def _unbroken_firing(self) -> set[int]:
         """Where each layer runs all its steps before the next, one line of code may fire for several."""
-        if any(len(visits) > 1 for site, visits in self._sites.items() if site.kind in WEIGHTED):
+        if any(len(records) > 1 for site, records in self._sites.items() if site.kind in WEIGHTED):
             return set()
-        visits = (visit for call in self.calls for visit in call.visits if visit.site in self._sites)
-        stretches = groupby(visits, lambda visit: visit.site.kind in WEIGHTED)
+        records = (record for call in self.calls for record in call.records if record.site in self._sites)
+        stretches = groupby(records, lambda record: record.site.kind in WEIGHTED)
         fired = (Counter(v.site for v in each if v.site.kind == "neuron") for _, each in stretches)
         counts = {count for each in fired for count in each.values()}
         return counts if len(counts) == 1 and 1 not in counts else set()
@@ -113,47 +113,47 @@ class Run:
 
     @cached_property
     def steps(self) -> int:
-        return self._calling.steps or self.shown_steps
+        return self._spec.steps or self.shown_steps
 
     @cached_property
     def _given_time(self) -> bool:
         """Whether the model was given every step, as opposed to one static sample."""
-        if self._calling.layout is not None:
-            return self._calling.layout is not Layout.BATCH or bool(self._calling.temporal)
+        if self._spec.layout is not None:
+            return self._spec.layout is not Layout.BATCH or bool(self._spec.temporal)
         if len(self.calls) > 1 or self.axis != 0:
             return True
         shape, first = self.calls[0].input_shape, next(iter(self._weighing_data()), [])
-        rows = sum(visit.frames.numbers.numel() for visit in first if visit.frames)
+        rows = sum(record.frames.numbers.numel() for record in first if record.frames)
         return (
             self.steps > 1
             and self.steps in shape[1:2] + shape[2:][-1:]
             and rows % (self.steps * self.samples) == 0
         )
 
-    def _weighing_data(self) -> Iterator[Visits]:
-        for site, visits in self._sites.items():
-            if site.kind in WEIGHTED and all(v.readings[0].before_neurons for v in visits if v.readings):
-                yield visits
+    def _weighing_data(self) -> Iterator[Records]:
+        for site, records in self._sites.items():
+            if site.kind in WEIGHTED and all(v.inputs[0].before_neurons for v in records if v.inputs):
+                yield records
 
     @cached_property
     def temporal(self) -> bool:
         """Whether the input differs from step to step."""
-        if self._calling.temporal is not None:
-            return self._calling.temporal
+        if self._spec.temporal is not None:
+            return self._spec.temporal
         first = next(self._weighing_data(), None)
         return self._given_time and self.steps > 1 and (first is None or not self._repeats_frames(first))
 
-    def _over_time(self, visits: Visits) -> bool:
+    def _over_time(self, records: Records) -> bool:
         """Of several inputs, one may differ from step to step, and another not."""
-        several = all(call.inputs > 1 for call in self.calls) and self._calling.temporal is None
-        if not several or self.steps == 1 or not all(visit.frames for visit in visits):
+        several = all(call.inputs > 1 for call in self.calls) and self._spec.temporal is None
+        if not several or self.steps == 1 or not all(record.frames for record in records):
             return self.temporal
-        rows = sum(visit.frames.numbers.numel() for visit in visits if visit.frames)
-        return rows % (self.steps * self.samples) == 0 and not self._repeats_frames(visits)
+        rows = sum(record.frames.numbers.numel() for record in records if record.frames)
+        return rows % (self.steps * self.samples) == 0 and not self._repeats_frames(records)
 
     def _may_be_events(self, temporal: bool) -> bool:
         """Whole numbers are events only if they come over time: an image may be black and white."""
-        return temporal or self._calling.signal is Signal.SPIKES
+        return temporal or self._spec.signal is Signal.SPIKES
 
     @property
     def spiking_input(self) -> bool:
@@ -162,38 +162,40 @@ class Run:
     @property
     def unfollowed(self) -> set[str]:
         """The modules whose weights met values, but never any that could be traced to the data."""
-        visits = (visit for call in self.calls for visit in call.visits)
-        return {visit.site.path for visit in visits if visit.unfollowed and visit.site not in self._sites}
+        records = (record for call in self.calls for record in call.records)
+        return {
+            record.site.path for record in records if record.unfollowed and record.site not in self._sites
+        }
 
-    def _repeats_frames(self, visits: Visits) -> bool:
+    def _repeats_frames(self, records: Records) -> bool:
         """Whether each sample gave it every one of its inputs once for each step."""
         rows, scale = [], 0.0
-        for visit in visits:
-            if visit.frames is None:
+        for record in records:
+            if record.frames is None:
                 return False
-            numbers, places, _ = visit.frames
-            scale = max(scale, visit.frames.scale)
-            place = POOLED if self.axis is None else places[self.axis] or POOLED
-            rows.append(by_sample(numbers.view(numbers.shape or (1,)), place).transpose(0, 1).flatten(1))
+            numbers, batch_dims, _ = record.frames
+            scale = max(scale, record.frames.scale)
+            batch_dim = POOLED if self.axis is None else batch_dims[self.axis] or POOLED
+            rows.append(by_sample(numbers.view(numbers.shape or (1,)), batch_dim).transpose(0, 1).flatten(1))
         frames = torch.cat(rows, 1).sort(1).values
         if frames.shape[1] % self.steps:
             return False
         frames = frames.view(-1, self.steps)
         return bool((frames[:, -1] - frames[:, 0] <= SAME_FRAME * scale).all())
 
-    def charges(self) -> Iterator[Charge]:
+    def charges(self) -> Iterator[LayerCounts]:
         order = list(self._sites)
         last_firing = max((index for index, site in enumerate(order) if site.kind == "neuron"), default=0)
         readout = [site for site in order[last_firing:] if self._sites[site][0].reduces == self.steps]
-        for site, visits in self._sites.items():
+        for site, records in self._sites.items():
             if site.kind == "neuron":
-                yield self._neurons(site, visits)
+                yield self._neurons(site, records)
             elif site not in readout and all(
-                self._own(visit) is not None for visit in visits if visit.counts
+                self._own(record) is not None for record in records if record.counts
             ):
-                yield from (self._layer(site, group) for group in _by_signal(visits))
+                yield from (self._layer(site, group) for group in _by_signal(records))
         firing = {site.path for site in self._sites if site.kind == "neuron"}
-        firing |= {visit.site.path for call in self.calls for visit in call.visits if not visit.used}
+        firing |= {record.site.path for call in self.calls for record in call.records if not record.used}
         firing |= {site.path for site in self._sites if site.kind == "self_synapse"}
         for path, size in sum((call.elementwise for call in self.calls), Counter[str]()).items():
             if path not in firing:
@@ -201,47 +203,49 @@ class Run:
                 charge.sums["rival_elementwise"] = size // (1 if self.temporal else self.steps)
                 yield charge
 
-    def _own(self, visit: Visit) -> np.ndarray | None:
-        return visit.counts[-1 if self.axis is None or self.samples == 1 else self.axis]
+    def _own(self, record: LayerRecord) -> np.ndarray | None:
+        return record.counts[-1 if self.axis is None or self.samples == 1 else self.axis]
 
-    def _counts(self, visits: Visits) -> np.ndarray:
+    def _counts(self, records: Records) -> np.ndarray:
         """[row, visit, sample]."""
-        return np.stack([self._own(visit) for visit in visits if visit.counts], axis=1)  # type: ignore[misc]
+        return np.stack([self._own(record) for record in records if record.counts], axis=1)  # type: ignore[misc]
 
-    def _charge(self, path: str, kind: str, **batch_totals: int) -> Charge:
+    def _charge(self, path: str, kind: str, **batch_totals: int) -> LayerCounts:
         columns = np.zeros((len(COLUMNS), self._width), np.int64)
         for column, total in batch_totals.items():
             columns[COLUMNS.index(column)] = total // self._width
-        return Charge(path, kind, columns)
+        return LayerCounts(path, kind, columns)
 
-    def _neurons(self, site: Site, visits: Visits) -> Charge:
-        updates = sum(visit.dense for visit in visits)
+    def _neurons(self, site: LayerSite, records: Records) -> LayerCounts:
+        updates = sum(record.dense for record in records)
         siblings = (
             len(each) for other, each in self._sites.items() if other[:2] == site[:2] and other != site
         )
-        if self.steps / 2 < len(visits) < self.steps and self.steps - len(visits) not in siblings:
-            updates = updates * self.steps // len(visits)  # its first steps saw no data yet
+        if self.steps / 2 < len(records) < self.steps and self.steps - len(records) not in siblings:
+            updates = updates * self.steps // len(records)  # its first steps saw no data yet
         charge = self._charge(site.path, site.kind, neuron_updates=updates, paper_ac=updates)
-        charge.columns[COLUMNS.index("spikes")] = self._counts(visits)[Row.PRODUCTS].sum(0)
+        charge.columns[COLUMNS.index("spikes")] = self._counts(records)[CountRow.PRODUCTS].sum(0)
         charge.sums.update(chances=updates, dense=updates, neurons=updates // self.steps)
         return charge
 
-    def _layer(self, site: Site, visits: Visits) -> Charge:
+    def _layer(self, site: LayerSite, records: Records) -> LayerCounts:
         sizes = Counter[str]()
-        for visit in visits:
-            sizes.update({name: getattr(visit, name) for name in _SIZES})
-        measured, steps = [visit for visit in visits if visit.readings], self.steps
-        readings = [reading for visit in measured for reading in visit.readings]
-        temporal = self._over_time(visits)
-        stem = not temporal and all(reading.before_neurons for reading in readings)
+        for record in records:
+            sizes.update({name: getattr(record, name) for name in _SIZES})
+        measured, steps = [record for record in records if record.inputs], self.steps
+        inputs = [facts for record in measured for facts in record.inputs]
+        temporal = self._over_time(records)
+        stem = not temporal and all(facts.before_neurons for facts in inputs)
         # A stem costs `events` one step and the other conventions every step, however the model computes it.
-        once = stem and self.fires and len(visits) == 1 and self._reads_one_frame(visits[0])
-        repeated = stem and not once and (self._repeats_frames(visits) or site.kind not in ("conv", "linear"))
-        times, share = steps if once else 1, steps if repeated and (self.fires or self._calling.steps) else 1
-        counts = self._counts(visits) * times
+        once = stem and self.fires and len(records) == 1 and self._reads_one_frame(records[0])
+        repeated = (
+            stem and not once and (self._repeats_frames(records) or site.kind not in ("conv", "linear"))
+        )
+        times, share = steps if once else 1, steps if repeated and (self.fires or self._spec.steps) else 1
+        counts = self._counts(records) * times
         operands = [
-            self._operand(measured, len(visits), k, counts, times, temporal)
-            for k in range(len(measured[0].readings))
+            self._operand(measured, len(records), k, counts, times, temporal)
+            for k in range(len(measured[0].inputs))
         ]
         dense = np.zeros(len(measured), np.int64)
         dense[0] = sizes["dense"] * times // self._width + measured[0].bias_once * (
@@ -251,13 +255,13 @@ class Run:
         charge = self._charge(site.path, site.kind, **beside)
         found = [] if site.kind == "self_synapse" else list(rules.paper(operands, dense))
         if site.kind in (*WEIGHTED, "self_synapse"):
-            widened = any(r.signal is not Signal.ANALOG for r in readings) and not any(
+            widened = any(r.signal is not Signal.ANALOG for r in inputs) and not any(
                 o.spiking for o in operands
             )
-            products = counts[Row.REACHED if widened else Row.PRODUCTS].sum(0, keepdims=True)
+            products = counts[CountRow.REACHED if widened else CountRow.PRODUCTS].sum(0, keepdims=True)
             found += rules.events(operands, products // (times * share))
         if site.kind in WEIGHTED:
-            found += rules.neurobench(operands, counts[Row.REACHED], each_step=True)
+            found += rules.neurobench(operands, counts[CountRow.REACHED], each_step=True)
         for column, values in found:
             charge.columns[COLUMNS.index(column)] += np.broadcast_to(values, (len(values), self._width)).sum(
                 0
@@ -273,35 +277,41 @@ class Run:
             rival_elementwise=sizes["elementwise"] // passes,
             static=once or share > 1,
             takes_spikes=any(operand.spiking for operand in operands),
-            takes_events=any(reading.holds_events for reading in readings),
-            whole_as_analog=self._calling.signal is None
-            and any(r.is_data and r.signal is not Signal.ANALOG for r in readings)
+            takes_events=any(facts.holds_events for facts in inputs),
+            whole_as_analog=self._spec.signal is None
+            and any(r.is_data and r.signal is not Signal.ANALOG for r in inputs)
             and not self._may_be_events(temporal),
         )
         return charge
 
-    def _reads_one_frame(self, visit: Visit) -> bool:
+    def _reads_one_frame(self, record: LayerRecord) -> bool:
         """Whether a static layer that ran once was given no copy of its input for each step."""
-        if visit.frames and (self.calls[0].inputs > 1 or self.calls[0].copies_channels):
-            return not self._repeats_frames([visit])
-        return not self._given_time and not visit.readings[0].repeated
+        if record.frames and (self.calls[0].inputs > 1 or self.calls[0].copies_channels):
+            return not self._repeats_frames([record])
+        return not self._given_time and not record.inputs[0].repeated
 
     def _operand(
-        self, measured: list[Visit], visits: int, k: int, counts: np.ndarray, times: int, temporal: bool
-    ) -> rules.Operand:
-        readings = [visit.readings[k] for visit in measured]
-        nonzero, graded, negative = counts[k * Row.SECOND :][:3]
-        is_data = all(reading.is_data for reading in readings)
+        self,
+        measured: list[LayerRecord],
+        records: int,
+        k: int,
+        counts: np.ndarray,
+        times: int,
+        temporal: bool,
+    ) -> rules.LayerInput:
+        inputs = [record.inputs[k] for record in measured]
+        nonzero, graded, negative = counts[k * CountRow.SECOND :][:3]
+        is_data = all(facts.is_data for facts in inputs)
         analog = is_data and not self._may_be_events(temporal)
-        return rules.Operand(
-            signal=Signal.ANALOG if analog else widest(*(reading.signal for reading in readings)),
-            seen=Census(nonzero, counts[Row.REACHED], counts[Row.PRODUCTS], graded, negative),
-            elements=sum(reading.elements for reading in readings)
+        return rules.LayerInput(
+            signal=Signal.ANALOG if analog else widest(*(facts.signal for facts in inputs)),
+            seen=Census(nonzero, counts[CountRow.REACHED], counts[CountRow.PRODUCTS], graded, negative),
+            elements=sum(facts.elements for facts in inputs)
             * times
-            * visits
+            * records
             // len(measured)
             // self._width,
-            made_of_spikes=not analog and all(r.made_of_spikes and not r.is_state for r in readings),
+            made_of_spikes=not analog and all(r.made_of_spikes and not r.is_state for r in inputs),
             is_data=is_data,
             static=not temporal,
         )
@@ -310,17 +320,17 @@ class Run:
 _SIZES = ("dense", "connections", "synapses", "bias_adds", "elementwise")
 
 
-def _by_signal(visits: Visits) -> list[Visits]:
+def _by_signal(records: Records) -> list[Records]:
     """One line of code may give its weights the input, and then spikes. A trace is spikes only at first."""
-    if any(reading.is_state for visit in visits for reading in visit.readings):
-        return [visits]
+    if any(facts.is_state for record in records for facts in record.inputs):
+        return [records]
 
-    def kind(visit: Visit) -> tuple[bool, bool]:
-        is_data = all(reading.is_data for reading in visit.readings)
-        return is_data, is_data or all(reading.signal is Signal.ANALOG for reading in visit.readings)
+    def kind(record: LayerRecord) -> tuple[bool, bool]:
+        is_data = all(facts.is_data for facts in record.inputs)
+        return is_data, is_data or all(facts.signal is Signal.ANALOG for facts in record.inputs)
 
-    groups: dict[tuple[bool, bool], Visits] = {}
-    first = next(visit for visit in visits if visit.readings)
-    for visit in visits:
-        groups.setdefault(kind(visit if visit.readings else first), []).append(visit)
+    groups: dict[tuple[bool, bool], Records] = {}
+    first = next(record for record in records if record.inputs)
+    for record in records:
+        groups.setdefault(kind(record if record.inputs else first), []).append(record)
     return list(groups.values())

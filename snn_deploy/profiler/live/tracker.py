@@ -11,18 +11,18 @@ import torch
 from torch import Tensor
 
 from snn_deploy.ir import Signal
-from snn_deploy.profiler.live import fused, measuring, terms
-from snn_deploy.profiler.live.axes import LOST, Place, Places, either, shifted
-from snn_deploy.profiler.live.tags import Firing, Tag, Tags, Value, analog
-from snn_deploy.profiler.live.terms import Piece
-from snn_deploy.profiler.live.visits import ModelCall, Row, Site, Visit
+from snn_deploy.profiler.live import fused, measuring, spike_sums
+from snn_deploy.profiler.live.batch_axis import LOST, BatchDim, BatchDims, either, shifted
+from snn_deploy.profiler.live.records import CountRow, LayerRecord, LayerSite, ModelCall
+from snn_deploy.profiler.live.spike_sums import SumTerm
+from snn_deploy.profiler.live.tags import SpikeCandidate, TaggedTensor, TagTable, TensorTag, analog
 
 
-class Flow:
+class TagTracker:
     """`paths` are the running modules, the innermost last; `outermost` is the frame that began them."""
 
     def __init__(self) -> None:
-        self.tags = Tags()
+        self.tags = TagTable()
         self.call = ModelCall(0)
         self.paths: list[str] = []
         self.outermost: FrameType | None = None
@@ -38,77 +38,80 @@ class Flow:
         storage = x.untyped_storage()
         return storage.data_ptr() if storage.data_ptr() in self.fixed else self.casts.get(storage, 0)
 
-    def site(self, kind: str, weights: int = 0) -> Site:
+    def site(self, kind: str, weights: int = 0) -> LayerSite:
         code, frame = [weights], sys._getframe(1).f_back
         while frame is not None and frame is not self.outermost:
             if frame.f_globals.get("__package__") != __package__ or frame.f_globals is vars(fused):
                 code.append(self._standing(frame))
             frame = frame.f_back
-        return Site(self.paths[-1], kind, tuple(code))
+        return LayerSite(self.paths[-1], kind, tuple(code))
 
     def _standing(self, frame: FrameType) -> int:
         """By its place in the source: a call moves to another instruction once Python has specialised it."""
         code = frame.f_code
         if id(code) not in self._places_in_code:
             first: dict[object, int] = {}
-            places = [first.setdefault(each, index) for index, each in enumerate(code.co_positions())]
-            self._places_in_code[id(code)] = code, places
+            batch_dims = [first.setdefault(each, index) for index, each in enumerate(code.co_positions())]
+            self._places_in_code[id(code)] = code, batch_dims
         return self._places_in_code[id(code)][1][frame.f_lasti // 2]
 
-    def record(self, visit: Visit) -> Visit:
-        self.call.visits.append(visit)
-        return visit
+    def add(self, record: LayerRecord) -> LayerRecord:
+        self.call.records.append(record)
+        return record
 
-    def travels(self, tag: Tag, used: bool = True) -> None:
+    def confirm_spikes(self, tag: TensorTag, used: bool = True) -> None:
         """The comparisons behind `tag` were spikes. They are `used` once something reads them."""
         for firing in tag.origins:
-            if firing.visit is None:
-                firing.visit = self.record(_fired(firing))
-            firing.visit.used |= used
+            if firing.record is None:
+                firing.record = self.add(_fired(firing))
+            firing.record.used |= used
         tag.left_module = not used
 
 
-def _fired(firing: Firing) -> Visit:
+def _fired(firing: SpikeCandidate) -> LayerRecord:
     spikes, firing.spikes = firing.spikes, None
     assert spikes is not None
 
-    def measure(place: Place, counts: np.ndarray) -> None:
-        counts[Row.NONZERO] = counts[Row.PRODUCTS] = measuring.totals(spikes.bool(), place)
+    def measure(batch_dim: BatchDim, counts: np.ndarray) -> None:
+        counts[CountRow.NONZERO] = counts[CountRow.PRODUCTS] = measuring.totals(spikes.bool(), batch_dim)
         if spikes.dtype is not torch.bool:
-            counts[Row.PRODUCTS] = measuring.totals(spikes.abs(), place)
+            counts[CountRow.PRODUCTS] = measuring.totals(spikes.abs(), batch_dim)
 
-    return Visit(
-        firing.site, measuring.for_each_candidate(firing.places, measure), dense=spikes.numel(), used=False
+    return LayerRecord(
+        firing.site,
+        measuring.for_each_candidate(firing.batch_dims, measure),
+        dense=spikes.numel(),
+        used=False,
     )
 
 
-class Call:
+class TaggedCall:
     """`values` are its tagged arguments. `before` is what an in-place call found in an untagged target."""
 
     __slots__ = (
         "args",
         "before",
-        "flow",
         "func",
         "in_place",
         "kwargs",
         "name",
         "outputs",
         "result",
+        "tracker",
         "values",
     )
 
     def __init__(
         self,
-        flow: Flow,
+        tracker: TagTracker,
         func: Any,
         name: str,
         args: Sequence[Any],
         kwargs: dict[str, Any],
-        values: list[Value],
+        values: list[TaggedTensor],
     ) -> None:
-        self.flow, self.func, self.name, self.args, self.kwargs, self.values = (
-            flow,
+        self.tracker, self.func, self.name, self.args, self.kwargs, self.values = (
+            tracker,
             func,
             name,
             args,
@@ -120,7 +123,7 @@ class Call:
         self.outputs: Any = None
         self.result: Tensor  # the first output
 
-    def value(self, argument: object) -> Value | None:
+    def value(self, argument: object) -> TaggedTensor | None:
         for value in self.values:
             if value.tensor is argument:
                 return value
@@ -136,61 +139,68 @@ class Call:
                 return self.args[position] if given else self.kwargs.get(name, declared.default_value)
         return default
 
-    def broadcast_places(self) -> Places:
-        places, rank = None, self.result.ndim
+    def broadcast_batch_dims(self) -> BatchDims:
+        batch_dims, rank = None, self.result.ndim
         for value in self.values:
             own = (
-                value.places if value.tensor.ndim == rank else shifted(value.places, rank - value.tensor.ndim)
+                value.batch_dims
+                if value.tensor.ndim == rank
+                else shifted(value.batch_dims, rank - value.tensor.ndim)
             )
-            places = own if places is None else either(places, own)
-        return places or LOST
+            batch_dims = own if batch_dims is None else either(batch_dims, own)
+        return batch_dims or LOST
 
-    def kept_places(self, output: Tensor) -> Places:
+    def kept_batch_dims(self, output: Tensor) -> BatchDims:
         """For any operation: the batch axis stays where the leading or the trailing axes do."""
         if not self.values or self.values[0].tensor.is_nested or output.is_nested:
             return LOST
         given, shape = self.values[0].tensor.shape, output.shape
 
-        def kept(place: Place) -> Place | None:
-            if shape[: place.dim + 1] == given[: place.dim + 1]:
-                return place
-            dim = place.dim + len(shape) - len(given)
-            return place.at(dim) if dim >= 0 and shape[dim] == given[place.dim] else None
+        def kept(batch_dim: BatchDim) -> BatchDim | None:
+            if shape[: batch_dim.dim + 1] == given[: batch_dim.dim + 1]:
+                return batch_dim
+            dim = batch_dim.dim + len(shape) - len(given)
+            return batch_dim.at(dim) if dim >= 0 and shape[dim] == given[batch_dim.dim] else None
 
-        return tuple(place and kept(place) for place in self.values[0].places)
+        return tuple(batch_dim and kept(batch_dim) for batch_dim in self.values[0].batch_dims)
 
-    def store(self, tag: Tag, pieces: Iterable[Piece] = (), places: Places | None = None) -> None:
-        """Tag the result. Spikes without `pieces` are new values; by default, `places` broadcast."""
-        flow, result = self.flow, self.result
-        tag.call, places = flow.call.number, self.broadcast_places() if places is None else places
+    def store(
+        self, tag: TensorTag, terms: Iterable[SumTerm] = (), batch_dims: BatchDims | None = None
+    ) -> None:
+        """TensorTag the result. Spikes without `pieces` are new values; by default, `places` broadcast."""
+        tracker, result = self.tracker, self.result
+        tag.call, batch_dims = (
+            tracker.call.number,
+            self.broadcast_batch_dims() if batch_dims is None else batch_dims,
+        )
         if tag.before_neurons:
             tag.repeated |= any(value.repeated for value in self.values)
         if tag.spiking:
-            pieces = [_broadcast(piece, result) for piece in pieces] or [terms.fresh(result)]
-        if self.in_place and result.numel() < terms.storage_size(result):
-            flow.travels(tag)
-            flow.tags.put_part(result, tag, places, list(pieces))
+            terms = [_broadcast(term, result) for term in terms] or [spike_sums.fresh(result)]
+        if self.in_place and result.numel() < spike_sums.storage_size(result):
+            tracker.confirm_spikes(tag)
+            tracker.tags.put_part(result, tag, batch_dims, list(terms))
         else:
-            flow.tags.put(result, tag, places, pieces)
+            tracker.tags.put(result, tag, batch_dims, terms)
 
-    def store_analog(self) -> Tag:
+    def store_analog(self) -> TensorTag:
         """The result is some per-element function of the arguments."""
-        self.flow.call.elementwise[self.flow.paths[-1]] += self.result.numel()
+        self.tracker.call.elementwise[self.tracker.paths[-1]] += self.result.numel()
         self.store(tag := analog(value.tag for value in self.values))
         return tag
 
     def store_firing(self, binary: bool, falling: bool = False, encodes: bool = False) -> None:
         """The result is whole numbers from a threshold. An encoder's are the input, not a layer's."""
-        tag = Tag(Signal.SPIKES, made_of_spikes=True, whole=True, counts_itself=binary, binary=binary)
+        tag = TensorTag(Signal.SPIKES, made_of_spikes=True, whole=True, counts_itself=binary, binary=binary)
         tag.holds_events = encodes
         if not encodes:
             spikes = self.result.clone()  # a tag that held its own tensor would keep it alive
             tag.origins = frozenset(
-                [Firing(self.flow.site("neuron"), spikes, self.broadcast_places(), falling)]
+                [SpikeCandidate(self.tracker.site("neuron"), spikes, self.broadcast_batch_dims(), falling)]
             )
         self.store(tag)
 
 
-def _broadcast(piece: Piece, result: Tensor) -> Piece:
+def _broadcast(term: SumTerm, result: Tensor) -> SumTerm:
     shape = result.shape
-    return Piece(piece.sources, lambda identities: piece.values(identities).expand(shape))
+    return SumTerm(term.sources, lambda identities: term.values(identities).expand(shape))

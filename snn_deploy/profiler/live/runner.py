@@ -14,30 +14,30 @@ from snn_deploy.frontends.pytorch.running.feeding import ASK_FOR_STEPS, Example,
 from snn_deploy.frontends.pytorch.running.harness import Harness
 from snn_deploy.frontends.pytorch.running.stepping import first_step_flag
 from snn_deploy.ir import Layout
-from snn_deploy.profiler.live.run import Run
-from snn_deploy.profiler.live.visits import ModelCall
-from snn_deploy.profiler.live.watcher import Calling, Watcher
+from snn_deploy.profiler.live.batch_run import BatchRun
+from snn_deploy.profiler.live.hooks import InputSpec, ModelHooks
+from snn_deploy.profiler.live.records import ModelCall
 
 
-class Runner:
+class LiveRunner:
     """Counts batches, each on a fresh copy of the model. `example` says what kind of data they hold."""
 
     def __init__(self, harness: Harness, example: Example, feeding: Feeding) -> None:
         self.harness, self.example, self.feeding = harness, example, feeding
-        self._calling = Calling(
+        self._spec = InputSpec(
             layout=feeding.layout, steps=feeding.steps, temporal=feeding.temporal, signal=example.signal
         )
         self._calls: list[ModelCall] = []
-        self._watcher = Watcher(self._calling, self._calls.append, fixed_weights=True)
+        self._watcher = ModelHooks(self._spec, self._calls.append, fixed_weights=True)
 
-    def run(self, batch: np.ndarray, device: str | torch.device = "cpu") -> tuple[Run, Tensor]:
+    def run(self, batch: np.ndarray, device: str | torch.device = "cpu") -> tuple[BatchRun, Tensor]:
         self._calls.clear()
         self._model, x = self.harness.fresh(len(batch)), self.feeding.tensor(batch).to(device)
         with self.harness.isolated(), full_precision(), self._watcher.watch(self._model):
             output = self.harness.call(self._model, x, self.feeding.layout)
-        return Run(list(self._calls), self._calling), output
+        return BatchRun(list(self._calls), self._spec), output
 
-    def probe(self, samples: int) -> "Probe":
+    def probe(self, samples: int) -> "FirstRun":
         """A first run, which is made again once the state that earlier calls left in the model is cleared."""
         harness, first_crash = self.harness, None
         batch = self.example.batch[np.arange(samples) % len(self.example.batch)]
@@ -48,11 +48,11 @@ class Runner:
                 (run, output), crash = self.run(batch), None
             except DeployError as error:
                 crash = error
-            state = harness.state_of(self._model, lambda x: self._watcher.flow.tags.read(x) is not None)
+            state = harness.state_of(self._model, lambda x: self._watcher.tracker.tags.read(x) is not None)
             if harness.clear_stale(state):
                 continue
             if crash is None:
-                return Probe(self, run, output, bool(state))
+                return FirstRun(self, run, output, bool(state))
             first_crash = first_crash or crash
             if harness.start.try_another_way():
                 continue
@@ -64,9 +64,9 @@ class Runner:
 
 
 @dataclass(frozen=True)
-class Probe:
-    runner: Runner
-    run: Run
+class FirstRun:
+    runner: LiveRunner
+    run: BatchRun
     output: Tensor
     keeps_state: bool
 
@@ -103,13 +103,13 @@ class Probe:
         return output.reshape(samples, -1, *shape[-1:]).squeeze(1).numpy()
 
 
-def find_way(harness: Harness, readings: Iterable[tuple[Example, Feeding]]) -> Probe:
+def find_way(harness: Harness, readings: Iterable[tuple[Example, Feeding]]) -> FirstRun:
     """The first of `readings` in which the model runs, keeps its samples apart, and shows time."""
     probes, crashes, readings = [], [], list(readings)
     for alone in (False, True):
         for example, feeding in readings:
             try:
-                probe = Runner(harness, example, feeding).probe(
+                probe = LiveRunner(harness, example, feeding).probe(
                     1 if alone else 2 if feeding.steps == 3 else 3
                 )
                 if not alone and probe.run.steps == probe.run.samples:

@@ -9,10 +9,10 @@ import numpy as np
 from torch import Tensor
 
 from snn_deploy.ir import Signal
-from snn_deploy.profiler.live.axes import Places
+from snn_deploy.profiler.live.batch_axis import BatchDims
 
 
-class Site(NamedTuple):
+class LayerSite(NamedTuple):
     """A layer. `code` sets it apart in its module: its weights' address, and where each caller stands."""
 
     path: str
@@ -20,7 +20,7 @@ class Site(NamedTuple):
     code: tuple[int, ...]
 
 
-class Row(IntEnum):
+class CountRow(IntEnum):
     """Of a visit's counts. The first three are a census of one operand; a second's starts at `SECOND`."""
 
     NONZERO = 0
@@ -31,7 +31,7 @@ class Row(IntEnum):
     PRODUCTS = 7  # products of addends; for neurons, their spikes
 
 
-class Reading(NamedTuple):
+class InputFacts(NamedTuple):
     """An operand, as the `Tag` of the same names describes it. `elements` are those of the whole batch."""
 
     signal: Signal
@@ -44,25 +44,25 @@ class Reading(NamedTuple):
     repeated: bool = False
 
 
-class Frames(NamedTuple):
+class RowHashes(NamedTuple):
     """A number for each row of a layer's input. Those of equal rows differ by a rounding error of `scale`."""
 
     numbers: Tensor
-    places: Places
+    batch_dims: BatchDims
     scale: float
 
 
 @dataclass(slots=True)
-class Visit:
+class LayerRecord:
     """One execution of a layer. Integers are for the whole batch.
 
     `counts` has [row, sample] for each candidate of the batch axis that reaches it, then the pooled batch.
     It has no `readings` if its input was a constant, such as a state before the first step.
     """
 
-    site: Site
+    site: LayerSite
     counts: list[np.ndarray | None]
-    readings: tuple[Reading, ...] = ()
+    inputs: tuple[InputFacts, ...] = ()
     dense: int = 0
     bias_once: int = 0  # what `paper` adds for each sample
     connections: int = 0
@@ -72,7 +72,7 @@ class Visit:
     reduces: int = 0  # the length of the one axis that it sums over, which may be time
     used: bool = True  # spikes that nothing reads are activations, but no traffic
     unfollowed: bool = False  # it read values that are not zero, and that no PyTorch call made from the data
-    frames: Frames | None = None
+    frames: RowHashes | None = None
 
 
 @dataclass
@@ -84,7 +84,7 @@ class ModelCall:
     input_shape: tuple[int, ...] = ()
     spiking_input: bool = False
     inputs: int = 0  # the tensors of data that it was given, but for those that are all zero
-    visits: list[Visit] = field(default_factory=list)
+    records: list[LayerRecord] = field(default_factory=list)
     elementwise: Counter[str] = field(default_factory=Counter)  # by module
     unpriced: Counter[tuple[str, str]] = field(default_factory=Counter)  # by module and operation
     self_weights: dict[str, np.ndarray] = field(default_factory=dict)  # by neuron: which are not zero

@@ -13,21 +13,21 @@ from snn_deploy.errors import DeployError
 from snn_deploy.frontends.pytorch.running.feeding import Example
 from snn_deploy.frontends.pytorch.source import TorchSource
 from snn_deploy.ir.functions import FUNCTIONS
-from snn_deploy.profiler.live.probing import Runner
-from snn_deploy.profiler.live.run import WEIGHTED, Run
-from snn_deploy.profiler.live.visits import ModelCall
+from snn_deploy.profiler.live.batch_run import WEIGHTED, BatchRun
+from snn_deploy.profiler.live.records import ModelCall
+from snn_deploy.profiler.live.runner import LiveRunner
 from snn_deploy.profiler.structure import Structure, Weighted
 
 
-class Trial:
+class GraphAudit:
     def __init__(self, graph: ir.Graph, source: TorchSource, example: Example) -> None:
         self.harness, self._feeding = source.harness, source.feeding
         self._graph, self._example = graph, example
 
     @cached_property
-    def _run(self) -> Run:
+    def _run(self) -> BatchRun:
         feeding = replace(self._feeding, steps=self._graph.steps)
-        return Runner(self.harness, self._example, feeding).run(self._example.batch[:1])[0]
+        return LiveRunner(self.harness, self._example, feeding).run(self._example.batch[:1])[0]
 
     @cached_property
     def _calls(self) -> list[ModelCall]:
@@ -67,11 +67,11 @@ class Trial:
                 f"{paths[0]} has weights that it multiplies and sums, which the graph holds as element-wise"
             )
         shifts = {node.path for node in self._graph.nodes if isinstance(node, ir.Shift)}
-        for visit in (visit for call in self._run.calls for visit in call.visits) if shifts else ():
-            if visit.connections and visit.site.path in shifts:
+        for record in (record for call in self._run.calls for record in call.records) if shifts else ():
+            if record.connections and record.site.path in shifts:
                 own = sum(layer.connections for layer in structure.outline.layers) * self._run.samples
-                if own < sum(each.connections for call in self._run.calls for each in call.visits):
-                    return f"{visit.site.path} has weights across time, which the graph holds as free delays"
+                if own < sum(each.connections for call in self._run.calls for each in call.records):
+                    return f"{record.site.path} has weights across time, which the graph holds as free delays"
         return None
 
     def warn_of_differences(self, structure: Structure) -> None:
@@ -92,7 +92,7 @@ class Trial:
             )
 
     def notes(self, structure: Structure) -> list[str]:
-        visits = (visit for call in self._calls for visit in call.visits if visit.site.kind == "neuron")
+        records = (record for call in self._calls for record in call.records if record.site.kind == "neuron")
         firing = {layer.path for layer in structure.outline.layers if layer.neurons}
-        unread = dict.fromkeys(v.site.path for v in visits if not v.used and v.site.path not in firing)
+        unread = dict.fromkeys(v.site.path for v in records if not v.used and v.site.path not in firing)
         return [f"Activation sparsity leaves out {path}, whose spikes nothing reads." for path in unread]

@@ -8,8 +8,8 @@ import numpy as np
 from snn_deploy import distributed, ir
 from snn_deploy.doubts import warn
 from snn_deploy.errors import DeployError
-from snn_deploy.profiler.live.run import WEIGHTED, Run
-from snn_deploy.profiler.live.visits import Row
+from snn_deploy.profiler.live.batch_run import WEIGHTED, BatchRun
+from snn_deploy.profiler.live.records import CountRow
 from snn_deploy.profiler.outline import LayerOutline, Outline
 from snn_deploy.profiler.result import Unpriced
 from snn_deploy.profiler.tally import COLUMNS, Tally
@@ -19,7 +19,7 @@ Key = tuple[str, str, int]
 
 
 @dataclass
-class Ledger:
+class LiveTotals:
     """Sums over samples. `by_sample` is [column, sample] for each run; one that was pooled has one sample."""
 
     columns: dict[Key, np.ndarray] = field(default_factory=dict)
@@ -30,7 +30,7 @@ class Ledger:
     lengths: set[int] = field(default_factory=set)  # the numbers of steps that runs had
     by_sample: list[np.ndarray] = field(default_factory=list)
 
-    def add(self, run: Run) -> None:
+    def add(self, run: BatchRun) -> None:
         seen, whole = Counter[tuple[str, str]](), np.zeros((len(COLUMNS), 1), np.int64)
         for charge in run.charges():
             self._book(
@@ -53,17 +53,17 @@ class Ledger:
         for call in run.calls:
             self.unpriced += call.unpriced
             self.totals.update(activations=call.activations, active=call.active)
-            for visit in (visit for visit in call.visits if visit.site.kind == "neuron"):
-                pooled = visit.counts[-1]
+            for record in (record for record in call.records if record.site.kind == "neuron"):
+                pooled = record.counts[-1]
                 assert pooled is not None
-                self.totals.update(activations=visit.dense, active=int(pooled[Row.NONZERO, 0]))
+                self.totals.update(activations=record.dense, active=int(pooled[CountRow.NONZERO, 0]))
 
     def _book(self, key: Key, columns: np.ndarray, sums: Counter[str]) -> None:
         self.columns[key] = self.columns.get(key, 0) + columns
         self.sums.setdefault(key, Counter()).update(sums)
 
-    def over_all_ranks(self) -> "Ledger":
-        merged = Ledger(by_sample=distributed.unshard(self.by_sample))
+    def over_all_ranks(self) -> "LiveTotals":
+        merged = LiveTotals(by_sample=distributed.unshard(self.by_sample))
         for shard in distributed.gather(replace(self, by_sample=[])):
             for key, columns in shard.columns.items():
                 merged._book(key, columns, shard.sums[key])
