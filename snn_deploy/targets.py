@@ -10,12 +10,28 @@ from typing import Any
 import numpy as np
 
 from snn_deploy import ir
+from snn_deploy.data.preprocessing import Preprocessing
 from snn_deploy.errors import Blocker, DeployError
 from snn_deploy.integers import IntegerNetwork, QuantisedLayer, Rounding
-from snn_deploy.passes.pipeline import Pass
+from snn_deploy.passes.pipeline import FOLD, LOWER_SHIFTS, TO_STREAM, Condition, Pass, run_passes
 from snn_deploy.registry import ENTRY_POINTS, target_names
 
-__all__ = ["Blocker", "IntegerNetwork", "Job", "Pass", "QuantisedLayer", "Rounding", "Target", "Written"]
+__all__ = [
+    "FOLD",
+    "LOWER_SHIFTS",
+    "TO_STREAM",
+    "Blocker",
+    "Condition",
+    "IntegerNetwork",
+    "Job",
+    "Pass",
+    "Preprocessing",
+    "QuantisedLayer",
+    "Rounding",
+    "Target",
+    "Written",
+    "run_passes",
+]
 
 DEFAULT_INTEGERS = "loihi2"  # the target that quantises for one that has no integers of its own
 
@@ -32,6 +48,8 @@ class Job:
     chip: Path | None = None  # a chip description in place of the default one
     dt: float | None = None
     name: str | None = None  # the prefix of generated code
+    preprocessing: Preprocessing | None = None  # what was done to the data before the model saw it
+    original: ir.Graph | None = None  # `graph` with its head and every layer, for an artefact that stores it
 
 
 @dataclass(frozen=True)
@@ -53,18 +71,23 @@ class Target(ABC):
     options: tuple[str, ...] = ()  # the optional fields of `Job` that the target heeds
 
     operations: tuple[type[ir.Node], ...] = (
-        *(
-            ir.Input,
-            ir.Valid,
-            ir.Neuron,
-            ir.Integrator,
-            ir.Conv,
-            ir.Linear,
-            ir.MatMul,
-            ir.MaxPool,
-            ir.AvgPool,
-        ),
-        *(ir.Affine, ir.Add, ir.Product, ir.Reshape, ir.Gather, ir.Shift, ir.Delay, ir.Window),
+        ir.Input,
+        ir.Valid,
+        ir.Neuron,
+        ir.Integrator,
+        ir.Conv,
+        ir.Linear,
+        ir.MatMul,
+        ir.MaxPool,
+        ir.AvgPool,
+        ir.Affine,
+        ir.Add,
+        ir.Product,
+        ir.Reshape,
+        ir.Gather,
+        ir.Shift,
+        ir.Delay,
+        ir.Window,
     )
     """The kinds of node that it is shown. Any other is a blocker, and never reaches its methods."""
 

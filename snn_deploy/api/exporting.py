@@ -182,6 +182,9 @@ def _to_check(graph: ir.Graph, watch: Watch, samples: Samples) -> Iterable[np.nd
 
 
 def _for_the_host(prepared: Prepared) -> Iterator[str]:
+    """What the host must do before the artefact runs, and after."""
+    if (preprocessing := prepared.job.preprocessing) and (steps := preprocessing.instructions()):
+        yield f"The artefact takes what the model takes. First: {'; '.join(steps)}."
     head, given = prepared.model.head, prepared.job.graph
     if head and not given.head:
         gives = (

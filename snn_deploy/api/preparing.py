@@ -90,7 +90,7 @@ def prepare(
     if target and batch and precision != "float":
         log.info("Calibrating on %s", counted(len(batch.x), "sample"))
         network = target.quantise(given, batch.x, precision)
-    job = Job(graph=given, examples=examples, fixed=network, **options)
+    job = Job(graph=given, examples=examples, fixed=network, original=exact, **options)
     return Prepared(graph, changes, exact, target, job, precision, batch)
 
 

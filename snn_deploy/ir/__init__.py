@@ -3,6 +3,7 @@
 from snn_deploy.ir.bounds import Bounds
 from snn_deploy.ir.formula import Formula, Instruction
 from snn_deploy.ir.graph import Graph, Layout, Names, Readout, Source, Trace
+from snn_deploy.ir.hints import CountingHints
 from snn_deploy.ir.nodes import (
     Add,
     Affine,
@@ -47,6 +48,7 @@ __all__ = [
     "Cell",
     "Conv",
     "Conv3d",
+    "CountingHints",
     "Delay",
     "Dynamics",
     "Elementwise",

@@ -14,6 +14,7 @@ import torch
 from snn_deploy.errors import DeployError
 from snn_deploy.ir import signals
 from snn_deploy.ir.bounds import Bounds
+from snn_deploy.ir.hints import CountingHints
 from snn_deploy.ir.nodes import Cell, Input, Neuron, Node, Reshape, Shape, Signal
 from snn_deploy.ir.order import stages_of
 from snn_deploy.ir.validity import check_nodes
@@ -82,6 +83,7 @@ class Graph:
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     source: Source | None = field(default=None, repr=False)
+    hints: CountingHints = field(default_factory=CountingHints, repr=False)
 
     def __post_init__(self) -> None:
         check_nodes(self.nodes, self.output, self.steps)
