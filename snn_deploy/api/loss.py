@@ -1,37 +1,21 @@
-"""What integers or an approximation cost against the model, and which layers are to blame."""
+"""What integers or an approximation cost against the model."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from snn_deploy import ir
-from snn_deploy.api.approximating import Change
+from snn_deploy.api.blame import Fault
 from snn_deploy.data.scoring import Score, predictions, score
 from snn_deploy.doubts import warn
 from snn_deploy.engine.batching import default_batch_size
-from snn_deploy.engine.cells import CellRun, Fire
-from snn_deploy.engine.judge import layer_of
-from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.errors import VerificationError
-from snn_deploy.integers import IntegerNetwork
 from snn_deploy.words import counted
 
 TOLERATED_POINTS = 2
 LEAST_AGREEMENT = 0.8  # below this it is another network, whatever it scores
-BLAME_SAMPLES = 64
-LEAST_SHARE = 0.05
 LEAST_SPREAD = 1e-5  # of an output's size: less is rounding, as between copies of one sample
-
-
-@dataclass(frozen=True)
-class Fault:
-    """`share` is the squared error of the output with only this layer changed, over the sum for all."""
-
-    path: str
-    share: float
 
 
 @dataclass(frozen=True)
@@ -55,7 +39,7 @@ class Loss:
 
     def is_past(self, most: float | None) -> bool:
         changed = self.agreement is not None and self.agreement < LEAST_AGREEMENT
-        return changed or self.points > min(TOLERATED_POINTS, TOLERATED_POINTS if most is None else most)
+        return changed or self.points > TOLERATED_POINTS or (most is not None and self.points > most)
 
     def summary(self) -> str:
         parts = []
@@ -120,72 +104,9 @@ def outputs(graph: ir.Graph, trace: Callable[[np.ndarray], ir.Trace], x: np.ndar
     return np.concatenate([trace(x[first : first + size]).output for first in range(0, len(x), size)])
 
 
-def blame(
-    graph: ir.Graph, changes: Sequence[Change], network: IntegerNetwork | None, x: np.ndarray
-) -> tuple[Fault, ...]:
-    """Run the network with one layer changed at a time. `network` holds the graph after all the `changes`."""
-    x = x[:: max(len(x) // BLAME_SAMPLES, 1)]
-    size, errors = default_batch_size(graph), dict[str, float]()
-    for batch in (x[first : first + size] for first in range(0, len(x), size)):
-        for path, error in _errors_alone(graph, changes, network, batch):
-            errors[path] = errors.get(path, 0) + error
-    total = sum(errors.values()) or 1
-    faults = sorted((Fault(path, error / total) for path, error in errors.items()), key=lambda f: -f.share)
-    return tuple(fault for rank, fault in enumerate(faults) if fault.share >= (LEAST_SHARE if rank else 1e-9))
-
-
-def _errors_alone(
-    graph: ir.Graph, changes: Sequence[Change], network: IntegerNetwork | None, batch: np.ndarray
-) -> Iterator[tuple[str, float]]:
-    def error(one: ir.Graph, found: np.ndarray, expected: np.ndarray) -> float:
-        """Before any head, which a target may not have been given."""
-        return float(np.square(one.without_head().read_out(found - expected), dtype=float).sum())
-
-    exact = _steps(SequenceEngine(graph), batch)
-    for change in changes:
-        changed = _steps(SequenceEngine(change.applied(graph)), batch)
-        yield layer_of(graph, change.node), error(graph, changed, exact)
-    if network is None:
-        return
-    rounded, engine = network.graph, SequenceEngine(network.graph)
-    exact, spikes = _steps(engine, batch), engine.trace(batch, record=True).spikes
-    alone = network.run(batch, forced=spikes)
-    for name, own in alone.spikes.items():
-        if not np.array_equal(own, spikes[name]):
-            replayed = _steps(_Replaying(rounded, name, own), batch)
-            yield layer_of(rounded, rounded[name]), error(rounded, replayed, exact)
-    if rounded.output not in alone.spikes:
-        yield layer_of(rounded, rounded[rounded.output]), error(rounded, alone.output, exact)
-
-
-def _steps(engine: SequenceEngine, batch: np.ndarray) -> np.ndarray:
-    with torch.no_grad():
-        return engine.run(torch.tensor(batch)).numpy()
-
-
 def _rows(graph: ir.Graph, output: np.ndarray, by_scores: bool) -> np.ndarray:
     if by_scores:
         return graph.scores(output).astype(float)
     if graph.readout is ir.Readout.STEPS and graph.output_layout is ir.Layout.TIME_LAST and not graph.head:
         output = np.moveaxis(output, -1, 1)
     return output.reshape(-1, graph.classes).astype(float)
-
-
-class _Replaying(SequenceEngine):
-    """One layer gives the `spikes` that it is told to, and all the others run freely."""
-
-    def __init__(self, graph: ir.Graph, name: str, spikes: np.ndarray) -> None:
-        super().__init__(graph)
-        self._name, self._spikes = name, torch.tensor(spikes).float()
-
-    def start(self, node: ir.Stateful, fire: Fire) -> CellRun:
-        if node.name != self._name:
-            return super().start(node, fire)
-        spikes = self._spikes
-
-        class Replay(CellRun):
-            def step(self, step: int, inputs: Sequence[Tensor]) -> Tensor:
-                within = 0 <= step - node.lag < len(spikes)
-                return spikes[step - node.lag] if within else torch.zeros_like(spikes[0])
-
-        return Replay(node, self.parameters[node.name], fire)

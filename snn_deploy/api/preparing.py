@@ -11,6 +11,7 @@ from snn_deploy import ir
 from snn_deploy.api import loss as losses
 from snn_deploy.api.admitting import as_given_to, blockers_of
 from snn_deploy.api.approximating import Approximation, Change, changes_for
+from snn_deploy.api.blame import blame
 from snn_deploy.api.calibrating import CALIBRATION_SAMPLES, calibration_batch, event_levels
 from snn_deploy.data import Batch, Samples
 from snn_deploy.data.feeding import checked_batches
@@ -148,7 +149,7 @@ def _measured(
         loss = losses.loss_between(graph, expected, rounded, batch.y)
         causes.append("fixed point")
     if loss.is_past(most):
-        loss = replace(loss, at_fault=losses.blame(graph, prepared.changes, network, batch.x))
+        loss = replace(loss, at_fault=blame(graph, prepared.changes, network, batch.x))
     judge = "the model" if graph.source else "the graph"
     losses.tell(loss, f"Against {judge}, {' with '.join(causes)}", where, most)
     return loss, approximation

@@ -15,9 +15,10 @@ from torch import nn
 from snn_deploy import distributed, ir
 from snn_deploy.api.approximating import Approximation
 from snn_deploy.api.arguments import graph_of
+from snn_deploy.api.blame import MOST_SAMPLES, blame
 from snn_deploy.api.chain import Chain
 from snn_deploy.api.judging import Checked, Verify, Watch
-from snn_deploy.api.loss import BLAME_SAMPLES, Loss, blame, loss_between, tell
+from snn_deploy.api.loss import Loss, loss_between, tell
 from snn_deploy.api.preparing import Prepared, check_max_loss, measure_loss, prepare
 from snn_deploy.api.showing import Shown
 from snn_deploy.data import Batch, Samples, open_samples
@@ -151,12 +152,8 @@ def simulate(
         outputs, labels, references, trains = zip(*parts, strict=True)
         output, truth = np.concatenate(outputs), np.concatenate(labels) if samples.labelled else None
         whole = loss_between(graph, np.concatenate(references), output, truth)
-        told = loss is not None and whole.samples <= loss.samples and calibration is None
-        too_much = max_loss is not None and whole.points > max_loss
-        if (too_much or not told) and whole.is_past(max_loss) and not prepared.keeps_its_integers:
-            x = spread(graph, samples, BLAME_SAMPLES).x
-            whole = replace(whole, at_fault=blame(graph, prepared.changes, prepared.job.fixed, x))
-            tell(whole, f"Against the float reference, {backend} in {prepared.precision}", "sample", max_loss)
+        if not prepared.keeps_its_integers:
+            _judge_whole_run(prepared, backend, samples, whole, loss if scales is None else None, max_loss)
     return Simulation(
         backend=backend,
         precision=prepared.precision,
@@ -177,6 +174,23 @@ def simulate(
         loss=loss,
         warnings=tuple(dict.fromkeys((*graph.warnings, *warnings))),
     )
+
+
+def _judge_whole_run(
+    prepared: Prepared, backend: str, samples: Samples, whole: Loss, known: Loss | None, most: float | None
+) -> None:
+    """`known` is the loss on calibration samples from the same data, which the user has been told."""
+    fails = most is not None and whole.points > most
+    is_news = known is None or whole.samples > known.samples
+    if not fails and not (is_news and whole.is_past(most)):
+        return
+    if known and known.at_fault:
+        faults = known.at_fault
+    else:
+        x = spread(prepared.model, samples, MOST_SAMPLES).x
+        faults = blame(prepared.model, prepared.changes, prepared.job.fixed, x)
+    what = f"Against the float reference, {backend} in {prepared.precision}"
+    tell(replace(whole, at_fault=faults), what, "sample", most)
 
 
 class _Sweep:

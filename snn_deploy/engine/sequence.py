@@ -11,6 +11,7 @@ from torch import Tensor
 
 from snn_deploy import ir
 from snn_deploy.engine.cells import CellRun, Fire, heaviside
+from snn_deploy.engine.replay import Replay
 from snn_deploy.errors import DeployError
 
 Observe = Callable[[ir.Node, Sequence[Tensor], Tensor], None]
@@ -102,13 +103,16 @@ class SequenceEngine:
 
     def _source(self, node: ir.Node, batch: Tensor) -> Tensor:
         steps = self.graph.steps
-        if isinstance(node, ir.Valid):
+        if isinstance(node, Replay):
+            x = node.values.to(self.device)
+        elif isinstance(node, ir.Valid):
             x = batch.new_ones(steps, len(batch), *node.shape)
         else:
             x = batch.transpose(0, 1) if self.graph.temporal else batch[None]
         if self.duration == steps:
             return x
-        return torch.cat([x.expand(steps, *x.shape[1:]), x.new_zeros(self.duration - steps, *x.shape[1:])])
+        before, after = (x.new_zeros(n, *x.shape[1:]) for n in (node.lag, self.duration - steps - node.lag))
+        return torch.cat([before, x.expand(steps, *x.shape[1:]), after])
 
     def _step_through(
         self, stage: Sequence[ir.Node], known: dict[str, Tensor], samples: int, fire: Fire

@@ -183,6 +183,10 @@ class Graph:
     def given_shapes(self, node: Node) -> list[Shape]:
         return [self[name].shape for name in node.inputs]
 
+    def downstream_of(self, name: str) -> set[str]:
+        """The nodes that depend on node `name`, at this step or a later one."""
+        return set(nx.descendants(_edges(self.nodes), name))
+
     def without_head(self) -> Self:
         return replace(self, head=None, source=None) if self.head else self
 
