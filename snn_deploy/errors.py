@@ -1,5 +1,6 @@
 """The errors that users see. Anything else that escapes is a bug."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -32,7 +33,14 @@ class Refusal(DeployError):
     def __init__(self, action: str, blockers: Iterable[Blocker]) -> None:
         self.blockers = tuple(dict.fromkeys(blockers))
         count = len({blocker.path for blocker in self.blockers})
-        width = max(len(blocker.path) for blocker in self.blockers)
+        paths_by_reason = defaultdict(list)
+        for blocker in self.blockers:
+            paths_by_reason[blocker.reason].append(blocker.path)
+        width = max((len(paths[0]) for paths in paths_by_reason.values() if len(paths) == 1), default=0)
         lines = [f"{counted(count, 'layer')} cannot {action}"]
-        lines += [f"  {blocker.path:<{width}}  {blocker.reason}" for blocker in self.blockers]
+        for reason, paths in paths_by_reason.items():
+            if len(paths) == 1:
+                lines.append(f"  {paths[0]:<{width}}  {reason}")
+            else:
+                lines += [f"  {', '.join(paths)}:", f"    each {reason}"]
         super().__init__("\n".join(lines))

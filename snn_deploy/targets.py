@@ -11,6 +11,7 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.data.preprocessing import Preprocessing
+from snn_deploy.doubts import warn
 from snn_deploy.errors import Blocker, DeployError
 from snn_deploy.integers import IntegerNetwork, QuantisedLayer, Rounding
 from snn_deploy.passes.pipeline import FOLD, LOWER_SHIFTS, TO_STREAM, Condition, Pass, run_passes
@@ -31,6 +32,7 @@ __all__ = [
     "Target",
     "Written",
     "run_passes",
+    "warn",
 ]
 
 DEFAULT_INTEGERS = "loihi2"  # the target that quantises for one that has no integers of its own
@@ -50,6 +52,11 @@ class Job:
     name: str | None = None  # the prefix of generated code
     preprocessing: Preprocessing | None = None  # what was done to the data before the model saw it
     original: ir.Graph | None = None  # `graph` with its head and every layer, for an artefact that stores it
+
+    @property
+    def host_readout(self) -> tuple[str, ...]:
+        """What the host must still do to the artefact's output, if the target does not compute the head."""
+        return self.original.head_words if self.original and not self.graph.head else ()
 
 
 @dataclass(frozen=True)

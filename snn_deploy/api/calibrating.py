@@ -32,15 +32,24 @@ def calibration_batch(graph: ir.Graph, samples: Samples) -> Batch:
     wanted = max(samples_to_keep(graph, CALIBRATION_SAMPLES), FEWEST_FOR_LARGE_NETWORKS)
     wanted = max(min(wanted, VALUES_HELD // prod(graph.sample_shape)), 2)
     batch = spread(graph, samples.unlimited(), wanted)
-    for other in scanned(graph, samples.unlimited()) if len(batch.x) == wanted else ():
-        for sign in (1, -1):
-            own, found = (_peaks(each.x, sign) for each in (batch, other))
-            if found.max() > own.max():
-                spare = -1 if _peaks(batch.x, -sign).argmax() < wanted - 1 else -2
-                batch.x[spare] = other.x[found.argmax()]
-                if batch.y is not None and other.y is not None:
-                    batch.y[spare] = other.y[found.argmax()]
+    if len(batch.x) == wanted:  # otherwise it is all the data
+        for other in scanned(graph, samples.unlimited()):
+            for sign in (1, -1):
+                _take_extreme(batch, other, sign)
     return batch
+
+
+def _take_extreme(batch: Batch, other: Batch, sign: int) -> None:
+    """Copy in the sample of `other` with the largest value, or the least, if it beats those in `batch`."""
+    found = _peaks(other.x, sign)
+    if found.max() <= _peaks(batch.x, sign).max():
+        return
+    last = len(batch.x) - 1
+    holds_opposite_extreme = _peaks(batch.x, -sign).argmax() == last
+    place = last - 1 if holds_opposite_extreme else last
+    batch.x[place] = other.x[found.argmax()]
+    if batch.y is not None and other.y is not None:
+        batch.y[place] = other.y[found.argmax()]
 
 
 def event_levels(graph: ir.Graph, *data: Samples) -> tuple[int, int]:

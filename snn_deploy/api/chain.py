@@ -24,7 +24,7 @@ class Chain:
 
     def __init__(self, prepared: Prepared, passes: tuple[Pass, ...], artefact: str | None) -> None:
         """`artefact` names the last form, unless that is the graph's or the integers' own engine."""
-        job, target = prepared.job, prepared.target
+        job = prepared.job
         self._graph, self._network = job.graph, job.fixed
         self._judge = SequenceEngine(prepared.exact if job.graph.head else prepared.exact.without_head())
         self._forms: dict[str, ir.Source] = {}
@@ -38,8 +38,7 @@ class Chain:
             add(DROP_IDENTITIES.name, _Recorded(job.graph))
         for each, form in each_form(job.graph, passes):
             add(each.name, _Recorded(form))
-        own = job.fixed.float_form() if job.fixed else target.float_form(job.graph) if target else None
-        if own:
+        if own := _float_form(prepared):
             add("float form", own)
         self._integer_link = f"{before} -> integers" if job.fixed else ""
         self._last_link = f"{'integers' if job.fixed else before} -> {artefact}" if artefact else None
@@ -72,6 +71,12 @@ class _Recorded:
 
     def trace(self, batch: np.ndarray) -> ir.Trace:
         return self._engine.trace(batch, record=True)
+
+
+def _float_form(prepared: Prepared) -> ir.Source | None:
+    if prepared.job.fixed:
+        return prepared.job.fixed.float_form()
+    return prepared.target.float_form(prepared.job.graph) if prepared.target else None
 
 
 def _same_work(given: ir.Graph, exact: ir.Graph) -> bool:

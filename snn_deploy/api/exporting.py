@@ -18,7 +18,8 @@ from snn_deploy.api.calibrating import scanned
 from snn_deploy.api.chain import Chain
 from snn_deploy.api.judging import FEWEST, Checked, Verify, Watch
 from snn_deploy.api.loss import Loss, equal_predictions
-from snn_deploy.api.preparing import Prepared, check_loss_on, check_max_loss, measure_loss, prepare
+from snn_deploy.api.options import TargetOptions, checked_request
+from snn_deploy.api.preparing import Prepared, check_loss_on, measure_loss, prepare
 from snn_deploy.api.showing import Shown
 from snn_deploy.data import Samples, open_samples
 from snn_deploy.data.feeding import checked_batches
@@ -89,13 +90,14 @@ def export(
     is in seconds, and `name` (c) is the prefix. `approximate` allows a reset to zero in place of a
     subtracting one, and a max pool behind its neurons.
     """
-    check_max_loss(max_loss)
+    writer = load_target(target)
+    options = TargetOptions(streaming=streaming, chip=Path(chip) if chip else None, dt=dt, name=name)
+    request = checked_request(target, writer, precision, approximate, max_loss, options)
     with collecting() as warnings:
-        writer, samples = load_target(target), open_samples(data)
+        samples = open_samples(data)
         graph = graph_of(graph, samples)
         scales = None if calibration is None else open_samples(calibration)
-        options = {"streaming": streaming, "chip": chip and Path(chip), "dt": dt, "name": name}
-        prepared = prepare(graph, samples, target, writer, precision, approximate, scales, **options)
+        prepared = prepare(graph, samples, request, scales)
         watch = Watch(graph, verify, FEWEST if prepared.job.fixed else FLOAT_SAMPLES)
         try:
             with atomic_output(path) as draft:
@@ -151,26 +153,26 @@ class _Verifier:
                 self._chain.check_artefact(batch, artefact)
                 expected.append(model.output)
                 found.append(self._prepared.finished(artefact.output))
-                for layer, spikes in model.spikes.items():
-                    given = artefact.spikes.get(layer)
-                    if (
-                        given is not None
-                        and given.shape == spikes.shape
-                        and self._prepared.model.bounds[layer].whole
-                    ):
-                        equal += int(np.count_nonzero(given == spikes))
-                        compared += spikes.size
+                for wanted, given in self._comparable(model, artefact):
+                    equal += int(np.count_nonzero(given == wanted))
+                    compared += wanted.size
         if self._sent or next(self._batches, None) is not None:
             raise VerificationError("the target did not run all the samples that it was given")
         outputs = np.concatenate(expected), np.concatenate(found)
+        predictions = equal_predictions(self._prepared.model, *outputs) if self._classifies else None
         return Verification(
             **vars(self._watch.result(self._chain.links)),
             spike_agreement=equal / compared if compared else None,
-            prediction_agreement=equal_predictions(self._prepared.model, *outputs)
-            if self._classifies
-            else None,
+            prediction_agreement=predictions,
             max_output_error=float(np.abs(outputs[0] - outputs[1]).max()),
         )
+
+    def _comparable(self, model: ir.Trace, artefact: ir.Trace) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The spikes of each layer that both recorded. A cell that gives real numbers has none."""
+        for layer, spikes in model.spikes.items():
+            given = artefact.spikes.get(layer)
+            if given is not None and given.shape == spikes.shape and self._prepared.model.bounds[layer].whole:
+                yield spikes, given
 
 
 def _to_check(graph: ir.Graph, watch: Watch, samples: Samples) -> Iterable[np.ndarray]:
@@ -185,12 +187,12 @@ def _for_the_host(prepared: Prepared) -> Iterator[str]:
     """What the host must do before the artefact runs, and after."""
     if (preprocessing := prepared.job.preprocessing) and (steps := preprocessing.instructions()):
         yield f"The artefact takes what the model takes. First: {'; '.join(steps)}."
-    head, given = prepared.model.head, prepared.job.graph
-    if head and not given.head:
+    if work := prepared.job.host_readout:
+        given = prepared.job.graph
         gives = (
             "each step's output"
             if given.readout is ir.Readout.STEPS
             else f"the {given.readout} over the steps"
         )
-        work = "; ".join(prepared.model.head_words)
-        yield f"The host must finish the readout. From {gives}, of shape {given.readout_shape}: {work}."
+        start = f"From {gives}, of shape {given.readout_shape}"
+        yield f"The host must finish the readout. {start}: {'; '.join(work)}."

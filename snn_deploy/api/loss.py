@@ -23,8 +23,8 @@ class Loss:
     """The deployed network (`after`) beside the model (`before`), on the same samples.
 
     `agreement` is the share of equal predictions; one output value, or a regression, has none.
-    `output_error` is the root mean square of the difference, over the spread of the model's outputs: of all
-    together or, unless they are class scores, of each by itself, if that is worse.
+    `output_error` is the root mean square of the difference, over the standard deviation of the model's
+    outputs. Unless they are class scores, it is also taken for each output alone, and the worse counts.
     `points` is the fall in accuracy or in R², in hundredths. Without labels it is the larger of the squared
     `output_error` and half the share of predictions that change. `at_fault` is measured past 2 points.
     """
@@ -51,7 +51,7 @@ class Loss:
             parts.append(f"R² {self.before.r2:.4f} to {self.after.r2:.4f}")
         if self.agreement is not None:
             parts.append(f"{self.agreement:.2%} of predictions equal")
-        return ", ".join([*parts, f"output error {self.output_error:.2%} of its spread"])
+        return ", ".join([*parts, f"output error {self.output_error:.2%} of the standard deviation"])
 
 
 def loss_between(graph: ir.Graph, expected: np.ndarray, found: np.ndarray, y: np.ndarray | None) -> Loss:

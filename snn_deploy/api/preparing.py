@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass, replace
 from functools import reduce
-from math import isfinite
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +11,7 @@ from snn_deploy.api.admitting import as_given_to, blockers_of
 from snn_deploy.api.approximating import Approximation, Change, changes_for
 from snn_deploy.api.blame import blame
 from snn_deploy.api.calibrating import CALIBRATION_SAMPLES, calibration_batch, event_levels
+from snn_deploy.api.options import Request
 from snn_deploy.data import Batch, Samples
 from snn_deploy.data.feeding import checked_batches
 from snn_deploy.doubts import warn
@@ -28,7 +27,10 @@ from snn_deploy.words import counted
 
 @dataclass(frozen=True)
 class Prepared:
-    """`model` is the graph as captured, `exact` is what `changes` made of it, and `job.graph` equals that."""
+    """`model` is the graph as captured, and `exact` is that graph after the `changes` of `--approximate`.
+
+    `job.graph` computes the same as `exact`, in the form that the target takes.
+    """
 
     model: ir.Graph
     changes: tuple[Change, ...]
@@ -58,40 +60,21 @@ class Prepared:
             )
 
 
-def prepare(
-    graph: ir.Graph,
-    samples: Samples,
-    name: str,
-    target: Target | None,
-    precision: str | None,
-    inexact: bool,
-    calibration: Samples | None,
-    /,
-    **options: Any,
-) -> Prepared:
-    """`target` is None for our own engines. `options` are the optional fields of `Job`."""
-    precisions = target.precisions if target else ("float", "fixed")
-    precision = precision or precisions[0]
-    if precision not in precisions:
-        raise DeployError(f"{name} has no precision {precision!r}; choose {' or '.join(precisions)}")
-    if unheeded := [
-        key for key, value in options.items() if value and not (target and key in target.options)
-    ]:
-        raise DeployError(f"--{unheeded[0]} does not apply to {name}")
+def prepare(graph: ir.Graph, samples: Samples, request: Request, calibration: Samples | None) -> Prepared:
+    name, target, precision = request.backend, request.target, request.precision
     if target is None and precision != "float":
         name, target = DEFAULT_INTEGERS, load_target(DEFAULT_INTEGERS)
     examples = next(checked_batches(graph, samples, samples_to_keep(graph, CALIBRATION_SAMPLES))).x
-    changes = tuple(changes_for(graph, target)) if inexact else ()
-    exact = reduce(lambda changed, change: change.applied(changed), changes, graph)
-    given = (
-        _admitted(exact, name, target, precision, *filter(None, (samples, calibration))) if target else exact
-    )
+    changes = tuple(changes_for(graph, target)) if request.approximate else ()
+    given = exact = reduce(lambda changed, change: change.applied(changed), changes, graph)
+    if target:
+        given = _admitted(exact, name, target, precision, *filter(None, (samples, calibration)))
     batch = calibration_batch(graph, calibration or samples) if changes or precision != "float" else None
     network = None
     if target and batch and precision != "float":
         log.info("Calibrating on %s", counted(len(batch.x), "sample"))
         network = target.quantise(given, batch.x, precision)
-    job = Job(graph=given, examples=examples, fixed=network, original=exact, **options)
+    job = Job(graph=given, examples=examples, fixed=network, original=exact, **vars(request.options))
     return Prepared(graph, changes, exact, target, job, precision, batch)
 
 
@@ -103,21 +86,16 @@ def in_integers(graph: ir.Graph, name: str, samples: Samples, calibration: np.nd
 
 def _admitted(graph: ir.Graph, name: str, target: Target, precision: str, *data: Samples) -> ir.Graph:
     """The graph as `target` gets it, or a `Refusal`."""
-    judges = [target]
+    targets = [target]
     if precision != "float" and type(target).quantise is Target.quantise:
-        judges.append(load_target(DEFAULT_INTEGERS))
-    counts = graph.input.signal is ir.Signal.SPIKES and any(each.bounded_input for each in judges)
-    levels = event_levels(graph, *data) if counts else (0, 1)
-    for each in judges:
+        targets.append(load_target(DEFAULT_INTEGERS))  # it borrows that one's integers, and so its limits
+    needs_levels = graph.input.signal is ir.Signal.SPIKES and any(each.bounded_input for each in targets)
+    levels = event_levels(graph, *data) if needs_levels else (0, 1)
+    for each in targets:
         graph = as_given_to(each, graph, levels)
         if blockers := blockers_of(each, graph):
             raise Refusal(f"run on {name}", blockers)
     return graph
-
-
-def check_max_loss(most: float | None) -> None:
-    if most is not None and not (isfinite(most) and most >= 0):
-        raise DeployError(f"--max-loss must be a number of points from 0 up, not {most}")
 
 
 def measure_loss(prepared: Prepared, most: float | None) -> tuple[losses.Loss | None, Approximation | None]:

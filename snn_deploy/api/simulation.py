@@ -19,7 +19,8 @@ from snn_deploy.api.blame import MOST_SAMPLES, blame
 from snn_deploy.api.chain import Chain
 from snn_deploy.api.judging import Checked, Verify, Watch
 from snn_deploy.api.loss import Loss, loss_between, tell
-from snn_deploy.api.preparing import Prepared, check_max_loss, measure_loss, prepare
+from snn_deploy.api.options import TargetOptions, checked_request
+from snn_deploy.api.preparing import Prepared, measure_loss, prepare
 from snn_deploy.api.showing import Shown
 from snn_deploy.data import Batch, Samples, open_samples
 from snn_deploy.data.feeding import checked_batches, spread
@@ -134,12 +135,13 @@ def simulate(
     """
     if backend not in (names := (*ENGINES, *target_names())):
         raise DeployError(f"there is no back end {backend!r}; choose from {', '.join(names)}")
-    check_max_loss(max_loss)
+    target = None if backend in ENGINES else load_target(backend)
+    request = checked_request(backend, target, precision, approximate, max_loss, TargetOptions(stock=stock))
     with collecting() as warnings:
-        samples, target = open_samples(data), None if backend in ENGINES else load_target(backend)
+        samples = open_samples(data)
         graph = graph_of(graph, samples)
         scales = None if calibration is None else open_samples(calibration)
-        prepared = prepare(graph, samples, backend, target, precision, approximate, scales, stock=stock)
+        prepared = prepare(graph, samples, request, scales)
         if choose_device(device).type != "cpu" and (target or prepared.job.fixed):
             raise DeployError(f"{backend} in {prepared.precision} precision runs only on the CPU")
         if verify is None and target and (samples.count or TARGET_BATCH + 1) <= TARGET_BATCH:

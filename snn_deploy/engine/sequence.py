@@ -57,9 +57,9 @@ class SequenceEngine:
                     values[first.name] = self.compute(first, [values[name] for name in first.inputs], fire)
                 else:
                     values |= self._step_through(stage, values, len(batch), fire)
-                for node in stage if observe else ():
-                    assert observe
-                    observe(node, [values[name] for name in node.inputs], values[node.name])
+                if observe:
+                    for node in stage:
+                        observe(node, [values[name] for name in node.inputs], values[node.name])
                 for name in (name for node in stage for name in node.inputs):
                     reads_left[name] -= 1
                     if not reads_left[name]:

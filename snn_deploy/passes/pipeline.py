@@ -47,16 +47,19 @@ TO_STREAM = (FOLD, LOWER_SHIFTS)
 
 
 def each_form(graph: ir.Graph, passes: Iterable[Pass]) -> Iterator[tuple[Pass, ir.Graph]]:
-    """The graph after each pass, with the conditions checked."""
+    """The graph after each pass."""
     for each in passes:
-        _require(graph, each.needs, f'the pass "{each.name}" needs that')
-        graph = each.run(graph)
-        _require(graph, each.ensures, f'the pass "{each.name}" must ensure that')
+        graph = run_passes(graph, [each])
         yield each, graph
 
 
 def run_passes(graph: ir.Graph, passes: Iterable[Pass]) -> ir.Graph:
-    return [graph, *(form for _, form in each_form(graph, passes))][-1]
+    """Raises `VerificationError` if a pass does not get what it needs, or fails to ensure what it should."""
+    for each in passes:
+        _require(graph, each.needs, f'the pass "{each.name}" needs that')
+        graph = each.run(graph)
+        _require(graph, each.ensures, f'the pass "{each.name}" must ensure that')
+    return graph
 
 
 def _require(graph: ir.Graph, conditions: Iterable[Condition], demand: str) -> None:

@@ -95,10 +95,14 @@ class Dynamics(Node):
 
     @cached_property
     def cell(self) -> Cell:
-        """The same step as a formula, for whatever runs or emits cells. Its `potential` is `carried`."""
+        """The same update as a formula, so that an engine or a writer needs only one rule for neurons.
+
+        The state `potential` is what the last step carried over, after its reset and decay.
+        """
         steps, current, updates = [], "x", {}
         if (self.gain != 1).any():
-            steps.append(Instruction(current := "gained", "mul", ("x", "gain")))
+            steps.append(Instruction("gained", "mul", ("x", "gain")))
+            current = "gained"
         if self.synapse_decay is not None:
             steps.append(Instruction("kept", "mul", ("current", "synapse_decay")))
             steps.append(Instruction("i", "add", ("kept", current)))
@@ -184,7 +188,7 @@ class Neuron(Dynamics):
             Reset.SUBTRACT_NEXT: f"subtracts {value} a step later",
             Reset.NONE: "no reset",
         }
-        firing = f"{'>=' if self.inclusive else '>'} {span(self.threshold)}"
+        firing = f"fires {'from' if self.inclusive else 'above'} {span(self.threshold)}"
         return f"{super().describe()}, {firing}, {resets[self.reset]}"
 
 
