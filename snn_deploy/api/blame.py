@@ -12,8 +12,8 @@ from snn_deploy import ir
 from snn_deploy.api.approximating import Change
 from snn_deploy.engine.batching import samples_to_keep
 from snn_deploy.engine.fastest import fastest_engine
-from snn_deploy.engine.judge import layer_of
 from snn_deploy.engine.replay import replaying
+from snn_deploy.engine.verify import layer_of
 from snn_deploy.integers import IntegerNetwork
 
 FEWEST_SAMPLES, MOST_SAMPLES = 8, 64

@@ -8,9 +8,9 @@ from snn_deploy import ir
 from snn_deploy.api.judging import broken
 from snn_deploy.api.preparing import Prepared
 from snn_deploy.doubts import warn
-from snn_deploy.engine.judge import layer_of
+from snn_deploy.engine.fastest import fastest_engine
 from snn_deploy.engine.sequence import SequenceEngine
-from snn_deploy.engine.verify import Mismatch, find_mismatch, require_equal
+from snn_deploy.engine.verify import Mismatch, find_mismatch, layer_of, require_equal
 from snn_deploy.integers import IntegerNetwork, Rounding
 from snn_deploy.integers.network import Spikes
 from snn_deploy.passes.pipeline import DROP_IDENTITIES, Pass, each_form
@@ -26,7 +26,7 @@ class Chain:
         """`artefact` names the last form, unless that is the graph's or the integers' own engine."""
         job = prepared.job
         self._graph, self._network = job.graph, job.fixed
-        self._judge = SequenceEngine(prepared.exact if job.graph.head else prepared.exact.without_head())
+        self._reference = SequenceEngine(prepared.exact if job.graph.head else prepared.exact.without_head())
         self._forms: dict[str, ir.Source] = {}
         before = "graph"
 
@@ -50,9 +50,9 @@ class Chain:
     def check_forms(self, batch: np.ndarray) -> None:
         """Every link but the last."""
         for link, form in self._forms.items():
-            _require(link, find_mismatch(self._judge, batch, form.trace(batch)))
+            _require(link, find_mismatch(self._reference, batch, form.trace(batch)))
         if self._network:
-            spikes = SequenceEngine(self._graph).trace(batch, record=True).spikes
+            spikes = fastest_engine(self._graph).trace(batch, record=True).spikes
             _require(self._integer_link, next(_past_rounding(self._network, batch, spikes), None))
 
     def check_artefact(self, batch: np.ndarray, artefact: ir.Trace) -> None:
@@ -62,7 +62,7 @@ class Chain:
         if self._network:
             _require(self._last_link, require_equal(self._graph, self._network.trace(batch, True), artefact))
         else:
-            _require(self._last_link, find_mismatch(self._judge, batch, artefact))
+            _require(self._last_link, find_mismatch(self._reference, batch, artefact))
 
 
 class _Recorded:

@@ -11,9 +11,8 @@ from snn_deploy import distributed, ir
 from snn_deploy.api.choosing import Chooser
 from snn_deploy.doubts import warn
 from snn_deploy.engine.batching import samples_to_keep
-from snn_deploy.engine.judge import layer_of
 from snn_deploy.engine.sequence import SequenceEngine
-from snn_deploy.engine.verify import Mismatch, find_mismatch
+from snn_deploy.engine.verify import Mismatch, find_mismatch, layer_of
 from snn_deploy.errors import DeployError, VerificationError
 from snn_deploy.words import counted
 

@@ -17,7 +17,7 @@ from snn_deploy.data.feeding import checked_batches
 from snn_deploy.doubts import warn
 from snn_deploy.engine.batching import samples_to_keep
 from snn_deploy.engine.fastest import fastest_engine
-from snn_deploy.engine.judge import layer_of
+from snn_deploy.engine.verify import layer_of
 from snn_deploy.errors import DeployError, Refusal
 from snn_deploy.integers import IntegerNetwork, QuantisedLayer
 from snn_deploy.progress import log

@@ -116,3 +116,12 @@ def test_rounding_that_the_network_magnifies_is_allowed_for_and_warned_of():
         assert not warnings
         assert fires_though_short_by(3e-4)
     assert "magnify rounding" in warnings[0]
+
+
+def test_a_long_run_gets_no_more_allowance_than_its_neurons_remember():
+    """At every step the potential is 0.5, and is short of the threshold by 5e-4 of it."""
+    net = Builder((1,), steps=2000)
+    norm = net.node(ir.Affine, [net.input], scale=np.float32([[0.5]]), offset=np.float32([[0]]))
+    graph = net.graph(net.neuron(norm, decay=0, threshold=0.50025))
+    recorded = ir.Trace(np.float32([[1]]), {graph.output: np.ones((2000, 1, 1), bool)})
+    assert "differs first at step 0" in str(find_mismatch(SequenceEngine(graph), np.float32([[1]]), recorded))

@@ -1,10 +1,11 @@
-"""Decide whether a run that was recorded elsewhere is a run of this graph.
+"""Compare a recorded run with a graph: in float up to rounding, and in integers bit for bit.
 
 Another order of summation can flip a spike whose potential lies at the threshold, and one flip spreads.
 So each layer is fed the recorded spikes, and may differ from them only within rounding of its threshold.
 """
 
 from collections.abc import Mapping, Sequence
+from math import inf, prod
 
 import numpy as np
 import torch
@@ -12,12 +13,12 @@ from torch import Tensor
 
 from snn_deploy import ir
 from snn_deploy.doubts import warn
-from snn_deploy.engine.judge import OUTPUT_ROUNDING, Judge, Mismatch, size_of, spikes_differ
 from snn_deploy.engine.sequence import SequenceEngine
+from snn_deploy.engine.verify.forcing import ForcedEngine
+from snn_deploy.engine.verify.mismatch import Mismatch, spikes_differ
+from snn_deploy.engine.verify.tolerances import LAST_BIT, NOISE_MARGIN, OUTPUT_ROUNDING, size_of
 
 OUTPUT = ""  # in place of a node's name
-LAST_BIT = 2**-23
-NOISE_MARGIN = 8
 
 
 def find_mismatch(engine: SequenceEngine, batch: np.ndarray, recorded: ir.Trace) -> Mismatch | None:
@@ -30,9 +31,9 @@ def find_mismatch(engine: SequenceEngine, batch: np.ndarray, recorded: ir.Trace)
         if found[1:] != shape[1:] or not graph.steps - graph.input.empty_steps <= found[0] <= graph.steps:
             return Mismatch(node.path, f"gives shape {found}, not {shape}")
     with torch.no_grad():
-        if (mismatch := _judged(engine, batch, recorded, {})) is None:
+        if (mismatch := _forced_mismatch(engine, batch, recorded, {})) is None:
             return None
-        if lasting := _judged(engine, batch, recorded, _magnified_rounding(engine, batch, recorded)):
+        if lasting := _forced_mismatch(engine, batch, recorded, _magnified_rounding(engine, batch, recorded)):
             return lasting
     warn(
         f"The layers before {mismatch.path} magnify rounding, as batch norms of zero variance do, "
@@ -41,18 +42,18 @@ def find_mismatch(engine: SequenceEngine, batch: np.ndarray, recorded: ir.Trace)
     return None
 
 
-def _judged(
+def _forced_mismatch(
     engine: SequenceEngine, batch: np.ndarray, recorded: ir.Trace, slack: Mapping[str, Tensor]
 ) -> Mismatch | None:
-    graph, judge = engine.graph, Judge(engine, recorded, slack)
-    steps = judge.run(torch.tensor(batch)).cpu()
-    verdicts = (judge.runs[node.name].verdict() for node in graph.spiking if node.name in judge.runs)
-    return next(filter(None, verdicts), None) or _output_mismatch(
+    graph, forced = engine.graph, ForcedEngine(engine, recorded, slack)
+    steps = forced.run(torch.tensor(batch)).cpu()
+    mismatches = (forced.runs[node.name].mismatch() for node in graph.spiking if node.name in forced.runs)
+    return next(filter(None, mismatches), None) or _output_mismatch(
         graph, steps, recorded.output, slack.get(OUTPUT)
     )
 
 
-class _Shaken(Judge):
+class _PerturbedEngine(ForcedEngine):
     """The input of each scale is off by its last bit."""
 
     def apply(self, node: ir.Node, inputs: Sequence[Tensor], first_step: int = 0) -> Tensor:
@@ -73,9 +74,22 @@ def _magnified_rounding(engine: SequenceEngine, batch: np.ndarray, recorded: ir.
             currents[node.name] = inputs[0] - currents.get(node.name, 0)
 
     x = torch.tensor(batch)
-    plain, shaken = (kind(engine, recorded, {}).run(x, observe=observe) for kind in (Judge, _Shaken))
-    moved = {name: values.abs().amax(0) for name, values in (currents | {OUTPUT: shaken - plain}).items()}
-    return {name: NOISE_MARGIN * graph.steps * size_of(values) for name, values in moved.items()}
+    plain, perturbed = (
+        kind(engine, recorded, {}).run(x, observe=observe) for kind in (ForcedEngine, _PerturbedEngine)
+    )
+    moved = {name: values.abs().amax(0) for name, values in (currents | {OUTPUT: perturbed - plain}).items()}
+    return {
+        name: NOISE_MARGIN * _steps_remembered(graph, name) * size_of(values)
+        for name, values in moved.items()
+    }
+
+
+def _steps_remembered(graph: ir.Graph, name: str) -> float:
+    """How many steps' errors can add up in a value. A leak forgets the older ones."""
+    if name == OUTPUT or not isinstance(neuron := graph[name], ir.Neuron):
+        return graph.steps
+    decays = [float(abs(each).max()) for each in (neuron.decay, neuron.synapse_decay) if each is not None]
+    return min(prod(1 / (1 - decay) if decay < 1 else inf for decay in decays), graph.steps)
 
 
 def require_equal(graph: ir.Graph, expected: ir.Trace, found: ir.Trace) -> Mismatch | None:
