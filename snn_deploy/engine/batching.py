@@ -6,16 +6,25 @@ from snn_deploy import ir
 
 LARGEST_BATCH = 256
 VALUES_AT_ONCE = 2**22  # in the widest layer; more leaves the processor's cache
+KERNEL_VALUES_AT_ONCE = 2**24
 VALUES_KEPT = 2**27  # where every layer's values are held at once
 
 
 def default_batch_size(graph: ir.Graph) -> int:
-    widest = max(prod(node.shape) for node in graph.nodes) * graph.steps
     # Over many steps the cost is in the number of calls, which a larger batch shares.
-    budget = VALUES_AT_ONCE * min(max(graph.steps // 8, 1), 16)
-    return min(max(budget // widest, 1), LARGEST_BATCH)
+    return _samples_in(graph, VALUES_AT_ONCE * min(max(graph.steps // 8, 1), 16))
+
+
+def kernel_batch_size(graph: ir.Graph) -> int:
+    """For the compiled kernels. They keep to the cache at any size, and each batch costs time in Python."""
+    return max(default_batch_size(graph), _samples_in(graph, KERNEL_VALUES_AT_ONCE))
 
 
 def samples_to_keep(graph: ir.Graph, most: int) -> int:
     """How many samples can have all their layers' values in memory."""
     return min(max(VALUES_KEPT // (sum(prod(node.shape) for node in graph.nodes) * graph.steps), 1), most)
+
+
+def _samples_in(graph: ir.Graph, values: int) -> int:
+    widest = max(prod(node.shape) for node in graph.nodes) * graph.steps
+    return min(max(values // widest, 1), LARGEST_BATCH)

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from snn_deploy import ir
 from snn_deploy.engine.kernels.census import Census, compiled_census, torch_census
-from snn_deploy.engine.kernels.engine import KernelEngine, channels_last, per_element_row
+from snn_deploy.engine.kernels.engine import KernelEngine
+from snn_deploy.engine.kernels.layout import as_row, channels_last
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.ir.nodes import shifted
 from snn_deploy.profiler import rules
@@ -175,8 +176,8 @@ class Meter:
 
     def _spikes(self, node: ir.Node, spikes: Tensor) -> np.ndarray:
         """An integer spike n is n spikes, and -1 is one."""
-        if isinstance(self._engine, KernelEngine) and node.name in self._engine.fired:
-            by_frame, by_neuron = self._engine.fired.pop(node.name)
+        if isinstance(self._engine, KernelEngine) and node.name in self._engine.spike_counts:
+            by_frame, by_neuron = self._engine.spike_counts.pop(node.name)
         else:
             flat = channels_last(spikes).abs()
             by_frame = flat.sum(2, dtype=torch.int64).cpu().numpy()
@@ -196,7 +197,7 @@ class Meter:
 
     def _row(self, values: np.ndarray) -> Tensor:
         return torch.tensor(
-            per_element_row(values, values.shape), dtype=torch.int32, device=self._engine.device
+            as_row(values, values.shape, channels_last=True), dtype=torch.int32, device=self._engine.device
         )
 
 

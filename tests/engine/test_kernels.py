@@ -1,5 +1,3 @@
-import subprocess
-import sys
 from itertools import product
 from math import prod
 
@@ -85,19 +83,3 @@ def test_a_samples_output_depends_on_neither_batch_nor_threads(build):
         assert torch.equal(together[:, -2:], torch.cat([engine.run(sample[None]) for sample in x[-2:]], 1))
     finally:
         torch.set_num_threads(threads)
-
-
-def test_kernels_run_where_no_cache_can_be_written(tmp_path):
-    # numba finds no place to cache a function without a source file, just as on a read-only disk.
-    program = """
-import resource, torch
-from snn_deploy.engine.kernels.compiling import kernel
-torch.set_num_threads(1)
-homeless = kernel(eval("lambda x: x + 1"))
-resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
-on_a_full_disk = kernel(lambda x: x + 2)
-print(homeless(1), on_a_full_disk(1), torch.get_num_threads())
-"""
-    (tmp_path / "program.py").write_text(program)
-    command = [sys.executable, "-B", "-W", "ignore", tmp_path / "program.py"]
-    assert subprocess.check_output(command, text=True).split() == ["2", "3", "1"]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from snn_deploy.engine.kernels import native
 from snn_deploy.engine.kernels.code import INDEX, INT32, LANES, Array, Code, Value, Variable
+from snn_deploy.engine.kernels.layout import SPIKE_DTYPE
 
 LARGEST_COUNT = 2**24  # float32 holds every whole number up to here
 
@@ -23,10 +24,11 @@ class Census(NamedTuple):
 
 
 def compiled_census(x: Tensor, fan_out: Tensor) -> Census:
-    """For float32 [steps, batch, elements] and int32 [elements], on the CPU."""
-    found = np.empty((len(Census._fields), len(x) * x.shape[1]), np.int64)
+    """For [steps, batch, elements] and int32 [elements], on the CPU. Bytes must be 0 or 1."""
+    found = np.zeros((len(Census._fields), len(x) * x.shape[1]), np.int64)
     given = x.contiguous().numpy(), fan_out.contiguous().numpy()
-    native.Call(_count, (), found.shape[1], *given, found, found.shape[1], x.shape[2], work=x.numel()).run()
+    write, frames = _count_spikes if given[0].dtype == SPIKE_DTYPE else _count, found.shape[1]
+    native.Call(write, (), frames, *given, found, frames, x.shape[2], work=x.numel()).run()
     return Census(*found.reshape(-1, *x.shape[:2]))
 
 
@@ -52,3 +54,17 @@ def _count(
             total.value += term.to(kind)
     for field, (wide, rest) in enumerate(zip(*sums.values(), strict=True)):
         found[frames * field + frame] = wide.value.total() + rest.value.total()
+
+
+def _count_spikes(
+    code: Code, frame: Value, x: Array, fan_out: Array, found: Array, frames: Value, size: Value
+) -> None:
+    """Nothing is graded or negative, and each spike counts once."""
+    row, nonzero = x + frame * size, Variable(code.number(0))
+    reached = {width: Variable(code.number(0).spread(width)) for width in (LANES, 1)}
+    for at, width in code.in_lanes(size):
+        active = row.load(at, width).differs(0)
+        nonzero.value += active.as_mask().intrinsic("ctpop")
+        reached[width].value += active.picks(fan_out.load(at, width), 0).to(INDEX, signed=False)
+    found[frame] = nonzero.value
+    found[frames + frame] = found[frames * 2 + frame] = reached[LANES].value.total() + reached[1].value

@@ -13,7 +13,8 @@ from llvmlite import ir as llvm
 
 LANES = 16  # LLVM splits a vector into as many registers as the CPU needs
 CACHE_LINE = 64
-INDEX, INT32, FLOAT, DOUBLE = llvm.IntType(64), llvm.IntType(32), llvm.FloatType(), llvm.DoubleType()
+BYTE, INT32, INDEX = llvm.IntType(8), llvm.IntType(32), llvm.IntType(64)
+FLOAT, DOUBLE = llvm.FloatType(), llvm.DoubleType()
 
 
 def type_of(dtype: np.dtype) -> Any:
@@ -24,6 +25,12 @@ def type_of(dtype: np.dtype) -> Any:
 
 def _vector(element: Any, width: int) -> Any:
     return element if width == 1 else llvm.VectorType(element, width)
+
+
+def _call(builder: Any, name: str, gives: Any, *given: Any) -> "Value":
+    module, signature = builder.module, llvm.FunctionType(gives, [each.type for each in given])
+    function = module.globals.get(name) or llvm.Function(module, signature, name)
+    return Value(builder, builder.call(function, given))
 
 
 def _operator(on_integers: str, on_floats: str = "") -> Callable[["Value", "Value | float"], "Value"]:
@@ -108,12 +115,20 @@ class Value:
     def intrinsic(self, name: str, *others: "Value", gives: Any = None) -> "Value":
         suffix = self.element.intrinsic_name
         suffix = f"v{self.width}{suffix}" if self.width > 1 else suffix
-        return self._call(f"llvm.{name}.{suffix}", gives or self.raw.type, self, *others)
+        return self.call(f"llvm.{name}.{suffix}", *others, gives=gives)
+
+    def call(self, function: str, *others: "Value", gives: Any = None) -> "Value":
+        """A function by its full name, with this as its first argument. By default it gives this type."""
+        given = (each.raw for each in (self, *others))
+        return _call(self.builder, function, gives or self.raw.type, *given)
+
+    def _call(self, name: str, gives: Any, *given: "Value") -> "Value":
+        return given[0].call(name, *given[1:], gives=gives)
 
     def from_libm(self, name: str) -> "Value":
         """A function of the C library, on one lane after another."""
         if self.width == 1:
-            return self._call(name, self.element, self)
+            return self.call(name)
         result = self.raw
         for lane in map(INT32, range(self.width)):
             one = Value(self.builder, self.builder.extract_element(self.raw, lane))
@@ -134,11 +149,6 @@ class Value:
 
     def lowest_bit(self) -> "Value":
         return self.intrinsic("cttz", Value(self.builder, llvm.IntType(1)(1)))
-
-    def _call(self, name: str, gives: Any, *given: "Value") -> "Value":
-        module, signature = self.builder.module, llvm.FunctionType(gives, [each.raw.type for each in given])
-        function = module.globals.get(name) or llvm.Function(module, signature, name)
-        return Value(self.builder, self.builder.call(function, [each.raw for each in given]))
 
 
 @dataclass(frozen=True)
@@ -162,6 +172,23 @@ class Array:
 
     def load(self, offset: Value | int, width: int) -> Value:
         return Value(self.builder, self.builder.load(self._address(offset, width), align=1))
+
+    def stream(self, value: Value) -> None:
+        """Store whole cache lines without reading them first, and without keeping them in the cache."""
+        store = self.builder.store(value.raw, self._address(0, value.width), align=CACHE_LINE)
+        store.set_metadata("nontemporal", self.builder.module.add_metadata([INT32(1)]))
+
+    def in_a_register(self) -> "Array":
+        """Has the address computed once. On x86, a load that adds an index to it takes an extra slot."""
+        kind = self.pointer.type
+        same = self.builder.asm(llvm.FunctionType(kind, [kind]), "", "=r,0", [self.pointer], False)
+        return Array(self.builder, same, self.element, self.signed)
+
+    def prefetch(self, offset: Value | int) -> None:
+        """Ask for that cache line in the second-level cache. It may lie outside the array."""
+        address = self.builder.bitcast((self + offset).pointer, BYTE.as_pointer())
+        options = INT32(0), INT32(2), INT32(1)  # to read, to keep for a while, as data
+        _call(self.builder, "llvm.prefetch.p0", llvm.VoidType(), address, *options)
 
     def _address(self, offset: Value | int, width: int) -> Any:
         return self.builder.bitcast((self + offset).pointer, _vector(self.element, width).as_pointer())

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from math import prod
 
 import numpy as np
 import torch
@@ -10,103 +11,125 @@ from torch import Tensor
 from snn_deploy import ir
 from snn_deploy.engine.cells import Fire, heaviside
 from snn_deploy.engine.kernels import loops
-from snn_deploy.engine.kernels.formulas import CompiledFormula, Fired
+from snn_deploy.engine.kernels.buffers import BufferPool
+from snn_deploy.engine.kernels.formulas import CompiledFormula, SpikeCounts, as_formula
 from snn_deploy.engine.kernels.layout import (
-    aligned,
+    FLOAT32,
+    SPIKE_DTYPE,
     as_frames,
     as_row,
     as_tensor,
     channels_last,
     in_stored_order,
     is_channels_last,
-    per_element_row,
 )
-from snn_deploy.engine.kernels.shifts import sum_of_taps
+from snn_deploy.engine.kernels.pools import pool_spikes
+from snn_deploy.engine.kernels.shifts import sum_taps
 from snn_deploy.engine.kernels.synapses import Synapses
-from snn_deploy.engine.sequence import SequenceEngine
+from snn_deploy.engine.sequence import Observe, SequenceEngine
 from snn_deploy.ir.nodes.base import at_steps
-
-__all__ = ["KernelEngine", "channels_last", "per_element_row"]
-
-FLOAT32 = np.dtype(np.float32)
 
 
 class KernelEngine(SequenceEngine):
     """Runs any graph on the CPU, without gradients. A sample's result does not depend on its batch.
 
-    `fired` holds, for each LIF layer outside a loop, the last batch's spikes by [step, sample] and by neuron,
-    channels last.
+    Between layers, binary spikes may be int8, and `observe` is shown them so. All else is float32.
+
+    `spike_counts` has the last batch's counts for the layers whose kernel takes them in passing: those that
+    give binary spikes, outside a recurrent loop. Neurons are in channels-last order.
     """
 
     def __init__(self, graph: ir.Graph) -> None:
         super().__init__(graph)
-        self.fired: dict[str, Fired] = {}
+        self.spike_counts: dict[str, SpikeCounts] = {}
+        self._buffers = BufferPool()
         self._formulas: dict[tuple[str, bool], CompiledFormula] = {}
-        self._synapses: dict[str, Synapses] = {}
-        for node in graph.nodes:
-            if isinstance(node, ir.Conv):
-                sources = node.sources(graph[node.inputs[0]].shape)
-                self._synapses[node.name] = Synapses(node.weight, node.bias, sources, node.groups)
-            elif isinstance(node, ir.Linear):
-                self._synapses[node.name] = Synapses(node.weight, node.bias)
+        self._packed: dict[str, Synapses] = {}
+
+    def run(self, batch: Tensor, fire: Fire = heaviside, observe: Observe | None = None) -> Tensor:
+        if fire is not heaviside:
+            raise ValueError("the kernels have their own firing function; use SequenceEngine")
+        return super().run(batch.float(), fire, observe).float()
 
     def compute(self, node: ir.Node, inputs: Sequence[Tensor], fire: Fire) -> Tensor:
-        if not isinstance(node, ir.Stateful) or fire is not heaviside:
+        if not isinstance(node, ir.Stateful):
             return super().compute(node, inputs, fire)
-        order = is_channels_last(inputs[0])
-        given = [as_frames(x, order) for x in inputs]
-        out = aligned((self.duration, *given[0].shape[1:]), FLOAT32)
+        last = is_channels_last(inputs[0])
+        formula, given = self._formula(node, last), [as_frames(x, last) for x in inputs]
+        out = self._buffers.array((self.duration, *given[0].shape[1:]), formula.dtype)
         out[: node.lag] = 0
-        own_steps = [x[node.lag :] if len(x) > 1 else x for x in given]
-        by_frame, by_neuron = self._formula(node.cell, order)(own_steps, out[node.lag :])
-        if isinstance(node, ir.Neuron):
-            by_neuron = by_neuron if order else per_element_row(by_neuron.reshape(node.shape), node.shape)
-            self.fired[node.name] = Fired(np.pad(by_frame, ((node.lag, 0), (0, 0))), by_neuron)
-        return as_tensor(out, node.shape, order)
+        counts = formula([x[node.lag :] if len(x) > 1 else x for x in given], out[node.lag :])
+        if out.dtype == SPIKE_DTYPE:
+            by_frame = np.zeros(out.shape[:2], np.int64)
+            by_frame[node.lag :] = counts.by_frame
+            by_neuron = counts.by_neuron
+            if not last:
+                by_neuron = as_row(by_neuron.reshape(node.shape), node.shape, channels_last=True)
+            self.spike_counts[node.name] = SpikeCounts(by_frame, by_neuron)
+        return as_tensor(out, node.shape, last)
 
     def apply(self, node: ir.Node, inputs: Sequence[Tensor], first_step: int = 0) -> Tensor:
         x, parameters = inputs[0], self.parameters[node.name]
-        steps = max(each.shape[0] for each in inputs)
         match node:
             case ir.Conv() | ir.Linear():
                 return in_stored_order(partial(self._weighted, node), x)
+            case ir.Elementwise() | ir.Add():
+                return self._elementwise(node, inputs, first_step)
             case ir.Shift():
-                order = is_channels_last(x)
-                weights = np.stack([as_row(tap, node.shape, order) for tap in parameters["weights"].numpy()])
-                return as_tensor(
-                    sum_of_taps(as_frames(x, order), steps, node.offsets, weights), node.shape, order
-                )
-            case ir.Elementwise():
-                order = is_channels_last(x)
-                given = [as_frames(each, order) for each in inputs]
-                out = aligned((steps, *given[0].shape[1:]), FLOAT32)
-                self._formula(node, order)(given, out, first_step - node.lag)
-                return as_tensor(out, node.shape, order)
+                return self._shifted(node, x)
+            case ir.Pool() if x.dtype == torch.int8:
+                return self._pooled(node, x)
+            case ir.Reshape() | ir.Delay() | ir.Window():  # spikes stay bytes
+                return node.evaluate(parameters, inputs, first_step)
             case ir.Affine():
                 # Torch's fused form rounds once or twice, by where in the batch a sample lies.
-                scale, offset = (
-                    at_steps(parameters[key], first_step - node.lag, steps) for key in ("scale", "offset")
-                )
-                return (x * scale).add_(offset)
+                scale = at_steps(parameters["scale"], first_step - node.lag, len(x))
+                return (x * scale).add_(at_steps(parameters["offset"], first_step - node.lag, len(x)))
             case ir.MatMul() | ir.Reduce(reduction=ir.Reduction.SUM) | ir.Softmax() | ir.Normalise():
                 # In float32, torch's order of summation can depend on the batch.
                 return node.evaluate(parameters, [value.double() for value in inputs], first_step).float()
-        return node.evaluate(parameters, inputs, first_step)
+        return node.evaluate(parameters, [value.float() for value in inputs], first_step)
 
     def _weighted(self, node: ir.Conv | ir.Linear, x: Tensor) -> Tensor:
-        synapses, convolves = self._synapses[node.name], isinstance(node, ir.Conv)
-        if convolves:
-            y = synapses(channels_last(x).numpy().reshape(x.shape[0] * x.shape[1], -1, x.shape[2]))
+        out = self._buffers.array((*x.shape[:2], prod(node.shape)), FLOAT32)
+        if isinstance(node, ir.Conv):
+            given = channels_last(x).numpy().reshape(len(x) * x.shape[1], -1, x.shape[2])
         else:
-            y = synapses(x.contiguous().numpy().reshape(-1, 1, x.shape[-1]))
-        return as_tensor(y.reshape(*x.shape[:2], -1), node.shape, convolves)
+            given = x.contiguous().numpy().reshape(-1, 1, x.shape[-1])
+        self._synapses(node)(given, out=out)
+        return as_tensor(out, node.shape, channels_last=isinstance(node, ir.Conv))
+
+    def _elementwise(
+        self, node: ir.Elementwise | ir.Add, inputs: Sequence[Tensor], first_step: int
+    ) -> Tensor:
+        last = is_channels_last(inputs[0])
+        formula, given = self._formula(node, last), [as_frames(x, last) for x in inputs]
+        out = self._buffers.array((max(map(len, inputs)), *given[0].shape[1:]), formula.dtype)
+        formula(given, out, first_step - node.lag)
+        return as_tensor(out, node.shape, last)
+
+    def _shifted(self, node: ir.Shift, x: Tensor) -> Tensor:
+        last, taps = is_channels_last(x), self.parameters[node.name]["weights"].numpy()
+        out = self._buffers.array((*x.shape[:2], prod(node.shape)), FLOAT32)
+        sum_taps(as_frames(x, last), node.offsets, np.stack([as_row(w, node.shape, last) for w in taps]), out)
+        return as_tensor(out, node.shape, last)
+
+    def _pooled(self, node: ir.Pool, x: Tensor) -> Tensor:
+        divisor = None
+        if isinstance(node, ir.AvgPool):
+            divisor = as_row(self.parameters[node.name]["divisor"].numpy(), node.shape, channels_last=True)
+        out = self._buffers.array(
+            (*x.shape[:2], prod(node.shape)), SPIKE_DTYPE if divisor is None else FLOAT32
+        )
+        pool_spikes(node, tuple(x.shape[2:]), channels_last(x).numpy(), divisor, out)
+        return as_tensor(out, node.shape, channels_last=True)
 
     def _step_through(
         self, stage: Sequence[ir.Node], known: dict[str, Tensor], samples: int, fire: Fire
     ) -> dict[str, Tensor]:
-        if fire is not heaviside:
-            return super()._step_through(stage, known, samples, fire)
-        values = {node.name: aligned((self.duration, samples, *node.shape), FLOAT32) for node in stage}
+        values = {
+            node.name: self._buffers.array((self.duration, samples, *node.shape), FLOAT32) for node in stage
+        }
         outside = {name for node in stage for name in node.inputs} - values.keys()
         values |= {name: self.every_step(known[name]).numpy() for name in outside}
         steps = [
@@ -125,15 +148,28 @@ class KernelEngine(SequenceEngine):
             case ir.Add() if len(inputs) > 1:
                 return loops.sum_step(inputs, out)
             case ir.Linear():
-                return loops.linear_step(self._synapses[node.name], inputs[0], out)
+                return loops.linear_step(self._synapses(node), inputs[0], out)
             case ir.Dynamics() | ir.Cell():
-                return loops.cell_step(self._formula(node.cell, False), node.lag, inputs, out)
+                return loops.cell_step(self._formula(node, False), node.lag, inputs, out)
         given = [torch.from_numpy(x) for x in inputs]
         return lambda step: np.copyto(
             out[step], self.apply(node, [x[step, None] for x in given], step)[0].numpy()
         )
 
-    def _formula(self, node: ir.Cell | ir.Elementwise, order: bool) -> CompiledFormula:
-        if (node.name, order) not in self._formulas:
-            self._formulas[node.name, order] = CompiledFormula(node, order)
-        return self._formulas[node.name, order]
+    def _synapses(self, node: ir.Conv | ir.Linear) -> Synapses:
+        if node.name not in self._packed:
+            if isinstance(node, ir.Conv):
+                sources = node.sources(self.graph[node.inputs[0]].shape)
+                self._packed[node.name] = Synapses(node.weight, node.bias, sources, node.groups)
+            else:
+                self._packed[node.name] = Synapses(node.weight, node.bias)
+        return self._packed[node.name]
+
+    def _formula(self, node: ir.Stateful | ir.Elementwise | ir.Add, channels_last: bool) -> CompiledFormula:
+        if (node.name, channels_last) not in self._formulas:
+            if isinstance(node, ir.Add):
+                node = as_formula(node)
+            elif isinstance(node, ir.Dynamics):
+                node = node.cell
+            self._formulas[node.name, channels_last] = CompiledFormula(node, channels_last)
+        return self._formulas[node.name, channels_last]

@@ -1,4 +1,4 @@
-"""One kernel for each distinct formula: LIF neurons, cells and per-element functions.
+"""One kernel for each distinct formula: LIF neurons, cells, sums and per-element functions.
 
 A formula's names become numbers and its constants stay data, so no text of the user's reaches the code.
 """
@@ -6,94 +6,137 @@ A formula's names become numbers and its constants stay data, so no text of the 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import count
 from math import ceil, prod
-from typing import NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 import torch
 
 from snn_deploy import ir
 from snn_deploy.engine.kernels import native
-from snn_deploy.engine.kernels.code import FLOAT, INT32, LANES, Array, Code, Value, Variable
+from snn_deploy.engine.kernels.code import FLOAT, INT32, Array, Code, Value, Variable
 from snn_deploy.engine.kernels.functions import COMPILED
-from snn_deploy.engine.kernels.layout import as_row
+from snn_deploy.engine.kernels.layout import FLOAT32, SPIKE_DTYPE, as_row
+from snn_deploy.engine.kernels.native import Memory, Size
 
-RUN = 2048  # elements whose constants and states stay in the first-level cache over all steps
+STRIP = 2048  # elements of one job, whose constants and states stay in the first-level cache over all steps
+COMPARISONS = ("gt", "ge", "eq")
 
 
-class Program(NamedTuple):
+class NumberedFormula(NamedTuple):
     """Values are numbered: the inputs, the constants, the states, and then each instruction's result."""
 
-    inputs: int
     uniform: tuple[bool, ...]  # for each constant, whether all elements share it
     instructions: tuple[tuple[str, tuple[int, ...]], ...]
     result: int
-    updates: tuple[int, ...]
+    updates: tuple[int, ...]  # for each state, its next value
 
 
-class Fired(NamedTuple):
-    """The outputs that were not zero."""
-
+class SpikeCounts(NamedTuple):
     by_frame: np.ndarray  # [steps, batch]
     by_neuron: np.ndarray
 
 
+class _FormulaArguments(NamedTuple, Generic[Memory, Size]):
+    """The kernel's arguments. The inputs follow them."""
+
+    begin: Size  # the first step of the inputs and of `out`
+    steps: Size
+    samples: Size
+    size: Size  # elements in a frame
+    shares: Size  # into which the samples are divided
+    first_row: Size  # of the constants, at step 0
+    constants: Memory
+    tables: Memory  # for each constant, where it starts and its last row
+    strides: Memory  # for each input, between steps and between samples
+    states: Memory  # [sample, state, element]
+    keeps_states: Size  # if 0, all samples start from the first one's, and none are stored
+    out: Memory
+    by_frame: Memory  # [strip, step, sample]
+    by_neuron: Memory  # [share, element]
+
+
 class CompiledFormula:
-    """Works on float32 [steps, batch, elements], with the elements channels last or as the node has them."""
+    """Works on [steps, batch, elements], with the elements channels last or as the node has them.
+
+    It computes in float32. `dtype` is the smallest that holds the result.
+    """
 
     def __init__(self, node: ir.Cell | ir.Elementwise, channels_last: bool) -> None:
         initial, updates = (node.initial, node.updates) if isinstance(node, ir.Cell) else ({}, {})
-        self._program, self._size = _numbered(node.formula, updates), prod(node.shape)
-        tables = [
-            values.reshape(-1, 1)
-            if uniform
-            else np.stack([as_row(v, node.shape, channels_last) for v in values])
-            for values, uniform in zip(node.formula.constants.values(), self._program.uniform, strict=True)
-        ]
-        starts = np.cumsum([0, *(table.size for table in tables)])
-        self._constants = np.concatenate([np.zeros(0), *map(np.ravel, tables)], dtype=np.float32)
-        self._places = np.array(
-            [(at, len(table) - 1) for at, table in zip(starts, tables, strict=False)], int
-        )
+        self._formula = _numbered(node.formula, updates)
+        functions = {each.result: each.function for each in node.formula.instructions}
+        self.dtype = SPIKE_DTYPE if functions.get(node.formula.result) in COMPARISONS else FLOAT32
+        constants, tables = [np.zeros(0)], []
+        for values, uniform in zip(node.formula.constants.values(), self._formula.uniform, strict=True):
+            tables.append((sum(map(len, constants)), len(values) - 1))
+            constants += [
+                row.ravel() if uniform else as_row(row, node.shape, channels_last) for row in values
+            ]
+        self._constants, self._tables = np.concatenate(constants, dtype=FLOAT32), np.array(tables, np.int64)
         rows = [as_row(initial[state], node.shape, channels_last) for state in updates]
-        self._initial = np.array(rows, np.float32).reshape(1, len(rows), self._size)
+        self._initial = np.array(rows, FLOAT32).reshape(1, len(rows), prod(node.shape))
 
-    def __call__(self, inputs: Sequence[np.ndarray], out: np.ndarray, first: int = 0) -> Fired:
-        """Fill `out` with its own steps from `first` on. Inputs may be static."""
-        call, by_frame, by_neuron = self._call(inputs, out, len(out), first, None)
+    def __call__(self, inputs: Sequence[np.ndarray], out: np.ndarray, first: int = 0) -> SpikeCounts:
+        """Fill `out` with its own steps from `first` on. A static input has one step.
+
+        The counts are zero unless `out` holds `SPIKE_DTYPE`.
+        """
+        call, counts = self._call(inputs, out, len(out), first, None)
         call.run()
-        return Fired(by_frame.sum(0), by_neuron.sum(0))
+        return SpikeCounts(counts.by_frame.sum(0), counts.by_neuron.sum(0))
 
     def stepper(self, inputs: Sequence[np.ndarray], out: np.ndarray) -> Callable[[int], None]:
         """A function that fills the step of `out` that it is given, and keeps the states for the next."""
-        return self._call(inputs, out, 1, 0, self._initial.repeat(out.shape[1], axis=0))[0].run_with
+        call, _ = self._call(inputs, out, 1, 0, self._initial.repeat(out.shape[1], axis=0))
+        return call.run_with
 
     def _call(
         self, inputs: Sequence[np.ndarray], out: np.ndarray, steps: int, first: int, states: np.ndarray | None
-    ) -> tuple[native.Call, np.ndarray, np.ndarray]:
+    ) -> tuple[native.Call, SpikeCounts]:
         _, samples, size = out.shape
-        runs = ceil(size / RUN)
-        groups = min(samples, ceil(4 * torch.get_num_threads() / runs))
-        by_frame, by_neuron = np.empty((runs, steps, samples), np.int64), np.zeros((groups, size), np.int32)
+        strips = ceil(size / STRIP)
+        shares = min(samples, ceil(4 * torch.get_num_threads() / strips))
         inputs = [x if size == 1 or x.strides[2] == x.itemsize else x.copy() for x in inputs]
         strides = [
-            stride // x.itemsize for x in inputs for stride in np.broadcast_to(x, out.shape).strides[:2]
+            (x.strides[0] // x.itemsize if len(x) > 1 else 0, x.strides[1] // x.itemsize) for x in inputs
         ]
-        call = native.Call(
-            _advance,
-            (self._program,),
-            runs * groups,
-            *(0, steps, samples, size, groups, first),
-            *(self._constants, self._places),
-            self._initial if states is None else states,
-            int(states is not None),
-            *(out, by_frame, by_neuron, *inputs),
-            *strides,
-            work=steps * samples * size,
+        counts = SpikeCounts(np.zeros((strips, steps, samples), np.int64), np.zeros((shares, size), np.int32))
+        arguments = _FormulaArguments(
+            begin=0,
+            steps=steps,
+            samples=samples,
+            size=size,
+            shares=shares,
+            first_row=first,
+            constants=self._constants,
+            tables=self._tables,
+            strides=np.array(strides, np.int64),
+            states=self._initial if states is None else states,
+            keeps_states=int(states is not None),
+            out=out,
+            by_frame=counts.by_frame,
+            by_neuron=counts.by_neuron,
         )
-        return call, by_frame, by_neuron
+        work = steps * samples * size
+        return native.Call(
+            _advance, (self._formula,), strips * shares, *arguments, *inputs, work=work
+        ), counts
 
 
-def _numbered(formula: ir.Formula, updates: Mapping[str, str]) -> Program:
+def as_formula(node: ir.Add) -> ir.Elementwise:
+    """The same sum, taken from the left."""
+    terms = tuple(f"x{index}" for index in range(len(node.inputs)))
+    total, instructions = terms[0], []
+    for term in terms[1:]:
+        instructions.append(ir.Instruction(f"up to {term}", "add", (total, term)))
+        total = instructions[-1].result
+    formula = ir.Formula(arguments=terms, constants={}, instructions=tuple(instructions), result=total)
+    return ir.Elementwise(
+        name=node.name, path=node.path, shape=node.shape, inputs=node.inputs, formula=formula
+    )
+
+
+def _numbered(formula: ir.Formula, updates: Mapping[str, str]) -> NumberedFormula:
     numbers, instructions = count(), []
     known = {name: next(numbers) for name in (*formula.arguments, *formula.constants, *updates)}
     twos = {known[name] for name, values in formula.constants.items() if (values == 2).all()}
@@ -105,8 +148,7 @@ def _numbered(formula: ir.Formula, updates: Mapping[str, str]) -> Program:
         return next(numbers)
 
     values = formula.run(known, add)
-    return Program(
-        inputs=len(formula.arguments),
+    return NumberedFormula(
         uniform=tuple(constant[0].size == 1 for constant in formula.constants.values()),
         instructions=tuple(instructions),
         result=values[formula.result],
@@ -114,73 +156,64 @@ def _numbered(formula: ir.Formula, updates: Mapping[str, str]) -> Program:
     )
 
 
-def _advance(
-    code: Code,
-    program: Program,
-    job: Value,
-    begin: Value,
-    steps: Value,
-    samples: Value,
-    size: Value,
-    groups: Value,
-    first: Value,
-    constants: Array,
-    places: Array,
-    states: Array,
-    kept: Value,
-    out: Array,
-    by_frame: Array,
-    by_neuron: Array,
-    *given: Array | Value,
-) -> None:
-    """One run of elements, for one group of samples. `given` are the inputs, then two strides for each."""
-    inputs = [each for each in given if isinstance(each, Array)]
-    strides = [each for each in given if isinstance(each, Value)]
-    run, group = job // groups, job % groups
-    start = run * RUN
-    length, fired = (size - start).at_most(RUN), by_neuron + group * size + start
-    held = [code.scratch(FLOAT, RUN) for _ in program.updates]
-    with code.loop(group * samples // groups, (group + 1) * samples // groups) as sample:
-        stored = [states + (sample * kept * len(held) + index) * size + start for index in range(len(held))]
-        _copy(code, stored, held, length)
-        with code.loop(begin, begin + steps) as step:
-            rows = [
-                x + step * by_step + sample * by_sample + start
-                for x, by_step, by_sample in zip(inputs, strides[::2], strides[1::2], strict=True)
-            ]
-            now: list[Array | Value] = []
-            for index, uniform in enumerate(program.uniform):
-                table, row = constants + places[2 * index], (first + step).at_most(places[2 * index + 1])
-                now.append(table[row.at_least(0)] if uniform else table + row.at_least(0) * size + start)
-            target = out + (step * samples + sample) * size + start
-            total = _step(code, program, [*rows, *now, *held], held, target, fired, length)
-            by_frame[(run * steps + step - begin) * samples + sample] = total
-        with code.when(kept > 0):
-            _copy(code, held, stored, length)
+def _advance(code: Code, formula: NumberedFormula, job: Value, *arguments: Any) -> None:
+    """One strip of elements, for one share of the samples, through all the steps."""
+    fields = len(_FormulaArguments._fields)
+    given: _FormulaArguments[Array, Value] = _FormulaArguments(*arguments[:fields])
+    samples, size = given.samples, given.size
+    strip, share = job // given.shares, job % given.shares
+    start = strip * STRIP
+    length, by_neuron = (size - start).at_most(STRIP), given.by_neuron + share * size + start
+    states = [code.scratch(FLOAT, STRIP) for _ in formula.updates]
+    with code.loop(share * samples // given.shares, (share + 1) * samples // given.shares) as sample:
+        first_state = sample * given.keeps_states * len(states)
+        stored = [given.states + (first_state + index) * size + start for index in range(len(states))]
+        _copy(code, stored, states, length)
+        with code.loop(given.begin, given.begin + given.steps) as step:
+            known: list[Array | Value] = []
+            for index, x in enumerate(arguments[fields:]):
+                known.append(
+                    x + step * given.strides[2 * index] + sample * given.strides[2 * index + 1] + start
+                )
+            for index, uniform in enumerate(formula.uniform):
+                table = given.constants + given.tables[2 * index]
+                row = (given.first_row + step).at_most(given.tables[2 * index + 1]).at_least(0)
+                known.append(table[row] if uniform else table + row * size + start)
+            out = given.out + (step * samples + sample) * size + start
+            spikes = _step(code, formula, known, states, out, by_neuron, length)
+            given.by_frame[(strip * given.steps + step - given.begin) * samples + sample] = spikes
+        with code.when(given.keeps_states > 0):
+            _copy(code, states, stored, length)
 
 
 def _step(
     code: Code,
-    program: Program,
+    formula: NumberedFormula,
     known: Sequence[Array | Value],
     states: Sequence[Array],
     out: Array,
-    fired: Array,
+    by_neuron: Array,
     length: Value,
 ) -> Value:
-    """Gives the number of outputs that are not zero."""
-    counts = {width: Variable(code.number(0, INT32).spread(width)) for width in (LANES, 1)}
+    """`known` are the inputs and the constants. Gives the number of spikes."""
+    spikes = Variable(code.number(0))
     for at, width in code.in_lanes(length):
-        values = [each.load(at, width) if isinstance(each, Array) else each.spread(width) for each in known]
-        for function, operands in program.instructions:
+        values = [
+            each.load(at, width).to(FLOAT) if isinstance(each, Array) else each.spread(width)
+            for each in (*known, *states)
+        ]
+        for function, operands in formula.instructions:
             values.append(COMPILED[function](*(values[number] for number in operands)))
-        for state, number in zip(states, program.updates, strict=True):
+        for state, number in zip(states, formula.updates, strict=True):
             state[at] = values[number]
-        out[at] = values[program.result]
-        events = values[program.result].differs(0.0).to(INT32)
-        fired[at] = fired.load(at, width) + events
-        counts[width].value += events
-    return counts[LANES].value.total() + counts[1].value.total()
+        if out.element == FLOAT:
+            out[at] = values[formula.result]
+        else:
+            fires = values[formula.result].differs(0.0)
+            out[at] = fires.to(out.element)
+            by_neuron[at] = by_neuron.load(at, width) + fires.to(INT32)
+            spikes.value += fires.as_mask().intrinsic("ctpop")
+    return spikes.value
 
 
 def _copy(code: Code, sources: Sequence[Array], targets: Sequence[Array], length: Value) -> None:

@@ -10,15 +10,13 @@ from torch import Tensor
 from snn_deploy import ir
 from snn_deploy.engine.kernels.code import CACHE_LINE
 
+FLOAT32 = np.dtype(np.float32)
+SPIKE_DTYPE = np.dtype(np.int8)  # holds only 0 and 1, in a quarter of the memory
+
 
 def channels_last(x: Tensor) -> Tensor:
     """[steps, batch, channels, ...] as [steps, batch, elements], in the order that the kernels keep."""
     return x.movedim(2, -1).contiguous().flatten(2)
-
-
-def per_element_row(values: np.ndarray, shape: ir.Shape) -> np.ndarray:
-    """A per-element parameter in the order of `channels_last`."""
-    return as_row(values, shape, channels_last=True)
 
 
 def is_channels_last(x: Tensor) -> bool:
@@ -27,6 +25,7 @@ def is_channels_last(x: Tensor) -> bool:
 
 
 def as_row(values: np.ndarray, shape: ir.Shape, channels_last: bool) -> np.ndarray:
+    """A per-element parameter of a node of that `shape`, as [elements]."""
     return np.moveaxis(np.broadcast_to(values, shape), 0, -1 if channels_last else 0).flatten()
 
 

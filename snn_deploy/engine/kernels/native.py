@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +15,10 @@ from snn_deploy.engine.kernels.code import INDEX, Array, Code, Value, Variable, 
 
 WORK_FOR_A_THREAD = 2**15  # elements; fewer are done before another thread has woken
 NEXT_JOB, JOBS, FIRST_ARGUMENT = range(3)  # in the block of 64-bit words that a kernel is given
+
+# An argument, as the caller gives it and as the kernel's writer gets it.
+Memory = TypeVar("Memory", np.ndarray, Array)
+Size = TypeVar("Size", int, Value)
 
 Writer = Callable[..., None]
 Kinds = tuple[np.dtype | None, ...]

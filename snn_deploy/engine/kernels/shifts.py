@@ -4,16 +4,13 @@ import numpy as np
 
 from snn_deploy.engine.kernels import native
 from snn_deploy.engine.kernels.code import FLOAT, Array, Code, Value
-from snn_deploy.engine.kernels.layout import aligned
 
 
-def sum_of_taps(x: np.ndarray, steps: int, offsets: tuple[int, ...], weights: np.ndarray) -> np.ndarray:
-    """y[t] = the sum over k of weights[k] x[t + offsets[k]], with x zero beyond both ends, or static."""
-    x = np.ascontiguousarray(x)
-    out = aligned((steps, *x.shape[1:]), x.dtype)
+def sum_taps(x: np.ndarray, offsets: tuple[int, ...], weights: np.ndarray, out: np.ndarray) -> None:
+    """out[t] = the sum over k of weights[k] x[t + offsets[k]]. x may be static, and is zero outside."""
+    x, jobs = np.ascontiguousarray(x), len(out) * out.shape[1]
     taps = len(offsets), np.array(offsets, np.int64), weights
-    native.Call(_add_taps, (), steps * x.shape[1], x, len(x) - 1, *taps, out, *out.shape, work=out.size).run()
-    return out
+    native.Call(_add_taps, (), jobs, x, len(x) - 1, *taps, out, *out.shape, work=out.size).run()
 
 
 def _add_taps(
@@ -38,4 +35,4 @@ def _add_taps(
         with code.when((read >= 0) & (read < steps)):
             source, weight = x + (read.at_most(last) * samples + sample) * size, weights + tap * size
             for at, width in code.in_lanes(size):
-                row[at] = row.load(at, width) + weight.load(at, width) * source.load(at, width)
+                row[at] = row.load(at, width) + weight.load(at, width) * source.load(at, width).to(FLOAT)
