@@ -19,10 +19,12 @@ from snn_deploy.nn.zoo.architecture import Architecture
 from snn_deploy.nn.zoo.network import Network
 
 METADATA_KEY = "snn_deploy"
-VERSION = 1
+# What version 2 added. A network that needs none of it is stored as version 1, which older releases open.
+VERSION_2_OPTIONS = {"surrogate_width", "detach_reset", "shift_on"}
+VERSION_2_NETWORKS = ("sew-resnet19-rte", "sew-resnet20-rte")
 
 
-class _Metadata(Settings):
+class _CheckpointMetadata(Settings):
     version: int
     architecture: Architecture
     split_points: dict[str, tuple[int, int]]
@@ -41,15 +43,17 @@ class Checkpoint:
 
 def save_checkpoint(path: str | Path, model: Network, training: Mapping[str, Any] | None = None) -> None:
     """`training` is a record of how the weights were made; nothing reads it back."""
-    metadata = _Metadata(
-        version=VERSION,
+    version = _lowest_version(model.architecture)
+    metadata = _CheckpointMetadata(
+        version=version,
         architecture=model.architecture,
         split_points=_split_points(model),
         training=dict(training or {}),
     )
+    text = metadata.model_dump_json(exclude={"architecture": VERSION_2_OPTIONS} if version == 1 else None)
     tensors = {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
     with atomic_output(path) as draft:
-        draft.write_bytes(safetensors.torch.save(tensors, {METADATA_KEY: metadata.model_dump_json()}))
+        draft.write_bytes(safetensors.torch.save(tensors, {METADATA_KEY: text}))
 
 
 def load_checkpoint(path: str | Path) -> Checkpoint:
@@ -73,12 +77,17 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
     return Checkpoint(model.eval(), architecture.steps, architecture.temporal, architecture.input_shape)
 
 
+def _lowest_version(architecture: Architecture) -> int:
+    changed = architecture.model_dump(include=VERSION_2_OPTIONS, exclude_defaults=True)
+    return 2 if changed or architecture.name in VERSION_2_NETWORKS else 1
+
+
 def _split_points(model: Network) -> dict[str, tuple[int, int]]:
     shifts = {name: module for name, module in model.named_modules() if isinstance(module, TemporalShift)}
     return {name: (int(shift.split[0]), int(shift.split[1])) for name, shift in shifts.items()}
 
 
-def _parse(path: str | Path, text: str | None) -> _Metadata:
+def _parse(path: str | Path, text: str | None) -> _CheckpointMetadata:
     if text is None:
         raise DeployError(
             f"{path} holds weights but no architecture, as it was not written by snn-deploy train. "
@@ -89,9 +98,9 @@ def _parse(path: str | Path, text: str | None) -> _Metadata:
         version = fields["version"]
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise DeployError(f"{path} is damaged: its metadata cannot be read") from error
-    if version != VERSION:
-        raise DeployError(f"{path} has checkpoint version {version}, not {VERSION}; upgrade snn-deploy")
-    return _Metadata.checked(fields, f"metadata in {path}")
+    if version not in (1, 2):
+        raise DeployError(f"{path} has checkpoint version {version}, not 1 or 2; upgrade snn-deploy")
+    return _CheckpointMetadata.checked(fields, f"metadata in {path}")
 
 
 def _check_tensors(path: str | Path, found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:

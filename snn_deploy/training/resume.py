@@ -17,7 +17,7 @@ from snn_deploy.nn.zoo.network import Network
 from snn_deploy.progress import log
 from snn_deploy.training.recipe import Recipe
 
-VERSION = 1
+VERSION = 2  # version 1 lacks the later options, which its runs had at their defaults
 
 
 class RunState:
@@ -63,9 +63,8 @@ class RunState:
         log.info("resuming after %d updates", len(self.losses))
 
     def _restore(self, path: Path, state: dict[str, Any]) -> None:
-        if state["version"] != VERSION:
-            raise DeployError(f"{path} has version {state['version']}, not {VERSION}; upgrade snn-deploy")
-        # A run that was stored before an option existed had that option's default.
+        if state["version"] not in (1, VERSION):
+            raise DeployError(f"{path} has version {state['version']}, not 1 or 2; upgrade snn-deploy")
         fields = Architecture.model_fields | Recipe.model_fields
         before = {key: field.default for key, field in fields.items()} | state["settings"]
         if changed := [f"{key} was {before[key]}" for key in before if before[key] != self._settings[key]]:

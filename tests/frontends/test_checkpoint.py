@@ -28,15 +28,39 @@ def test_round_trip_keeps_steps_split_points_and_normalisation(tmp_path):
     assert torch.equal(torch.get_rng_state(), random_state)
 
 
-def test_version_1_still_opens():
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_version_opens(version):
     x = torch.zeros(3, 1, 12, 12) + 0.2 + 0.6 * (torch.arange(12) // 4 == torch.arange(3).view(-1, 1, 1, 1))
-    assert load_checkpoint(FIXTURE).model(x).argmax(1).tolist() == [0, 1, 2]
+    model = load_checkpoint(FIXTURE.with_stem(f"checkpoint_v{version}")).model
+    assert model(x).argmax(1).tolist() == [0, 1, 2]
+
+
+def metadata(path):
+    with safetensors.safe_open(path, "pt") as file:
+        return json.loads(file.metadata()["snn_deploy"])
+
+
+def test_a_network_that_version_1_can_hold_is_stored_as_version_1(tmp_path):
+    stored = metadata(FIXTURE)
+    save_checkpoint(tmp_path / "again", load_checkpoint(FIXTURE).model, stored["training"])
+    assert metadata(tmp_path / "again") == stored
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"shift_on": "currents"}, {"surrogate_width": 2}, {"detach_reset": False}, {"name": "sew-resnet19-rte"}],
+)
+def test_later_options_need_version_2(tmp_path, options):
+    model = zoo.build(**{"name": "demo", "width": 0.05} | options)
+    save_checkpoint(tmp_path / "net", model)
+    assert metadata(tmp_path / "net")["version"] == 2
+    assert load_checkpoint(tmp_path / "net").model.architecture == model.architecture
 
 
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda tensors, fields: fields.update(version=2), "upgrade"),
+        (lambda tensors, fields: fields.update(version=3), "upgrade"),
         (lambda tensors, fields: fields.clear(), "damaged"),
         (lambda tensors, fields: fields["architecture"].update(name="lenet"), "name"),
         (lambda tensors, fields: fields["architecture"].update(input_shape=[4096] * 3), "stem.conv.weight"),
@@ -47,8 +71,7 @@ def test_version_1_still_opens():
 )
 def test_damaged_checkpoints(tmp_path, damage, cause):
     tensors = safetensors.torch.load(FIXTURE.read_bytes())
-    with safetensors.safe_open(FIXTURE, "pt") as file:
-        fields = json.loads(file.metadata()["snn_deploy"])
+    fields = metadata(FIXTURE)
     damage(tensors, fields)
     safetensors.torch.save_file(tensors, tmp_path / "bad", {"snn_deploy": json.dumps(fields)})
     with pytest.raises(DeployError, match=cause):

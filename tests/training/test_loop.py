@@ -146,9 +146,11 @@ def test_divergence_is_an_error():
         fit(network(), stripes(), Recipe(optimiser="sgd", learning_rate=1e30))
 
 
-def test_a_version_1_run_still_resumes(tmp_path):
-    state = Path(shutil.copy(Path(__file__).parents[1] / "fixtures" / "run_v1.resume", tmp_path))
+@pytest.mark.parametrize(("version", "detached"), [(1, True), (2, False)])
+def test_a_stored_run_of_each_version_resumes(tmp_path, version, detached):
+    state = Path(shutil.copy(Path(__file__).parents[1] / "fixtures" / f"run_v{version}.resume", tmp_path))
     recipe = Recipe(epochs=2, batch_size=16, optimiser="sgd")
-    with pytest.raises(DeployError, match="detach_reset was True"):
-        fit(network(detach_reset=False), stripes(), recipe, state_file=state, resume=True)
-    assert len(fit(network(), Interrupted(stripes(), 3), recipe, state_file=state, resume=True)) == 2
+    with pytest.raises(DeployError, match=f"detach_reset was {detached}"):
+        fit(network(detach_reset=not detached), stripes(), recipe, state_file=state, resume=True)
+    model = network(detach_reset=detached)
+    assert len(fit(model, Interrupted(stripes(), 3), recipe, state_file=state, resume=True)) == 2
