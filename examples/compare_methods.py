@@ -1,4 +1,4 @@
-"""TET, AT, TRADES and RTE: clean and worst-case accuracy in float and fixed point.
+"""TET, AT, RAT, TRADES and RTE: clean and worst-case accuracy in float and fixed point.
 
     python examples/compare_methods.py FASHION_MNIST_FOLDER runs/methods
 
@@ -13,7 +13,7 @@ import fashion_mnist
 
 import snn_deploy
 
-METHODS, SEEDS = ("tet", "at", "trades", "rte"), (0, 1, 2)
+METHODS, SEEDS = ("tet", "at", "rat", "trades", "rte"), (0, 1, 2)
 OPTIONS = {"shift": "none", "width": 0.5, "epochs": 3, "learning_rate": 0.01, "attack_steps": 3, "gamma": 6}
 ATTACK = {"eps": 8 / 255, "iterations": 10, "queries": 200, "transfer": False, "batch_size": 125}
 MOST_ATTACKED = 500
@@ -42,14 +42,16 @@ def main() -> None:
             snn_deploy.train("demo", training, path, method=method, seed=seed, resume=True, **OPTIONS)
             print(f"trained {path}", flush=True)
 
-    print("| Method | Clean | Worst case | Clean, fixed | Worst case, fixed | Energy ratio, fixed |")
+    print("| Method | Clean | Worst case | Clean, fixed | Worst case, fixed | Masked gradients |")
     print("|---|---|---|---|---|---|")
     for method in METHODS:
-        graphs, cells = [snn_deploy.load(paths[method, seed]) for seed in SEEDS], [method]
+        graphs = [snn_deploy.load(paths[method, seed]) for seed in SEEDS]
+        cells, masked = [method], []
         for precision in ("float", "fixed"):
             runs = [snn_deploy.attack(graph, test, precision=precision, **ATTACK) for graph in graphs]
             cells += [spread([run.clean for run in runs]), spread([run.worst_case for run in runs])]
-        cells.append(f"{mean(run.energy_j['attacked'] / run.energy_j['clean'] for run in runs):.2f}")
+            masked += [run.gradient_masking for run in runs]
+        cells.append(f"{masked.count(True)} of {len(masked)} runs")
         print("|", " | ".join(cells), "|", flush=True)
 
 

@@ -21,10 +21,11 @@ from snn_deploy.progress import log
 from snn_deploy.training.evaluation import accuracy, warn_of_absent_classes, warn_of_silent_layers
 from snn_deploy.training.loop import fit
 from snn_deploy.training.recipe import Recipe, load_preset
+from snn_deploy.training.sample_cache import SampleCache
 from snn_deploy.training.seeding import seeded
-from snn_deploy.training.spool import Spool
 
 SCHEMA_VERSION = 1
+NETWORK_OPTIONS = Architecture.model_fields.keys() - {"name"}
 
 
 @dataclass(frozen=True)
@@ -70,12 +71,11 @@ def train(
     state_file = _state_file(Path(output), resume)
     with collecting() as warnings:
         samples, place = open_samples(data), choose_device(device)
-        network_options, recipe = _settings(model, {**(options or {}), **keywords}, preset, samples)
-        temporal = Architecture.checked(network_options, "network options").temporal
-        shape = _sample_shape(samples, temporal)
-        examples = Spool(samples, shape, temporal)
-        tests = None if test_data is None else Spool(open_samples(test_data), shape, temporal)
-        labelled = [spool.labels for spool in (examples, tests) if spool is not None]
+        network_options, recipe = _settings(model, {**(options or {}), **keywords}, preset)
+        temporal, shape = _fit_to_data(network_options, samples)
+        examples = SampleCache(samples, shape, temporal)
+        tests = None if test_data is None else SampleCache(open_samples(test_data), shape, temporal)
+        labelled = [cache.labels for cache in (examples, tests) if cache is not None]
         network_options.setdefault("classes", max(int(labels.max()) for labels in labelled) + 1)
         network = _network(model, network_options, recipe.seed)
         for labels in labelled:
@@ -130,25 +130,33 @@ def _state_file(output: Path, resume: bool) -> Path:
 
 
 def _settings(
-    model: str | Network, options: Mapping[str, Any], preset: str | Path | None, samples: Samples
+    model: str | Network, options: Mapping[str, Any], preset: str | Path | None
 ) -> tuple[dict[str, Any], Recipe]:
-    network = {} if isinstance(model, str) else model.architecture.model_dump()
-    name = network.get("name", model)
+    """The network's options and the recipe: `options` over the preset's, over a built network's own."""
+    network = {"name": model} if isinstance(model, str) else model.architecture.model_dump()
+    name = network["name"]
     training: dict[str, Any] = {}
     if preset:
         loaded = load_preset(str(preset))
         network |= loaded.model
         training |= loaded.training
-    if samples.temporal:
-        network["temporal"] = True
     for key, value in options.items():
-        if key in Architecture.model_fields:
+        if key in NETWORK_OPTIONS:
             network[key] = value
         elif key in Recipe.model_fields:
             training[key] = value
         else:
-            raise DeployError(_unknown_option(key))
-    asked = Architecture.checked(network | {"name": name, "mean": None, "std": None}, "network options")
+            known = sorted([*NETWORK_OPTIONS, *Recipe.model_fields])
+            raise DeployError(f"there is no option {key!r}; choose from {', '.join(known)}")
+    return network | {"name": name}, Recipe.checked(training, "training options")
+
+
+def _fit_to_data(network: dict[str, Any], samples: Samples) -> tuple[bool, tuple[int, ...]]:
+    """Set the options that the data decides. Gives whether a sample has a time axis, and its shape."""
+    if samples.temporal:
+        network["temporal"] = True
+    # The statistics are checked later, once the number of channels is known.
+    asked = Architecture.checked(network | {"mean": None, "std": None}, "network options")
     shape = _sample_shape(samples, asked.temporal)
     if asked.temporal:
         if "steps" in network and asked.steps != shape[0]:
@@ -156,12 +164,8 @@ def _settings(
                 f"the data has {shape[0]} frames a sample, not {asked.steps}; use --steps {shape[0]}"
             )
         network["steps"] = shape[0]
-    return network | {"name": name, "input_shape": shape[-3:]}, Recipe.checked(training, "training options")
-
-
-def _unknown_option(key: str) -> str:
-    known = sorted({*Architecture.model_fields, *Recipe.model_fields} - {"name"})
-    return f"there is no option {key!r}; choose from {', '.join(known)}"
+    network["input_shape"] = shape[-3:]
+    return asked.temporal, shape
 
 
 def _network(model: str | Network, options: dict[str, Any], seed: int) -> Network:
@@ -178,8 +182,9 @@ def _network(model: str | Network, options: dict[str, Any], seed: int) -> Networ
 
 
 def _sample_shape(samples: Samples, temporal: bool) -> tuple[int, ...]:
+    axes = 4 if temporal else 3
     for shape in samples.likely_shapes(temporal):
-        if len(shape) == 3 + temporal and len(samples.sample_shape) <= len(shape):
+        if len(samples.sample_shape) <= len(shape) == axes:
             return shape
     raise DeployError(
         f"samples have shape {samples.sample_shape}; zoo networks take images (C, H, W), "
@@ -187,7 +192,9 @@ def _sample_shape(samples: Samples, temporal: bool) -> tuple[int, ...]:
     )
 
 
-def _check_range(examples: Spool, recipe: Recipe, temporal: bool) -> None:
+def _check_range(examples: SampleCache, recipe: Recipe, temporal: bool) -> None:
+    if temporal and examples.highest > 1 and "image-policy" in recipe.augment:
+        raise DeployError("image-policy would clip the event counts at 1; use event-policy")
     clips = recipe.adversarial or "image-policy" in recipe.augment
     if clips and (examples.lowest < 0 or (examples.highest > 1 and not temporal)):
         raise DeployError(

@@ -62,21 +62,21 @@ class LIF(nn.Module):
 
 
 class _IntegrateAndFire(torch.autograd.Function):
-    """All steps as one autograd node, which keeps the memory format and saves two tensors a step."""
+    """One autograd node for all steps: it keeps the memory format, and stores only two tensors a step."""
 
     @staticmethod
     def forward(ctx: Any, currents: Tensor, neuron: LIF) -> Tensor:
         decay, threshold = neuron.decay, neuron.threshold
         spikes = torch.empty_like(currents)
         potentials = [currents[0]]
-        silences = []
+        not_fired = []
         for step in range(len(currents)):
             potential = potentials[step]
             spikes[step] = potential > threshold if neuron.strict else potential >= threshold
             if step + 1 < len(currents):
-                silences.append(1 - spikes[step])
-                potentials.append(torch.addcmul(currents[step + 1], potential, silences[step], value=decay))
-        ctx.save_for_backward(*potentials, *silences)
+                not_fired.append(1 - spikes[step])
+                potentials.append(torch.addcmul(currents[step + 1], potential, not_fired[step], value=decay))
+        ctx.save_for_backward(*potentials, *not_fired)
         ctx.neuron = decay, threshold, neuron.surrogate, neuron.surrogate_width, neuron.detach_reset
         return spikes
 
@@ -85,12 +85,12 @@ class _IntegrateAndFire(torch.autograd.Function):
     def backward(ctx: Any, spike_gradient: Tensor) -> tuple[Tensor | None, ...]:
         decay, threshold, surrogate, width, detach_reset = ctx.neuron
         steps, saved = len(spike_gradient), ctx.saved_tensors
-        potentials, silences = saved[:steps], saved[steps:]
+        potentials, not_fired = saved[:steps], saved[steps:]
         gradient = torch.empty_like(spike_gradient)
         for step in reversed(range(steps)):
             slope = spike_slope(potentials[step] - threshold, surrogate, width)
             torch.mul(spike_gradient[step], slope, out=gradient[step])
             if step + 1 < steps:
-                kept = silences[step] if detach_reset else silences[step] - potentials[step] * slope
+                kept = not_fired[step] if detach_reset else not_fired[step] - potentials[step] * slope
                 gradient[step].addcmul_(gradient[step + 1], kept, value=decay)
         return gradient, None

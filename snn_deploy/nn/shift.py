@@ -1,6 +1,6 @@
 """The temporal shift module of TS-SNN (Algorithm 1 and Eq. 7)."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,10 @@ from snn_deploy.errors import DeployError
 # The step that a direction reads, relative to the one it writes: a left shift reads the future.
 OFFSETS = {"L": 1, "R": -1, "0": 0}
 
-Band = tuple[slice, int]
+
+class _Band(NamedTuple):
+    channels: slice
+    offset: int
 
 
 class TemporalShift(nn.Module):
@@ -53,11 +56,13 @@ class TemporalShift(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.training_only and not self.training:
             return x
-        split = torch.randperm(self.folds - 1)[:2] + 1 if self.training and self.random else self.split
+        split = self.split
+        if self.training and self.random:
+            split = torch.randperm(self.folds - 1)[:2] + 1
         # With fewer channels than folds, the first band still gets one.
         first, second = (max(1, point * x.shape[2] // self.folds) for point in sorted(split.tolist()))
         channels = slice(0, first), slice(first, second), slice(second, None)
-        bands = [(band, OFFSETS[direction]) for band, direction in zip(channels, self.order, strict=True)]
+        bands = [_Band(band, OFFSETS[letter]) for band, letter in zip(channels, self.order, strict=True)]
         return x + self.alpha * _Move.apply(x, bands)
 
     def extra_repr(self) -> str:
@@ -65,10 +70,10 @@ class TemporalShift(nn.Module):
 
 
 class _Move(torch.autograd.Function):
-    """Its gradient is the opposite move; autograd would fill a whole tensor for each slice."""
+    """Moves each band in time. Its gradient is the opposite move, which is cheaper than autograd's slices."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, bands: list[Band]) -> Tensor:
+    def forward(ctx: Any, x: Tensor, bands: list[_Band]) -> Tensor:
         ctx.bands = bands
         moved = torch.zeros_like(x)
         for channels, offset in bands:
@@ -82,4 +87,4 @@ class _Move(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _Move.apply(gradient, [(channels, -offset) for channels, offset in ctx.bands]), None
+        return _Move.apply(gradient, [_Band(channels, -offset) for channels, offset in ctx.bands]), None

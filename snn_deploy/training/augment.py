@@ -52,6 +52,7 @@ def _crop(x: Tensor) -> Tensor:
 
 
 def _box(rows: Tensor, columns: Tensor) -> Tensor:
+    """The mask [B, 1, H, W] that is true where both the row's [B, H] and the column's [B, W] are."""
     return rows[:, None, :, None] & columns[:, None, None, :]
 
 
@@ -98,6 +99,8 @@ def _resized_crop(x: Tensor) -> Tensor:
 
 
 def _some_of(count: int, *transforms: Transform) -> Transform:
+    """Apply `count` of the transforms, drawn for each sample."""
+
     def apply(x: Tensor) -> Tensor:
         ranks = torch.rand(len(transforms), len(x), 1, 1, 1, device=x.device).argsort(0)
         for rank, transform in zip(ranks, transforms, strict=True):

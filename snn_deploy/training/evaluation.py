@@ -11,7 +11,7 @@ from snn_deploy.doubts import warn
 from snn_deploy.nn.lif import LIF
 from snn_deploy.training.loop import Examples
 
-MOST_WATCHED = 256
+MOST_SAMPLES_CHECKED = 256  # for layers that never fire
 
 
 @torch.no_grad()
@@ -38,16 +38,16 @@ def warn_of_silent_layers(
 ) -> None:
     silent = {module: name for name, module in model.named_modules() if isinstance(module, LIF)}
 
-    def see(module: LIF, _: object, spikes: Tensor) -> None:
+    def note_spikes(module: LIF, _: object, spikes: Tensor) -> None:
         if spikes.any():
             silent.pop(module, None)
 
-    hooks = [module.register_forward_hook(see) for module in silent]
-    watched = torch.arange(0, len(examples), math.ceil(len(examples) / MOST_WATCHED))
-    for indices in watched.split(batch_size):
+    hooks = [module.register_forward_hook(note_spikes) for module in silent]
+    checked = torch.arange(0, len(examples), math.ceil(len(examples) / MOST_SAMPLES_CHECKED))
+    for indices in checked.split(batch_size):
         if silent:
             model(examples[indices][0].to(device))
     for hook in hooks:
         hook.remove()
     for name in silent.values():
-        warn(f"{name} never fires on {len(watched)} training samples; train longer or lower the threshold.")
+        warn(f"{name} never fires on {len(checked)} training samples; train longer or lower the threshold.")

@@ -107,7 +107,10 @@ def _update(
 
 
 def _average_over_ranks(tensors: list[Tensor], share: float) -> None:
-    """Not DistributedDataParallel, under which each rank's attack would see its own norm statistics."""
+    """Average in place, this rank weighted by its `share` of the batch.
+
+    DistributedDataParallel would not average batch norm's statistics, which the next attack uses.
+    """
     flat = torch.cat([tensor.flatten() for tensor in tensors]) * share
     torch.distributed.all_reduce(flat)
     for tensor, mean in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):

@@ -16,7 +16,14 @@ def batch_loss(model: Network, x: Tensor, labels: Tensor, recipe: Recipe) -> Ten
     """Leaves the model in training mode."""
     # In eval mode the attack's passes leave the batch norm statistics alone.
     model.eval()
-    inputs = _inputs(model, x, labels, recipe)
+    inputs = {"x": x}
+    if recipe.method in ("at", "rat"):
+        inputs["x"] = _attacked(model, x, labels, recipe)
+    elif recipe.adversarial:
+        inputs["attacked"] = _attacked(model, x, labels, recipe)
+    if recipe.sr:
+        slope = input_gradient(lambda x: losses.label_probability(model.per_step(x), labels), inputs["x"])
+        inputs["nudged"] = inputs["x"] + recipe.sr_step * slope.sign()
     model.train()
     # One pass, so that outputs which are compared share their split points and batch statistics.
     outputs = model.per_step(torch.cat(list(inputs.values())))
@@ -37,18 +44,10 @@ def batch_loss(model: Network, x: Tensor, labels: Tensor, recipe: Recipe) -> Ten
     return loss
 
 
-def _inputs(model: Network, x: Tensor, labels: Tensor, recipe: Recipe) -> dict[str, Tensor]:
-    """The inputs that the loss needs; the label term is taken on "x"."""
-    inputs = {"x": x}
-    if recipe.adversarial:
-        threat = Threat(recipe.eps, high=math.inf if model.architecture.temporal else 1.0)
-        objective = _attack_objective(model, x, labels, recipe)
-        attacked = pgd(objective, x, threat, recipe.attack_steps, recipe.attack_step_size)
-        inputs["x" if recipe.method in ("at", "rat") else "attacked"] = attacked
-    if recipe.sr:
-        slope = input_gradient(lambda x: losses.label_probability(model.per_step(x), labels), inputs["x"])
-        inputs["nudged"] = inputs["x"] + recipe.sr_step * slope.sign()
-    return inputs
+def _attacked(model: Network, x: Tensor, labels: Tensor, recipe: Recipe) -> Tensor:
+    threat = Threat(recipe.eps, high=math.inf if model.architecture.temporal else 1.0)
+    objective = _attack_objective(model, x, labels, recipe)
+    return pgd(objective, x, threat, recipe.attack_steps, recipe.attack_step_size)
 
 
 def _attack_objective(model: Network, x: Tensor, labels: Tensor, recipe: Recipe) -> Objective:

@@ -147,3 +147,9 @@ def test_bad_input_leaves_an_earlier_checkpoint_whole(tmp_path, samples, options
     with pytest.raises(DeployError, match=cause):
         train("demo", samples, tmp_path / "a.safetensors", options)
     assert (tmp_path / "a.safetensors").read_text() == "earlier"
+
+
+def test_the_image_policy_may_not_clip_event_counts(tmp_path):
+    events = np.full((4, 2, 1, 12, 12), 3.0), np.arange(4) % 2
+    with pytest.raises(DeployError, match="event-policy"):
+        train("demo", events, tmp_path / "a.safetensors", temporal=True, augment="image-policy")

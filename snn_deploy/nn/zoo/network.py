@@ -1,7 +1,7 @@
-"""The frame that all zoo networks share, and the parts that they are built from."""
+"""The module that every zoo network is, and the builder that makes its layers."""
 
 from collections import OrderedDict
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +11,8 @@ from snn_deploy.nn.lif import LIF
 from snn_deploy.nn.shift import TemporalShift
 from snn_deploy.nn.zoo.architecture import Architecture
 
-TS_NEURON = {"decay": 0.25, "threshold": 1.0, "surrogate": "rectangular"}
-RTE_NEURON = {"decay": 0.5, "threshold": 0.5, "gain": 0.5, "strict": True, "surrogate": "triangle"}
+TS_NEURON = partial(LIF, decay=0.25, threshold=1.0, surrogate="rectangular")
+RTE_NEURON = partial(LIF, decay=0.5, threshold=0.5, gain=0.5, strict=True, surrogate="triangle")
 NEURON_OPTIONS = {"decay", "threshold", "surrogate", "surrogate_width", "detach_reset"}
 
 Layers = dict[str, nn.Module | None]
@@ -37,7 +37,7 @@ class EachStep(nn.Sequential):
         return super().forward(x.flatten(0, 1)).unflatten(0, x.shape[:2])
 
 
-class Normalise(nn.Module):
+class InputNormalisation(nn.Module):
     mean: Tensor
     std: Tensor
 
@@ -56,8 +56,9 @@ class Network(nn.Module):
     def __init__(self, architecture: Architecture, stem: EachStep, body: nn.Module, head: EachStep) -> None:
         super().__init__()
         self.architecture = architecture
-        mean, std = architecture.mean, architecture.std
-        self.normalise = Normalise(mean or (0.0,), std or (1.0,)) if mean or std else nn.Identity()
+        self.normalise: nn.Module = nn.Identity()
+        if architecture.mean or architecture.std:
+            self.normalise = InputNormalisation(architecture.mean or (0.0,), architecture.std or (1.0,))
         self.stem = stem
         self.body = body
         self.head = head
@@ -70,24 +71,21 @@ class Network(nn.Module):
         x = self.normalise(x)
         if x.dim() == 5:
             currents = self.stem(x.transpose(0, 1))
-        else:
+        else:  # an image gives the same currents at every step
             currents = self.stem(x.unsqueeze(0)).expand(self.architecture.steps, -1, -1, -1, -1)
         return self.head(self.body(currents))
 
 
-class Parts:
+class LayerBuilder:
     """Makes layers in order, following the channels and the size of the map as it goes."""
 
-    def __init__(self, architecture: Architecture, neuron: dict[str, Any]) -> None:
+    def __init__(self, architecture: Architecture, neuron: partial[LIF]) -> None:
         self.architecture = architecture
         self.channels, *self.size = architecture.input_shape
-        self._neuron = neuron | architecture.model_dump(include=NEURON_OPTIONS, exclude_none=True)
+        self.neuron = partial(neuron, **architecture.model_dump(include=NEURON_OPTIONS, exclude_none=True))
 
     def scaled(self, channels: int) -> int:
         return max(1, round(channels * self.architecture.width))
-
-    def neuron(self, **changes: Any) -> LIF:
-        return LIF(**self._neuron | changes)
 
     def shift(self) -> TemporalShift | None:
         options = self.architecture
@@ -102,6 +100,7 @@ class Parts:
         )
 
     def synapse(self, channels: int, kernel: int = 3, stride: int = 1, padded: bool = True) -> EachStep:
+        """A convolution and its batch norm."""
         padding = kernel // 2 if padded else 0
         conv = nn.Conv2d(self.channels, channels, kernel, stride, padding, bias=False)
         self.channels = channels
@@ -109,7 +108,9 @@ class Parts:
         return EachStep(conv=conv, norm=nn.BatchNorm2d(channels))
 
     def layer(self, channels: int, kernel: int = 3, stride: int = 1, shifted: bool = False) -> nn.Sequential:
-        shift, synapse = self.shift() if shifted else None, self.synapse(channels, kernel, stride)
+        """A synapse and its neurons. If `shifted`, the architecture's shift goes before or between them."""
+        shift = self.shift() if shifted else None
+        synapse = self.synapse(channels, kernel, stride)
         if self.architecture.shift_on == "currents":
             return chain(synapse=synapse, shift=shift, neuron=self.neuron())
         return chain(shift=shift, synapse=synapse, neuron=self.neuron())

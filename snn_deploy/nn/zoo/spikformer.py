@@ -1,13 +1,15 @@
 """Spikformer-4-384 (Zhou et al., 2023). Tokens stay a map, so its linear layers are 1x1 convolutions."""
 
 import math
+from functools import partial
 
 from torch import Tensor, nn
 
+from snn_deploy.nn.lif import LIF
 from snn_deploy.nn.zoo.architecture import Architecture
-from snn_deploy.nn.zoo.network import Network, Parts, chain
+from snn_deploy.nn.zoo.network import LayerBuilder, Network, chain
 
-NEURON = {"decay": 0.5, "threshold": 1.0, "gain": 0.5, "surrogate": "sigmoid"}
+NEURON = partial(LIF, decay=0.5, threshold=1.0, gain=0.5, surrogate="sigmoid")
 DIMENSION, BLOCKS, HEADS, EXPANSION = 384, 4, 12, 4
 ATTENTION_SCALE, ATTENTION_THRESHOLD = 0.125, 0.5
 
@@ -24,15 +26,15 @@ class Residual(nn.Module):
 class Attention(nn.Module):
     """Spiking self-attention: (Q K^T) V on spikes, with no softmax."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, builder: LayerBuilder) -> None:
         super().__init__()
-        channels = parts.channels
+        channels = builder.channels
         self.heads = math.gcd(channels, HEADS)
-        self.query = parts.layer(channels, 1)
-        self.key = parts.layer(channels, 1)
-        self.value = parts.layer(channels, 1)
-        self.neuron = parts.neuron(threshold=ATTENTION_THRESHOLD)
-        self.project = parts.layer(channels, 1, shifted=parts.architecture.shift_on == "currents")
+        self.query = builder.layer(channels, 1)
+        self.key = builder.layer(channels, 1)
+        self.value = builder.layer(channels, 1)
+        self.neuron = builder.neuron(threshold=ATTENTION_THRESHOLD)
+        self.project = builder.layer(channels, 1, shifted=builder.architecture.shift_on == "currents")
 
     def forward(self, x: Tensor) -> Tensor:
         query, key, value = (
@@ -43,29 +45,29 @@ class Attention(nn.Module):
         return self.project(self.neuron(mixed.transpose(-2, -1).reshape(x.shape)))
 
 
-def _block(parts: Parts) -> nn.Module:
-    channels = parts.channels
-    shift = parts.shift() if parts.architecture.shift_on == "spikes" else None
+def _block(builder: LayerBuilder) -> nn.Module:
+    channels = builder.channels
+    shift = builder.shift() if builder.architecture.shift_on == "spikes" else None
     return chain(
-        mix=Residual(chain(shift=shift, attention=Attention(parts))),
-        mlp=Residual(chain(up=parts.layer(EXPANSION * channels, 1), down=parts.layer(channels, 1))),
+        mix=Residual(chain(shift=shift, attention=Attention(builder))),
+        mlp=Residual(chain(up=builder.layer(EXPANSION * channels, 1), down=builder.layer(channels, 1))),
     )
 
 
 def spikformer(architecture: Architecture) -> Network:
-    parts = Parts(architecture, NEURON)
-    eighth = parts.scaled(DIMENSION // 8)
-    stem = parts.synapse(eighth)
+    builder = LayerBuilder(architecture, NEURON)
+    eighth = builder.scaled(DIMENSION // 8)
+    stem = builder.synapse(eighth)
     body = chain(
-        neuron=parts.neuron(),
+        neuron=builder.neuron(),
         patches=nn.Sequential(
-            parts.layer(2 * eighth),
-            parts.layer(4 * eighth),
-            parts.pool(nn.MaxPool2d, 3),
-            parts.layer(8 * eighth),
-            parts.pool(nn.MaxPool2d, 3),
+            builder.layer(2 * eighth),
+            builder.layer(4 * eighth),
+            builder.pool(nn.MaxPool2d, 3),
+            builder.layer(8 * eighth),
+            builder.pool(nn.MaxPool2d, 3),
         ),
-        position=Residual(parts.layer(8 * eighth)),
-        blocks=nn.Sequential(*[_block(parts) for _ in range(BLOCKS)]),
+        position=Residual(builder.layer(8 * eighth)),
+        blocks=nn.Sequential(*[_block(builder) for _ in range(BLOCKS)]),
     )
-    return Network(architecture, stem, body, parts.head(global_pool=True))
+    return Network(architecture, stem, body, builder.head(global_pool=True))

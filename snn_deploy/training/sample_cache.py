@@ -14,7 +14,7 @@ from snn_deploy.progress import track
 VALUES_A_READ = 2**22
 
 
-class Spool:
+class SampleCache:
     """Labelled samples, decoded once into a nameless temporary file that is mapped into memory."""
 
     def __init__(self, samples: Samples, shape: tuple[int, ...], temporal: bool) -> None:
