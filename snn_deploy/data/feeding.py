@@ -6,6 +6,7 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.data.labels import check_labels, fitted_targets
+from snn_deploy.data.preprocessing import Preprocessing
 from snn_deploy.data.samples import Batch, Samples
 from snn_deploy.data.scoring import has_time_last
 from snn_deploy.doubts import warn
@@ -14,13 +15,11 @@ from snn_deploy.errors import DeployError
 
 def checked_batches(graph: ir.Graph, samples: Samples, size: int) -> Iterator[Batch]:
     """Float targets come in the shape of the output, or as one row a sample for the mean of its steps."""
-    shape, outputs, empty = graph.sample_shape, graph.classes, graph.input.empty_steps
-    if empty and samples.sample_shape[:1] != shape[:1]:
-        shape = (shape[0] - empty, *shape[1:])
+    shape, outputs = _shape_to_read(graph, samples), graph.classes
     for batch in samples.batches(size, temporal=graph.temporal, shape=shape, outputs=outputs):
         if graph.input.levels:
             _check_levels(batch.x, *graph.input.levels)
-        if empty:
+        if graph.input.empty_steps:
             batch = Batch(_with_empty_steps(graph, batch.x), batch.y)
         if batch.y is not None and batch.y.dtype.kind == "f":
             batch = Batch(batch.x, _targets(graph, batch.y))
@@ -29,14 +28,27 @@ def checked_batches(graph: ir.Graph, samples: Samples, size: int) -> Iterator[Ba
         yield batch
 
 
+def preprocessing_for(graph: ir.Graph, samples: Samples) -> Preprocessing:
+    """What `checked_batches` does to the stored values."""
+    return samples.preprocessing(temporal=graph.temporal, shape=_shape_to_read(graph, samples))
+
+
 def spread(graph: ir.Graph, samples: Samples, count: int) -> Batch:
     """At most `count` samples from all over the data, in order; the same ones on every call."""
     [batch] = checked_batches(graph, samples.spread(count), count)
     return batch
 
 
+def _shape_to_read(graph: ir.Graph, samples: Samples) -> ir.Shape:
+    """The data may lack the empty steps that the model appends."""
+    shape, empty = graph.sample_shape, graph.input.empty_steps
+    if empty and samples.sample_shape[:1] != shape[:1]:
+        return (shape[0] - empty, *shape[1:])
+    return shape
+
+
 def _check_levels(x: np.ndarray, low: int, high: int) -> None:
-    """An export that is read back runs as its source's layers, which its nodes equal only on such counts."""
+    """An exported file may equal its source network only on whole counts within the range it records."""
     if (others := x[x != np.rint(x).clip(low, high)]).size:
         raise DeployError(
             f"the network's file is right only for whole counts of {low} to {high} events a bin, but a "
@@ -56,12 +68,13 @@ def _with_empty_steps(graph: ir.Graph, x: np.ndarray) -> np.ndarray:
 
 def _targets(graph: ir.Graph, y: np.ndarray) -> np.ndarray:
     shape = graph.output_shape
-    if has_time_last(graph) and shape != y.shape[1:] == (shape[-1], *shape[:-1]):
-        y = np.moveaxis(y, 1, -1)
-    elif has_time_last(graph) and shape == y.shape[1:] == (shape[-1], *shape[:-1]) and shape[-1] > 1:
-        warn(
-            f"Targets of shape {shape} could have time first or last. They were read with time last, "
-            "as the model's output has it."
-        )
+    if has_time_last(graph) and y.shape[1:] == (shape[-1], *shape[:-1]):  # they fit with time first
+        if y.shape[1:] != shape:
+            y = np.moveaxis(y, 1, -1)
+        elif shape[-1] > 1:
+            warn(
+                f"Targets of shape {shape} could have time first or last. They were read with time last, "
+                "as the model's output has it."
+            )
     step = shape if graph.head else graph[graph.output].shape
     return fitted_targets(y, [shape, step, (graph.classes,)])

@@ -18,7 +18,8 @@ _FORMATS = ("PNG", "JPEG", "BMP", "PPM", "TIFF", "WEBP")
 
 def open_images(folder: Path) -> Store:
     """Images come channels-first, with one channel if all are grey and three otherwise."""
-    files, labels, doubts = files_by_class(folder, SUFFIXES)
+    listing = files_by_class(folder, SUFFIXES)
+    files, labels = listing.files, listing.labels
     if not files:
         raise DeployError(f"{folder} holds no folders of images; name a data file in it, or, {AS_EVENTS}")
     mode = "L" if all(map(_is_grey, files)) else "RGB"
@@ -39,7 +40,7 @@ def open_images(folder: Path) -> Store:
     def at(index: int) -> Chunk:
         return pixels(files[index])[None], None if labels is None else labels[index : index + 1]
 
-    return indexed(str(folder), len(files), at, doubts)
+    return indexed(str(folder), len(files), at, listing.warnings)
 
 
 def _is_grey(file: Path) -> bool:

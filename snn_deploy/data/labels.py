@@ -16,10 +16,10 @@ _LABELS_A_READ = 256
 
 def check_labels(y: np.ndarray, classes: int) -> None:
     if (outside := y[(y < 0) | (y >= classes)]).size:
-        raise DeployError(
-            f"the data has label {outside[0]}, but the model has {classes} classes; "
-            f"labels must be from 0 to {classes - 1}" + (f". {_AS_FLOATS}" if classes == 1 else "")
-        )
+        cure = f"labels must be from 0 to {classes - 1}"
+        if classes == 1:
+            cure += f". {_AS_FLOATS}"
+        raise DeployError(f"the data has label {outside[0]}, but the model has {classes} classes; {cure}")
 
 
 def as_classes(y: np.ndarray) -> np.ndarray | None:
@@ -70,6 +70,7 @@ def with_labels(store: Store, labels: Store) -> Store:
         return (values for values, _ in labels.chunks(_LABELS_A_READ))
 
     def chunks(size: int) -> Iterator[Chunk]:
+        # Labels are read in step with the samples, as the targets of a regression can be as large as those.
         coming, held = parts(), list[np.ndarray]()
         for x, _ in store.chunks(size):
             while sum(map(len, held)) < len(x) and (part := next(coming, None)) is not None:
@@ -84,4 +85,4 @@ def with_labels(store: Store, labels: Store) -> Store:
         assert store.at
         return store.at(index)[0], whole()[index : index + 1]
 
-    return replace(store, chunks=chunks, at=store.at and at)
+    return replace(store, chunks=chunks, at=at if store.at else None)

@@ -72,6 +72,7 @@ def _array_store(values: Any, name: str) -> Store:
 
 
 def _loader(loader: DataLoader, name: str) -> Store:
+    """A `collate_fn` of the user's may put time first, as Tonic's can."""
     batched = loader.batch_sampler is not None
     store = _streamed(name, _count(loader), lambda: loader, batched)
     if not batched or loader.collate_fn is default_collate:
@@ -97,7 +98,7 @@ def _sample_axes(loader: DataLoader, name: str) -> list[int | None]:
     """The axes of x and y that grow when the loader's `collate_fn` gets one more sample, where that shows."""
     data: Any = loader.dataset
 
-    def trials() -> Iterator[Any]:
+    def collated() -> Iterator[Any]:
         item = next(iter(data)) if isinstance(data, IterableDataset) else data[0]
         return (loader.collate_fn([deepcopy(item) for _ in range(size)]) for size in (2, 3))
 
@@ -106,8 +107,8 @@ def _sample_axes(loader: DataLoader, name: str) -> list[int | None]:
         return sizes.index((2, 3)) if (2, 3) in sizes else None
 
     try:
-        return list(map(grown, *(_split(batch, name) for batch in repeatably(trials, name))))
-    except (DeployError, ValueError):
+        return list(map(grown, *(_split(batch, name) for batch in repeatably(collated, name))))
+    except (DeployError, ValueError):  # it may take only batches of the loader's own size
         return [None, None]
 
 

@@ -73,7 +73,7 @@ def from_code(spec: str) -> Any:
 
 
 def matching(pattern: Path) -> list[Path]:
-    """The folders that exist are taken as they are named, brackets and all."""
+    """The paths that a glob matches. Its leading folders, as far as they exist, are taken literally."""
     base = next((parent for parent in pattern.parents if parent.is_dir()), pattern)
     parts = pattern.relative_to(base).parts
     rest = [part if part == "**" else re.sub(r"\*+", "*", part) for part in parts]
@@ -83,6 +83,7 @@ def matching(pattern: Path) -> list[Path]:
 
 
 def labels_beside(path: Path) -> Path | None:
+    """The file whose name says that it holds this one's labels, as y_test.npy does for x_test.npy."""
     beside = path.with_name(_SAMPLE_WORD.sub(lambda word: _LABEL_WORDS[word[0]], path.name))
     return beside if beside != path and beside.is_file() else None
 

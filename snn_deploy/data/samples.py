@@ -9,6 +9,7 @@ import numpy as np
 
 from snn_deploy.data import shapes
 from snn_deploy.data.labels import as_classes, class_indices, float_targets
+from snn_deploy.data.preprocessing import Preprocessing
 from snn_deploy.data.store import Chunk, Store, check_paired, picked, rebatched
 from snn_deploy.doubts import warn
 from snn_deploy.errors import DeployError
@@ -18,9 +19,8 @@ from snn_deploy.ir.validity import check_steps
 Numbers = float | Sequence[float] | np.ndarray
 
 _SCAN_ELEMENTS = 2**22
-MOST_UNSIZED = 20_000
-_LABELS_JUDGED = 256
-_PAD = "; pad or cut all to one length, or give the events themselves with --sensor and --steps"
+MOST_UNSIZED = 20_000  # samples looked at in data that does not tell its length
+_LABELS_INSPECTED = 256  # to tell classes that are stored as floats from the targets of a regression
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,7 @@ class Samples:
         if limit is not None and limit < 1:
             raise DeployError(f"the limit must be at least 1, not {limit}")
         self._store, self._limit = store, limit
-        self._mean, self._std = _statistic(mean, "mean"), _statistic(std, "std")
-        if self._std is not None and (self._std <= 0).any():
-            raise DeployError("--std must be above zero")
+        self._set_statistics(mean, std)
         x, y = next(store.chunks(1), (np.empty(0), None))
         if x.size == 0:
             raise DeployError(f"{store.name} holds no samples")
@@ -54,42 +52,54 @@ class Samples:
         self._label_shape = () if y is None else y.shape[1:]
         self.sample_shape: Shape = x.shape[1:]
         self._dtype = x.dtype.newbyteorder("=")
-        self._may_be_pixels = self._dtype != np.uint8 and std is None
-        # Whether the labels are float targets. It is judged without the limit, which must not change it.
-        self.regression = self._float_labels and not self._over(store, _LABELS_JUDGED)._has_classes()
+        # Whether the labels are float targets. The limit is left out, as it must not change that.
+        self.regression = self._float_labels and not self._over(store, _LABELS_INSPECTED)._has_classes()
 
     def batches(
         self, batch_size: int, *, temporal: bool, shape: Shape | None = None, outputs: int | None = None
     ) -> Iterator[Batch]:
-        """Static uint8 is divided by 255; then come mean and std. `shape` is that of one sample.
+        """The data after its `preprocessing`. `shape` is that of one sample, as the model takes it.
 
-        For a model with one value as its `outputs`, float labels are targets even if they are whole.
+        For a model whose number of `outputs` is 1, float labels are targets even if they are whole.
         """
         if batch_size < 1:
             raise DeployError(f"the batch size must be at least 1, not {batch_size}")
         wanted = self.sample_shape if shape is None else tuple(shape)
         if temporal and self.sample_shape:
             check_steps(self.sample_shape[0])
-        transpose = self._needs_transposing(wanted, temporal)
-        channel_axis = 1 + temporal
+        preprocessing = self.preprocessing(temporal=temporal, shape=shape)
         typed = float_targets if self.regression or (self._float_labels and outputs == 1) else class_indices
         for text in self._store.warnings:
             warn(text)
         for index, (stored, y) in enumerate(rebatched(self._chunks(batch_size), batch_size)):
-            if index == 0 and self._may_be_pixels and not temporal:
+            if index == 0 and not temporal and self._dtype != np.uint8 and self._std is None:
                 self._warn_of_pixels(stored)
-            with np.errstate(over="ignore", invalid="ignore"):
-                x = (np.moveaxis(stored, -1, channel_axis) if transpose else stored).astype(np.float32, "C")
-                if self._dtype == np.uint8 and not temporal:
-                    x /= 255
-                if self._mean is not None:
-                    x -= _per_channel(self._mean, x.shape[channel_axis:], "mean")
-                if self._std is not None:
-                    x /= _per_channel(self._std, x.shape[channel_axis:], "std")
+            x = _preprocessed(stored, preprocessing)
             if not np.isfinite(x).all():
                 sample = index * batch_size + np.argwhere(~np.isfinite(x))[0, 0]
                 raise DeployError(f"sample {sample} of {self._store.name} holds NaN or infinite values")
             yield Batch(x.reshape(len(x), *wanted), None if y is None else typed(y, self._store.name))
+
+    def preprocessing(self, *, temporal: bool, shape: Shape | None = None) -> Preprocessing:
+        """What `batches` does to the stored values, given the same arguments."""
+        transposed = self._needs_transposing(self.sample_shape if shape is None else tuple(shape), temporal)
+        _, frame = self._steps_and_frame(temporal)
+        if transposed:
+            frame = shapes.channels_first(frame)
+        return Preprocessing(
+            frame=frame,
+            channels_moved_first=transposed,
+            divisor=255 if self._dtype == np.uint8 and not temporal else 1,
+            mean=_per_channel(self._mean, frame, "mean"),
+            std=_per_channel(self._std, frame, "std"),
+        )
+
+    def normalised(self, mean: Numbers | None, std: Numbers | None) -> "Samples":
+        if self._mean is not None or self._std is not None:
+            raise DeployError(f"{self._store.name} is normalised already; give mean and std in one place")
+        other = copy(self)
+        other._set_statistics(mean, std)
+        return other
 
     def unlimited(self) -> "Samples":
         """The same data without its limit. A loader may then never end."""
@@ -103,41 +113,44 @@ class Samples:
         count = self.count
         if count is None:
             start = self._over(self._store, self._limit or max(most, MOST_UNSIZED))
-            count = sum(len(x) for x, _ in start._chunks(self._scan))
+            count = sum(len(x) for x, _ in start._chunks(self._scan_size))
         edges = np.arange(min(most, count) + 1) * count // min(most, count)
         # Not at a fixed stride, which could meet only one class of labels that take turns.
         indices = np.random.default_rng(0).integers(edges[:-1], edges[1:])
-        return self._over(picked(self._store, indices, self._scan))
+        return self._over(picked(self._store, indices, self._scan_size))
+
+    def _set_statistics(self, mean: Numbers | None, std: Numbers | None) -> None:
+        self._mean, self._std = _statistic(mean, "mean"), _statistic(std, "std")
+        if self._std is not None and (self._std <= 0).any():
+            raise DeployError("--std must be above zero")
 
     def _over(self, store: Store, limit: int | None = None) -> "Samples":
+        """Another store, read with these settings."""
         other = copy(self)
         other._store, other._limit, other.count = store, limit, store.count
         return other
 
     @property
-    def _scan(self) -> int:
+    def _scan_size(self) -> int:
         return max(1, _SCAN_ELEMENTS // prod(self.sample_shape))
 
     def likely_shapes(self, temporal: bool) -> list[Shape]:
         """The shapes of one sample that a model may take this data in, best first."""
-        steps, frame = self._split(temporal)
+        steps, frame = self._steps_and_frame(temporal)
         picture = self._dtype == np.uint8 and not temporal
         return [(*steps, *shape) for shape in shapes.likely_shapes(frame, picture)]
 
     def holds_counts(self) -> bool:
-        """Whether the values are event counts: stored as integers, or all whole and not negative.
-
-        Normalised values are not.
-        """
-        if (self._mean is not None and self._mean.any()) or (
-            self._std is not None and (self._std != 1).any()
-        ):
+        """Whether the values are event counts: not normalised, and integers, or whole floats from 0 up."""
+        if self._mean is not None and self._mean.any():
             return False
-        chunks = self._chunks(self._scan)
+        if self._std is not None and (self._std != 1).any():
+            return False
+        chunks = self._chunks(self._scan_size)
         return self._dtype.kind != "f" or all(((x >= 0) & (x == np.floor(x))).all() for x, _ in chunks)
 
     def _has_classes(self) -> bool:
-        return all(y is None or as_classes(y) is not None for _, y in self._chunks(self._scan))
+        return all(y is None or as_classes(y) is not None for _, y in self._chunks(self._scan_size))
 
     def _warn_of_pixels(self, x: np.ndarray) -> None:
         """Pixels that were saved in a wider type score badly, and nothing else would say why."""
@@ -148,16 +161,20 @@ class Samples:
                 "or give --std 255."
             )
 
-    def _split(self, temporal: bool) -> tuple[Shape, Shape]:
-        if temporal and not self.sample_shape:
+    def _steps_and_frame(self, temporal: bool) -> tuple[Shape, Shape]:
+        """The stored shape, cut after its time axis."""
+        if not temporal:
+            return (), self.sample_shape
+        if not self.sample_shape:
             raise DeployError(f"{self._store.name} has one number a sample, and so no time axis")
-        return self.sample_shape[:temporal], self.sample_shape[temporal:]
+        return self.sample_shape[:1], self.sample_shape[1:]
 
     def _needs_transposing(self, wanted: Shape, temporal: bool) -> bool:
-        steps, frame = self._split(temporal)
-        if wanted[:temporal] == steps and shapes.can_reshape(frame, wanted[temporal:]):
+        steps, frame = self._steps_and_frame(temporal)
+        wanted_steps, wanted_frame = wanted[: len(steps)], wanted[len(steps) :]
+        if wanted_steps == steps and shapes.can_reshape(frame, wanted_frame):
             return False
-        if wanted[:temporal] == steps and shapes.can_transpose(frame, wanted[temporal:]):
+        if wanted_steps == steps and shapes.can_transpose(frame, wanted_frame):
             return True
         if temporal:
             cure = f"each sample needs {wanted[0]} steps on its first axis"
@@ -174,18 +191,34 @@ class Samples:
         name, left = self._store.name, self._limit
         for x, y in self._store.chunks(min(size, left or size)):
             if x.shape[1:] != self.sample_shape:
-                cure = _PAD if x.shape[2:] == self.sample_shape[1:] else ""
-                raise DeployError(
-                    f"{name} holds samples of shapes {self.sample_shape} and {x.shape[1:]}{cure}"
-                )
+                message = f"{name} holds samples of shapes {self.sample_shape} and {x.shape[1:]}"
+                if x.shape[2:] == self.sample_shape[1:]:
+                    message += "; pad or cut all to one length, or give the events with --sensor and --steps"
+                raise DeployError(message)
             if (x.dtype == np.uint8) != (self._dtype == np.uint8) or (y is not None) != self.labelled:
                 raise DeployError(f"the samples of {name} differ in their type, or only some have labels")
             check_paired(x, y, name)
             if y is not None and y.shape[1:] != self._label_shape:
                 raise DeployError(f"{name} holds labels of shapes {self._label_shape} and {y.shape[1:]}")
             yield x[:left], None if y is None else y[:left]
-            if left is not None and (left := left - len(x)) <= 0:
-                return
+            if left is not None:
+                left -= len(x)
+                if left <= 0:
+                    return
+
+
+def _preprocessed(stored: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
+    if preprocessing.channels_moved_first:
+        stored = np.moveaxis(stored, -1, -3)
+    with np.errstate(over="ignore", invalid="ignore"):  # the caller names the sample that is not finite
+        x = stored.astype(np.float32, "C")
+        if preprocessing.divisor != 1:
+            x /= preprocessing.divisor
+        if preprocessing.mean is not None:
+            x -= preprocessing.mean
+        if preprocessing.std is not None:
+            x /= preprocessing.std
+    return x
 
 
 def _statistic(values: Numbers | None, flag: str) -> np.ndarray | None:
@@ -197,7 +230,10 @@ def _statistic(values: Numbers | None, flag: str) -> np.ndarray | None:
     return array
 
 
-def _per_channel(values: np.ndarray, frame: Shape, flag: str) -> np.ndarray:
+def _per_channel(values: np.ndarray | None, frame: Shape, flag: str) -> np.ndarray | None:
+    """Shaped to broadcast along the frame's first axis or, failing that, its last."""
+    if values is None:
+        return None
     if len(values) == 1 or frame[:1] == values.shape:
         return values.reshape(-1, *[1] * (len(frame) - 1))
     if frame[-1:] == values.shape:

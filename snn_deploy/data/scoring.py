@@ -85,7 +85,7 @@ def score(graph: ir.Graph, output: np.ndarray, y: np.ndarray | None) -> Score:
 
 
 def _columns(graph: ir.Graph | None, output: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A row for each sample, or for each step of each where the targets have steps."""
+    """Outputs and targets as matrices: a row for each sample or, if the targets have steps, each step."""
     if graph is None:
         y, width = fitted_targets(y, [output.shape[1:]]), output.shape[-1] if output.ndim > 1 else 1
         return output.reshape(-1, width), y.reshape(-1, width)

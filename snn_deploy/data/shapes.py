@@ -18,8 +18,10 @@ def channels_first(stored: Shape) -> Shape:
 def can_reshape(stored: Shape, wanted: Shape) -> bool:
     """Whether keeping the elements in their order is the only reading."""
     given, needed = (tuple(n for n in shape if n != 1) for shape in (stored, wanted))
-    if given == needed or prod(given) != prod(needed):
-        return given == needed
+    if given == needed:
+        return True
+    if prod(given) != prod(needed):
+        return False
     if len(needed) == 1:
         return not looks_channels_last(given)  # the model may have been trained on either order
     return len(given) == 1 and len(needed) == 2

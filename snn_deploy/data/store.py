@@ -8,18 +8,18 @@ import torch
 
 from snn_deploy.errors import DeployError
 
-Chunk = tuple[np.ndarray, np.ndarray | None]
+Chunk = tuple[np.ndarray, np.ndarray | None]  # samples and their labels, as they are stored
 
 AS_EVENTS = "for event recordings give --sensor and --steps, or use snn_deploy.Events"
 
 _SAMPLE_KEYS = ("x", "data", "images", "image", "img", "inputs", "input", "frames", "spikes", "x_test")
-# "y" is first, so that columns of events, in which it is a row of pixels, can leave it out.
-LABEL_KEYS = ("y", "labels", "label", "targets", "target", "y_test")
+EVENT_LABEL_KEYS = ("labels", "label", "targets", "target", "y_test")  # beside x and t, y is a coordinate
+LABEL_KEYS = ("y", *EVENT_LABEL_KEYS)
 
 
 @dataclass(frozen=True)
 class Store:
-    """`chunks(size)` gives samples and labels as they are stored; it may ignore the size.
+    """`chunks(size)` reads all the data, in chunks of about that size or of any other.
 
     `at(index)` gives a chunk of that one sample, where this is cheaper than reading up to it.
     """

@@ -296,3 +296,13 @@ def test_a_time_first_loader_is_noticed_even_when_batch_and_steps_are_equal(step
 def test_the_limit_on_steps_holds_for_data():
     with pytest.raises(DeployError, match="from 1 to 100,000"):
         read(np.zeros((1, 100_001, 1)), temporal=True)
+
+
+def test_the_stated_preprocessing_is_what_the_batches_had():
+    stored = X.transpose(0, 2, 3, 1)
+    samples = open_samples(stored, mean=[0.5, 0.25, 0], std=2)
+    stated = samples.preprocessing(temporal=False, shape=(3, 32, 32))
+    assert (stated.frame, stated.channels_moved_first, stated.divisor) == ((3, 32, 32), True, 255)
+    [batch] = samples.batches(7, temporal=False, shape=(3, 32, 32))
+    assert np.array_equal(batch.x, (SCALED - stated.mean) / stated.std)
+    assert np.array_equal(batch.x, (SCALED - np.float32([0.5, 0.25, 0])[:, None, None]) / 2)

@@ -2,6 +2,7 @@
 
 import zipfile
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -19,14 +20,13 @@ from snn_deploy.data.events.recording import (
     numbered,
     recording_of,
 )
-from snn_deploy.data.store import LABEL_KEYS
+from snn_deploy.data.store import EVENT_LABEL_KEYS, LABEL_KEYS
 from snn_deploy.errors import DeployError
 
 _EVENT_BYTES = 5
 _OVERFLOW_ROW, _OVERFLOW_MICROSECONDS = 240, 2**13
-_HARMLESS_VALUES = (
-    3  # another array beside the columns may be a sensor's size, but not an index of recordings
-)
+# An extra array beside the columns may be the sensor's size. A longer one may say where recordings start.
+_MOST_EXTRA_VALUES = 3
 
 
 def open_bin(path: Path) -> Recordings:
@@ -39,7 +39,7 @@ def open_bin(path: Path) -> Recordings:
     def at(_: int) -> Labelled:
         with arrays.reading(str(path), "N-MNIST"):
             rows = np.fromfile(path, np.dtype([("x", "u1"), ("y", "u1"), ("high", "u1"), ("low", ">u2")]))
-        marks = rows["y"] == _OVERFLOW_ROW  # no events, but turns of the camera's clock
+        marks = rows["y"] == _OVERFLOW_ROW  # these rows are not events: the camera's clock overflowed
         times = (rows["high"] & 0x7F) * 65536.0 + rows["low"] + np.cumsum(marks) * _OVERFLOW_MICROSECONDS
         rows = rows[~marks]
         return Recording(str(path), times[~marks], rows["x"], rows["y"], rows["high"] >> 7), None
@@ -65,7 +65,8 @@ def open_npz(path: Path) -> Recordings:
             return whole(key, file)
 
     has_columns = any(key.lower() in COLUMNS["t"] for key in members)
-    label = next((key for key in members if key.lower() in LABEL_KEYS[has_columns:]), None)
+    label_keys = EVENT_LABEL_KEYS if has_columns else LABEL_KEYS
+    label = next((key for key in members if key.lower() in label_keys), None)
     keys = [key for key in members if key != label]
     if has_columns:
         found = numbered(name, 1, lambda _: (_from_columns({key: read(key) for key in keys}, name), None))
@@ -122,8 +123,9 @@ def _array(name: str, form: str, opener: arrays.Opener) -> Recordings:
     with arrays.reading(name, form), opener() as file:
         header = _header(file, name)
     stacked = len(header.shape) == (2 if header.dtype.names else 3)
-    one = arrays.Header(header.shape[stacked:], header.dtype, header.fortran_order)
-    count = header.shape[0] if stacked else 1
+    count, one = 1, header
+    if stacked:
+        count, one = header.shape[0], replace(header, shape=header.shape[1:])
     check_events(max(one.shape, default=0), name)
     if stacked and (header.fortran_order or 0 in header.shape or count > arrays.MAX_SAMPLES):
         raise DeployError(f"{name} must hold from 1 to {arrays.MAX_SAMPLES:,} recordings, in C order")
@@ -141,6 +143,6 @@ def _array(name: str, form: str, opener: arrays.Opener) -> Recordings:
 def _from_columns(columns: dict[str, np.ndarray], name: str) -> Recording:
     known = {key for names in COLUMNS.values() for key in names}
     for key, values in columns.items():
-        if key.lower() not in known and values.size > _HARMLESS_VALUES:
+        if key.lower() not in known and values.size > _MOST_EXTRA_VALUES:
             raise DeployError(f"{name} holds {key} beside x, y, t and p, which must be a single recording")
     return recording_of(columns, name)

@@ -43,7 +43,9 @@ def open_hdf5(path: Path) -> Recordings:
 
 
 def _columns(file: h5py.File, name: str) -> list[h5py.Dataset]:
-    keys = ["spikes/times", "spikes/units", *(["labels"] if file.id.links.exists(b"labels") else [])]
+    keys = ["spikes/times", "spikes/units"]
+    if file.id.links.exists(b"labels"):  # `in` would follow the link
+        keys.append("labels")
     return [_column(file, key, name) for key in keys]
 
 
@@ -65,8 +67,9 @@ def _column(file: h5py.File, key: str, name: str) -> h5py.Dataset:
 
 
 def _declared_length(column: h5py.Dataset, index: int, path: Path) -> int:
-    """Of a ragged entry, which HDF5 would allocate unchecked. Zero where it is stored compressed.
+    """The length that a ragged entry claims, which HDF5 would allocate unchecked; 0 if it cannot be read.
 
+    h5py does not give it, so it is read from the file, unless that is compressed.
     An entry is a length of 4 bytes, the address of a heap, and an index of 4 bytes into that heap.
     """
     if not column.dtype.hasobject or column.ndim != 1 or column.id.get_create_plist().get_nfilters():

@@ -16,7 +16,7 @@ from snn_deploy.data.events.recording import Labelled, Recordings, numbered, rec
 from snn_deploy.data.folders import files_by_class
 from snn_deploy.data.objects import repeatably
 from snn_deploy.data.opening import from_code, labels_beside, matching, open_store
-from snn_deploy.data.store import LABEL_KEYS, as_array
+from snn_deploy.data.store import EVENT_LABEL_KEYS, LABEL_KEYS, as_array
 from snn_deploy.errors import DeployError
 from snn_deploy.files import note_read
 from snn_deploy.user_code import is_spec, running
@@ -56,7 +56,8 @@ def _with_labels_beside(path: Path) -> Recordings:
 
 
 def _folder(folder: Path) -> Recordings:
-    files, labels, warnings = files_by_class(folder, (".bin", ".npy", ".npz"))
+    listing = files_by_class(folder, (".bin", ".npy", ".npz"))
+    files = listing.files
     if not files:
         raise DeployError(f"{folder} holds no .bin, .npy or .npz recordings; name a file in it instead")
     note_read(*files)
@@ -67,10 +68,12 @@ def _folder(folder: Path) -> Recordings:
             raise DeployError(
                 f"{found.name} holds {found.count} recordings; in a folder, each file holds one"
             )
-        [(recording, own)] = found.each()
-        return recording, own if labels is None or own is not None else labels[index]
+        [(recording, label)] = found.each()
+        if label is None and listing.labels is not None:
+            label = listing.labels[index]
+        return recording, label
 
-    return replace(numbered(str(folder), len(files), at), warnings=warnings)
+    return replace(numbered(str(folder), len(files), at), warnings=listing.warnings)
 
 
 def _object(source: Any, name: str) -> Recordings:
@@ -86,7 +89,7 @@ def _object(source: Any, name: str) -> Recordings:
         source = [source]
 
     def read(index: int, item: Any) -> Labelled:
-        events, label = _split(item)
+        events, label = _events_and_label(item)
         return recording_of(events, f"recording {index} of {name}"), label
 
     def at(index: int) -> Labelled:
@@ -114,10 +117,10 @@ def _is_item(value: Any) -> bool:
     return _is_recording(value) or (isinstance(value, tuple) and len(value) == 2 and np.isscalar(value[1]))
 
 
-def _split(item: Any) -> tuple[Any, Any]:
+def _events_and_label(item: Any) -> tuple[Any, Any]:
     if isinstance(item, Mapping):
-        keys = LABEL_KEYS if "events" in item else LABEL_KEYS[1:]  # beside x and t, y is a row of pixels
+        keys = LABEL_KEYS if "events" in item else EVENT_LABEL_KEYS
         return item.get("events", item), next((item[key] for key in keys if key in item), None)
     if isinstance(item, Sequence) and item and _is_recording(item[0]):
-        return _split(item[0])[0], item[1] if len(item) > 1 else None
+        return _events_and_label(item[0])[0], item[1] if len(item) > 1 else None
     return item, None

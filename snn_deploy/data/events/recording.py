@@ -94,9 +94,10 @@ def _microseconds(stored: np.ndarray, name: str) -> np.ndarray:
 
 
 def _without_rounding_error(times: np.ndarray, spacing: np.ndarray) -> np.ndarray:
-    """3000 * 1e-6 s starts the fourth bin of 1 ms, even if the float is a little less.
+    """Make whole the microseconds that miss it only by rounding, so that none falls into the bin before.
 
-    An offset that was taken off leaves its error behind, which shows in that all the times are nearly whole.
+    `spacing` is the stored floats' precision. Times from which a calendar time was subtracted keep that
+    time's larger error; they are recognised by all being nearly whole.
     """
     whole = times.round()
     errors = np.abs(times - whole)

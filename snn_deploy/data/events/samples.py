@@ -1,6 +1,7 @@
 """Recordings as samples."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from itertools import islice
 from typing import Any
@@ -11,6 +12,7 @@ from snn_deploy.data.events.binning import Binning, bin_microseconds
 from snn_deploy.data.events.opening import open_recordings
 from snn_deploy.data.events.recording import Labelled, Recordings
 from snn_deploy.data.opening import file_errors, relabelled
+from snn_deploy.data.preprocessing import EventBins, Preprocessing
 from snn_deploy.data.samples import MOST_UNSIZED, Batch, Numbers, Samples
 from snn_deploy.data.store import Chunk, Store, as_array
 from snn_deploy.doubts import warn
@@ -51,7 +53,8 @@ class Events(Samples):
             recordings = open_recordings(source)
         super().__init__(relabelled(_frames(recordings, binning), labels), limit, mean, std)
         most = limit or recordings.count or MOST_UNSIZED
-        self._losses = cache(lambda: list(_losses(recordings, binning, most)))
+        self._bins = EventBins(binning.width, from_first_event)
+        self._binning_warnings = cache(lambda: list(_binning_warnings(recordings, binning, most)))
 
     def batches(
         self, batch_size: int, *, temporal: bool, shape: Shape | None = None, outputs: int | None = None
@@ -60,9 +63,12 @@ class Events(Samples):
             raise DeployError(
                 "event recordings have a time axis, but the model takes the same input each step"
             )
-        for text in self._losses():  # first, since an export reads only as far as it needs
+        for text in self._binning_warnings():  # first, since an export reads only as far as it needs
             warn(text)
         yield from super().batches(batch_size, temporal=True, shape=shape, outputs=outputs)
+
+    def preprocessing(self, *, temporal: bool, shape: Shape | None = None) -> Preprocessing:
+        return replace(super().preprocessing(temporal=temporal, shape=shape), event_bins=self._bins)
 
 
 def _frames(recordings: Recordings, binning: Binning) -> Store:
@@ -80,20 +86,29 @@ def _frames(recordings: Recordings, binning: Binning) -> Store:
         with file_errors():
             return chunk(recordings.at(index))
 
-    return Store(recordings.name, recordings.count, chunks, recordings.at and at, recordings.warnings)
+    return Store(
+        recordings.name, recordings.count, chunks, at if recordings.at else None, recordings.warnings
+    )
 
 
-def _losses(recordings: Recordings, binning: Binning, most: int) -> Iterator[str]:
-    """A pass of its own, so that the figures are the same whichever recordings were run."""
+def _binning_warnings(recordings: Recordings, binning: Binning, most: int) -> Iterator[str]:
+    """Reads the recordings once more, so that the figures do not depend on which of them were run."""
     count = events = dropped = cut = late = early = 0
     with file_errors():
         for recording, _ in islice(recordings.each(), most):
             steps = binning.steps_of(recording)
             lost = int(np.count_nonzero(steps == binning.steps))
-            count, events, dropped, cut = count + 1, events + len(steps), dropped + lost, cut + (lost > 0)
-            if len(steps) > 1 and binning.steps > 1:
-                late += int(2 * steps.min() >= binning.steps)
-                early += int(steps.max() == 0)
+            count += 1
+            events += len(steps)
+            if lost:
+                dropped += lost
+                cut += 1
+            if len(steps) < 2 or binning.steps < 2:
+                continue
+            if 2 * steps.min() >= binning.steps:
+                late += 1
+            elif steps.max() == 0:
+                early += 1
     name = recordings.name
     if dropped:
         yield (
