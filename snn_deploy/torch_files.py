@@ -7,9 +7,9 @@ import types
 import warnings
 import zipfile
 from collections import OrderedDict
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,8 +19,9 @@ from snn_deploy.doubts import warn
 from snn_deploy.errors import DeployError
 
 _FIRST_SAFE_TORCH = "2.10"
-_MOST_RETRIES = 32
+_MOST_CLASSES_SKIPPED = 32  # in the old container, where each costs one more read
 
+# The functions that pickle calls to rebuild an array and a scalar. NumPy 1 and 2 name their module apart.
 _NUMPY_BUILDERS = (np.zeros(1).__reduce__()[0], np.float64(0).__reduce__()[0])
 
 _PLAIN_DATA: list[Any] = [
@@ -63,10 +64,11 @@ def load_torch_file(path: Path) -> Any:
     except OSError as error:
         raise DeployError(f"cannot read {path}: {error.strerror or error}") from error
     except Exception as error:  # a damaged pickle can raise anything
-        raise DeployError(f"cannot read {path}: {_cause(error, path)}") from error
+        raise DeployError(f"cannot read {path}: {_cause(error)}") from error
 
 
 def _load(path: Path) -> Any:
+    """Every class that the file names and that is not plain data is replaced by an empty container."""
     archive = zipfile.is_zipfile(path)
     foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path) if archive else []
     while True:
@@ -81,7 +83,7 @@ def _load(path: Path) -> Any:
             met = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
             if not met and not archive and foreign:
                 raise pickle.UnpicklingError(f"GLOBAL {foreign[0]}") from error  # such as a whole model
-            if not met or len(foreign) >= _MOST_RETRIES:
+            if not met or len(foreign) >= _MOST_CLASSES_SKIPPED:
                 raise
             foreign.append(met[1] if "." in met[1] else f"builtins.{met[1]}")
 
@@ -92,10 +94,10 @@ def _allowing(entries: list[Any]) -> AbstractContextManager[None]:
     return torch.serialization.safe_globals([entry for entry in entries if entry not in present])
 
 
-def _cause(error: Exception, path: Path) -> str:
-    if "Unsupported operand" in str(error) and (protocol := _protocol(path)) > 2:
+def _cause(error: Exception) -> str:
+    if re.search(f"Unsupported operand ({pickle.FRAME[0]}|{pickle.MEMOIZE[0]})", str(error)):
         return (
-            f"it was saved with pickle protocol {protocol}, which torch's safe loader does not read. "
+            "it was saved with pickle protocol 4 or later, which torch's safe loader does not read. "
             "Save it again with torch.save, without pickle_protocol"
         )
     if re.search("GLOBAL|Can only|unrecognized function|TorchScript", str(error)):
@@ -104,14 +106,3 @@ def _cause(error: Exception, path: Path) -> str:
             "Save only tensors, as in torch.save(model.state_dict(), path)"
         )
     return "it is damaged, or was not written by torch.save"
-
-
-def _protocol(path: Path) -> int:
-    with suppress(Exception), ExitStack() as stack:
-        file: IO[bytes] = stack.enter_context(path.open("rb"))
-        if zipfile.is_zipfile(path):
-            archive = stack.enter_context(zipfile.ZipFile(file))
-            file = archive.open(next(name for name in archive.namelist() if name.endswith("/data.pkl")))
-        opcode, number = file.read(2)
-        return number if opcode == pickle.PROTO[0] and number <= pickle.HIGHEST_PROTOCOL else 0
-    return 0

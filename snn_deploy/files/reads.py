@@ -28,8 +28,8 @@ _unnoted: ContextVar[bool] = ContextVar("unnoted", default=False)
 def note_read(*paths: str | Path) -> None:
     new = set(filter(None, map(_identity, paths))) - _read
     _read.update(new)
-    if new and os.getpid() != _first_process and (journal := _journal()):
-        journal.write(array("q", new).tobytes())
+    if new and os.getpid() != _first_process:
+        _read_by_children().write(array("q", new).tobytes())
 
 
 def note_written(*paths: Path) -> None:
@@ -41,8 +41,9 @@ def inputs_among(paths: list[Path]) -> list[Path]:
     """Those that were read or imported, under any name, and that this process did not write."""
     if not (present := {_identity(path): path for path in paths if path.is_file()}):
         return []
-    if journal := _journal():
-        _read.update(array("q", os.pread(journal.fileno(), os.fstat(journal.fileno()).st_size, 0)))
+    if _read_by_children.cache_info().currsize:  # this process has forked
+        shared = _read_by_children().fileno()
+        _read.update(array("q", os.pread(shared, os.fstat(shared).st_size, 0)))
     # An import may open only the cached bytecode. The dict is used because a lazy module answers getattr.
     modules = [vars(each) for each in list(sys.modules.values()) if type(each) is ModuleType]
     imported = {_identity(module["__file__"]) for module in modules if module.get("__file__")}
@@ -62,11 +63,10 @@ def unnoted() -> Iterator[None]:
 
 
 @cache
-def _journal() -> IO[bytes] | None:
+def _read_by_children() -> IO[bytes]:
     """Where forked processes, such as a DataLoader's workers, report what they read. All share one offset."""
-    with suppress(OSError), unnoted():
-        return tempfile.TemporaryFile(buffering=0) if hasattr(os, "fork") else None
-    return None
+    with unnoted():
+        return tempfile.TemporaryFile(buffering=0)
 
 
 def _identity(path: str | Path) -> int | None:
@@ -79,15 +79,18 @@ def _identity(path: str | Path) -> int | None:
 
 
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if event != "open" or arguments[2] & (os.O_WRONLY | os.O_CREAT) or _unnoted.get():
+    if event != "open" or _unnoted.get():
+        return
+    path, _, flags = arguments
+    if flags & (os.O_WRONLY | os.O_CREAT):
         return
     frame: FrameType | None = sys._getframe().f_back
     while frame and not str(frame.f_globals.get("__name__")).startswith(_PACKAGES):
         frame = frame.f_back
     if frame:  # what a program opens by itself, outside our functions, is its own affair
-        note_read(arguments[0])
+        note_read(path)
 
 
 sys.addaudithook(_on_event)
 if hasattr(os, "fork"):
-    os.register_at_fork(before=_journal)
+    os.register_at_fork(before=_read_by_children)

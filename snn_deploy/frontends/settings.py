@@ -45,9 +45,10 @@ def set_attributes(model: nn.Module, settings: Mapping[str, Any]) -> None:
             if not holders:
                 raise DeployError(f"cannot set {path}: no module of the model has an attribute {name}")
         else:
-            holders = [model]
-            for parent in parents:
-                holders = [_child(holders[0], parent, path)]
+            parent: Any = model
+            for step in parents:
+                parent = _child(parent, step, path)
+            holders = [parent]
         for holder in holders:
             _assign(holder, name, value, path)
 
@@ -77,9 +78,9 @@ def _assign(holder: Any, name: str, value: Any, path: str) -> None:
     with running(f"set {path}"):
         if isinstance(old, Tensor) and value is not None:
             given = torch.as_tensor(value, device=old.device)
-            value = given.to(torch.result_type(old, given)).expand(
-                old.shape if given.ndim == 0 else given.shape
-            )
+            value = given.to(torch.result_type(old, given))
+            if value.ndim == 0:
+                value = value.expand(old.shape)
             value = nn.Parameter(value.clone()) if isinstance(old, nn.Parameter) else value.clone()
         if isinstance(holder, MutableMapping) and name in holder:
             holder[name] = value

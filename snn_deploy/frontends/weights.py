@@ -79,6 +79,7 @@ def _renamed(state: State, expected: State) -> State:
     plain = {_unwrapped(key): value for key, value in state.items()}
     if len(own) < len(expected) or len(plain) < len(state):
         return state
+    # Of the prefixes of one or two names, take that under which most of the model's keys are found.
     prefixes = {".".join(key.split(".")[:depth]) + "." for key in plain for depth in (1, 2)}
     prefix = max(["", *sorted(prefixes)], key=lambda start: sum(start + key in plain for key in own))
     inside = {key.removeprefix(prefix): value for key, value in plain.items() if key.startswith(prefix)}
@@ -93,8 +94,7 @@ def _unwrapped(key: str) -> str:
 def _pruning_applied(state: State, wanted: Mapping[str, str]) -> State:
     """torch.nn.utils.prune saves a weight as two tensors."""
     for key in wanted:
-        parts = [state.get(f"{key}_{part}") for part in ("orig", "mask")]
-        if key not in state and parts[0] is not None and parts[1] is not None:
+        if key not in state and f"{key}_orig" in state and f"{key}_mask" in state:
             state[key] = state.pop(f"{key}_orig") * state.pop(f"{key}_mask")
     return state
 
@@ -111,11 +111,12 @@ def _without_neuron_state(model: nn.Module, state: State) -> State:
 
 
 def _has_batch_axis(saved: Tensor, buffer: Tensor) -> bool:
+    """Whether a buffer that is zero in the fresh model was saved with an axis of samples, or emptied."""
     if nn.parameter.is_lazy(buffer) or saved.shape == buffer.shape or buffer.any():
         return False
-    return not saved.numel() or (
-        saved.ndim > 1 and (buffer.numel() <= 1 or saved.shape[1:] == buffer.shape[1:])
-    )
+    if not saved.numel():
+        return True
+    return saved.ndim > 1 and (buffer.numel() <= 1 or saved.shape[1:] == buffer.shape[1:])
 
 
 def _check_keys(state: State, expected: State, path: Path) -> None:
