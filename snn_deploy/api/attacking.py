@@ -2,20 +2,21 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from math import ceil, inf
 from typing import Any, Literal, get_args
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from snn_deploy import distributed, ir
+from snn_deploy.api.arguments import graph_of
 from snn_deploy.api.calibrating import calibration_batch
 from snn_deploy.api.judging import Watch
 from snn_deploy.api.preparing import in_integers
 from snn_deploy.api.profiling import cost_table
 from snn_deploy.data import Batch, Samples, open_samples
-from snn_deploy.data.feeding import checked_batches
+from snn_deploy.data.feeding import checked_batches, preprocessing_for
 from snn_deploy.doubts import collecting, warn
 from snn_deploy.engine.batching import default_batch_size, samples_to_keep
 from snn_deploy.engine.fastest import fastest_engine
@@ -25,9 +26,9 @@ from snn_deploy.profiler.meter import Meter
 from snn_deploy.profiler.structure import Structure
 from snn_deploy.profiler.summary import Summary
 from snn_deploy.progress import track
-from snn_deploy.robustness.attacker import Attacker, Plan
+from snn_deploy.robustness.attacker import Attacker, AttackSettings
 from snn_deploy.robustness.attacks import Attack, Predict
-from snn_deploy.robustness.deployed import FixedJudge, FixedSpikes
+from snn_deploy.robustness.deployed import FixedSpikes, fixed_output
 from snn_deploy.robustness.findings import MASKING_WARNING, Robustness, summarise
 from snn_deploy.targets import DEFAULT_INTEGERS, load_target
 from snn_deploy.training.perturb import Threat
@@ -39,7 +40,7 @@ MOST_STEPS_FOR_TRANSFER = 16
 
 @torch.inference_mode(False)
 def attack(
-    graph: ir.Graph,
+    graph: ir.Graph | nn.Module,
     data: Any,
     *,
     eps: float = 8 / 255,
@@ -58,53 +59,57 @@ def attack(
     target: str | None = None,
     transfer_metric: Literal["kl", "l2"] = "kl",
 ) -> Robustness:
-    """Attack labelled `data` within an L-infinity ball of radius `eps`.
+    """Attack a model or its graph on labelled `data`, within an L-infinity ball of radius `eps`.
 
     `attacks` are among fgsm, pgd, apgd-ce, apgd-dlr and square; all by default. `eps` and `valid_range`
     ([0, 1] for images, 0 and up for event frames) are in the data's units; `mean` and `std` then normalise
     it for the graph. `transfer` asks for the transferability matrix; by default, up to 16 steps get one.
     With `precision` "fixed", the integers of `target` are judged: Loihi's by default.
     """
-    target = _target(precision, target)
-    samples, device = open_samples(data), choose_device(device)
-    graph, notes = _with_real_valued_input(graph)
-    asked = {"eps": eps, "gradients": gradients, "iterations": iterations, "queries": queries, "seed": seed}
-    threat_range = valid_range or (0.0, inf if graph.temporal else 1.0)
+    target, device = _target(precision, target), choose_device(device)
+    raw = open_samples(data)
+    normalised = raw if mean is None and std is None else raw.normalised(mean, std)
+    graph = _with_real_valued_input(graph_of(graph, normalised))
     size = samples_to_keep(graph, default_batch_size(graph)) if batch_size is None else batch_size
     with collecting(graph.warnings) as warnings:
-        _require_classes(graph, next(checked_batches(graph, samples, 1)))
-        plan = _plan(graph, attacks, transfer, asked | {"transfer_metric": transfer_metric})
-        threat, prepare = Threat(plan.eps, *threat_range), _normaliser(graph, mean, std, device)
-        watch = Watch(graph)  # first, so that bad data or a faulty graph stops it before hours of work
-        for x, _ in distributed.shard(_batches(graph, samples, size, threat)):
-            watch.see(prepare(x.to(device)).cpu().numpy())
-        watch.finish()
-        structure = Structure(graph)
-        judge, counted = _deployed(graph, structure, target, samples, prepare, device)
-        attacker = Attacker(graph, judge, prepare, plan, threat, device)
-        attacker.warn_of_flat_gradients(
-            *(part.to(device) for part in next(_batches(graph, samples, size, threat)))
-        )
-        meters = {"clean": Meter(structure, counted), "attacked": Meter(structure, counted)}
+        _require_classes(graph, next(checked_batches(graph, raw, 1)))
+        asked = {
+            "eps": eps,
+            "attacks": _possible_attacks(graph) if attacks is None else attacks,
+            "gradients": gradients,
+            "iterations": iterations,
+            "queries": queries,
+            "transfer": graph.steps <= MOST_STEPS_FOR_TRANSFER if transfer is None else transfer,
+            "seed": seed,
+            "transfer_metric": transfer_metric,
+            "valid_range": (0.0, inf if graph.temporal else 1.0) if valid_range is None else valid_range,
+        }
+        settings = AttackSettings.checked(asked, "attack options")
+        if not set(settings.attacks) <= set(_possible_attacks(graph)):
+            raise DeployError("the DLR loss needs three classes or more; leave apgd-dlr out of --attacks")
+        batches = partial(_batches, graph, raw, size, settings.threat, device)
+        prepare = _input_map(graph, None if normalised is raw else normalised, device)
 
+        watch = Watch(graph)  # first, so that bad data or a faulty graph stops it before hours of work
+        for x, _ in distributed.shard(batches()):
+            watch.see(prepare(x).cpu().numpy())
+        watch.finish()
+
+        structure = Structure(graph)
+        judge, counted = _deployed(graph, structure, target, normalised, device)
+        attacker = Attacker(graph, judge, prepare, settings, device)
+        attacker.warn_of_flat_gradients(*next(batches()))
+        clean, attacked = Meter(structure, counted), Meter(structure, counted)
         outcomes = []
-        total = ceil(samples.count / size) if samples.count else None
-        batches = track(_batches(graph, samples, size, threat), "Attacking", total)
-        for index, (x, y) in distributed.shard(enumerate(batches)):
-            x = x.to(device)
-            with seeded(plan.seed, index, device=device):
-                outcome, worst = attacker.run(x, y.to(device))
+        total = ceil(raw.count / size) if raw.count else None
+        for index, (x, y) in distributed.shard(enumerate(track(batches(), "Attacking", total))):
+            with seeded(settings.seed, index, device=device):
+                outcome, most_harmful = attacker.run(x, y)
             outcomes.append(outcome)
-            for meter, inputs in zip(meters.values(), (x, worst), strict=True):
-                meter.count(prepare(inputs).cpu().numpy())
-        result = summarise(
-            distributed.unshard(outcomes),
-            precision=precision,
-            target=target,
-            settings=plan.model_dump(),
-            energy_j={name: _energy(structure, meter) for name, meter in meters.items()},
-            notes=notes,
-        )
+            clean.count(prepare(x).cpu().numpy())
+            attacked.count(prepare(most_harmful).cpu().numpy())
+        energy = {"clean": _energy(structure, clean), "attacked": _energy(structure, attacked)}
+        result = summarise(distributed.unshard(outcomes), settings, target, energy, graph.notes)
         if result.gradient_masking:
             warn(MASKING_WARNING)
     return replace(result, warnings=tuple(warnings))
@@ -136,59 +141,49 @@ def _require_classes(graph: ir.Graph, first: Batch) -> None:
 
 
 def _deployed(
-    graph: ir.Graph,
-    structure: Structure,
-    target: str | None,
-    samples: Samples,
-    prepare: Predict,
-    device: torch.device,
+    graph: ir.Graph, structure: Structure, target: str | None, samples: Samples, device: torch.device
 ) -> tuple[Predict, SequenceEngine]:
     """What judges the attacks, and what the profiler counts. The integers are those that export writes."""
     if target is None:
         return fastest_engine(graph, device).run, fastest_engine(structure.folded, device)
-    raw = torch.from_numpy(calibration_batch(graph, samples).x)
-    network = in_integers(graph, target, samples, prepare(raw.to(device)).cpu().numpy())
-    return FixedJudge(network), FixedSpikes(structure.folded, network)
+    network = in_integers(graph, target, samples, calibration_batch(graph, samples).x)
+    return partial(fixed_output, network), FixedSpikes(structure.folded, network)
 
 
-def _with_real_valued_input(graph: ir.Graph) -> tuple[ir.Graph, tuple[str, ...]]:
+def _with_real_valued_input(graph: ir.Graph) -> ir.Graph:
     if graph.input.signal is ir.Signal.ANALOG:
-        return graph, graph.notes
+        return graph
     note = "Perturbed event counts are not whole numbers, so the input is run and priced as analog."
-    return graph.with_input(signal=ir.Signal.ANALOG), (*graph.notes, note)
+    return replace(graph.with_input(signal=ir.Signal.ANALOG), notes=(*graph.notes, note))
 
 
-def _plan(
-    graph: ir.Graph, attacks: Sequence[str] | None, transfer: bool | None, asked: dict[str, Any]
-) -> Plan:
-    classes = graph.classes
-    if attacks is None:
-        attacks = [name for name in get_args(Attack) if name != "apgd-dlr" or classes > 2]
-    if transfer is None:
-        transfer = graph.steps <= MOST_STEPS_FOR_TRANSFER
-    plan = Plan.checked({**asked, "attacks": attacks, "transfer": transfer}, "attack options")
-    if "apgd-dlr" in plan.attacks and classes == 2:
-        raise DeployError("the DLR loss needs three classes or more; leave apgd-dlr out of --attacks")
-    return plan
+def _possible_attacks(graph: ir.Graph) -> list[str]:
+    return [name for name in get_args(Attack) if name != "apgd-dlr" or graph.classes > 2]
 
 
-def _normaliser(
-    graph: ir.Graph, mean: Sequence[float] | None, std: Sequence[float] | None, device: torch.device
-) -> Predict:
-    """The data reader's normalisation as a differentiable function."""
-    zeros = np.zeros((1, *graph.sample_shape), np.float32)
+def _input_map(graph: ir.Graph, normalised: Samples | None, device: torch.device) -> Predict:
+    """From the values that an attacker controls to the graph's input, as a differentiable function."""
+    mean, std = torch.zeros((), device=device), torch.ones((), device=device)
+    if normalised is not None:
+        applied = preprocessing_for(graph, normalised)
+        step_shape = graph.sample_shape[1:] if graph.temporal else graph.sample_shape
+        if applied.mean is not None:
+            mean = torch.tensor(applied.mean, device=device).expand(applied.frame).reshape(step_shape)
+        if applied.std is not None:
+            std = torch.tensor(applied.std, device=device).expand(applied.frame).reshape(step_shape)
 
-    def read(mean: Sequence[float] | None, std: Sequence[float] | None = None) -> Tensor:
-        probe = open_samples(zeros, mean=mean, std=std)
-        return torch.from_numpy(next(probe.batches(1, temporal=graph.temporal)).x).to(device)
+    def prepare(x: Tensor) -> Tensor:
+        x = (x - mean) / std
+        if graph.input.empty_steps:  # the model appends these itself, so they are out of an attacker's reach
+            x[:, -graph.input.empty_steps :] = 0
+        return x
 
-    read(mean, std)  # refuses bad statistics under their own names
-    # Zeros less a statistic show how the reader lays it out over a sample.
-    centre, spread = -read(mean), -read([1.0] if std is None else std)
-    return lambda x: (x - centre) / spread
+    return prepare
 
 
-def _batches(graph: ir.Graph, samples: Samples, size: int, threat: Threat) -> Iterator[tuple[Tensor, Tensor]]:
+def _batches(
+    graph: ir.Graph, samples: Samples, size: int, threat: Threat, device: torch.device
+) -> Iterator[tuple[Tensor, Tensor]]:
     """Every rank checks every batch, so that all stop with the same error."""
     for batch in checked_batches(graph, samples, size):
         assert batch.y is not None
@@ -197,7 +192,7 @@ def _batches(graph: ir.Graph, samples: Samples, size: int, threat: Threat) -> It
                 f"the data runs from {batch.x.min():g} to {batch.x.max():g}, outside the valid range "
                 f"[{threat.low:g}, {threat.high:g}]; give raw values with --mean and --std, or set --range"
             )
-        yield torch.from_numpy(batch.x), torch.from_numpy(batch.y)
+        yield torch.from_numpy(batch.x).to(device), torch.from_numpy(batch.y).to(device)
 
 
 def _energy(structure: Structure, meter: Meter) -> float:

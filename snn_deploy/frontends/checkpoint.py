@@ -14,7 +14,7 @@ from torch import Tensor
 from snn_deploy.errors import DeployError
 from snn_deploy.files import atomic_output, note_read
 from snn_deploy.nn import TemporalShift, zoo
-from snn_deploy.nn.settings import Settings
+from snn_deploy.nn.settings import CheckedSettings
 from snn_deploy.nn.zoo.architecture import Architecture
 from snn_deploy.nn.zoo.network import Network
 
@@ -24,7 +24,7 @@ VERSION_2_OPTIONS = {"surrogate_width", "detach_reset", "shift_on"}
 VERSION_2_NETWORKS = ("sew-resnet19-rte", "sew-resnet20-rte")
 
 
-class _CheckpointMetadata(Settings):
+class _CheckpointMetadata(CheckedSettings):
     version: int
     architecture: Architecture
     split_points: dict[str, tuple[int, int]]

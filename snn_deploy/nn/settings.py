@@ -1,9 +1,12 @@
 """The base of everything that users configure: typed, frozen, and strict about unknown keys."""
 
+import re
+import reprlib
 from collections.abc import Mapping
 from typing import Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic_core import ErrorDetails
 
 from snn_deploy.errors import DeployError
 
@@ -13,7 +16,7 @@ CommaSeparated = BeforeValidator(
 )
 
 
-class Settings(BaseModel):
+class CheckedSettings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     @classmethod
@@ -22,8 +25,22 @@ class Settings(BaseModel):
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            faults = [
-                ": ".join([*map(str, fault["loc"]), fault["msg"].removeprefix("Value error, ")])
-                for fault in error.errors()
-            ]
-            raise DeployError(f"bad {what}: {'; '.join(faults)}") from error
+            faults: dict[str, str] = {}
+            for fault in error.errors():
+                key = ".".join(part for part in fault["loc"] if isinstance(part, str))
+                faults.setdefault(key, _in_words(key, fault))
+            raise DeployError(f"bad {what}: {'; '.join(faults.values())}") from error
+
+
+def _in_words(key: str, fault: ErrorDetails) -> str:
+    message = fault["msg"].removeprefix("Value error, ")
+    if fault["type"] == "extra_forbidden":
+        return f"there is no key {key}"
+    if fault["type"] == "missing":
+        return f"{key} is missing or incomplete"
+    if not key:
+        return message
+    if message.startswith("Input should"):
+        demand = re.sub("^Input should|, (unable|got) .*", "", message)
+        return f"{key} must{demand}, not {reprlib.repr(fault['input'])}"
+    return f"{key}: {message}"

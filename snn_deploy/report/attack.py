@@ -42,14 +42,14 @@ def write_attack_page(result: Robustness, path: str | Path) -> None:
         headline=_headline(result),
         attacks=_attack_grid(result),
         steps_chart=_steps_chart(result),
-        transfer_chart=result.transferability and _transfer_chart(result.transferability, _metric(result)),
+        transfer_chart=_transfer_chart(result),
     )
 
 
 def _scope(result: Robustness) -> str:
     eps = result.settings["eps"]
-    arithmetic = f"the fixed-point arithmetic of {result.target}" if result.target else "float"
-    return f"{counted(result.samples, 'sample')}, eps {eps:.4g} ({eps * 255:.4g}/255), judged in {arithmetic}"
+    arithmetic = f"the integers of {result.target}" if result.target else "float"
+    return f"{counted(result.samples, 'sample')}, eps {eps:.4g} ({eps * 255:.4g}/255), run in {arithmetic}"
 
 
 def _metric(result: Robustness) -> str:
@@ -61,7 +61,7 @@ def _headline(result: Robustness) -> list[tuple[str, str]]:
     return [
         ("Clean accuracy", percent(result.clean)),
         ("Worst case", percent(result.worst_case)),
-        ("Clean + robust", f"{100 * result.clean_plus_robust:.1f}"),
+        ("Clean + worst case", f"{100 * result.clean_plus_robust:.1f} of 200 points"),
         (
             "Energy a sample",
             f"{joules(energy['clean'])} clean, {joules(energy['attacked'])} attacked (estimates)",
@@ -111,13 +111,16 @@ def _steps_chart(result: Robustness) -> str:
     return charts.data_uri(axes)
 
 
-def _transfer_chart(matrix: list[list[float]], metric: str) -> str:
+def _transfer_chart(result: Robustness) -> str | None:
+    matrix = result.transferability
+    if matrix is None:
+        return None
     axes, edge = charts.new_axes(), len(matrix) + 0.5
     extent = (0.5, edge, edge, 0.5)
     image = axes.imshow(
         np.array(matrix), cmap="Oranges", vmin=0, aspect="auto", interpolation="none", extent=extent
     )
-    axes.figure.colorbar(image, label="KL divergence" if metric == "KL" else "L2 distance")
+    axes.figure.colorbar(image, label="KL divergence" if _metric(result) == "KL" else "L2 distance")
     axes.set(xlabel="Step observed", ylabel="Step attacked")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))

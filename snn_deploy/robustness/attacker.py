@@ -1,9 +1,9 @@
-"""Running a plan of attacks on one batch, and judging each result on the deployed network."""
+"""Running the attacks on one batch, and judging each result on the deployed network."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import torch
 from pydantic import Field, PositiveInt
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from snn_deploy import ir
 from snn_deploy.doubts import warn
-from snn_deploy.nn.settings import CommaSeparated, Settings
+from snn_deploy.nn.settings import CheckedSettings, CommaSeparated
 from snn_deploy.robustness.attacks import (
     Attack,
     Metric,
@@ -27,8 +27,10 @@ from snn_deploy.training.recipe import Distance, Seed
 
 TRANSFER_ITERATIONS = 10
 
+Bound = Annotated[float, Field(allow_inf_nan=True)]
 
-class Plan(Settings):
+
+class AttackSettings(CheckedSettings):
     eps: Distance
     attacks: Annotated[tuple[Attack, ...], CommaSeparated] = Field(min_length=1)
     gradients: Annotated[tuple[Gradient, ...], CommaSeparated] = Field(min_length=1)
@@ -36,21 +38,28 @@ class Plan(Settings):
     queries: PositiveInt
     transfer: bool
     seed: Seed
-    transfer_metric: Metric = "kl"
+    transfer_metric: Metric
+    valid_range: tuple[Bound, Bound] = Field(exclude=True)  # JSON has no infinity
+
+    @property
+    def threat(self) -> Threat:
+        return Threat(self.eps, *self.valid_range)
+
+
+class AttackVariant(NamedTuple):
+    attack: Attack
+    gradient: Gradient | None  # Square needs none
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """Booleans [B] say which samples are still classified correctly.
+    """Which samples of a batch are classified correctly, as booleans."""
 
-    `survived` is keyed by attack and gradient. `per_step` is [2, T, B]: for the clean input, and for the
-    most harmful one. `transfer` is the transferability matrix, summed over the samples.
-    """
-
-    clean: Tensor
-    survived: dict[tuple[Attack, Gradient | None], Tensor]
-    per_step: Tensor
-    transfer: Tensor | None
+    clean: Tensor  # [B]
+    survived: dict[AttackVariant, Tensor]  # [B], both when clean and under that attack
+    clean_steps: Tensor  # [T, B], by each step's own output
+    attacked_steps: Tensor  # the same on each sample's most harmful input
+    transfer: Tensor | None  # the transferability matrix [T, T], summed over the samples
 
 
 class Attacker:
@@ -64,16 +73,15 @@ class Attacker:
         graph: ir.Graph,
         judge: Predict,
         prepare: Predict,
-        plan: Plan,
-        threat: Threat,
+        settings: AttackSettings,
         device: torch.device,
     ) -> None:
-        self._judge, self._prepare, self._plan, self._threat = judge, prepare, plan, threat
+        self._judge, self._prepare, self._settings = judge, prepare, settings
         self._scores = Scores(graph, device)
-        self._engines = {gradient: GradientEngine(graph, device, gradient) for gradient in plan.gradients}
+        self._engines = {gradient: GradientEngine(graph, device, gradient) for gradient in settings.gradients}
 
     def run(self, x: Tensor, y: Tensor) -> tuple[Outcome, Tensor]:
-        """The outcome, and each sample's most harmful input: the one that leaves its label the least lead."""
+        """The outcome, and each sample's most harmful input: the one that leaves it the least margin."""
         clean_steps = self._judged(x)
         clean, lowest = _verdict(self._scores(clean_steps), y)
         lowest = lowest.where(~clean, torch.inf)  # the clean input stands only where it is already wrong
@@ -83,40 +91,50 @@ class Attacker:
             survived[key] = (clean & correct).cpu()
             worst[margin < lowest] = attacked[margin < lowest]
             lowest = torch.minimum(lowest, margin)
-        per_step = (
-            torch.stack([*map(self._scores.of_each_step, (clean_steps, self._judged(worst)))]).argmax(3) == y
+        outcome = Outcome(
+            clean=clean.cpu(),
+            survived=survived,
+            clean_steps=self._correct_at_each_step(clean_steps, y),
+            attacked_steps=self._correct_at_each_step(self._judged(worst), y),
+            transfer=self._transfer(x).double().sum(2).cpu() if self._settings.transfer else None,
         )
-        transfer = self._transfer(x).double().sum(2).cpu() if self._plan.transfer else None
-        return Outcome(clean.cpu(), survived, per_step.cpu(), transfer), worst
+        return outcome, worst
 
     def warn_of_flat_gradients(self, x: Tensor, y: Tensor) -> None:
-        for gradient in self._engines if set(self._plan.attacks) != {"square"} else ():
+        if set(self._settings.attacks) == {"square"}:
+            return
+        for gradient in self._engines:
             scores = self._scoring(self._differentiable(gradient))
-            if not input_gradient(partial(_lead, scores, y), x).any():
+            if not input_gradient(partial(_margin, scores, y), x).any():
                 warn(
                     f"The {gradient} gradient is zero for every input of the first batch, so the attacks "
                     "that follow it are blind, and overstate robustness. Rely on Square."
                 )
 
-    def _attack(self, x: Tensor, y: Tensor) -> Iterator[tuple[tuple[Attack, Gradient | None], Tensor]]:
-        plan, threat = self._plan, self._threat
-        for name in dict.fromkeys(plan.attacks):
+    def _attack(self, x: Tensor, y: Tensor) -> Iterator[tuple[AttackVariant, Tensor]]:
+        settings, threat = self._settings, self._settings.threat
+        for name in dict.fromkeys(settings.attacks):
             if name == "square":
-                yield (name, None), square_attack(self._scoring(self._judged), x, y, threat, plan.queries)
+                attacked = square_attack(self._scoring(self._judged), x, y, threat, settings.queries)
+                yield AttackVariant(name, None), attacked
                 continue
             for gradient in self._engines:
                 scores = self._scoring(self._differentiable(gradient))
-                yield (name, gradient), gradient_attack(name, scores, x, y, threat, plan.iterations)
+                attacked = gradient_attack(name, scores, x, y, threat, settings.iterations)
+                yield AttackVariant(name, gradient), attacked
+
+    def _correct_at_each_step(self, steps: Tensor, y: Tensor) -> Tensor:
+        return (self._scores.of_each_step(steps).argmax(2) == y).cpu()
 
     def _transfer(self, x: Tensor) -> Tensor:
-        attacked = self._differentiable(self._plan.gradients[0])
+        attacked = self._differentiable(self._settings.gradients[0])
         return transferability(
             lambda x: self._scores.of_each_step(attacked(x)),
             lambda x: self._scores.of_each_step(self._judged(x)),
             x,
-            self._threat,
-            min(TRANSFER_ITERATIONS, self._plan.iterations),
-            self._plan.transfer_metric,
+            self._settings.threat,
+            min(TRANSFER_ITERATIONS, self._settings.iterations),
+            self._settings.transfer_metric,
         )
 
     def _judged(self, x: Tensor) -> Tensor:
@@ -130,12 +148,15 @@ class Attacker:
         return lambda x: self._scores(per_step(x))
 
 
-def _lead(scores: Predict, y: Tensor, x: Tensor) -> Tensor:
+def _margin(scores: Predict, y: Tensor, x: Tensor) -> Tensor:
     return _verdict(scores(x), y)[1]
 
 
 def _verdict(scores: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """Whether each sample is right, and the label's lead over the next class. A lost tie is below zero."""
+    """Whether each sample is right, and its margin: the label's score less the best other class's.
+
+    A wrong sample's margin is lowered by 1, so that a lost tie ranks below a won one.
+    """
     correct = scores.argmax(1) == y
-    lead = scores.gather(1, y[:, None]).squeeze(1) - scores.scatter(1, y[:, None], -torch.inf).amax(1)
-    return correct, lead.where(correct, lead - 1)
+    margin = scores.gather(1, y[:, None]).squeeze(1) - scores.scatter(1, y[:, None], -torch.inf).amax(1)
+    return correct, margin.where(correct, margin - 1)

@@ -36,14 +36,14 @@ def gradient_attack(
         return pgd(objective, x, threat, steps)
     box = _UnitBox(x, threat)
     autopgd = APGDAttack(
-        lambda images: scores(box.leave(images)), steps, eps=box.eps, loss=name.removeprefix("apgd-")
+        lambda images: scores(box.to_input(images)), steps, eps=box.eps, loss=name.removeprefix("apgd-")
     )
     autopgd.init_hyperparam(box.images)
     with warnings.catch_warnings():
         # DLR is flat where the label ranks third, which is a sample that is wrong already.
         warnings.filterwarnings("ignore", ".* points with zero gradient")
         highest_loss, survived, _, fooling = autopgd.attack_single_run(box.images, y)
-    return box.finish(torch.where(survived.view(-1, 1, 1, 1), highest_loss, fooling))
+    return box.to_valid_input(torch.where(survived.view(-1, 1, 1, 1), highest_loss, fooling))
 
 
 def square_attack(scores: Predict, x: Tensor, y: Tensor, threat: Threat, queries: int) -> Tensor:
@@ -51,13 +51,13 @@ def square_attack(scores: Predict, x: Tensor, y: Tensor, threat: Threat, queries
 
     def untied(images: Tensor) -> Tensor:
         # Square stops at a margin of zero, but spike counts often tie, and then the first class wins.
-        values = scores(box.leave(images)).double()
+        values = scores(box.to_input(images)).double()
         nudge = TIE_BREAK * values.abs().amax(1, keepdim=True).clamp_min(1)
         return values - nudge * torch.arange(values.shape[1], device=values.device)
 
     square = SquareAttack(untied, n_queries=queries, eps=box.eps)
     square.init_hyperparam(box.images)
-    return box.finish(square.attack_single_run(box.images, y)[1])
+    return box.to_valid_input(square.attack_single_run(box.images, y)[1])
 
 
 class _UnitBox:
@@ -71,12 +71,12 @@ class _UnitBox:
         self.images = ((x - self._low) / self._span).reshape(len(x), -1, *plane).contiguous()
         self.eps = threat.eps / self._span
 
-    def leave(self, images: Tensor) -> Tensor:
+    def to_input(self, images: Tensor) -> Tensor:
         return images.reshape(len(images), *self._x.shape[1:]) * self._span + self._low
 
-    def finish(self, images: Tensor) -> Tensor:
+    def to_valid_input(self, images: Tensor) -> Tensor:
         """Rounding on the way back must not leave the ball."""
-        return self._threat.project(self.leave(images.detach()), self._x)
+        return self._threat.project(self.to_input(images.detach()), self._x)
 
 
 def _euclidean(clean: Tensor, attacked: Tensor) -> Tensor:

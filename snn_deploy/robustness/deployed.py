@@ -1,4 +1,4 @@
-"""The network that attacks are judged on, and whose energy is counted."""
+"""A fixed-point network as attacks need it: its output, and its spikes for the count of energy."""
 
 from collections.abc import Sequence
 
@@ -14,14 +14,9 @@ from snn_deploy.integers.network import Spikes
 from snn_deploy.ir.nodes import Parameters
 
 
-class FixedJudge:
-    """Gives the fixed-point network's output at each step, [T, B, ...], in the model's units."""
-
-    def __init__(self, network: IntegerNetwork) -> None:
-        self._network = network
-
-    def __call__(self, batch: Tensor) -> Tensor:
-        return torch.from_numpy(self._network.run(batch.cpu().numpy()).output).to(batch.device).double()
+def fixed_output(network: IntegerNetwork, batch: Tensor) -> Tensor:
+    """The output at each step, [T, B, ...], in the model's units."""
+    return torch.from_numpy(network.run(batch.cpu().numpy()).output).to(batch.device).double()
 
 
 class FixedSpikes(SequenceEngine):
@@ -39,10 +34,10 @@ class FixedSpikes(SequenceEngine):
     def start(self, node: ir.Stateful, fire: Fire) -> CellRun:
         if node.name not in self._spikes:
             return super().start(node, fire)
-        return _Replay(node, self.parameters[node.name], self._spikes[node.name])
+        return _RecordedSpikes(node, self.parameters[node.name], self._spikes[node.name])
 
 
-class _Replay(CellRun):
+class _RecordedSpikes(CellRun):
     def __init__(self, node: ir.Stateful, parameters: Parameters, recorded: np.ndarray) -> None:
         super().__init__(node, parameters, heaviside)
         self._recorded = recorded

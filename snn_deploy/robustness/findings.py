@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snn_deploy.robustness.attacker import Outcome
+from snn_deploy.robustness.attacker import AttackSettings, Outcome
 
 SCHEMA_VERSION = 1
 MASKING_WARNING = (
@@ -46,34 +46,51 @@ class Robustness:
         return {"schema_version": SCHEMA_VERSION, **asdict(self)}
 
 
-def summarise(outcomes: Sequence[Outcome], **known: Any) -> Robustness:
-    """`known` holds the fields that do not come from the batches' outcomes."""
+def summarise(
+    outcomes: Sequence[Outcome],
+    settings: AttackSettings,
+    target: str | None,
+    energy_j: dict[str, float],
+    notes: tuple[str, ...],
+) -> Robustness:
+    """`target` is None for a run in float."""
     clean = torch.cat([outcome.clean for outcome in outcomes])
-    runs = {run: torch.cat([outcome.survived[run] for outcome in outcomes]) for run in outcomes[0].survived}
-    attacks: dict[str, float] = {
-        name: _worst_case([kept for (attack, _), kept in runs.items() if attack == name]) for name, _ in runs
-    }
+    survived: dict[str, list[Tensor]] = {}
     by_gradient: dict[str, dict[str, float]] = {}
-    for (name, gradient), kept in runs.items():
-        if gradient:
-            by_gradient.setdefault(name, {})[gradient] = _worst_case([kept])
+    for variant in outcomes[0].survived:
+        correct = torch.cat([outcome.survived[variant] for outcome in outcomes])
+        survived.setdefault(variant.attack, []).append(correct)
+        if variant.gradient:
+            by_gradient.setdefault(variant.attack, {})[variant.gradient] = _worst_case([correct])
+    attacks = {name: _worst_case(runs) for name, runs in survived.items()}
     white_box = [attacks[name] for name in by_gradient]
-    accuracy, worst_case = _worst_case([clean]), _worst_case(list(runs.values()))
-    per_step = torch.cat([outcome.per_step for outcome in outcomes], dim=-1).double().mean(-1).tolist()
+    accuracy = _worst_case([clean])
+    worst_case = _worst_case([correct for runs in survived.values() for correct in runs])
     transfers = [outcome.transfer for outcome in outcomes if outcome.transfer is not None]
     return Robustness(
         samples=len(clean),
-        timesteps=len(per_step[0]),
+        timesteps=len(outcomes[0].clean_steps),
+        precision="float" if target is None else "fixed",
+        settings=settings.model_dump(),
         clean=accuracy,
         worst_case=worst_case,
         clean_plus_robust=accuracy + worst_case,
         attacks=attacks,
         by_gradient=by_gradient,
-        gradient_masking=bool(white_box) and attacks.get("square", 1) < min(white_box),
-        per_step={"clean": per_step[0], "attacked": per_step[1]},
+        gradient_masking="square" in attacks and attacks["square"] < min(white_box, default=0),
+        per_step={
+            "clean": _accuracy_of_each_step([outcome.clean_steps for outcome in outcomes]),
+            "attacked": _accuracy_of_each_step([outcome.attacked_steps for outcome in outcomes]),
+        },
         transferability=(torch.stack(transfers).sum(0) / len(clean)).tolist() if transfers else None,
-        **known,
+        energy_j=energy_j,
+        notes=notes,
+        target=target,
     )
+
+
+def _accuracy_of_each_step(batches: list[Tensor]) -> list[float]:
+    return torch.cat(batches, dim=1).double().mean(1).tolist()
 
 
 def _worst_case(survived: list[Tensor]) -> float:

@@ -86,6 +86,7 @@ def _with_surrogate(function: str, operands: list[Tensor]) -> Tensor:
     value, one = value.detach(), x.new_ones(())
     match function:
         case "gt" | "ge":
+            # The side that does not depend on the input is the threshold.
             threshold = next((each for each in reversed(operands) if not each.requires_grad), one)
             return _with_step_slope(value, (x - others[0]).nan_to_num(), _unit(threshold))
         case "sign":
@@ -96,10 +97,12 @@ def _with_surrogate(function: str, operands: list[Tensor]) -> Tensor:
 
 
 def _unit(threshold: Tensor) -> Tensor:
+    """The scale of the potential, by which the surrogate is stretched."""
     return threshold.abs().where(threshold != 0, 1.0)
 
 
 def _with_step_slope(value: Tensor, excess: Tensor, unit: Tensor) -> Tensor:
+    """`value`, a step function of `excess`, with the arctan surrogate as its derivative."""
     return _with_slope(value, excess, SURROGATES["arctan"](excess.detach() / unit).div_(unit))
 
 

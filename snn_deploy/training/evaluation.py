@@ -49,5 +49,8 @@ def warn_of_silent_layers(
             model(examples[indices][0].to(device))
     for hook in hooks:
         hook.remove()
-    for name in silent.values():
-        warn(f"{name} never fires on {len(checked)} training samples; train longer or lower the threshold.")
+    if silent:
+        warn(
+            f"No neuron of {', '.join(silent.values())} fired on {len(checked)} training samples; "
+            "train longer or lower the threshold."
+        )

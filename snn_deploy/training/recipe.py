@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from snn_deploy.errors import DeployError
-from snn_deploy.nn.settings import CommaSeparated, Settings
+from snn_deploy.nn.settings import CheckedSettings, CommaSeparated
 from snn_deploy.training.augment import Augmentation
 
 PRESETS = Path(__file__).with_name("presets")
@@ -28,7 +28,7 @@ Distance = Annotated[NonNegativeFloat, BeforeValidator(_divide)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
 
-class Recipe(Settings):
+class Recipe(CheckedSettings):
     """The learning rate falls to zero along a cosine. `batch_size` is the total over all ranks."""
 
     method: Literal["ce", "tet", "at", "rat", "trades", "rte"] = "tet"
@@ -54,7 +54,7 @@ class Recipe(Settings):
         return self.method in ("at", "rat", "trades", "rte")
 
 
-class Preset(Settings):
+class Preset(CheckedSettings):
     """Options of the zoo network and of the recipe; each is checked once the flags are merged in."""
 
     version: Literal[1] = 1

@@ -11,11 +11,12 @@ from torch import nn
 
 import snn_deploy
 from snn_deploy import ir
+from snn_deploy.data import open_samples
 from snn_deploy.engine.kernels.engine import KernelEngine
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.errors import DeployError
 from snn_deploy.report.attack import write_attack_page
-from snn_deploy.robustness import attacker as robustness
+from snn_deploy.robustness.attacker import AttackSettings, AttackVariant, Outcome
 from snn_deploy.robustness.findings import summarise
 from tests.support.graphs import Builder, batch_for, shift_network
 
@@ -29,12 +30,13 @@ def own_labels(graph, samples=24):
 
 
 def outcome(**survived):
-    runs = {(*key.split("_"), None)[:2]: torch.tensor(kept).bool() for key, kept in survived.items()}
-    return robustness.Outcome(torch.tensor([1, 1, 1, 1, 0]).bool(), runs, torch.ones(2, 3, 5).bool(), None)
+    runs = {AttackVariant(*key.partition("_")[::2]): torch.tensor(ok).bool() for key, ok in survived.items()}
+    steps = torch.ones(3, 5).bool()
+    return Outcome(torch.tensor([1, 1, 1, 1, 0]).bool(), runs, steps, steps, None)
 
 
 def test_the_worst_case_is_taken_for_each_sample():
-    known = {"precision": "float", "settings": {}, "energy_j": {}, "notes": ()}
+    known = {"settings": AttackSettings.model_construct(), "target": None, "energy_j": {}, "notes": ()}
     gradients = {"pgd_surrogate": [0, 1, 1, 1, 0], "pgd_rate": [1, 0, 1, 1, 0]}
     result = summarise([outcome(**gradients, square=[1, 1, 0, 1, 0])] * 2, **known)
     assert result.by_gradient == {"pgd": {"surrogate": 0.6, "rate": 0.6}}
@@ -143,6 +145,26 @@ def test_event_frames_and_a_readout_at_every_step(precision):
     assert "analog" in result.notes[-1]
 
 
+def test_images_are_normalised_by_channel_for_a_model_that_takes_them_flat():
+    torch.manual_seed(0)
+    model = WithoutGradient(nn.Linear(50, 64), HardThreshold(), nn.Linear(64, 4, bias=False)).eval()
+    x, mean = torch.rand(16, 2, 5, 5), torch.tensor([0.75, -1])
+    y = model(((x - mean[:, None, None]) / 0.5).flatten(1)).argmax(1)
+    assert not torch.equal(y, model(x.flatten(1)).argmax(1))
+    result = snn_deploy.attack(model, (x, y), eps=0, attacks=["fgsm"], mean=mean.tolist(), std=[0.5])
+    assert result.clean == result.worst_case == 1
+
+
+def test_the_steps_that_a_model_appends_are_not_attacked():
+    """Only the last step reaches the output, and the model itself appends that one."""
+    net = Builder((2,), steps=2, events=True)
+    output = net.node(ir.Linear, [net.input], (2,), weight=np.eye(2, dtype="f"), bias=np.float32([0.1, 0]))
+    graph = replace(net.graph(output), readout=ir.Readout.LAST)
+    x, y = np.zeros((4, 2, 2), np.float32), np.zeros(4, int)
+    assert snn_deploy.attack(graph, (x, y), eps=1, **QUICK).worst_case == 0
+    assert snn_deploy.attack(graph.with_input(empty_steps=1), (x[:, :1], y), eps=1, **QUICK).worst_case == 1
+
+
 class HardThreshold(nn.Module):
     def forward(self, currents):
         potential, spikes = 0, []
@@ -175,7 +197,9 @@ def test_a_model_whose_spikes_have_no_gradient():
         (lambda x, y: x, {}, "labels"),
         (lambda x, y: (x, y + 5), {}, "5 classes"),
         (lambda x, y: (x - 0.5, y), {}, "--range"),
-        (lambda x, y: (x, y), {"attacks": ["cw"]}, "apgd-ce"),
+        (lambda x, y: (x, y), {"attacks": ["cw"]}, "attacks must be 'fgsm', .* 'square', not 'cw'$"),
+        (lambda x, y: (x, y), {"valid_range": 1}, "valid_range must be"),
+        (lambda x, y: open_samples((x, y), std=2), {"mean": [0]}, "normalised already"),
         (lambda x, y: (x, y), {"eps": -1}, "eps"),
         (lambda x, y: (x, y), {"std": [0]}, "--std"),
         (lambda x, y: (x, y), {"precision": "int8"}, "fixed"),

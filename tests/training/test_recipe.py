@@ -45,4 +45,5 @@ def test_every_bad_value_is_named():
     values = {"eps": "8/0", "learning_rate": float("nan"), "epoch": 3, "augment": ["blur"]}
     with pytest.raises(DeployError) as error:
         Recipe.checked(values, "recipe")
-    assert all(f"{key}:" in str(error.value) for key in values)
+    assert all(f" {key}" in str(error.value) for key in values)
+    assert "learning_rate must be a finite number, not nan;" in str(error.value)

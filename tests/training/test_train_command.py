@@ -101,10 +101,10 @@ def test_a_built_network_is_trained_in_place_if_it_fits(tmp_path, data):
 def test_silent_layers_and_absent_classes_are_warned_of(tmp_path):
     x, y = stripes().tensors
     result = train("demo", (x, y + 1), tmp_path / "a.safetensors", threshold=1000, **SMALL)
-    absent, *silent = result.to_dict()["warnings"]
+    absent, silent = result.to_dict()["warnings"]
     assert "no sample of 1 of the 4 classes, starting with class 0" in absent
     neurons = [name for name, module in network().named_modules() if isinstance(module, LIF)]
-    assert [text.split(" never fires")[0] for text in silent] == neurons
+    assert silent.startswith(f"No neuron of {', '.join(neurons)} fired")
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveFloat, model_validator
 
-from snn_deploy.nn.settings import CommaSeparated, Settings
+from snn_deploy.nn.settings import CheckedSettings, CommaSeparated
 from snn_deploy.nn.surrogates import Surrogate
 
 Name = Literal[
@@ -24,7 +24,7 @@ Name = Literal[
 Extent = Annotated[int, Field(gt=0, le=4096)]
 
 
-class Architecture(Settings):
+class Architecture(CheckedSettings):
     """An option left at None takes the value that the network has in its paper."""
 
     name: Name
