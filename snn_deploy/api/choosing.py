@@ -46,8 +46,8 @@ class Chooser:
         """From all ranks. A quarter are drawn from all over, and the rest are the extremes in turn."""
         pool = list(chain(*distributed.gather(self._held)))
         *extremes, drawn = _rankings(pool, self._room)
-        loud = list(dict.fromkeys(i for i in chain(*zip_longest(*extremes)) if i is not None))
-        order = list(dict.fromkeys([*loud[: count - count // 4], *drawn]))
+        extreme = list(dict.fromkeys(i for i in chain(*zip_longest(*extremes)) if i is not None))
+        order = list(dict.fromkeys([*extreme[: count - count // 4], *drawn]))
         return np.stack([pool[i].x for i in order[:count]])
 
 

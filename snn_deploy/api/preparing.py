@@ -13,7 +13,7 @@ from snn_deploy.api.blame import blame
 from snn_deploy.api.calibrating import CALIBRATION_SAMPLES, calibration_batch, event_levels
 from snn_deploy.api.options import Request
 from snn_deploy.data import Batch, Samples
-from snn_deploy.data.feeding import checked_batches
+from snn_deploy.data.feeding import checked_batches, preprocessing_for
 from snn_deploy.doubts import warn
 from snn_deploy.engine.batching import samples_to_keep
 from snn_deploy.engine.fastest import fastest_engine
@@ -74,7 +74,14 @@ def prepare(graph: ir.Graph, samples: Samples, request: Request, calibration: Sa
     if target and batch and precision != "float":
         log.info("Calibrating on %s", counted(len(batch.x), "sample"))
         network = target.quantise(given, batch.x, precision)
-    job = Job(graph=given, examples=examples, fixed=network, original=exact, **vars(request.options))
+    job = Job(
+        graph=given,
+        examples=examples,
+        fixed=network,
+        preprocessing=preprocessing_for(graph, samples),
+        original=exact,
+        **vars(request.options),
+    )
     return Prepared(graph, changes, exact, target, job, precision, batch)
 
 
@@ -106,7 +113,7 @@ def measure_loss(prepared: Prepared, most: float | None) -> tuple[losses.Loss | 
 
 
 def check_loss_on(prepared: Prepared, samples: Samples, most: float | None) -> None:
-    """For data other than the calibration's, which may be louder, or the only one with labels."""
+    """For data other than the calibration's, which may have larger values, or alone have labels."""
     if prepared.calibration is not None and not prepared.keeps_its_integers:
         _measured(prepared, calibration_batch(prepared.model, samples), "data sample", most)
 

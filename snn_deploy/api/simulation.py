@@ -26,7 +26,7 @@ from snn_deploy.data import Batch, Samples, open_samples
 from snn_deploy.data.feeding import checked_batches, spread
 from snn_deploy.data.scoring import predictions
 from snn_deploy.doubts import collecting, warn
-from snn_deploy.engine.batching import default_batch_size, samples_to_keep
+from snn_deploy.engine.batching import default_batch_size, kernel_batch_size, samples_to_keep
 from snn_deploy.engine.fastest import fastest_engine
 from snn_deploy.engine.sequence import SequenceEngine, choose_device
 from snn_deploy.engine.stream import StreamEngine
@@ -203,7 +203,7 @@ class _Sweep:
     ) -> None:
         self._prepared, self._backend, self._run, self._watch = prepared, backend, run, watch
         graph, job = prepared.model, prepared.job
-        self._size = min(default_batch_size(graph), TARGET_BATCH) if target else default_batch_size(graph)
+        self._size = _batch_size(graph, backend, device)
         is_reference = backend == "reference" and job.graph is graph and not job.fixed
         self._reference = None if is_reference else fastest_engine(graph, device)
         self._judged = backend != "reference" or not job.fixed  # the kernels are a form of their own
@@ -264,6 +264,14 @@ class _Sweep:
             if distributed.world_size() == 1:
                 raise
             self._watch.fail(error)
+
+
+def _batch_size(graph: ir.Graph, backend: str, device: str) -> int:
+    if backend not in ENGINES:
+        return min(default_batch_size(graph), TARGET_BATCH)
+    if backend == "reference" and choose_device(device).type == "cpu":
+        return kernel_batch_size(graph)
+    return default_batch_size(graph)
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from torch import nn
 import snn_deploy
 from snn_deploy import ir
 from snn_deploy.api import exporting
+from snn_deploy.data import open_samples
 from snn_exporters.onnx import OnnxTarget
 from tests.frontends.pytorch.test_neurons import Written, at_once
 from tests.support.models import Classifier, exact, images, shift_classifier
@@ -79,3 +80,11 @@ def test_an_option_that_the_target_ignores_is_an_error(tmp_path):
     x = images(2, 6, 6)
     with pytest.raises(snn_deploy.DeployError, match="--streaming does not apply to nir"):
         snn_deploy.export(snn_deploy.capture(shift_classifier(), x), x, "nir", tmp_path / "a", streaming=True)
+
+
+def test_an_export_says_what_was_done_to_the_data(tmp_path):
+    pixels = np.random.default_rng(0).integers(0, 256, (16, 2, 6, 6), np.uint8)
+    data = open_samples(pixels, mean=0.25, std=0.5)
+    result = snn_deploy.export(shift_classifier(), data, "onnx", tmp_path / "model.onnx")
+    steps = "divide by 255; subtract the mean 0.25; divide by the standard deviation 0.5"
+    assert any(steps in note for note in result.notes)
