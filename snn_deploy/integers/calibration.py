@@ -14,12 +14,12 @@ from snn_deploy.engine.kernels.engine import KernelEngine
 from snn_deploy.errors import DeployError
 from snn_deploy.integers.network import Spikes
 
-PROBE_VALUES = 2**24  # neuron updates: enough to count flipped spikes, and few enough to repeat
-LEAST_PROBES = 8
+REFERENCE_UPDATES = 2**24  # of neurons: enough to count flipped spikes, and few enough to repeat
+LEAST_REFERENCE_SAMPLES = 8
 
 
 @dataclass(frozen=True, eq=False)
-class Probe:
+class ReferenceRun:
     """Samples, with the float graph's `spikes` on them and the steps [T, B, *shape] of its `output`."""
 
     samples: np.ndarray
@@ -41,24 +41,26 @@ def chunks(graph: ir.Graph, samples: np.ndarray) -> Iterator[np.ndarray]:
     return (samples[first : first + size] for first in range(0, len(samples), size))
 
 
-def calibrate(graph: ir.Graph, samples: np.ndarray, potentials: Collection[str] = ()) -> tuple[Peaks, Probe]:
-    """Peaks are over all the samples, and the probe is spread through them.
+def calibrate(
+    graph: ir.Graph, samples: np.ndarray, potentials: Collection[str] = ()
+) -> tuple[Peaks, ReferenceRun]:
+    """Peaks are over all the samples, and the reference run is of a few, spread evenly through them.
 
     `potentials` names the neurons whose potentials are wanted, among those that subtract or do not reset.
     """
     updates = graph.steps * sum(prod(node.shape) for node in (*graph.spiking, graph[graph.output]))
-    count = min(max(PROBE_VALUES // updates, LEAST_PROBES), len(samples))
-    probed = np.isin(np.arange(len(samples)), np.linspace(0, len(samples) - 1, count).round())
-    meter = _Meter(graph, potentials)
+    count = min(max(REFERENCE_UPDATES // updates, LEAST_REFERENCE_SAMPLES), len(samples))
+    kept = np.isin(np.arange(len(samples)), np.linspace(0, len(samples) - 1, count).round())
+    recorder = _PeakRecorder(graph, potentials)
     with torch.no_grad():
-        outputs = [meter.run(chunk, record=True) for chunk in chunks(graph, samples[probed])]
-        for chunk in chunks(graph, samples[~probed]):
-            meter.run(chunk, record=False)
-    spikes = {name: np.concatenate(parts, axis=1) for name, parts in meter.spikes.items()}
-    return meter.peaks(), Probe(samples[probed], spikes, np.concatenate(outputs, axis=1))
+        outputs = [recorder.run(chunk, record=True) for chunk in chunks(graph, samples[kept])]
+        for chunk in chunks(graph, samples[~kept]):
+            recorder.run(chunk, record=False)
+    spikes = {name: np.concatenate(parts, axis=1) for name, parts in recorder.spikes.items()}
+    return recorder.peaks(), ReferenceRun(samples[kept], spikes, np.concatenate(outputs, axis=1))
 
 
-class _Meter:
+class _PeakRecorder:
     def __init__(self, graph: ir.Graph, potentials: Collection[str]) -> None:
         self._graph, self._engine, self._wanted = graph, KernelEngine(graph), potentials
         self._currents: dict[str, Tensor] = {}
@@ -82,14 +84,15 @@ class _Meter:
         return steps.numpy()
 
     def peaks(self) -> Peaks:
-        tables = []
-        for table in (self._currents, self._potentials, self._output):
-            for name, values in table.items():
-                if not values.isfinite().all():
-                    path = self._graph[name].path
-                    raise DeployError(f"layer {path} gets NaN or infinite input from the calibration data")
-            tables.append({name: values.flatten().double().numpy() for name, values in table.items()})
-        return Peaks(tables[0], tables[1], tables[2][self._graph.output])
+        currents, potentials = self._flat(self._currents), self._flat(self._potentials)
+        return Peaks(currents, potentials, self._flat(self._output)[self._graph.output])
+
+    def _flat(self, table: dict[str, Tensor]) -> dict[str, np.ndarray]:
+        for name, values in table.items():
+            if not values.isfinite().all():
+                path = self._graph[name].path
+                raise DeployError(f"layer {path} gets NaN or infinite input from the calibration data")
+        return {name: values.flatten().double().numpy() for name, values in table.items()}
 
     def _measure(self, node: ir.Dynamics, x: Tensor, spikes: Tensor) -> None:
         parameters, x = self._engine.parameters[node.name], x.float()
@@ -106,6 +109,7 @@ class _Meter:
 
 
 def _leaked(x: Tensor, decay: Tensor) -> Tensor:
+    """x[t] += decay x[t - 1], in place."""
     for step in range(1, len(x)):
         x[step].addcmul_(x[step - 1], decay)
     return x

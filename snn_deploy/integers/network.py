@@ -32,10 +32,11 @@ class QuantisedLayer:
 
 @dataclass(frozen=True)
 class Rounding:
-    """One quantity of the graph's node `name`: as the integers give it, and as the float form does.
+    """One quantity of the graph's node `name`, as the integers give it and as the float form does.
 
-    Both are in one unit. They may differ by `error`, which must follow from the step sizes alone and never
-    from the difference itself. The `quantity` "current" is [T, B, ...]; any other is a parameter.
+    Both are in the same unit, and the check fails where they differ by more than `error`. Derive that bound
+    from the step sizes: one taken from the difference itself could never fail. The `quantity` "current" is
+    [T, B, ...]; any other, such as "threshold", is a parameter.
     """
 
     name: str
@@ -50,7 +51,7 @@ class IntegerNetwork(ABC):
 
     graph: ir.Graph
     layers: tuple[QuantisedLayer, ...] = ()
-    original = False  # read from a file: these are the model, and the graph only comes close to them
+    original = False  # the integers came from a file, so they are the model and the graph approximates them
 
     @abstractmethod
     def run(self, batch: np.ndarray, forced: Spikes | None = None) -> ir.Trace:
@@ -60,7 +61,7 @@ class IntegerNetwork(ABC):
         """
 
     def trace(self, batch: np.ndarray, record: bool = False) -> ir.Trace:
-        """As `Target.run` must give it."""
+        """The output after the readout, with the spikes if `record`. `Target.run` must give the same."""
         steps = self.run(batch)
         output = np.ascontiguousarray(self.graph.read_out(steps.output), np.float32)
         return ir.Trace(output, steps.spikes if record else {})

@@ -20,7 +20,7 @@ def test_a_later_candidate_must_be_clearly_better():
 def test_peaks_against_a_count_by_hand():
     net = Builder((2,), steps=3)
     x = net.neuron(net.input, decay=1, gain=2, reset=ir.Reset.SUBTRACT, reset_value=1.0)
-    peaks, probe = calibrate(net.graph(x), np.array([[0.75, -1], [0.25, 0]], np.float32), [x.name])
+    peaks, reference = calibrate(net.graph(x), np.array([[0.75, -1], [0.25, 0]], np.float32), [x.name])
     assert peaks.currents[x.name].tolist() == [1.5, 2]
     assert peaks.potentials[x.name].tolist() == [2.5, 6]
-    assert probe.spikes[x.name][:, :, 0].tolist() == [[True, False], [True, False], [True, True]]
+    assert reference.spikes[x.name][:, :, 0].tolist() == [[True, False], [True, False], [True, True]]

@@ -6,10 +6,10 @@ from math import ceil, prod
 import numpy as np
 
 from snn_exporters.lava.chip import DEFAULT_CHIP, Chip, load_chip
-from snn_exporters.lava.packing import Load, Matrix, SharedKernel, pack_in_tiles, pack_tightly
+from snn_exporters.lava.packing import KernelLoad, LayerLoad, MatrixLoad, pack_in_tiles, pack_tightly
 from snn_exporters.lava.wiring import Entry
 
-__all__ = ["DEFAULT_CHIP", "Chip", "LayerFit", "layer_fits", "load_chip", "misfits"]
+__all__ = ["DEFAULT_CHIP", "Chip", "LayerFit", "fit_problems", "layer_fits", "load_chip"]
 
 
 @dataclass(frozen=True)
@@ -39,18 +39,18 @@ def _layer_fit(neurons: Entry, incoming: list[Entry], chip: Chip) -> LayerFit:
         if conv := entry.get("conv"):
             count = _conv_synapses(conv, shape)
             if chip.shared_kernels:
-                kernels.append(SharedKernel(conv["weight"][0].size, conv["groups"]))
+                kernels.append(KernelLoad(conv["weight"][0].size, conv["groups"]))
             else:
                 sources, precision = prod(conv["input_shape"]), _precision(conv["weight"])
-                matrices.append(Matrix(sources, count, precision, delayed=False, may_be_dense=False))
+                matrices.append(MatrixLoad(sources, count, precision, delayed=False, may_be_dense=False))
         else:
             matrix = entry["sparse"]
             count, delayed = len(matrix["weights"]), matrix["delays"] is not None
-            matrices.append(Matrix(matrix["shape"][1], count, _precision(matrix["weights"]), delayed))
+            matrices.append(MatrixLoad(matrix["shape"][1], count, _precision(matrix["weights"]), delayed))
             longest = max(longest, int(matrix["delays"].max()) if delayed else 0)
         synapses += count
     pack = pack_in_tiles if chip.packing == "tiles" else pack_tightly
-    bits, cores = pack(Load(shape, kernels, matrices), chip)
+    bits, cores = pack(LayerLoad(shape, kernels, matrices), chip)
     return LayerFit(neurons["path"], neurons["role"], size, synapses, ceil(bits / 8), longest, cores)
 
 
@@ -71,7 +71,7 @@ def _conv_synapses(conv: Entry, shape: list[int]) -> int:
     return int(uses[0] @ np.count_nonzero(conv["weight"], axis=(0, 3)) @ uses[1])
 
 
-def misfits(layers: list[LayerFit], chip: Chip) -> list[str]:
+def fit_problems(layers: list[LayerFit], chip: Chip) -> list[str]:
     """What more chips would not cure."""
     too_big = [f"one neuron of {fit.path} needs more than a core's memory" for fit in layers if not fit.cores]
     return too_big + [

@@ -11,8 +11,8 @@ import numpy as np
 
 from snn_exporters.lava.supervisor import SCRIPTS
 from snn_exporters.lava.wiring import Entry
+from snn_exporters.loihi.circuit import Population, Role
 from snn_exporters.loihi.fixed import FixedNetwork
-from snn_exporters.loihi.form import Population, Role
 
 VECTORS = 4
 

@@ -6,11 +6,11 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from snn_exporters.lava.chain import layers_of
 from snn_exporters.lava.folder import interface
+from snn_exporters.lava.netx_blockers import layers_of
 from snn_exporters.lava.wiring import GRADED_BITS, Entry, layer_keys
+from snn_exporters.loihi.circuit import Population
 from snn_exporters.loihi.fixed import FixedNetwork, Lif
-from snn_exporters.loihi.form import Population
 from snn_exporters.synapses import maps
 
 VERSION = 1

@@ -11,13 +11,13 @@ from snn_exporters.lava.chip import Chip
 
 
 @dataclass(frozen=True)
-class SharedKernel:
+class KernelLoad:
     weights_per_channel: int
     groups: int
 
 
 @dataclass(frozen=True)
-class Matrix:
+class MatrixLoad:
     """`precision` is the bits that its weights really use."""
 
     sources: int
@@ -28,12 +28,12 @@ class Matrix:
 
 
 @dataclass(frozen=True)
-class Load:
+class LayerLoad:
     """`shape` is Lava's, with the channels last."""
 
     shape: Sequence[int]
-    kernels: Sequence[SharedKernel]
-    matrices: Sequence[Matrix]
+    kernels: Sequence[KernelLoad]
+    matrices: Sequence[MatrixLoad]
 
     @property
     def size(self) -> int:
@@ -49,7 +49,7 @@ class Packed(NamedTuple):
     cores: int | None  # None if one neuron overfills a core
 
 
-def pack_tightly(load: Load, chip: Chip) -> Packed:
+def pack_tightly(load: LayerLoad, chip: Chip) -> Packed:
     """A channel after a channel, until a core is full. No compiler does better."""
     kernel_bits = sum(each.weights_per_channel for each in load.kernels) * chip.weight_bits
     own_bits = 0
@@ -65,7 +65,7 @@ def pack_tightly(load: Load, chip: Chip) -> Packed:
     return Packed(own_bits + kernel_bits * load.channels, ceil(load.size / most) if most else None)
 
 
-def pack_in_tiles(load: Load, chip: Chip) -> Packed:
+def pack_in_tiles(load: LayerLoad, chip: Chip) -> Packed:
     """As Intel's compiler logged it: tiles of a map, split further while synapses overfill a core."""
     room = 8 * chip.bytes_per_core
 
@@ -118,13 +118,13 @@ def _rows(rows: float, bits: float, chip: Chip) -> float:
     return rows * ceil((chip.row_bits + bits) / chip.word_bits) * chip.word_bits
 
 
-def _kernel_bits(kernel: SharedKernel, held: int, channels: int, chip: Chip) -> float:
+def _kernel_bits(kernel: KernelLoad, held: int, channels: int, chip: Chip) -> float:
     per_group = channels // kernel.groups
     rows = kernel.weights_per_channel * ceil(held / per_group)
     return _rows(rows, min(held, per_group) * chip.weight_bits, chip)
 
 
-def _matrix_bits(matrix: Matrix, held: int, size: int, chip: Chip) -> float:
+def _matrix_bits(matrix: MatrixLoad, held: int, size: int, chip: Chip) -> float:
     if not matrix.synapses:
         return 0
     bits = min(matrix.precision, chip.weight_bits) + chip.index_bits

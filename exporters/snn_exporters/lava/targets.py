@@ -11,14 +11,15 @@ from snn_deploy import ir
 from snn_deploy.errors import Blocker, DeployError, Refusal
 from snn_deploy.targets import IntegerNetwork, Job, Target, Written
 from snn_exporters.lava.caveats import NOT_ON_SILICON, caveats
-from snn_exporters.lava.chain import chain_blockers
 from snn_exporters.lava.folder import interface, write_kit, write_network
+from snn_exporters.lava.netx_blockers import netx_blockers
 from snn_exporters.lava.supervisor import lava_worker
 from snn_exporters.lava.wiring import layer_keys, manifest_of
-from snn_exporters.loihi.circuit import outline_circuit, to_circuit
-from snn_exporters.loihi.fixed import FixedNetwork, check_input, trace_of
-from snn_exporters.loihi.form import Circuit, Role
-from snn_exporters.loihi.ranges import fixed_point_blockers
+from snn_exporters.loihi.circuit import Circuit, Role
+from snn_exporters.loihi.fixed import FixedNetwork
+from snn_exporters.loihi.lowering import outline_circuit, to_circuit
+from snn_exporters.loihi.timing import trace_of
+from snn_exporters.loihi.widths import fixed_point_blockers
 from snn_exporters.netx.stored import StoredGraph
 
 
@@ -31,10 +32,10 @@ class LavaTarget(Target):
     bounded_input = True
 
     def blockers(self, graph: ir.Graph) -> list[Blocker]:
-        return outline_circuit(graph)[1]
+        return list(outline_circuit(graph).blockers)
 
     def float_form(self, graph: ir.Graph) -> ir.Source:
-        from snn_exporters.loihi.floating import FloatCircuit
+        from snn_exporters.loihi.float_engine import FloatCircuit
 
         return FloatCircuit(graph, to_circuit(graph))
 
@@ -63,7 +64,7 @@ class LavaTarget(Target):
         recorded = [each.name for each in circuit.populations if record and each.role is Role.NEURON]
         with lava_worker(path, netx=isinstance(self, NetxTarget), record=record, stock=job.stock) as worker:
             for batch in batches:
-                check_input(circuit, batch)
+                circuit.check_input(batch)
                 samples = network.encode(batch).astype(np.int32) if network else batch
                 values = worker.run(samples.reshape(len(batch), graph.steps if graph.temporal else 1, -1))
                 spikes = {name: values[keys[name]] for name in recorded}
@@ -82,13 +83,13 @@ class Loihi2Target(LavaTarget):
         return fixed_point_blockers(graph)
 
     def write(self, job: Job, path: Path) -> Written:
-        from snn_exporters.lava.fit import layer_fits, load_chip, misfits
+        from snn_exporters.lava.fit import fit_problems, layer_fits, load_chip
 
         network, chip = _fixed(job), load_chip(job.chip)
         circuit = network.circuit
         manifest = manifest_of(circuit, network.neurons, circuit.hardware_period)
         layers, doubts = layer_fits(manifest, chip), list(caveats(manifest))
-        problems, cores = misfits(layers, chip), sum(layer.cores or 0 for layer in layers)
+        problems, cores = fit_problems(layers, chip), sum(layer.cores or 0 for layer in layers)
         fit = {
             "chip": chip.name,
             "neurons": sum(layer.neurons for layer in layers),
@@ -115,7 +116,7 @@ class NetxTarget(LavaTarget):
         circuit, lost = outline_circuit(graph)
         # A refused layer leaves a gap in the circuit, which says nothing about those after it.
         whole = {each.path for each in circuit.populations if each.projections or not lost}
-        unchained = chain_blockers(circuit, own_biases=isinstance(graph, StoredGraph))
+        unchained = netx_blockers(circuit, own_biases=isinstance(graph, StoredGraph))
         return fixed_point_blockers(graph) + [each for each in unchained if each.path in whole]
 
     def write(self, job: Job, path: Path) -> Written:

@@ -12,8 +12,8 @@ import numpy as np
 from scipy.sparse import coo_array
 
 from snn_deploy import ir
+from snn_exporters.loihi.circuit import Circuit, Host, Kernel, Population, Projection
 from snn_exporters.loihi.fixed import DECAY_UNIT, MAX_DELAY, Lif
-from snn_exporters.loihi.form import Circuit, Host, Kernel, Population, Projection
 
 VERSION = 1
 GRADED_BITS = 24
@@ -30,7 +30,7 @@ def layer_keys(circuit: Circuit) -> dict[str, str]:
 
 def manifest_of(circuit: Circuit, neurons: Mapping[str, Lif] | None, period: int) -> Entry:
     """With `neurons`, in fixed point; without, in float."""
-    return _Wiring(circuit, neurons, period).manifest()
+    return _ManifestBuilder(circuit, neurons, period).manifest()
 
 
 def in_lava_order(values: np.ndarray, shape: ir.Shape) -> Any:
@@ -70,7 +70,7 @@ def _tap_table(projection: Projection) -> dict[str, np.ndarray]:
     }
 
 
-class _Wiring:
+class _ManifestBuilder:
     def __init__(self, circuit: Circuit, neurons: Mapping[str, Lif] | None, period: int) -> None:
         self._circuit, self._lifs, self._period = circuit, neurons, period
         self._fixed = neurons is not None

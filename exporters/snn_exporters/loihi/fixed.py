@@ -7,8 +7,8 @@ import numpy as np
 
 from snn_deploy.doubts import warn
 from snn_deploy.errors import DeployError
-from snn_deploy.ir.graph import Graph, Trace
-from snn_exporters.loihi.form import Circuit
+from snn_deploy.ir.graph import Graph
+from snn_exporters.loihi.circuit import Circuit
 
 MAX_WEIGHT = 2**7 - 1
 MAX_WEIGHT_EXPONENT = 7
@@ -27,8 +27,8 @@ MAX_DELAY = 62
 class Lif:
     """The parameters of Lava's LIF process. Arrays have one value, or one for each element.
 
-    `inhibition` is the input that keeps the population silent before a sample. `feedback` holds the weights
-    of `Population.feedback`, which are scaled by 2 ** `feedback_exp`.
+    Two sets of synapses belong with them. `inhibition` is the size of the negative input that keeps the
+    population silent before a sample. `feedback` times 2 ** `feedback_exp` is `Population.feedback`.
     """
 
     vth: np.ndarray
@@ -48,8 +48,8 @@ class FixedNetwork:
     The input is sent as graded spikes of round(x `input_scale`), which may not pass `input_limit`, and are
     cut off there if `clips_input`. The output population's values are `output_scale` times the model's.
 
-    Unless `always_silent`, some input could defeat the inhibition between samples. The engine then runs the
-    idle steps of the hardware's period too, and warns if that happens.
+    `always_silent` says that no input can overcome the inhibition between samples. Without that proof the
+    engine runs the idle steps of the hardware's period too, and warns if a neuron fires in them.
     """
 
     graph: Graph
@@ -64,7 +64,7 @@ class FixedNetwork:
 
     def encode(self, batch: np.ndarray) -> np.ndarray:
         """The payloads that stand for a batch, as whole numbers in float32."""
-        check_input(self.circuit, batch)
+        self.circuit.check_input(batch)
         payloads = np.rint(batch * np.float32(self.input_scale), dtype=np.float32)
         if self.counts_events and not np.array_equal(payloads, batch):
             raise DeployError(
@@ -82,32 +82,3 @@ class FixedNetwork:
             f"The input has outliers, which are cut off at {reach:.4g} to leave the other values their bits."
         )
         return payloads.clip(-self.input_limit, self.input_limit)
-
-
-def check_input(circuit: Circuit, batch: np.ndarray) -> None:
-    if circuit.input_levels and not np.array_equal(np.rint(batch).clip(*circuit.input_levels), batch):
-        low, high = circuit.input_levels
-        raise DeployError(
-            "the model max-pools or multiplies its input, and has neurons for the whole numbers from "
-            f"{low} to {high} only; clip the event counts to those"
-        )
-
-
-def trace_of(graph: Graph, output: np.ndarray, scale: float, spikes: Mapping[str, np.ndarray]) -> Trace:
-    """A run of the graph's circuit, whose populations gave [steps, batch, elements], in the model's terms."""
-    result = graph.read_out(own_steps(graph, graph.output, output).astype(np.float64)) / scale
-    recorded = {
-        name: own_steps(graph, name, values).astype(bool, copy=False) for name, values in spikes.items()
-    }
-    return Trace(np.ascontiguousarray(result, np.float32), recorded)
-
-
-def own_steps(graph: Graph, name: str, values: np.ndarray) -> np.ndarray:
-    node = graph[name]
-    return values[node.lag : node.lag + graph.steps].reshape(graph.steps, -1, *node.shape)
-
-
-def on_chip(graph: Graph, name: str, spikes: np.ndarray) -> np.ndarray:
-    """The reverse of `own_steps`, for spikes."""
-    idle = (graph[name].lag, graph.latency - graph[name].lag)
-    return np.pad(spikes.reshape(*spikes.shape[:2], -1).astype(bool, copy=False), (idle, (0, 0), (0, 0)))

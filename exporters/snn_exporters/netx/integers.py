@@ -10,11 +10,11 @@ from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.errors import DeployError
 from snn_deploy.integers import QuantisedLayer, Rounding
 from snn_deploy.integers.network import Spikes
-from snn_exporters.loihi.circuit import to_circuit
+from snn_exporters.loihi.circuit import Host, Kernel, Population, Projection, Role
 from snn_exporters.loihi.engine import Activity, FixedEngine
 from snn_exporters.loihi.fixed import DECAY_UNIT, MAX_WEIGHT, MAX_WEIGHT_EXPONENT, STATE_SHIFT
-from snn_exporters.loihi.floating import FloatWires
-from snn_exporters.loihi.form import Host, Kernel, Population, Projection, Role
+from snn_exporters.loihi.float_engine import FloatProjection
+from snn_exporters.loihi.lowering import to_circuit
 from snn_exporters.loihi.network import LoihiNetwork
 from snn_exporters.netx.stored import StoredGraph
 
@@ -31,7 +31,7 @@ class StoredNetwork(LoihiNetwork):
         """Nothing was rounded, so each parameter of the graph must be the file's."""
         for exact in to_circuit(self.graph).populations:
             lif, scale = self.neurons[exact.name], _scale(self.graph, exact)
-            clocked = [FloatWires(part) for part in exact.projections if part.source is Host.CLOCK]
+            clocked = [FloatProjection(part) for part in exact.projections if part.source is Host.CLOCK]
             bias = exact.bias + sum(wires(np.ones((1, 1, 1)), range(1)).ravel() for wires in clocked)
             pairs = [
                 ("bias", lif.bias_mant, bias * scale),

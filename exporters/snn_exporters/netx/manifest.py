@@ -23,21 +23,21 @@ class Interface(BaseModel):
     readout: ir.Readout
 
 
-class Origin(BaseModel):
+class LayerSource(BaseModel):
     """Where in the model a layer came from."""
 
     path: str = Field(min_length=1)
     role: str
 
 
-class Manifest(BaseModel):
+class NetxManifest(BaseModel):
     version: Literal[1]
     steps: PositiveInt
     interface: Interface
-    neurons: dict[str, Origin]
+    neurons: dict[str, LayerSource]
 
 
-def manifest_in(path: Path) -> Manifest | None:
+def manifest_in(path: Path) -> NetxManifest | None:
     """Call it after `read_tree`, which refuses the files that hang the HDF5 library."""
     try:
         with h5py.File(path, "r") as file:
@@ -45,7 +45,7 @@ def manifest_in(path: Path) -> Manifest | None:
                 return None
             if not h5py.check_string_dtype(file.attrs.get_id("snn_deploy").dtype):
                 raise TypeError("not text")
-            return Manifest.model_validate_json(file.attrs["snn_deploy"])
+            return NetxManifest.model_validate_json(file.attrs["snn_deploy"])
     except ValidationError as error:
         fault = error.errors()[0]
         if fault["loc"] == ("version",):

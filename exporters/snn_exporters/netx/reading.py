@@ -17,10 +17,10 @@ from snn_deploy.frontends.nir_reader.hdf5 import read_tree
 from snn_deploy.ir.validity import MAX_STEPS, check_steps
 from snn_deploy.words import counted
 from snn_exporters.loihi.fixed import STATE_SHIFT
-from snn_exporters.netx.fields import Fields
-from snn_exporters.netx.layers import Layer, dense_weight, input_weight, kernel_weight, layers_in
-from snn_exporters.netx.manifest import Manifest, manifest_in
-from snn_exporters.netx.nodes import Nodes, groups_of, least_plane
+from snn_exporters.netx.group import NetxGroup
+from snn_exporters.netx.layers import NetxLayer, dense_weight, input_weight, kernel_weight, layers_in
+from snn_exporters.netx.manifest import NetxManifest, manifest_in
+from snn_exporters.netx.nodes import NetxNodes, groups_of, least_plane
 from snn_exporters.netx.stored import StoredGraph
 
 ASSUMED_STEPS = 16
@@ -38,7 +38,7 @@ def read_netx(
 ) -> ir.Graph:
     """With `samples`, the graph's notes or warnings say how far it is from the file's integers."""
     note_read(path)
-    file = Fields(read_tree(path, "NetX"), str(path), [])
+    file = NetxGroup(read_tree(path, "NetX"), str(path), [])
     layers = layers_in(file)
     if not any(layer.lif for layer in layers):
         raise file.error("has no layer of neurons")
@@ -48,25 +48,25 @@ def read_netx(
         graph = _foreign(file, layers, samples, steps, temporal)
     counts = graph.temporal and (samples.holds_counts() if samples else graph.input_scale == 1)
     graph = graph.with_input(signal=signal or (ir.Signal.SPIKES if counts else ir.Signal.ANALOG))
-    return _with_difference(replace(graph, warnings=tuple(dict.fromkeys(file.doubts))), samples)
+    return _with_difference(replace(graph, warnings=tuple(dict.fromkeys(file.warnings))), samples)
 
 
-def _own(file: Fields, layers: list[Layer], manifest: Manifest, steps: int | None) -> StoredGraph:
-    (first, *rest), interface, origins = layers, manifest.interface, list(manifest.neurons.values())
+def _own(file: NetxGroup, layers: list[NetxLayer], manifest: NetxManifest, steps: int | None) -> StoredGraph:
+    (first, *rest), interface, sources = layers, manifest.interface, list(manifest.neurons.values())
     if steps not in (None, manifest.steps):
         raise file.error(f"was exported with {manifest.steps} steps; leave out --steps")
     check_steps(manifest.steps)
     temporal = prod(interface.input_shape) != prod(first.shape)
     frame = interface.input_shape[temporal:]
     sizes_fit = prod(frame) == prod(first.shape) and prod(interface.output_shape) == prod(layers[-1].shape)
-    if first.lif or len(rest) != len(origins) or not sizes_fit:
+    if first.lif or len(rest) != len(sources) or not sizes_fit:
         raise file.error("has layers that differ from those that its snn_deploy attribute describes")
     source = ir.Input(name="input", path="input", shape=frame, static=not temporal)
-    nodes = Nodes(source, manifest.steps, interface.input_scale)
+    nodes = NetxNodes(source, manifest.steps, interface.input_scale)
     nodes.reshape("input", first.shape)
-    reads_out = origins[-1].role == "readout"
+    reads_out = sources[-1].role == "readout"
     output_scale = interface.output_scale if reads_out else 1
-    _add_layers(nodes, rest, [origin.path for origin in origins], output_scale if reads_out else None)
+    _add_layers(nodes, rest, [each.path for each in sources], output_scale if reads_out else None)
     nodes.reshape("output", interface.output_shape)
     return StoredGraph(
         nodes=tuple(nodes.nodes),
@@ -82,7 +82,11 @@ def _own(file: Fields, layers: list[Layer], manifest: Manifest, steps: int | Non
 
 
 def _foreign(
-    file: Fields, layers: list[Layer], samples: Samples | None, steps: int | None, temporal: bool | None
+    file: NetxGroup,
+    layers: list[NetxLayer],
+    samples: Samples | None,
+    steps: int | None,
+    temporal: bool | None,
 ) -> StoredGraph:
     first, notes = layers[0], []
     encodes = first.kind == "input" and first.lif is not None
@@ -92,18 +96,18 @@ def _foreign(
     if temporal and samples and samples.sample_shape:
         steps = steps or samples.sample_shape[0]
     if steps is None and "simulation" in file:
-        steps = file.group("simulation").integer("tSample", 1, MAX_STEPS)
+        steps = file.subgroup("simulation").integer("tSample", 1, MAX_STEPS)
     if steps is None and samples:
         raise file.error("does not say how many steps a sample takes; give --steps, or data with a time axis")
     if steps is None:
         steps = ASSUMED_STEPS
         notes.append(f"{steps} steps are assumed; give --data or --steps for another number.")
     check_steps(steps)
-    scale = 2 * input_weight(first.fields) if encodes else 1
+    scale = 2 * input_weight(first.group) if encodes else 1
     if encodes:
         bias = first.lif.bias_mant.item() if first.lif else 0
         notes.append(f"{first.name} takes x from 0 to 1, and adds {scale} x {bias:+} to its potential.")
-    nodes = Nodes(ir.Input(name="input", path="input", shape=frame, static=not temporal), steps, scale)
+    nodes = NetxNodes(ir.Input(name="input", path="input", shape=frame, static=not temporal), steps, scale)
     layers = [layer for layer in layers if layer.lif]
     _add_layers(nodes, layers, [layer.name for layer in layers], 1 if layers[-1].silent else None)
     return StoredGraph(
@@ -120,7 +124,9 @@ def _foreign(
     )
 
 
-def _add_layers(nodes: Nodes, layers: list[Layer], paths: list[str], output_scale: float | None) -> None:
+def _add_layers(
+    nodes: NetxNodes, layers: list[NetxLayer], paths: list[str], output_scale: float | None
+) -> None:
     """With `output_scale`, the last layer gives Lava's `v` over it."""
     for layer, path in zip(layers, paths, strict=True):
         gain = 2**STATE_SHIFT / output_scale if output_scale and layer is layers[-1] else None
@@ -128,7 +134,7 @@ def _add_layers(nodes: Nodes, layers: list[Layer], paths: list[str], output_scal
             nodes.add_layer(layer, layer.lif, path, gain)
 
 
-def _frame(first: Layer, samples: Samples | None) -> ir.Shape:
+def _frame(first: NetxLayer, samples: Samples | None) -> ir.Shape:
     """The input's shape at one step. Only an input layer states it; a strided layer leaves a choice."""
     given = samples.sample_shape[-3:] if samples else ()
     if first.kind == "input":
@@ -171,9 +177,9 @@ def _with_difference(graph: StoredGraph, samples: Samples | None) -> StoredGraph
         same = f"The float graph gives every spike of the file's integers {where}. {WHERE_EXACT}"
         return replace(graph, notes=(*graph.notes, same))
     shares = ", ".join(f"{path} {100 * share:.3g}%" for path, share in differing.items()) or "none"
-    doubt = (
+    warning = (
         "The float graph is not the file's integer network, which truncates its decays and rounds its input. "
         f"Spikes that only one of them gives, {where}: {shares}. The outputs differ by {error_share:.1%} "
         f"(root mean square). {WHERE_EXACT} Everything else, profile included, starts from the float graph."
     )
-    return replace(graph, warnings=(*graph.warnings, doubt))
+    return replace(graph, warnings=(*graph.warnings, warning))

@@ -12,8 +12,8 @@ from snn_deploy.ir.nodes import Shape
 from snn_exporters.synapses.kernel import Kernel
 
 MAX_SYNAPSES = 2**26  # of one map that is not a convolution
-SMALL_MATRIX = 2**21
-MAX_GROUPS = 127  # Lava keeps the number in an int8
+SMALL_MATRIX = 2**21  # synapses; up to here one matrix beats a convolution with a correction
+ELSEWHERE = "Use --target c or onnx."
 
 
 class Inexpressible(Exception):
@@ -98,9 +98,9 @@ def as_kernel(given: Map, shape: Shape) -> Map:
     return given
 
 
-def for_lava(kernel: Kernel) -> Kernel:
-    """The same map with few groups, and with equal padding at both ends: zero weights make up the rest."""
-    kernel = _regrouped(kernel, max(n for n in range(1, MAX_GROUPS + 1) if kernel.groups % n == 0))
+def with_even_padding(kernel: Kernel, most_groups: int) -> Kernel:
+    """The same map with equal padding at both ends and few groups. Zero weights make up the difference."""
+    kernel = _regrouped(kernel, max(n for n in range(1, most_groups + 1) if kernel.groups % n == 0))
     before, stride = np.array(kernel.padding), np.array(kernel.stride)
     least = _reach(kernel) - kernel.input_shape[1:] - before
     after = np.clip(before, least, least + stride - 1)
@@ -124,11 +124,12 @@ def check_size(synapses: int) -> None:
     if synapses > MAX_SYNAPSES:
         raise Inexpressible(
             f"needs {synapses:,} separate synapses with the layers and steps before it, and the limit is "
-            f"{MAX_SYNAPSES:,}. Put a neuron between them, or use --target onnx."
+            f"{MAX_SYNAPSES:,}. Put a neuron between them, or use --target c or onnx."
         )
 
 
 def _by_channel(values: np.ndarray, shape: Shape) -> bool:
+    """Whether each channel has one value."""
     planes = values.reshape(shape[0], -1)
     return bool((planes == planes[:, :1]).all())
 
@@ -160,7 +161,7 @@ def _regrouped(kernel: Kernel, groups: int) -> Kernel:
 
 
 def _fold(outer: Kernel, inner: Kernel) -> Kernel:
-    """One kernel for both, which takes the outer one's padding for more outputs of the inner one."""
+    """One kernel for both. It reads the outer one's padding as outputs of the inner one, not as zeros."""
     if not (inner.depthwise or outer.depthwise):
         outer, inner = _regrouped(outer, 1), _regrouped(inner, 1)
     left, right = outer.weight, inner.weight
@@ -199,16 +200,16 @@ def _overlaid(left: np.ndarray, right: np.ndarray, gaps: np.ndarray, elementwise
 
 
 def _border_correction(outer: Kernel, inner: Kernel) -> csr_array | None:
-    """What undoes `_fold` where the outer kernel's padding overlaps real inputs of the inner one."""
+    """What cancels the inner outputs that `_fold` invents in the padding, where those read real inputs."""
     shape = (inner.output_shape[0], *_reach(outer).tolist())
     padding = np.multiply(inner.stride, outer.padding) + inner.padding
     wide = replace(inner, output_shape=shape, padding=tuple(padding.tolist()))
-    ghosts = wide.sources.max(axis=0).reshape(shape[1:]) >= 0
-    ghosts[outer.padding[0] :, outer.padding[1] :][: inner.output_shape[1], : inner.output_shape[2]] = False
-    if not ghosts.any():
+    invented = wide.sources.max(axis=0).reshape(shape[1:]) >= 0
+    invented[outer.padding[0] :, outer.padding[1] :][: inner.output_shape[1], : inner.output_shape[2]] = False
+    if not invented.any():
         return None
-    reads = _kernel_matrix(replace(outer, input_shape=shape, padding=(0, 0)), inputs=ghosts)
-    return -_product(reads, _kernel_matrix(wide, outputs=ghosts))
+    reads = _kernel_matrix(replace(outer, input_shape=shape, padding=(0, 0)), inputs=invented)
+    return -_product(reads, _kernel_matrix(wide, outputs=invented))
 
 
 def _kernel_matrix(

@@ -5,14 +5,14 @@ import pytest
 
 import snn_deploy
 from snn_exporters.lava.fit import layer_fits, load_chip
-from snn_exporters.lava.packing import Load, Matrix, SharedKernel, pack_in_tiles
+from snn_exporters.lava.packing import KernelLoad, LayerLoad, MatrixLoad, pack_in_tiles
 from snn_exporters.lava.wiring import manifest_of
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 
 
 def dense(outputs, inputs, precision=8):
-    return Load((1, 1, outputs), [], [Matrix(inputs, inputs * outputs, precision, delayed=False)])
+    return LayerLoad((1, 1, outputs), [], [MatrixLoad(inputs, inputs * outputs, precision, delayed=False)])
 
 
 def cores(load):
@@ -51,9 +51,9 @@ def test_synapse_memory_is_what_intel_logged(load, words):
 
 def test_a_column_or_a_kernel_that_overfills_a_core_is_cut():
     # A column of 32 x 128 is one neuron too many, and half of it fits.
-    assert cores(Load((32, 32, 128), [SharedKernel(27, 1)], [])) == 32 * 2
+    assert cores(LayerLoad((32, 32, 128), [KernelLoad(27, 1)], [])) == 32 * 2
     # 4,608 rows of 65 words are 25 times too many. Then 21 channels take 3 words a row: twice again.
-    assert cores(Load((4, 4, 512), [SharedKernel(4608, 1)], [])) == 50
+    assert cores(LayerLoad((4, 4, 512), [KernelLoad(4608, 1)], [])) == 50
 
 
 def test_a_neuron_with_more_sources_than_words_fits_no_core():

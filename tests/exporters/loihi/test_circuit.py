@@ -5,9 +5,9 @@ from snn_deploy import ir
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.errors import Refusal
 from snn_deploy.passes.lower_shifts import lower_shifts
-from snn_exporters.loihi.circuit import draft_circuit, outline_circuit, to_circuit
-from snn_exporters.loihi.floating import FloatCircuit
-from snn_exporters.loihi.form import Kernel
+from snn_exporters.loihi.circuit import Kernel
+from snn_exporters.loihi.float_engine import FloatCircuit
+from snn_exporters.loihi.lowering import outline_circuit, partial_circuit, to_circuit
 from snn_exporters.synapses import maps
 from tests.exporters.loihi.networks import random_graph
 from tests.support.graphs import Builder, batch_for, shift_network
@@ -76,7 +76,7 @@ def test_all_that_lava_cannot_express_is_refused_at_once():
     assert "--approximate" in reasons["maxpool"]
     assert "32 products" in reasons["attention"]
     assert "256 neurons" in reasons["square"]
-    assert all("--target onnx" in reason for reason in reasons.values())
+    assert all("--target c or onnx" in reason for reason in reasons.values())
 
 
 def test_random_networks_with_any_reset_and_with_sums_of_spikes_keep_every_spike():
@@ -127,10 +127,10 @@ def test_loops_that_lava_has_no_time_or_no_neuron_for_are_refused():
     net = Builder((4,))
     first = net.neuron(net.add(net.input, net.node(ir.Delay, ["second"], (4,), steps=1)), name="first")
     graph = net.graph(net.neuron(net.linear(first, 4), name="second"))
-    assert [blocker.path for blocker in draft_circuit(graph)[1]] == ["first", "second"]
+    assert [blocker.path for blocker in partial_circuit(graph).blockers] == ["first", "second"]
     net = Builder((4,))
     total = net.node(ir.Add, [net.input, net.node(ir.Delay, ["total"], (4,), steps=1)], name="total")
-    [blocker] = draft_circuit(net.graph(net.neuron(total)))[1]
+    [blocker] = partial_circuit(net.graph(net.neuron(total))).blockers
     assert "loop with no neuron" in blocker.reason
 
 
@@ -138,7 +138,7 @@ def test_too_many_synapses_are_refused_before_they_are_made():
     net = Builder((64, 128, 128))
     y = net.conv(net.input, 64)
     index = np.arange(np.prod(y.shape)).reshape(y.shape).swapaxes(1, 2)
-    [blocker] = draft_circuit(net.graph(net.neuron(net.node(ir.Gather, [y], index=index))))[1]
+    [blocker] = partial_circuit(net.graph(net.neuron(net.node(ir.Gather, [y], index=index)))).blockers
     assert blocker.path == "gather"
     assert "separate synapses" in blocker.reason
 

@@ -9,11 +9,11 @@ from snn_deploy import ir
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.errors import DeployError, Refusal
 from snn_exporters.loihi import engine as engine_module
-from snn_exporters.loihi.circuit import to_circuit
 from snn_exporters.loihi.engine import FixedEngine
 from snn_exporters.loihi.fixed import FixedNetwork, Lif
+from snn_exporters.loihi.lowering import to_circuit
 from snn_exporters.loihi.quantise import quantise
-from snn_exporters.loihi.ranges import range_faults
+from snn_exporters.loihi.widths import width_blockers
 from tests.exporters.loihi.networks import chain, random_graph
 from tests.support.graphs import Builder, batch_for, shift_network
 
@@ -163,5 +163,5 @@ def test_each_width_is_checked(field, value):
     graph = shift_network(shifts=0)
     network = quantise(graph, batch_for(graph))
     wide = replace(network.neurons["neuron"], **{field: np.array([value])})
-    [fault] = range_faults(replace(network, neurons=network.neurons | {"neuron": wide}))
+    [fault] = width_blockers(replace(network, neurons=network.neurons | {"neuron": wide}))
     assert fault.path == "neuron"

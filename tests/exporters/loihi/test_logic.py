@@ -7,8 +7,8 @@ from torch import nn
 
 import snn_deploy
 from snn_deploy.nn import LIF
-from snn_exporters.loihi.circuit import to_circuit
-from snn_exporters.loihi.floating import FloatCircuit
+from snn_exporters.loihi.float_engine import FloatCircuit
+from snn_exporters.loihi.lowering import to_circuit
 from tests.support.models import exact
 
 COUNTS = torch.randint(0, 3, (8, 5, 6), generator=torch.Generator().manual_seed(0)).float()

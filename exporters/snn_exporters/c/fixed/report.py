@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from snn_deploy import ir
 from snn_deploy.integers import QuantisedLayer
-from snn_deploy.integers.calibration import Probe
+from snn_deploy.integers.calibration import ReferenceRun
 from snn_deploy.integers.report import agreements
 from snn_exporters.c.fixed.network import CNetwork
 
 
-def compared_layers(network: CNetwork, probe: Probe) -> tuple[QuantisedLayer, ...]:
+def compared_layers(network: CNetwork, probe: ReferenceRun) -> tuple[QuantisedLayer, ...]:
     graph, shares, saturations = network.graph, agreements(network, probe), network.saturations(probe.samples)
     layers = []
     for node in dict.fromkeys([*graph.spiking, graph[graph.output]]):

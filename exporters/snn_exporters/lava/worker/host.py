@@ -21,7 +21,7 @@ class Feed(AbstractProcess):
         self.pipe.flag_external_pipe(PIPE_DEPTH)
 
 
-class Probe(AbstractProcess):
+class PotentialProbe(AbstractProcess):
     def __init__(self, variable: Var) -> None:
         super().__init__()
         self.state, self.pipe = RefPort(variable.shape), OutPort(variable.shape)
@@ -41,7 +41,7 @@ def models(fixed: bool) -> dict[type, type]:
         def run_spk(self) -> None:
             self.s_out.send(self.pipe.recv())
 
-    @implements(proc=Probe, protocol=LoihiProtocol)
+    @implements(proc=PotentialProbe, protocol=LoihiProtocol)
     @requires(CPU)
     class ProbeModel(PyLoihiProcessModel):
         state = LavaPyType(PyRefPort.VEC_DENSE, dtype)
@@ -53,4 +53,4 @@ def models(fixed: bool) -> dict[type, type]:
         def run_post_mgmt(self) -> None:
             self.pipe.send(self.state.read())
 
-    return {Feed: FeedModel, Probe: ProbeModel}
+    return {Feed: FeedModel, PotentialProbe: ProbeModel}

@@ -14,7 +14,7 @@ from typing import Any
 import guard
 
 
-class Simulation:
+class RunningNetwork:
     def __init__(self, path: str, netx: bool, record: bool, stock: bool) -> None:
         if not stock:  # only the stock Conv model uses this, and importing it is half of the start-up
             sys.modules["scipy.signal"] = ModuleType("scipy.signal")
@@ -32,7 +32,7 @@ class Simulation:
         self._ports = {}
         for key, entry in manifest["neurons"].items():
             if entry["role"] == "readout":
-                self._ports[key] = host.Probe(neurons[key].v).pipe
+                self._ports[key] = host.PotentialProbe(neurons[key].v).pipe
             elif key == manifest["output"] or (record and entry["role"] == "neuron"):
                 self._ports[key] = neurons[key].s_out
                 self._ports[key].flag_external_pipe(host.PIPE_DEPTH)
@@ -84,10 +84,10 @@ def _configuration(tag: str, models: dict[type, type]) -> Any:
 def main() -> None:
     requests = guard.requests()
     try:
-        simulation = Simulation(**next(requests))
+        network = RunningNetwork(**next(requests))
         guard.reply(done=True)
         for request in requests:
-            simulation.run(**request)
+            network.run(**request)
             guard.reply(done=True)
     except ImportError as error:
         guard.fail(

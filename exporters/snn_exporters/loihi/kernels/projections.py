@@ -9,8 +9,8 @@ from scipy.sparse import csr_array
 
 from snn_deploy import ir
 from snn_deploy.engine.kernels.synapses import Synapses
+from snn_exporters.loihi.circuit import Kernel, Projection, is_dense
 from snn_exporters.loihi.fixed import STATE_LIMIT
-from snn_exporters.loihi.form import Kernel, Projection, is_dense
 from snn_exporters.loihi.kernels import vnni
 from snn_exporters.loihi.kernels.layout import channels_first, channels_last, element_order
 from snn_exporters.loihi.kernels.sparse import SparseMatrix

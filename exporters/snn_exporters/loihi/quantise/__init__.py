@@ -10,17 +10,17 @@ import numpy as np
 from snn_deploy import ir
 from snn_deploy.errors import Refusal
 from snn_deploy.integers import QuantisedLayer
-from snn_deploy.integers.calibration import Probe, calibrate
+from snn_deploy.integers.calibration import ReferenceRun, calibrate
 from snn_deploy.integers.report import agreements
 from snn_deploy.integers.search import with_input_range
 from snn_exporters.loihi import fixed
-from snn_exporters.loihi.circuit import to_circuit
-from snn_exporters.loihi.circuit.neurons import keeps_potential_in_current
-from snn_exporters.loihi.form import Circuit, Host, Role
+from snn_exporters.loihi.circuit import Circuit, Host, Role
+from snn_exporters.loihi.lowering import to_circuit
+from snn_exporters.loihi.lowering.neurons import keeps_potential_in_current
 from snn_exporters.loihi.network import LoihiNetwork
-from snn_exporters.loihi.quantise.search import Search
-from snn_exporters.loihi.quantise.silence import inhibition
-from snn_exporters.loihi.ranges import fixed_point_blockers, range_faults
+from snn_exporters.loihi.quantise.inhibition import inhibition
+from snn_exporters.loihi.quantise.search import ScaleSearch
+from snn_exporters.loihi.widths import fixed_point_blockers, width_blockers
 
 
 def quantise(graph: ir.Graph, calibration: np.ndarray, may_split: bool = True) -> LoihiNetwork:
@@ -31,29 +31,31 @@ def quantise(graph: ir.Graph, calibration: np.ndarray, may_split: bool = True) -
     if blockers := fixed_point_blockers(graph):
         raise Refusal("run in Loihi's arithmetic", blockers)
     circuit = to_circuit(graph)
-    fixed.check_input(circuit, calibration)
+    circuit.check_input(calibration)
     build = partial(_quantised, graph, circuit, may_split)
-    # Logic neurons must get the counts as they are.
-    network, probe = (
-        build(calibration, None) if circuit.input_levels else with_input_range(graph, calibration, build)
-    )
-    if faults := range_faults(network):
-        raise Refusal("be held in Loihi's widths", faults)
-    return replace(network, layers=tuple(_with_agreements(network, probe)))
+    if circuit.input_levels:  # logic neurons must get the counts as they are
+        network, reference = build(calibration, None)
+    else:
+        network, reference = with_input_range(graph, calibration, build)
+    if blockers := width_blockers(network):
+        raise Refusal("be held in Loihi's widths", blockers)
+    return replace(network, layers=tuple(_with_agreements(network, reference)))
 
 
 def _quantised(
     graph: ir.Graph, circuit: Circuit, may_split: bool, samples: np.ndarray, limit: float | None
-) -> tuple[LoihiNetwork, Probe]:
+) -> tuple[LoihiNetwork, ReferenceRun]:
+    """`limit` is where the input is cut off, if it is."""
     in_current = [node.name for node in graph.neurons if keeps_potential_in_current(node, circuit.steps)]
-    peaks, probe = calibrate(graph, samples, in_current)
+    peaks, reference = calibrate(graph, samples, in_current)
     counts = graph.input.signal is ir.Signal.SPIKES and np.array_equal(samples, np.rint(samples))
-    search = Search(graph, circuit, peaks, probe, None if counts else float(abs(samples).max()) or 1.0)
+    input_peak = None if counts else (float(abs(samples).max()) or 1.0)
+    search = ScaleSearch(graph, circuit, peaks, reference, input_peak)
     first = [each for each in circuit.populations if any(p.source is Host.INPUT for p in each.projections)]
     input_scale, layers = search.best(first, may_split)
     for each in circuit.populations:
         if each not in first:
-            layers |= search.best([each], may_split)[1]
+            layers |= search.best([each], may_split).layers
     ordered = [layers[each.name] for each in circuit.populations]
     input_limit = min(fixed.MAX_INPUT, ceil(limit * input_scale)) if limit else fixed.MAX_INPUT
     pulses = {
@@ -63,7 +65,9 @@ def _quantised(
     network = LoihiNetwork(
         graph=graph,
         circuit=replace(circuit, populations=tuple(layer.population for layer in ordered)),
-        neurons={name: replace(layer.lif, inhibition=pulses[name][0]) for name, layer in layers.items()},
+        neurons={
+            name: replace(layer.lif, inhibition=pulses[name].strength) for name, layer in layers.items()
+        },
         exact=replace(circuit, populations=tuple(layer.exact for layer in ordered)),
         scalings={name: layer.scaling for name, layer in layers.items()},
         input_scale=input_scale,
@@ -71,14 +75,14 @@ def _quantised(
         clips_input=limit is not None,
         counts_events=counts,
         output_scale=layers[circuit.output].scaling.scale.item() * 2**fixed.STATE_SHIFT if readout else 1.0,
-        always_silent=all(certain for _, certain in pulses.values()),
+        always_silent=all(pulse.certain for pulse in pulses.values()),
         layers=tuple(layer.summary() for layer in ordered if layer.exact.role is not Role.LOGIC),
     )
-    return network, probe
+    return network, reference
 
 
-def _with_agreements(network: LoihiNetwork, probe: Probe) -> Iterator[QuantisedLayer]:
-    shares = agreements(network, probe)
+def _with_agreements(network: LoihiNetwork, reference: ReferenceRun) -> Iterator[QuantisedLayer]:
+    shares = agreements(network, reference)
     names = (each.name for each in network.circuit.populations if each.role is not Role.LOGIC)
     for name, layer in zip(names, network.layers, strict=True):
         free, alone = shares.get(name, (None, None))

@@ -1,4 +1,4 @@
-"""Round one population onto a grid, and measure the error with the float network's spikes as its input."""
+"""Round one population at a given scale, and measure its error with the float network's spikes as input."""
 
 from dataclasses import dataclass, replace
 
@@ -8,22 +8,23 @@ from scipy.sparse import coo_array, csr_array
 from snn_deploy import ir
 from snn_deploy.integers import QuantisedLayer
 from snn_exporters.loihi import fixed
-from snn_exporters.loihi.bounds import Scaling
-from snn_exporters.loihi.circuit.projections import used_channels
-from snn_exporters.loihi.engine import Activity, Signals, total
-from snn_exporters.loihi.floating import FloatWires
-from snn_exporters.loihi.form import Host, Kernel, Population, Projection, Role
-from snn_exporters.loihi.kernels.layout import channels_first, channels_last
+from snn_exporters.loihi.circuit import Host, Kernel, Population, Projection, Role, Signals
+from snn_exporters.loihi.engine import Activity, summed
+from snn_exporters.loihi.float_engine import FloatProjection
+from snn_exporters.loihi.kernels.layout import channels_first, positions_and_channels
 from snn_exporters.loihi.kernels.neurons import IntegerNeurons
 from snn_exporters.loihi.kernels.projections import IntegerProjection
-from snn_exporters.loihi.quantise.scales import Grid, Scales, by_element, by_row, exponent_for, row_count
+from snn_exporters.loihi.lowering.projections import used_channels
+from snn_exporters.loihi.quantise.rows import by_element, by_row, row_count
+from snn_exporters.loihi.quantise.scales import ScaleChoice, ScaleOptions, exponent_for
+from snn_exporters.loihi.rounding_errors import Scaling
 
 BIAS_EXPONENT = 6  # the only one that a NetX file can hold
 
 
 @dataclass(frozen=True, eq=False)
-class Rounded:
-    """`exact` is what was rounded. `errors` has one value for each row, in a unit of the population's own."""
+class RoundedPopulation:
+    """`exact` is what was rounded. `errors` has one value a row, comparable only within this population."""
 
     exact: Population
     population: Population
@@ -39,8 +40,8 @@ class Rounded:
 
 
 @dataclass(frozen=True, eq=False)
-class Bench:
-    """What a population gets and should give on the probe, channels last.
+class LayerData:
+    """What a population gets (`signals`) and should give (`wanted`) in the float run, channels last.
 
     `means` holds the mean input of each projection, in the model's units.
     """
@@ -50,86 +51,115 @@ class Bench:
     means: list[np.ndarray]
     wanted: np.ndarray
 
+    @property
+    def steps(self) -> range:
+        return range(len(self.wanted))
 
-def best_rounding(scales: Scales, grid: Grid, bench: Bench) -> Rounded:
-    """A row that passes the range has its weights clipped, or is shrunk as a whole: whichever errs less.
 
-    Shrinking acts as a higher threshold, which a dead neuron never feels and a saturated one seldom does.
+def best_rounding(options: ScaleOptions, choice: ScaleChoice, data: LayerData) -> RoundedPopulation:
+    """A row whose weights pass their range has them clipped, or is shrunk as a whole: whichever errs less.
+
+    Shrinking divides a row's weights and bias, and so acts as a higher threshold. A dead neuron never feels
+    that, and a saturated one seldom does.
     """
-    if scales.population.role is not Role.NEURON:
-        return _rounded(scales, grid, np.ones(1), bench)
-    least = np.maximum(scales.demand * grid.scale * (1 - 1e-9), 1)
-    clipped, whole = _rounded(scales, grid, least, bench), least
-    for part, unit, exponent in zip(scales.parts, grid.units, grid.exponents, strict=True):
-        largest = _largest_by_row(scales.population, part) * grid.scale / unit / 2.0**exponent
-        whole = np.maximum(whole, np.where(largest > fixed.MAX_WEIGHT + 0.5, largest / fixed.MAX_WEIGHT, 1))
+    if options.population.role is not Role.NEURON:
+        return _rounded(options, choice, np.ones(1), data)
+    for_state = np.maximum(options.demand * choice.scale * (1 - 1e-9), 1)  # so that bias and current fit
+    clipped, for_weights = _rounded(options, choice, for_state, data), for_state
+    for part, unit, exponent in zip(options.parts, choice.units, choice.exponents, strict=True):
+        largest = _largest_by_row(options.population, part) * choice.scale / unit / 2.0**exponent
+        needed = np.where(largest > fixed.MAX_WEIGHT + 0.5, largest / fixed.MAX_WEIGHT, 1)
+        for_weights = np.maximum(for_weights, needed)
     # Rows that pass by little are not worth a second run.
-    whole = np.where((whole > 2 * least) & (clipped.errors > 0), whole, least)
-    if (whole == least).all():
+    for_weights = np.where((for_weights > 2 * for_state) & (clipped.errors > 0), for_weights, for_state)
+    if (for_weights == for_state).all():
         return clipped
-    shrunk = _rounded(scales, grid, whole, bench)
-    chosen = np.where(shrunk.errors < clipped.errors, whole, least)
-    for known, shrink in ((clipped, least), (shrunk, whole)):
+    shrunk = _rounded(options, choice, for_weights, data)
+    chosen = np.where(shrunk.errors < clipped.errors, for_weights, for_state)
+    for known, shrink in ((clipped, for_state), (shrunk, for_weights)):
         if (chosen == shrink).all():
             return known
-    return _rounded(scales, grid, chosen, bench)
+    return _rounded(options, choice, chosen, data)
 
 
-def _rounded(scales: Scales, grid: Grid, shrink: np.ndarray, bench: Bench) -> Rounded:
-    population, steps = scales.population, range(len(bench.wanted))
+def _rounded(
+    options: ScaleOptions, choice: ScaleChoice, shrink: np.ndarray, data: LayerData
+) -> RoundedPopulation:
+    """`shrink` divides the scale of each row, but not its threshold."""
+    population, steps, samples = options.population, data.steps, data.wanted.shape[1]
     shrink = by_element(population, shrink)
-    scale = grid.scale / shrink
-    parts, currents = list(scales.parts), []
-    correction, squares = np.zeros(1), np.zeros(2)
-    # The clock comes last, since it may carry the correction.
-    for index in sorted(range(len(parts)), key=lambda index: parts[index].source is Host.CLOCK):
-        part, unit, exponent = parts[index], grid.units[index], grid.exponents[index]
-        exact = part.scaled(scale / unit / 2.0**exponent)
-        weights = exact.weights.clip(-fixed.MAX_WEIGHT, fixed.MAX_WEIGHT)
-        if part.source is Host.CLOCK and [tap.steps for tap in part.taps] == [steps]:
-            carried = np.where(population.synapse_decay == 0, 0, correction * np.ones(population.size))
-            weights += carried[coo_array(part.synapses).row] / 2.0**exponent
-            weights = weights.clip(-fixed.MAX_WEIGHT, fixed.MAX_WEIGHT)
-        mantissas = np.rint(weights)
-        squares += [
-            _square(values) * (unit * 2.0**exponent) ** 2
-            for values in (mantissas - exact.weights, exact.weights)
-        ]
-        parts[index] = _pruned(replace(part.with_weights(mantissas.astype(np.int8)), exponent=exponent))
-        wires = IntegerProjection(parts[index], bench.shapes[part.source], population.shape)
-        currents.append(wires(bench.signals[part.source], steps))
-        if part.source is not Host.CLOCK and population.role is not Role.LOGIC:
-            unrounded = FloatWires(replace(part.with_weights(weights), exponent=exponent))
-            lost = unrounded.weighted(bench.means[index] * np.float32(unit))[0] - _mean(
-                population, currents[-1]
-            )
-            correction = correction + by_element(population, by_row(population, lost, np.mean))
-    lif = _lif(scales, grid.scale, scale, np.where(population.synapse_decay == 0, correction, 0))
-    samples = bench.wanted.shape[1]
-    neurons, activity = (
-        IntegerNeurons(lif, population.shape, len(steps)),
-        Activity.blank(population, len(steps), samples),
-    )
-    activity.advance(neurons, total(currents, samples, population.size), neurons.at_rest(samples), steps)
-    return Rounded(
+    scale = choice.scale / shrink
+    weights = _rounded_weights(options, choice, scale, data)
+    lif = _lif(options, choice.scale, scale, np.where(population.synapse_decay == 0, weights.correction, 0))
+    neurons = IntegerNeurons(lif, population.shape, len(steps))
+    activity = Activity.blank(population, len(steps), samples)
+    inputs = summed(weights.currents, samples, population.size)
+    activity.advance(neurons, inputs, neurons.at_rest(samples), steps)
+    return RoundedPopulation(
         exact=population,
-        population=replace(population, projections=tuple(parts)),
+        population=replace(population, projections=weights.projections),
         lif=lif,
-        scaling=Scaling(scale * scales.factor, grid.exponents, lif.feedback_exp, shrink, correction),
-        errors=_errors(population, activity, bench.wanted, grid.scale),
-        weight_error=float(squares[0] / squares[1]) ** 0.5 if squares[1] else 0.0,
+        scaling=Scaling(
+            scale * options.factor, choice.exponents, lif.feedback_exp, shrink, weights.correction
+        ),
+        errors=_errors(population, activity, data.wanted, choice.scale),
+        weight_error=weights.error,
         overflows=activity.wraps + activity.saturations,
     )
 
 
-def _lif(scales: Scales, shared: float, scale: np.ndarray, correction: np.ndarray) -> fixed.Lif:
-    population, unit = scales.population, fixed.DECAY_UNIT
-    bias = (scales.bias * scale + correction) * 2 ** (fixed.STATE_SHIFT - BIAS_EXPONENT)
-    feedback = scales.feedback * scale
+@dataclass(frozen=True, eq=False)
+class _RoundedWeights:
+    """`correction` is the mean current that rounding lost, which the bias or else the clock gives back."""
+
+    projections: tuple[Projection, ...]
+    currents: list[np.ndarray]
+    correction: np.ndarray
+    error: float
+
+
+def _rounded_weights(
+    options: ScaleOptions, choice: ScaleChoice, scale: np.ndarray, data: LayerData
+) -> _RoundedWeights:
+    population, parts, currents = options.population, list(options.parts), []
+    correction, squared_errors, squared_weights = np.zeros(1), 0.0, 0.0
+    # The clock comes last: with a synaptic decay it brings the bias, and so must carry the correction.
+    for index in sorted(range(len(parts)), key=lambda index: parts[index].source is Host.CLOCK):
+        unit, exponent = choice.units[index], choice.exponents[index]
+        part = replace(parts[index].scaled(scale / unit / 2.0**exponent), exponent=exponent)
+        weights = part.weights.clip(-fixed.MAX_WEIGHT, fixed.MAX_WEIGHT)
+        if part.source is Host.CLOCK and [tap.steps for tap in part.taps] == [data.steps]:
+            carried = np.where(population.synapse_decay == 0, 0, np.broadcast_to(correction, population.size))
+            weights += carried[coo_array(part.synapses).row] / 2.0**exponent
+            weights = weights.clip(-fixed.MAX_WEIGHT, fixed.MAX_WEIGHT)
+        mantissas, step = np.rint(weights), unit * 2.0**exponent
+        squared_errors += _sum_of_squares(mantissas - part.weights) * step**2
+        squared_weights += _sum_of_squares(part.weights) * step**2
+        parts[index] = _pruned(part.with_weights(mantissas.astype(np.int8)))
+        integers = IntegerProjection(parts[index], data.shapes[part.source], population.shape)
+        currents.append(integers(data.signals[part.source], data.steps))
+        if part.source is not Host.CLOCK and population.role is not Role.LOGIC:
+            [wanted] = FloatProjection(part.with_weights(weights)).weighted(
+                data.means[index] * np.float32(unit)
+            )
+            lost = wanted - _mean(population, currents[-1])
+            correction = correction + by_element(population, by_row(population, lost, np.mean))
+    error = (squared_errors / squared_weights) ** 0.5 if squared_weights else 0.0
+    return _RoundedWeights(tuple(parts), currents, correction, float(error))
+
+
+def _lif(
+    options: ScaleOptions, threshold_scale: float, scale: np.ndarray, correction: np.ndarray
+) -> fixed.Lif:
+    population, unit = options.population, fixed.DECAY_UNIT
+    bias = (options.bias * scale + correction) * 2 ** (fixed.STATE_SHIFT - BIAS_EXPONENT)
+    threshold = np.rint(options.threshold * threshold_scale)
+    if population.inclusive:  # Loihi fires on >
+        threshold -= 1
+    feedback = options.feedback * scale
     exponent = exponent_for(abs(feedback).max(initial=0))
     return fixed.Lif(
-        # Loihi fires on >, so for >= the threshold goes one lower.
-        vth=_integers(np.rint(scales.threshold * shared) - population.inclusive, 0, fixed.MAX_THRESHOLD),
+        vth=_integers(threshold, 0, fixed.MAX_THRESHOLD),
         du=_integers(unit - 1 - population.synapse_decay * unit, 0, unit - 1),
         dv=_integers(unit - population.decay * unit, 0, unit - 1),
         bias_mant=_integers(bias, -fixed.MAX_BIAS, fixed.MAX_BIAS),
@@ -140,28 +170,26 @@ def _lif(scales: Scales, shared: float, scale: np.ndarray, correction: np.ndarra
 
 
 def _errors(population: Population, activity: Activity, wanted: np.ndarray, scale: float) -> np.ndarray:
+    """By row: flipped spikes, or a readout's error over the typical spread of its outputs."""
     if population.role is Role.READOUT:
-        # No one output may outweigh all the others, however far out it lies.
-        missed = np.square(activity.voltages_last / (scale * 2**fixed.STATE_SHIFT) - wanted).mean(axis=(0, 1))
+        # Capped at 1, so that no one output outweighs all the others, however far out it lies.
+        found = activity.kernel_voltages / (scale * 2**fixed.STATE_SHIFT)
+        missed = np.square(found - wanted).mean(axis=(0, 1))
         spread = np.median(wanted.var(axis=(0, 1))) or np.square(wanted).mean() or 1
         return by_row(population, np.sqrt(np.minimum(channels_first(missed) / spread, 1)), np.mean)
-    # Flips that all go one way harm later layers more than those that cancel.
-    frames = activity.spikes_last.reshape(-1, population.size), wanted.reshape(-1, population.size)
     extra, missing = (
-        by_row(
-            population, channels_first(flips.sum(axis=0, dtype=np.int32).reshape(wanted.shape[2:])), np.sum
-        )
-        for flips in (np.greater(*frames), np.less(*frames))
+        by_row(population, channels_first(flips.sum(axis=(0, 1), dtype=np.int32)), np.sum)
+        for flips in (activity.kernel_spikes > wanted, activity.kernel_spikes < wanted)
     )
+    # Flips that all go one way harm later layers more than those that cancel.
     return extra + missing + abs(extra - missing)
 
 
 def _mean(population: Population, currents: np.ndarray) -> np.ndarray:
-    last = channels_last(np.empty(population.size, bool), population.shape).shape
-    return channels_first(currents.mean(axis=(0, 1)).reshape(last))
+    return channels_first(currents.mean(axis=(0, 1)).reshape(positions_and_channels(population.shape)))
 
 
-def _square(values: np.ndarray) -> float:
+def _sum_of_squares(values: np.ndarray) -> float:
     return float(np.vdot(values, values))
 
 
@@ -177,7 +205,7 @@ def _largest_by_row(population: Population, part: Projection) -> np.ndarray:
 
 
 def _pruned(part: Projection) -> Projection:
-    """Without the weights that rounded to zero, and without the taps that have no others."""
+    """Without the weights that rounded to zero, and without any later tap that has no others."""
     synapses = part.synapses
     if not isinstance(synapses, Kernel):
         synapses = synapses.copy()

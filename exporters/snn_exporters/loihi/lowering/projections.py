@@ -1,4 +1,4 @@
-"""Join the terms that flow into a population into as few projections as will hold them."""
+"""Join the terms of a population's input into as few projections as will hold them."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -9,24 +9,33 @@ from scipy import sparse
 from scipy.sparse import csr_array
 
 from snn_deploy.ir.nodes import Shape
-from snn_exporters.loihi.form import Kernel, Population, Projection, Synapses, Tap
+from snn_exporters.loihi.circuit import Kernel, Population, Projection, Synapses, Tap
 from snn_exporters.synapses import maps
-from snn_exporters.synapses.flows import Term, merged
+from snn_exporters.synapses.sums import WeightedTrain, merged
+
+MAX_GROUPS = 127  # Lava keeps the number in an int8
 
 
-def connected(population: Population, terms: Sequence[Term], loop: Collection[str], steps: int) -> Population:
-    """The taps of a shift share one projection, except where `loop` leaves no time for a relay."""
-    if len(terms) == 1:  # NetX has no convolution after a matrix
+def connected(
+    population: Population, terms: Sequence[WeightedTrain], loop: Collection[str], steps: int
+) -> Population:
+    """Terms from one source share a projection, as its taps. Those need a relay, and so one more step.
+
+    `loop` names the populations in a loop with this one, from which there may be no step to spare.
+    """
+    if len(terms) == 1:  # a scale by channel stays a convolution, since NetX has none after a matrix
         terms = [terms[0]._replace(weights=maps.as_kernel(terms[0].weights, population.shape))]
     kernels = [term.weights for term in terms if _stays_kernel(term.weights, len(terms))]
     shape = kernels[0].output_shape if kernels else population.shape
     final = [term._replace(weights=_final(term.weights, len(terms), shape)) for term in terms]
-    groups: dict[object, list[Term]] = {}
+    groups: dict[object, list[WeightedTrain]] = {}  # by source and geometry, or one term by its index
     for index, term in enumerate(merged(final)):
         kernel = term.weights if isinstance(term.weights, Kernel) else None
         has_time = term.source not in loop or (term.source == population.name and term.offset < -1)
-        alone = not has_time or (kernel and kernel.groups > 1)
-        groups.setdefault(index if alone else (term.source, kernel and kernel.geometry), []).append(term)
+        if not has_time or (kernel and kernel.groups > 1):
+            groups[index] = [term]
+        else:
+            groups.setdefault((term.source, kernel.geometry if kernel else None), []).append(term)
     projections = (_joined(group, loop, steps) for group in groups.values())
     return replace(population, shape=shape, projections=tuple(filter(None, projections)))
 
@@ -38,11 +47,11 @@ def _stays_kernel(weights: maps.Map, terms: int) -> TypeGuard[Kernel]:
 
 def _final(weights: maps.Map, terms: int, shape: Shape) -> Synapses:
     if _stays_kernel(weights, terms) and weights.output_shape == shape:
-        return maps.for_lava(weights)
+        return maps.with_even_padding(weights, MAX_GROUPS)
     return maps.matrix(weights)
 
 
-def _joined(terms: list[Term], loop: Collection[str], steps: int) -> Projection | None:
+def _joined(terms: list[WeightedTrain], loop: Collection[str], steps: int) -> Projection | None:
     source, offset, window, weights = terms[0]
     grouped = isinstance(weights, Kernel) and weights.groups > 1
     if len(terms) == 1 and (window == range(steps) or source in loop or grouped):

@@ -12,12 +12,12 @@ NEARLY_WHOLE = 1e-3  # SLAYER scales its integers back in float32
 
 
 @dataclass(frozen=True)
-class Fields:
-    """`doubts` gains a sentence wherever a value is not taken as it stands."""
+class NetxGroup:
+    """`warnings` gains a sentence wherever a value is not taken as it stands."""
 
     tree: Tree
     place: str
-    doubts: list[str]
+    warnings: list[str]
 
     def __contains__(self, key: str) -> bool:
         return key in self.tree
@@ -25,13 +25,13 @@ class Fields:
     def error(self, fault: str) -> DeployError:
         return DeployError(f"{self.place} {fault}")
 
-    def doubt(self, text: str) -> None:
-        self.doubts.append(f"{self.place} {text}")
+    def warn(self, text: str) -> None:
+        self.warnings.append(f"{self.place} {text}")
 
-    def group(self, key: str) -> "Fields":
+    def subgroup(self, key: str) -> "NetxGroup":
         if not isinstance(found := self.tree.get(key), dict):
             raise self.error(f"has no group {key!r}; the file is damaged, or is no NetX file")
-        return Fields(found, self.place, self.doubts)
+        return NetxGroup(found, self.place, self.warnings)
 
     def text(self, key: str) -> str:
         found = self.tree.get(key)
@@ -54,7 +54,7 @@ class Fields:
             return found.astype(np.int32)
         if np.abs(found - np.rint(found)).max() <= NEARLY_WHOLE:
             return np.rint(found).astype(np.int32)
-        self.doubt(f"has fractions in its {key}. They are cut off, as lava-dl's loader does.")
+        self.warn(f"has fractions in its {key}. They are cut off, as lava-dl's loader does.")
         return found.astype(np.int32)
 
     def integer(self, key: str, low: int, high: int, default: int | None = None) -> int:

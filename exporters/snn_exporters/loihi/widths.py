@@ -7,23 +7,23 @@ import numpy as np
 from snn_deploy import ir
 from snn_deploy.errors import Blocker
 from snn_exporters.loihi import fixed
-from snn_exporters.loihi.circuit import outline_circuit
-from snn_exporters.loihi.form import Kernel, Population, Role
+from snn_exporters.loihi.circuit import Kernel, Population, Role
+from snn_exporters.loihi.lowering import outline_circuit
 
-WAY_OUT = "Use --precision float, or --target onnx."
+WAY_OUT = "Use --precision float, or --target c or onnx."
 
 
 def fixed_point_blockers(graph: ir.Graph) -> list[Blocker]:
     """All that stands between a graph and fixed point, whatever the data."""
     circuit, blockers = outline_circuit(graph)
-    return blockers + [
+    return [*blockers] + [
         Blocker(population.path, f"{reason} {WAY_OUT}")
         for population in circuit.populations
         for reason in _out_of_reach(population)
     ]
 
 
-def range_faults(network: fixed.FixedNetwork) -> list[Blocker]:
+def width_blockers(network: fixed.FixedNetwork) -> list[Blocker]:
     """Every integer that lies outside its width."""
     return [
         Blocker(population.path, f"has {name} outside {low:,} to {high:,}. {WAY_OUT}")

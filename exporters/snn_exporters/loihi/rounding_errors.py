@@ -7,18 +7,19 @@ import numpy as np
 
 from snn_deploy.integers import Rounding
 from snn_exporters.loihi import fixed
-from snn_exporters.loihi.floating import FloatWires, Signals
-from snn_exporters.loihi.form import Host, Population, Projection, Role
+from snn_exporters.loihi.circuit import Host, Population, Projection, Role, Signals
+from snn_exporters.loihi.float_engine import FloatProjection
 
 SLACK = 1e-3  # of a step: the scales are applied in float32
+FLOAT32_ERROR = 1e-6  # of a value, for the same reason
 
 
 @dataclass(frozen=True, eq=False)
 class Scaling:
     """What the quantiser chose for one population. Arrays have one value, or one for each element.
 
-    `scale` is the integers for each unit of the model. A neuron that did not fit has had its scale divided
-    by `shrink`, but for its threshold. `correction`, in integers, was added to the bias.
+    `scale` is the integers for each unit of the model. For a neuron that did not fit it includes a division
+    by `shrink`, which its threshold did not get. `correction`, in integers, was added to the bias.
     """
 
     scale: np.ndarray
@@ -43,13 +44,14 @@ def parameter_roundings(name: str, exact: Population, lif: fixed.Lif, scaling: S
         yield rounding(
             "reset", lif.feedback * 2.0**lif.feedback_exp / scale, exact.feedback, half * step / scale
         )
-    least = np.where(exact.decay * unit < 0.5, 1, half)  # a decay of 0 becomes one step
+    least = np.where(exact.decay * unit < 0.5, 1, half)  # v keeps at least 1/4096
     yield rounding("decay", 1 - lif.dv / unit, exact.decay, least / unit)
-    most = np.where((1 - exact.synapse_decay) * unit < 0.5, 1, half)  # and this one cannot be 1
+    most = np.where((1 - exact.synapse_decay) * unit < 0.5, 1, half)  # u loses at least 1/4096
     yield rounding("synaptic decay", 1 - (lif.du + 1) / unit, exact.synapse_decay, most / unit)
     if exact.role is not Role.READOUT:
-        error = half / scale + (scaling.shrink - 1) * (1 + 1e-6) * exact.threshold
-        yield rounding("threshold", (lif.vth + exact.inclusive) / scale, exact.threshold, error)
+        error = half / scale + (scaling.shrink - 1) * (1 + FLOAT32_ERROR) * exact.threshold
+        threshold = lif.vth + 1 if exact.inclusive else lif.vth
+        yield rounding("threshold", threshold / scale, exact.threshold, error)
 
 
 def current_rounding(
@@ -61,17 +63,17 @@ def current_rounding(
     input_scale: float,
     steps: range,
 ) -> Rounding:
-    """The input in `signals` is the payloads. Sums are taken before they wrap or lose low bits."""
+    """`signals` has the input as integers. Both sums are taken in float, so neither wraps or loses bits."""
     shape = (len(steps), signals[Host.CLOCK].shape[1], exact.size)
     found, wanted, error = (np.zeros(shape, np.float32) for _ in range(3))
     for part in rounded.projections:
-        found += FloatWires(part)(signals[part.source], steps)
+        found += FloatProjection(part)(signals[part.source], steps)
     for part, exponent in zip(exact.projections, scaling.exponents, strict=True):
         given = signals[part.source]
         scaled = part.scaled(scaling.scale / (input_scale if part.source is Host.INPUT else 1))
-        wanted += FloatWires(scaled)(given, steps)
-        error += FloatWires(_weight_errors(scaled, 2.0**exponent))(abs(given), steps)
-    error += np.where(exact.synapse_decay == 0, 0, 2 * abs(scaling.correction))  # the clock brings it
+        wanted += FloatProjection(scaled)(given, steps)
+        error += FloatProjection(_weight_errors(scaled, 2.0**exponent))(abs(given), steps)
+    error += np.where(exact.synapse_decay == 0, 0, 2 * abs(scaling.correction))  # added by the clock
     scale = scaling.scale.astype(np.float32)
     return Rounding(name, "current", found / scale, wanted / scale, error / scale)
 

@@ -1,13 +1,15 @@
 """Give each population the step at which it starts, so that every spike arrives on time.
 
-A synapse takes one step. A tap that must be zero at some steps goes through a relay neuron, which the
-clock inhibits then, and takes two. A loop that has no time for a relay inhibits its source between samples.
+A synapse takes one step. A tap that must be zero at some steps goes through relay neurons, which the clock
+inhibits in those steps, and so takes two. Where a loop has no step to spare for a relay, the source itself
+is inhibited between samples.
 """
 
 from dataclasses import replace
 
 from snn_deploy.errors import Blocker
-from snn_exporters.loihi.form import Circuit, Host, Kernel, Population, Projection
+from snn_exporters.loihi.circuit import Circuit, Host, Kernel, Population, Projection
+from snn_exporters.synapses.maps import ELSEWHERE
 
 
 def scheduled(circuit: Circuit) -> tuple[Circuit, list[Blocker]]:
@@ -15,7 +17,7 @@ def scheduled(circuit: Circuit) -> tuple[Circuit, list[Blocker]]:
     blockers = []
     for stage in circuit.stages:
         if reason := _settle(circuit, stage, starts):
-            blockers += [Blocker(population.path, f"{reason} Use --target onnx.") for population in stage]
+            blockers += [Blocker(population.path, f"{reason} {ELSEWHERE}") for population in stage]
     inhibited = {population.name: len(population.feedback) for population in circuit.populations}
     routed = []
     for stage in circuit.stages:
@@ -50,7 +52,7 @@ def _settle(circuit: Circuit, stage: tuple[Population, ...], starts: dict[str, i
             if not isinstance(projection.source, Host):
                 synapses = 1 if _can_be_direct(circuit, projection, loop) else 2
                 waits.append((projection.source, population.name, synapses + ahead))
-    for _ in range(len(stage) + 1):
+    for _ in range(len(stage) + 1):  # as in Bellman-Ford, starts that still move after this never settle
         before = [starts[name] for name in loop]
         for source, target, wait in waits:
             starts[target] = max(starts[target], starts[source] + wait)
@@ -60,6 +62,7 @@ def _settle(circuit: Circuit, stage: tuple[Population, ...], starts: dict[str, i
 
 
 def _can_be_direct(circuit: Circuit, projection: Projection, loop: set[str]) -> bool:
+    """Whether it takes all of its source, in the source's shape, and at every step."""
     tap, source = projection.taps[0], circuit[str(projection.source)]
     fits = not isinstance(projection.synapses, Kernel) or projection.input_shape == source.shape
     unbounded = tap.steps == range(-tap.offset, circuit.steps) and (tap.offset == 0 or source.name in loop)
@@ -69,5 +72,6 @@ def _can_be_direct(circuit: Circuit, projection: Projection, loop: set[str]) -> 
 def _is_relayed(circuit: Circuit, projection: Projection, loop: set[str], distance: int) -> bool:
     if not _can_be_direct(circuit, projection, loop):
         return True
+    # Conv cannot delay. A matrix can, but spikes that wait in it would cross into the next sample.
     offset = projection.taps[0].offset
     return distance - offset > 1 and (offset < 0 or isinstance(projection.synapses, Kernel))

@@ -12,11 +12,13 @@ from typing import TypeAlias
 import numpy as np
 from scipy.sparse import csr_array
 
+from snn_deploy.errors import DeployError
 from snn_deploy.ir import Shape
 from snn_deploy.ir.order import stages_of
 from snn_exporters.synapses.kernel import Host, Kernel
 
 ZERO = np.zeros(1)
+DENSE_ABOVE = 0.02  # the share of non-zero weights from which a matrix is multiplied with its zeros
 
 
 class Role(StrEnum):
@@ -26,11 +28,16 @@ class Role(StrEnum):
 
 
 Synapses: TypeAlias = Kernel | csr_array
+Signals: TypeAlias = dict[str | Host, np.ndarray]
+"""By source, what it sends: [steps, batch, ...]. One that is the same at each step may have one step."""
 
 
 @dataclass(frozen=True, eq=False)
 class Tap:
-    """At each step t in `steps`, the source's step t + `offset`; zero at other steps."""
+    """One delayed or advanced copy of a source.
+
+    At each step t in `steps` it is the source's step t + `offset`. At other steps it is zero.
+    """
 
     offset: int
     steps: range
@@ -115,18 +122,21 @@ class Population:
         return prod(self.shape)
 
     @property
+    def convolves(self) -> bool:
+        return any(isinstance(part.synapses, Kernel) for part in self.projections)
+
+    @property
     def shares_threshold(self) -> bool:
         """Whether scaling the weights can give all the neurons one threshold, as a LIF process has."""
         if self.threshold.size == 1:
             return True
         planes = self.threshold.reshape(self.shape[0], -1)
-        convolves = any(isinstance(part.synapses, Kernel) for part in self.projections)
-        return bool(planes.min() > 0 and (not convolves or (planes == planes[:, :1]).all()))
+        return bool(planes.min() > 0 and (not self.convolves or (planes == planes[:, :1]).all()))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Circuit:
-    """`input_levels`, where a logic population reads the input, are the least and the most that it may be."""
+    """If a logic population reads the input, it is exact only for whole numbers within `input_levels`."""
 
     populations: tuple[Population, ...]
     output: str
@@ -165,7 +175,16 @@ class Circuit:
         """The steps that a tap's spikes wait, beyond the one that each synapse takes."""
         if isinstance(projection.source, Host):
             return 0
-        return target.start - self[projection.source].start - tap.offset - 1 - projection.relayed
+        synapses = 2 if projection.relayed else 1
+        return target.start - self[projection.source].start - tap.offset - synapses
+
+    def check_input(self, batch: np.ndarray) -> None:
+        if self.input_levels and not np.array_equal(np.rint(batch).clip(*self.input_levels), batch):
+            low, high = self.input_levels
+            raise DeployError(
+                "the model max-pools or multiplies its input, and has neurons for the whole numbers from "
+                f"{low} to {high} only; clip the event counts to those"
+            )
 
 
 def flat(values: np.ndarray, shape: Shape) -> np.ndarray:
@@ -175,5 +194,4 @@ def flat(values: np.ndarray, shape: Shape) -> np.ndarray:
 
 
 def is_dense(matrix: csr_array) -> bool:
-    """Whether it is multiplied faster with its zeros written out."""
-    return bool(matrix.nnz > 0.02 * prod(matrix.shape))
+    return bool(matrix.nnz > DENSE_ABOVE * prod(matrix.shape))

@@ -1,4 +1,4 @@
-"""Find the populations of a graph, and the flow into each."""
+"""Find the populations of a graph, and the input of each."""
 
 from dataclasses import replace
 from functools import partial
@@ -10,27 +10,29 @@ from scipy.sparse import csr_array
 
 from snn_deploy import ir
 from snn_deploy.errors import Blocker
-from snn_exporters.loihi.circuit import logic, neurons
-from snn_exporters.loihi.form import ZERO, Host, Kernel, Population, Role, flat
-from snn_exporters.synapses import flows
-from snn_exporters.synapses.flows import Flow, Term
-from snn_exporters.synapses.maps import Inexpressible
+from snn_exporters.loihi.circuit import ZERO, Host, Kernel, Population, Role, flat
+from snn_exporters.loihi.lowering import logic, neurons
+from snn_exporters.synapses import sums
+from snn_exporters.synapses.layers import as_map
+from snn_exporters.synapses.maps import ELSEWHERE, Inexpressible
+from snn_exporters.synapses.sums import SpikeSum, WeightedTrain
 
-ELSEWHERE = "Use --target onnx."
 
+class PopulationFinder:
+    """Walks the graph once. Its `populations` have no projections yet; `terms` holds the input of each.
 
-class Survey:
-    """`populations` have no projections yet; `terms` holds what flows into each."""
+    A layer that cannot be expressed is added to `blockers`, and counts as zero from there on.
+    """
 
     def __init__(self, graph: ir.Graph) -> None:
         self.graph = graph = graph if graph.input.levels else graph.with_input(levels=(0, 1))
         self.steps = graph.steps + graph.latency
         self.populations: list[Population] = []
-        self.terms: dict[str, tuple[Term, ...]] = {}
+        self.terms: dict[str, tuple[WeightedTrain, ...]] = {}
         self.blockers: list[Blocker] = []
         self.input_levels: tuple[int, int] | None = None
-        self._flows: dict[str, Flow] = {}
-        self._open: set[str] = set()
+        self._sums: dict[str, SpikeSum] = {}
+        self._in_progress: set[str] = set()
         self._names = ir.Names(node.name for node in graph.nodes)
         self._last = graph[graph.output]
         while isinstance(self._last, ir.Reshape):
@@ -46,47 +48,47 @@ class Survey:
         if self._has_population(node):
             assert isinstance(node, ir.Dynamics)
             blank = self._blank(node, node.name, node.shape)
-            self._add(*neurons.as_population(node, blank, self._flow(node.inputs[0]), self.steps))
+            self._add(*neurons.as_population(node, blank, self._sum(node.inputs[0]), self.steps))
         elif node is self._last:
-            flow = self._flow(node.name)
-            spikes = [each.name for each in self.populations[-1:] if each.node == node.name]
-            if spikes and flows.is_source(flow, spikes[0]):
-                [self.output] = spikes
+            value = self._sum(node.name)
+            newest = self.populations[-1] if self.populations else None
+            if newest and newest.node == node.name and sums.is_source(value, newest.name):
+                self.output = newest.name  # logic neurons give the output as it is
             else:
                 self.output = self._names.fresh("readout")
-                self._add(self._blank(node, self.output, node.shape), flow)
+                self._add(self._blank(node, self.output, node.shape), value)
         else:
-            self._flow(node.name)
+            self._sum(node.name)
 
     def _has_population(self, node: ir.Node) -> bool:
         is_readout = isinstance(node, ir.Integrator) and node is self._last and not self._is_fed_back(node)
         return is_readout or isinstance(node, ir.Neuron)
 
-    def _flow(self, name: str) -> Flow:
+    def _sum(self, name: str) -> SpikeSum:
         """Computed on demand, since a delay in a loop reads a later node."""
-        if name not in self._flows:
+        if name not in self._sums:
             node = self.graph[name]
             try:
-                self._flows[name] = self._computed(node)
+                self._sums[name] = self._computed(node)
             except Inexpressible as reason:
                 self.blockers.append(Blocker(node.path, str(reason)))
-                self._flows[name] = flows.constant_flow(node.shape)
-        return self._flows[name]
+                self._sums[name] = sums.zero(node.shape)
+        return self._sums[name]
 
-    def _computed(self, node: ir.Node) -> Flow:
+    def _computed(self, node: ir.Node) -> SpikeSum:
         if isinstance(node, ir.Input):
-            return flows.source_flow(Host.INPUT, node.shape, range(self.graph.steps))
+            return sums.spikes_of(Host.INPUT, node.shape, range(self.graph.steps))
         if isinstance(node, ir.Valid):
             valid = np.arange(self.steps) < self.graph.steps
-            return Flow((), np.multiply.outer(valid, np.ones(node.shape, np.float32)))
+            return SpikeSum((), np.multiply.outer(valid, np.ones(node.shape, np.float32)))
         if isinstance(node, ir.Neuron):
-            return flows.source_flow(node.name, node.shape, range(node.lag, self.steps))
-        if node.name in self._open:
+            return sums.spikes_of(node.name, node.shape, range(node.lag, self.steps))
+        if node.name in self._in_progress:
             raise Inexpressible(f"is in a loop with no neuron, and only spikes travel in Lava. {ELSEWHERE}")
-        self._open.add(node.name)
+        self._in_progress.add(node.name)
         if isinstance(node, ir.AvgPool) and (crop := self._crop(node)):
-            return flows.through(node, [crop], self.steps)
-        given, bounds = [*map(self._flow, node.inputs)], [self.graph.bounds[name] for name in node.inputs]
+            return sums.through(node, [crop], self.steps)
+        given, bounds = [*map(self._sum, node.inputs)], [self.graph.bounds[name] for name in node.inputs]
         fire = partial(self._fire, node)
         match node:
             case ir.MatMul():
@@ -101,13 +103,13 @@ class Survey:
                 return logic.formula(node, given, bounds, fire, self.steps)
             case ir.MaxPool() if not bounds[0].binary and (scale := self._scale_before(node)):
                 [spikes] = scale.inputs
-                pooled = logic.extreme(node, self._flow(spikes), self.graph.bounds[spikes], fire, self.steps)
-                return flows.through(replace(scale, shape=node.shape), [pooled], self.steps)
+                pooled = logic.extreme(node, self._sum(spikes), self.graph.bounds[spikes], fire, self.steps)
+                return sums.through(replace(scale, shape=node.shape), [pooled], self.steps)
             case ir.MaxPool() | ir.Reduce(reduction=ir.Reduction.MAX | ir.Reduction.MIN):
                 return logic.extreme(node, given[0], bounds[0], fire, self.steps)
             case ir.Integrator():
                 return neurons.unrolled(node, given[0], self.steps)
-        return flows.through(node, given, self.steps)
+        return sums.through(node, given, self.steps)
 
     def _scale_before(self, pool: ir.MaxPool) -> ir.Affine | None:
         """The layer before the pool, if it keeps the order within each channel and so can come after it."""
@@ -116,14 +118,15 @@ class Survey:
             return None
         return node if prod(node.scale.shape[2:] + node.offset.shape[2:]) == 1 else None
 
-    def _fire(self, node: ir.Node, flow: Flow) -> Flow:
-        if any(term.source is Host.INPUT for term in flow.terms):
+    def _fire(self, node: ir.Node, value: SpikeSum) -> SpikeSum:
+        """Add logic neurons that fire where `value` is above zero, and give their spikes."""
+        if any(term.source is Host.INPUT for term in value.terms):
             self.input_levels = self.graph.input.levels
         name = self._names.fresh(f"{node.name}.logic")
-        self._add(replace(self._blank(node, name, flow.shape), role=Role.LOGIC, threshold=ZERO), flow)
-        return flows.source_flow(name, flow.shape, range(self.steps))
+        self._add(replace(self._blank(node, name, value.shape), role=Role.LOGIC, threshold=ZERO), value)
+        return sums.spikes_of(name, value.shape, range(self.steps))
 
-    def _crop(self, pool: ir.AvgPool) -> Flow | None:
+    def _crop(self, pool: ir.AvgPool) -> SpikeSum | None:
         """Neurons that repeat only the spikes that the pool reads, if it drops some before a padded conv.
 
         Folded into one kernel with the pool, the convolution's padding would read the dropped ones.
@@ -136,16 +139,16 @@ class Survey:
         if not needed or self._is_fed_back(pool):
             return None
         shape = (source.shape[0], *kept.tolist())
-        weight = np.zeros((shape[0], 1, *flows.as_map((1, *dropped + 1))[1:]), np.float32)
+        weight = np.zeros((shape[0], 1, *as_map((1, *dropped + 1))[1:]), np.float32)
         weight[:, :, 0, 0] = 1
         corner = Kernel(
             weight=weight,
-            input_shape=flows.as_map(source.shape),
-            output_shape=flows.as_map(shape),
+            input_shape=as_map(source.shape),
+            output_shape=as_map(shape),
             groups=shape[0],
         )
-        terms = tuple(flows.weighted(self._flow(source.name).terms, corner))
-        return self._fire(pool, Flow(terms, flows.constant_flow(shape).constant))
+        terms = tuple(sums.weighted(self._sum(source.name).terms, corner))
+        return self._fire(pool, SpikeSum(terms, sums.zero(shape).constant))
 
     def _blank(self, node: ir.Node, name: str, shape: ir.Shape) -> Population:
         """A readout without memory."""
@@ -153,7 +156,7 @@ class Survey:
             name=name,
             node=node.name,
             path=node.path,
-            shape=flows.as_map(shape),
+            shape=as_map(shape),
             role=Role.READOUT,
             projections=(),
             bias=ZERO,
@@ -165,15 +168,17 @@ class Survey:
     def _is_fed_back(self, node: ir.Node) -> bool:
         return any(len(stage) > 1 and node in stage for stage in self.graph.stages)
 
-    def _add(self, population: Population, flow: Flow) -> None:
-        """Lava's bias is the same at each step and skips the synapse; the clock brings any other."""
-        constant = flow.constant.reshape(len(flow.constant), -1).astype(float)
+    def _add(self, population: Population, value: SpikeSum) -> None:
+        """Lava's bias is constant and goes straight to v. Any other constant comes from the clock."""
+        constant = value.constant.reshape(len(value.constant), -1).astype(float)
         bias = np.where(population.synapse_decay == 0, constant[len(constant) // 2], 0)
-        rows, terms = constant - bias, list(flow.terms)
+        rows, terms = constant - bias, list(value.terms)
         for _, run in groupby(range(len(rows)), key=lambda step: rows[step].tobytes()):
             steps = list(run)
             window = range(steps[0], steps[-1] + 1 if len(rows) > 1 else self.steps)
             if rows[steps[0]].any():
-                terms.append(Term(Host.CLOCK, 0, window, csr_array(rows[steps[0], :, None].astype("f"))))
+                terms.append(
+                    WeightedTrain(Host.CLOCK, 0, window, csr_array(rows[steps[0], :, None].astype("f")))
+                )
         self.populations.append(replace(population, bias=flat(population.bias + bias, bias.shape)))
         self.terms[population.name] = tuple(terms)

@@ -1,4 +1,4 @@
-"""A circuit in floating point, as its docstrings define it. It shares no arithmetic with the engine."""
+"""Runs a circuit in floating point. As a check on the integer engine, it shares no arithmetic with that."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -9,14 +9,11 @@ import torch
 import torch.nn.functional as F
 
 from snn_deploy import ir
-from snn_exporters.loihi.fixed import check_input, trace_of
-from snn_exporters.loihi.form import Circuit, Host, Kernel, Population, Projection, Role, is_dense
-
-Signals = Mapping[str | Host, np.ndarray]
-"""By source, [steps, batch, elements]. One that is the same at each step may have one step."""
+from snn_exporters.loihi.circuit import Circuit, Host, Kernel, Population, Projection, Role, Signals, is_dense
+from snn_exporters.loihi.timing import trace_of
 
 
-class FloatWires:
+class FloatProjection:
     def __init__(self, projection: Projection) -> None:
         self.projection = projection
 
@@ -57,20 +54,20 @@ def tapped(projection: Projection, source: np.ndarray, steps: range) -> np.ndarr
     return np.concatenate(parts, axis=2)
 
 
-def host_signals(graph: ir.Graph, batch: np.ndarray) -> dict[str | Host, np.ndarray]:
+def host_signals(graph: ir.Graph, batch: np.ndarray) -> Signals:
     frames = batch.reshape(len(batch), -1, prod(graph.input.shape)).swapaxes(0, 1)
     return {Host.INPUT: frames, Host.CLOCK: np.ones((1, len(batch), 1), bool)}
 
 
 class FloatCircuit:
-    """The link between a graph and both Lava's float models and Loihi's integers."""
+    """It is checked against the graph, and Lava's float models and Loihi's integers against it."""
 
     def __init__(self, graph: ir.Graph, circuit: Circuit) -> None:
         self.graph, self.circuit = graph, circuit
 
     @cached_property
-    def _wires(self) -> dict[str, list[FloatWires]]:
-        return {each.name: list(map(FloatWires, each.projections)) for each in self.circuit.populations}
+    def _projections(self) -> dict[str, list[FloatProjection]]:
+        return {each.name: list(map(FloatProjection, each.projections)) for each in self.circuit.populations}
 
     def trace(self, batch: np.ndarray) -> ir.Trace:
         signals = self.signals(batch, {})
@@ -82,7 +79,7 @@ class FloatCircuit:
     def signals(self, batch: np.ndarray, known: Mapping[str, np.ndarray]) -> Signals:
         """The spikes of each population, and the readout's potentials. Those `known` are not computed."""
         circuit = self.circuit
-        check_input(circuit, batch)
+        circuit.check_input(batch)
         signals = host_signals(self.graph, batch)
         signals.update(known.items())
         for stage in circuit.stages:
@@ -99,8 +96,8 @@ class FloatCircuit:
     def _advance(self, population: Population, state: np.ndarray, signals: Signals, span: range) -> None:
         (u, v), output = state, signals[population.name]
         currents = np.zeros((len(span), *u.shape))
-        for wires in self._wires[population.name]:
-            currents += wires(signals[wires.projection.source], span)
+        for projection in self._projections[population.name]:
+            currents += projection(signals[projection.projection.source], span)
         for step, current in zip(span, currents, strict=True):
             for ago, weights in enumerate(population.feedback[:step], start=1):
                 current += weights * output[step - ago]

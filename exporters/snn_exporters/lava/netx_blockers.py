@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from math import prod
 
 from snn_deploy.errors import Blocker
-from snn_exporters.loihi.form import Circuit, Host, Kernel, Population
+from snn_exporters.loihi.circuit import Circuit, Host, Kernel, Population
 
 MAX_DENSE = 2**26
 NO_CLOCK = "and NetX has no clock to tell steps or samples apart."
 
 
-def chain_blockers(circuit: Circuit, own_biases: bool = False) -> list[Blocker]:
+def netx_blockers(circuit: Circuit, own_biases: bool = False) -> list[Blocker]:
     """lava-dl skips what it does not know without a word, so everything else is refused.
 
     With `own_biases` the integers came from a NetX file, and need no clock to bring their biases.

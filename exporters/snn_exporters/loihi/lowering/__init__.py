@@ -1,0 +1,74 @@
+"""Turn a graph into a circuit: all that lies between two neurons becomes the synapses between them."""
+
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from snn_deploy import ir
+from snn_deploy.errors import Blocker, Refusal
+from snn_deploy.ir.order import stages_of
+from snn_exporters.loihi.circuit import Circuit
+from snn_exporters.loihi.lowering.populations import PopulationFinder
+from snn_exporters.loihi.lowering.projections import connected
+from snn_exporters.loihi.lowering.schedule import scheduled
+from snn_exporters.synapses.maps import Inexpressible
+from snn_exporters.synapses.thinning import thinned
+
+
+class PartialCircuit(NamedTuple):
+    """The circuit without the layers that stand in the way, and those layers."""
+
+    circuit: Circuit
+    blockers: tuple[Blocker, ...]
+
+
+# Three targets ask for blockers, and then one of them writes.
+_whole: WeakKeyDictionary[ir.Graph, PartialCircuit] = WeakKeyDictionary()
+_outlines: WeakKeyDictionary[ir.Graph, PartialCircuit] = WeakKeyDictionary()
+
+
+def to_circuit(graph: ir.Graph) -> Circuit:
+    """It gives the graph's spikes and output, except for the order of summation."""
+    circuit, blockers = partial_circuit(graph)
+    if blockers:
+        raise Refusal("run in Lava", list(blockers))
+    return circuit
+
+
+def outline_circuit(graph: ir.Graph) -> PartialCircuit:
+    """For finding blockers: where the synapses would take gigabytes, most are left out."""
+    if graph not in _outlines:
+        _outlines[graph] = partial_circuit(thinned(graph) or graph)
+    return _outlines[graph]
+
+
+def partial_circuit(graph: ir.Graph) -> PartialCircuit:
+    """With all of its synapses, so that one too large to hold is among the blockers."""
+    if graph not in _whole:
+        _whole[graph] = _lower(graph)
+    return _whole[graph]
+
+
+def _lower(graph: ir.Graph) -> PartialCircuit:
+    found = PopulationFinder(graph)
+    blockers = found.blockers
+    terms = {  # less those from a population that was refused
+        name: [term for term in given if not isinstance(term.source, str) or term.source in found.terms]
+        for name, given in found.terms.items()
+    }
+    stages = stages_of({name: [term.source for term in given] for name, given in terms.items()})
+    loops = {name: set(stage) for stage in stages for name in stage}
+    populations = []
+    for population in found.populations:
+        try:
+            population = connected(population, terms[population.name], loops[population.name], found.steps)
+        except Inexpressible as reason:
+            blockers.append(Blocker(population.path, str(reason)))
+        populations.append(population)
+    unscheduled = Circuit(
+        populations=tuple(populations),
+        output=found.output,
+        steps=found.steps,
+        input_levels=found.input_levels,
+    )
+    circuit, untimely = scheduled(unscheduled)
+    return PartialCircuit(circuit, (*blockers, *untimely))
