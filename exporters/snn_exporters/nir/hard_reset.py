@@ -11,12 +11,15 @@ import numpy as np
 
 from snn_deploy import ir
 
-Form = dict[str | None, np.ndarray]
+LinearForm = dict[str | None, np.ndarray]
 """The weight on each argument and state. The constant term stands under None."""
 
 
 class HardReset(NamedTuple):
-    """`spike` is what `neuron` gives for the weighted `inputs` plus `bias`, and `first_input` once."""
+    """The formula's name `spike` is what `neuron` gives for the weighted `inputs` plus `bias`.
+
+    `first_input` comes at the first step only, and stands for the initial potential.
+    """
 
     spike: str
     neuron: ir.Neuron
@@ -38,21 +41,21 @@ def find_hard_reset(cell: ir.Cell, constants: Mapping[str, np.ndarray]) -> HardR
 
 
 def _fitted(
-    cell: ir.Cell, rule: ir.Instruction, state: str, excess: Form, silent: Form, fired: Form
+    cell: ir.Cell, rule: ir.Instruction, state: str, excess: LinearForm, silent: LinearForm, fired: LinearForm
 ) -> HardReset | None:
-    """The potential is `excess` less its constant, in which `state` is all that the neuron carries."""
+    """The LIF whose potential `state` carries, if there is one.
+
+    `excess` is the potential less the threshold. `silent` and `fired` are the next value of `state` without
+    a spike and with one. In a LIF, `fired` is a constant, and `silent` is the potential times a decay.
+    """
     if not _is_constant(fired) or state not in excess or state not in silent:
         return None
     weight, decay = excess[state], silent[state]
-    leaked = _combined(_scaled(silent, weight), excess, -decay)
-    if not (decay.all() and all(np.allclose(v, 0, atol=1e-7) for key, v in leaked.items() if key)):
+    residual = _combined(_scaled(silent, weight), excess, -decay)
+    if not (decay.all() and all(np.allclose(v, 0, atol=1e-7) for key, v in residual.items() if key)):
         return None
     bias = weight * silent[None]
-    values = {
-        "decay": decay,
-        "threshold": -excess[None],
-        "reset_value": (weight * fired[None] - bias) / decay,
-    }
+    reset_value = (weight * fired[None] - bias) / decay
     neuron = ir.Neuron(
         name=cell.name,
         path=cell.path,
@@ -60,16 +63,20 @@ def _fitted(
         lag=cell.lag,
         inclusive=rule.function == "ge",
         gain=ir.per_element(1, cell.shape),
-        **{key: ir.per_element(value[0], cell.shape) for key, value in values.items()},  # type: ignore[arg-type]
+        decay=ir.per_element(decay[0], cell.shape),
+        threshold=ir.per_element(-excess[None][0], cell.shape),
+        reset_value=ir.per_element(reset_value[0], cell.shape),
     )
     inputs = {name: value for name, value in excess.items() if name and name != state}
     return HardReset(rule.result, neuron, inputs, bias, (weight * cell.initial[state] - bias)[0])
 
 
-def _forms(cell: ir.Cell, constants: Mapping[str, np.ndarray], spike: str, value: int) -> dict[str, Form]:
+def _forms(
+    cell: ir.Cell, constants: Mapping[str, np.ndarray], spike: str, value: int
+) -> dict[str, LinearForm]:
     """Every name that is linear in the arguments and states, given the value of `spike`."""
     one = np.ones((1,) * (1 + len(cell.shape)))
-    forms: dict[str, Form] = {
+    forms: dict[str, LinearForm] = {
         name: {None: 0 * one, name: one} for name in (*cell.formula.arguments, *cell.initial)
     }
     forms |= {name: {None: values * one} for name, values in constants.items() if len(values) == 1}
@@ -81,7 +88,7 @@ def _forms(cell: ir.Cell, constants: Mapping[str, np.ndarray], spike: str, value
     return forms
 
 
-def _applied(function: str, operands: list[Form]) -> Form | None:
+def _applied(function: str, operands: list[LinearForm]) -> LinearForm | None:
     first, last = operands[0], operands[-1]
     match function:
         case "add" | "sub":
@@ -97,13 +104,13 @@ def _applied(function: str, operands: list[Form]) -> Form | None:
     return None
 
 
-def _scaled(form: Form, factor: np.ndarray | float) -> Form:
+def _scaled(form: LinearForm, factor: np.ndarray | float) -> LinearForm:
     return {key: weight * factor for key, weight in form.items()}
 
 
-def _combined(first: Form, second: Form, factor: np.ndarray | float) -> Form:
+def _combined(first: LinearForm, second: LinearForm, factor: np.ndarray | float) -> LinearForm:
     return first | {key: first.get(key, 0) + weight * factor for key, weight in second.items()}
 
 
-def _is_constant(form: Form) -> bool:
+def _is_constant(form: LinearForm) -> bool:
     return not any(weight.any() for key, weight in form.items() if key)

@@ -6,8 +6,10 @@ from runs of those importers.
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import cache
 from importlib.resources import files
+from typing import Any
 
 import networkx as nx
 import nir
@@ -16,7 +18,6 @@ import numpy as np
 _LEAKY = (nir.LIF, nir.CubaLIF)
 _FIRING = (nir.IF, *_LEAKY)
 _SNNTORCH_DT = 1e-4
-_EFFECTS = {"refuses": "raised an error in", "differs": "silently ran as another network in"}
 
 TABLE = files(__package__) / "importers.json"
 TIES = "neurons that stay silent at their threshold"
@@ -37,6 +38,7 @@ def _varies(neuron: nir.NIRNode, dt: float) -> bool:
 
 
 def _edges_meet(graph: nir.NIRGraph, dt: float) -> bool:
+    """An edge that closes a loop does not count."""
     forward = nx.condensation(nx.DiGraph(graph.edges)).graph["mapping"]
     return max(Counter(b for a, b in graph.edges if forward[a] != forward[b]).values()) > 1
 
@@ -50,10 +52,12 @@ FEATURES: dict[str, Feature] = {
     },
     "a loop": lambda graph, _: not nx.is_directed_acyclic_graph(nx.DiGraph(graph.edges)),
     "edges that meet": _edges_meet,
+    "edges that meet at the output": lambda graph, _: [b for _, b in graph.edges].count("output") > 1,
     "a second input, `valid`": lambda graph, _: "valid" in graph.nodes,
     "a dilated convolution": _any(nir.Conv2d, lambda node, _: np.any(np.array(node.dilation) > 1)),
     "a padded pool": _any(nir.SumPool2d, lambda node, _: node.padding.any()),
     "a decay of 0": _any(nir.LIF, lambda node, dt: (node.tau == dt).any()),
+    "a layer in which only some neurons leak": _any(nir.LIF, lambda node, _: (node.r != 1).any()),
     "neurons that differ within a layer": _any(_FIRING, _varies),
     "a reset to another value than 0": _any(_FIRING, lambda node, _: node.v_reset.any()),
     f"time constants for another step than {_SNNTORCH_DT:g} s": _any(
@@ -63,27 +67,40 @@ FEATURES: dict[str, Feature] = {
 }
 
 
-def importer_notes(graph: nir.NIRGraph, dt: float, strict: bool) -> Iterator[str]:
-    """`strict` says whether any neuron of the model stays silent at its threshold."""
-    table = json.loads(TABLE.read_text(encoding="utf-8"))
-    present = [name for name, found in FEATURES.items() if found(graph, dt)]
-    if strict and _any(_FIRING)(graph, dt):
-        present.append(TIES)
-    by_outcome = defaultdict(list)
-    for feature in present:
-        outcomes = [
-            f"{words} {_listed(importers)}"
-            for effect, words in _EFFECTS.items()
-            if (importers := [name for name, seen in table["effects"][feature].items() if seen == effect])
-        ]
-        if outcomes:
-            when = ", where a potential equals the threshold" if feature == TIES else ""
-            by_outcome[", and ".join(outcomes) + when].append(feature)
-    for outcome, features in by_outcome.items():
-        yield f"The file has {_listed(features)}. In our trials such a file {outcome}."
-    if _any(_FIRING)(graph, dt):
-        yield f"Give other importers dt = {dt:g}, and one sample at a time."
+def obstacles(graph: nir.NIRGraph, dt: float, importer: str, effect: str) -> list[str]:
+    """The file's features that have this effect, "refuses" or "differs", in an importer."""
+    return [
+        feature
+        for feature, effects in _table()["effects"].items()
+        if effects.get(importer) == effect and FEATURES[feature](graph, dt)
+    ]
+
+
+def importer_note(graph: nir.NIRGraph, dt: float, strict: bool) -> str:
+    """What to expect of each importer. `strict` says whether any neuron stays silent at its threshold."""
+    table, importers_by_verdict = _table(), defaultdict(list)
+    for importer in table["versions"]:
+        if features := obstacles(graph, dt, importer, "refuses"):
+            verdict = f"an error (on {features[0]})"
+        elif features := obstacles(graph, dt, importer, "differs"):
+            # Whether it raises an error depends on where in the network the feature stands.
+            verdict = f"wrong results, perhaps with no error (on {features[0]})"
+        elif strict and table["effects"][TIES][importer] == "differs":
+            verdict = "the same results, except that it fires where a potential equals the threshold,"
+        else:
+            verdict = "the same results"
+        importers_by_verdict[verdict].append(importer)
+    verdicts = [f"{verdict} from {_listed(names)}" for verdict, names in importers_by_verdict.items()]
+    note = f"In other tools, expect {'; '.join(verdicts)}."
+    if any(verdict.startswith("the same") for verdict in importers_by_verdict):
+        note += f" Give them dt = {dt:g}, and one sample at a time."
+    return note
+
+
+@cache
+def _table() -> dict[str, Any]:
+    return json.loads(TABLE.read_text(encoding="utf-8"))
 
 
 def _listed(names: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+    return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else names[0]

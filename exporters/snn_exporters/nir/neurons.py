@@ -7,20 +7,21 @@ import nir
 import numpy as np
 
 from snn_deploy import ir
-from snn_exporters.nir.circuit import Circuit, Inexpressible, Wire
+from snn_exporters.nir.builder import OTHER_TARGETS, NirBuilder, Wire
 from snn_exporters.nir.valid import ValidLine
+from snn_exporters.synapses.maps import Inexpressible
 
 _NO_LEAK = 2.0**-60  # 1 minus this is 1, in float64 too
 _TIE_MARGIN = 2.0**-40  # above the rounding of dt / tau in float64, and lost in float32
 _OVERWHELMING = 2.0**100  # an input that fires a neuron whatever else it gets
 
-EARLY = (
-    "follows a look-ahead shift on analog data, whose first step it would also take in. No NIR node can "
-    "hold back an analog value, and it is wiped only in a layer that was captured as a plain LIF with a hard "
-    "reset and no synaptic decay. Put the shift after a neuron, or use --target onnx."
+EARLY_INPUT = (
+    "follows a look-ahead shift of analog data, and would take in one step too many. No NIR node can hold "
+    "back an analog value, and the export can wipe that step only from a LIF with a hard reset and no synaptic "
+    f"decay. Put the shift after a neuron. {OTHER_TARGETS}"
 )
 
-Layer = TypeVar("Layer", bound=ir.Dynamics)
+DynamicsT = TypeVar("DynamicsT", bound=ir.Dynamics)
 
 
 def takes_its_gain(node: ir.Dynamics) -> bool:
@@ -30,66 +31,75 @@ def takes_its_gain(node: ir.Dynamics) -> bool:
 
 def translate_dynamics(valid: ValidLine, node: ir.Dynamics, wire: Wire, early: bool = False) -> Wire:
     """`early` says that the wire is not zero before the layer's first step."""
-    circuit = valid.circuit
-    wire = valid.reachable(wire) if node.lag else wire
-    resets = isinstance(node, ir.Neuron) and node.reset is ir.Reset.TO_VALUE
-    if early and not (resets and node.synapse_decay is None):
-        raise Inexpressible(EARLY)
+    wire = valid.addable(wire) if node.lag else wire
+    hard_reset = isinstance(node, ir.Neuron) and node.reset is ir.Reset.TO_VALUE
+    if early and not (hard_reset and node.synapse_decay is None):
+        raise Inexpressible(EARLY_INPUT)
     if not isinstance(node, ir.Neuron):
-        return _potential(circuit, node, wire, main=True)
-    at_rest = node.threshold <= 0 if node.inclusive else node.threshold < 0
-    restless = bool(node.lag and at_rest.any())
-    if not resets:
-        return _subtracting(valid, node, wire, restless)
+        return _potential(valid.builder, node, wire, main=True)
+    return _hard_resetting(valid, node, wire, early) if hard_reset else _subtracting(valid, node, wire)
+
+
+def _fires_while_waiting(node: ir.Neuron) -> np.ndarray:
+    """Which neurons fire on no input, in the steps before the layer's first."""
+    fires_at_zero = node.threshold <= 0 if node.inclusive else node.threshold < 0
+    return fires_at_zero & (node.lag > 0)
+
+
+def _hard_resetting(valid: ValidLine, node: ir.Neuron, wire: Wire, early: bool) -> Wire:
+    builder = valid.builder
     if not _is_a_leak(node.decay):
         raise Inexpressible(
-            "has a hard reset and a decay outside 0 to 1, which no time constant gives. "
-            "Clamp the decay, or use --target onnx."
+            "has a hard reset and a decay outside 0 to 1, which needs a time constant that is negative or "
+            f"shorter than a step. Clamp the decay. {OTHER_TARGETS}"
         )
-    disturbed = early or (restless and (at_rest * node.reset_value * node.decay).any())
-    if node.synapse_decay is not None and (disturbed or not _is_a_leak(node.synapse_decay)):
-        node, wire = _past_the_synapse(circuit, node, wire)
-    if disturbed:
+    waiting = _fires_while_waiting(node)
+    starts_charged = early or (waiting & (node.reset_value * node.decay != 0)).any()
+    if node.synapse_decay is not None and (starts_charged or not _is_a_leak(node.synapse_decay)):
+        node, wire = _past_the_synapse(builder, node, wire)
+    if starts_charged:
         # A forced spike wipes the potential, and the next input takes away what the reset leaves.
         wire = valid.plus(wire, _OVERWHELMING, range(node.lag - 1, node.lag))
         wire = valid.plus(wire, -node.decay * node.reset_value / node.gain, range(node.lag, node.lag + 1))
-    spikes = circuit.add(_resetting(circuit, node, wire), wire, wire.shape, main=True)
-    return valid.gate(spikes, valid.steps_of(node)) if restless or disturbed else spikes
+    spikes = builder.add(_stock_neuron(builder, node, wire), wire, wire.shape, main=True)
+    return valid.gate(spikes, valid.steps_of(node)) if starts_charged or waiting.any() else spikes
 
 
-def _subtracting(valid: ValidLine, node: ir.Neuron, wire: Wire, restless: bool) -> Wire:
+def _subtracting(valid: ValidLine, node: ir.Neuron, wire: Wire) -> Wire:
     """A leaky integrator and a threshold. What a spike takes away comes back as input, a step later."""
-    circuit, fed_back = valid.circuit, None
+    builder, fed_back = valid.builder, None
     taken = node.reset_value * (node.decay if node.reset is ir.Reset.SUBTRACT else 1)
     if node.reset is not ir.Reset.NONE and taken.any():
         if node.synapse_decay is not None:
-            node, wire = _past_the_synapse(circuit, node, wire)
-        fed_back = circuit.delay(None, wire.shape, 1)
-        wire = circuit.sum([wire, circuit.scale(fed_back, -taken / node.gain)])
+            node, wire = _past_the_synapse(builder, node, wire)
+        fed_back = builder.delay(None, wire.shape, 1)
+        wire = builder.sum([wire, builder.scale(fed_back, -taken / node.gain)])
     if node.decay.any() or node.synapse_decay is not None or (node.gain != 1).any():
-        wire = _potential(circuit, node, wire)
-    spikes = circuit.threshold(wire, _threshold(node, 1), None, main=True)
-    spikes = valid.gate(spikes, valid.steps_of(node)) if restless else spikes
+        wire = _potential(builder, node, wire)
+    spikes = builder.threshold(wire, _threshold(node, 1), None, main=True)
+    if _fires_while_waiting(node).any():
+        spikes = valid.gate(spikes, valid.steps_of(node))
     if fed_back:
-        circuit.connect(spikes, fed_back.terms[0])
+        builder.connect(spikes, fed_back.terms[0])
     return spikes
 
 
-def _potential(circuit: Circuit, node: ir.Dynamics, wire: Wire, main: bool = False) -> Wire:
+def _potential(builder: NirBuilder, node: ir.Dynamics, wire: Wire, main: bool = False) -> Wire:
+    """The potential without firing. A decay that is no leak becomes a loop of Delay and Scale."""
     if _is_a_leak(node.decay) and (node.synapse_decay is None or _is_a_leak(node.synapse_decay)):
-        return circuit.add(_integrator(circuit, node, wire), wire, wire.shape, main=main)
+        return builder.add(_stock_integrator(builder, node, wire), wire, wire.shape, main=main)
     if node.synapse_decay is not None:
-        return _potential(circuit, *_past_the_synapse(circuit, node, wire), main)
-    before = circuit.delay(None, wire.shape, 1)
-    total = circuit.sum([circuit.times(wire, node.gain), circuit.scale(before, node.decay)])
-    circuit.connect(potential := circuit.scale(total, 1, main), before.terms[0])
+        return _potential(builder, *_past_the_synapse(builder, node, wire), main)
+    before = builder.delay(None, wire.shape, 1)
+    total = builder.sum([builder.times(wire, node.gain), builder.scale(before, node.decay)])
+    builder.connect(potential := builder.scale(total, 1, main), before.terms[0])
     return potential
 
 
-def _past_the_synapse(circuit: Circuit, node: Layer, wire: Wire) -> tuple[Layer, Wire]:
+def _past_the_synapse(builder: NirBuilder, node: DynamicsT, wire: Wire) -> tuple[DynamicsT, Wire]:
     """The layer without its synapse, and the synapse's current, so that an input can bypass it."""
     assert node.synapse_decay is not None
-    current = _potential(circuit, replace(node, decay=node.synapse_decay, synapse_decay=None), wire)
+    current = _potential(builder, replace(node, decay=node.synapse_decay, synapse_decay=None), wire)
     return replace(node, synapse_decay=None, gain=np.ones_like(node.gain)), current
 
 
@@ -97,7 +107,7 @@ def _is_a_leak(decay: np.ndarray) -> bool:
     return bool(((decay >= 0) & (decay <= 1)).all())
 
 
-def _resetting(circuit: Circuit, node: ir.Neuron, wire: Wire) -> nir.NIRNode:
+def _stock_neuron(builder: NirBuilder, node: ir.Neuron, wire: Wire) -> nir.NIRNode:
     """LIF gets r = 1, which all importers heed.
 
     That scales its input by 1 - decay. Scaling the threshold to match is exact where scaling the weights
@@ -110,23 +120,23 @@ def _resetting(circuit: Circuit, node: ir.Neuron, wire: Wire) -> nir.NIRNode:
         "v_reset": (node.reset_value * factor).astype(np.float32),
     }
     if node.synapse_decay is not None:
-        kind, values = nir.CubaLIF, values | _current_based(node, circuit.dt)
+        kind, values = nir.CubaLIF, values | _current_based(node, builder.dt)
     elif (node.decay == 1).all():
-        kind, values = nir.IF, values | {"r": np.array(1 / circuit.dt)}
+        kind, values = nir.IF, values | {"r": np.array(1 / builder.dt)}
     else:
         r = np.where(node.decay < 1, 1, 1 / _NO_LEAK).astype(np.float32)
-        kind, values = nir.LIF, values | _leaky(node, circuit.dt) | {"r": r}
-    return kind(**{key: circuit.spread(value, wire) for key, value in values.items()})
+        kind, values = nir.LIF, values | _leaky(node, builder.dt) | {"r": r}
+    return kind(**{key: builder.spread(value, wire) for key, value in values.items()})
 
 
-def _integrator(circuit: Circuit, node: ir.Dynamics, wire: Wire) -> nir.NIRNode:
+def _stock_integrator(builder: NirBuilder, node: ir.Dynamics, wire: Wire) -> nir.NIRNode:
     if node.synapse_decay is not None:
-        kind, values = nir.CubaLI, _current_based(node, circuit.dt)
+        kind, values = nir.CubaLI, _current_based(node, builder.dt)
     elif (node.decay == 1).all():
-        kind, values = nir.I, {"r": node.gain.astype(np.float64) / circuit.dt}
+        kind, values = nir.I, {"r": node.gain.astype(np.float64) / builder.dt}
     else:
-        kind, values = nir.LI, _leaky(node, circuit.dt) | {"r": node.gain / _leak(node.decay)}
-    return kind(**{key: circuit.spread(value, wire) for key, value in values.items()})
+        kind, values = nir.LI, _leaky(node, builder.dt) | {"r": node.gain / _leak(node.decay)}
+    return kind(**{key: builder.spread(value, wire) for key, value in values.items()})
 
 
 def _leaky(node: ir.Dynamics, dt: float) -> dict[str, np.ndarray]:
@@ -146,6 +156,7 @@ def _leak(decay: np.ndarray) -> np.ndarray:
 
 
 def _gain_is_leak(node: ir.Dynamics) -> bool:
+    """Whether the input is scaled by 1 - decay, as in NIR's own equation with r = 1."""
     plain = node.synapse_decay is None and (node.decay < 1).all()
     return bool(plain and np.allclose(node.gain, _leak(node.decay), rtol=1e-6, atol=0))
 

@@ -1,4 +1,4 @@
-"""Bring a graph to the form that is translated node by node."""
+"""The passes that rewrite a graph with only those operations that have a translation to NIR."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -50,6 +50,7 @@ def pairing_weights(given: list[ir.Shape]) -> int:
 
 
 def _paired(node: ir.MatMul, given: list[ir.Shape], names: ir.Names) -> Iterator[ir.Node]:
+    """Line up both factors of every term of the matrix product, multiply them, and sum."""
     left, right = (np.arange(prod(shape)).reshape(shape) for shape in given)
     shape, sides = (prod(node.shape), left.shape[-1]), []
     indices = np.broadcast_arrays(left[:, :, None], right.swapaxes(1, 2)[:, None])
@@ -78,7 +79,8 @@ def _pooled(
 
     if len(given) not in (2, 3):
         then(ir.Reshape, given := (prod(given[:-1]), given[-1]))
-    shape, kernel = (*given[:-1], 1), (1, given[-1])[3 - len(given) :]
+    shape = (*given[:-1], 1)
+    kernel = (1, given[-1]) if len(given) == 3 else (given[-1],)
     window = {"kernel": kernel, "stride": kernel, "padding": ((0, 0),) * len(kernel)}
     negate_for_minimum(given)
     if reduction is ir.Reduction.SUM:
@@ -92,8 +94,14 @@ def _pooled(
 def _rewritten(graph: ir.Graph, node: ir.Node, names: ir.Names) -> Iterator[ir.Node]:
     if isinstance(node, ir.Dynamics) and not takes_its_gain(node):
         name, zero = names.fresh(f"{node.name}.gain"), ir.per_element(0, node.shape)
-        place = {"path": node.path, "shape": node.shape, "inputs": node.inputs}
-        yield ir.Affine(name=name, **place, scale=node.gain[None], offset=zero[None])  # type: ignore[arg-type]
+        yield ir.Affine(
+            name=name,
+            path=node.path,
+            shape=node.shape,
+            inputs=node.inputs,
+            scale=node.gain[None],
+            offset=zero[None],
+        )
         yield replace(node, inputs=(name,), gain=zero + 1)
     elif isinstance(node, ir.Linear) and len(node.shape) == 1 and (gather := _gather_before(graph, node)):
         yield from _on_each_input(node, gather, [graph[name] for name in gather.inputs], names)
@@ -110,6 +118,7 @@ def _gather_before(graph: ir.Graph, node: ir.Node) -> ir.Gather | None:
 def _on_each_input(
     layer: ir.Linear, gather: ir.Gather, sources: list[ir.Node], names: ir.Names
 ) -> Iterator[ir.Node]:
+    """A linear layer behind a gather, as one with reordered columns on each of the gather's inputs."""
     parts: list[str] = []
     for source, route in zip(sources, routes(gather.index.ravel(), [s.shape for s in sources]), strict=True):
         flat, size = names.fresh(f"{layer.name}.flatten"), prod(source.shape)

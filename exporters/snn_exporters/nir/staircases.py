@@ -1,14 +1,13 @@
-"""A function that takes few values, as its steps: f(x) = base + the sum of height [x > place]."""
+"""A function that takes few values, as its steps: f(x) = base + the heights of the stairs below x."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from snn_deploy import ir
-from snn_exporters.nir import whole
+from snn_exporters.nir.levels import midpoints
 
-Function = Callable[[np.ndarray], np.ndarray]
+ElementFunction = Callable[[np.ndarray], np.ndarray]
 """Per-element, in float32. Its constants may give the result more elements than the argument."""
 
 MAX_STAIRS = 256
@@ -16,24 +15,39 @@ _FAR = np.float32(2.0**100)
 _TINY = np.finfo(np.float32).tiny
 
 
+class Stair(NamedTuple):
+    """The function rises by `height` where x > `place`."""
+
+    place: np.ndarray
+    height: np.ndarray
+
+
 class Staircase(NamedTuple):
     base: np.ndarray
-    stairs: list[tuple[np.ndarray, np.ndarray]]  # places and heights
+    stairs: list[Stair]
+
+    @property
+    def is_finite(self) -> bool:
+        return all(np.isfinite(x).all() for x in (self.base, *(stair.height for stair in self.stairs)))
 
 
-def on_whole_numbers(function: Function, bounds: ir.Bounds) -> Staircase:
-    values = [function(np.array(x, np.float32)) for x in np.arange(bounds.low, bounds.high + 1)]
-    stairs = zip(whole.levels(bounds), np.diff(values, axis=0), strict=True)
-    return Staircase(values[0], [(np.array(place), height) for place, height in stairs if height.any()])
+def on_levels(function: ElementFunction, levels: np.ndarray) -> Staircase:
+    """For any function, of an argument that takes only these values."""
+    values = [function(np.array(x, np.float32)) for x in levels]
+    stairs = zip(midpoints(levels), np.diff(values, axis=0), strict=True)
+    return Staircase(values[0], [Stair(np.array(place), height) for place, height in stairs if height.any()])
 
 
-def by_bisection(function: Function) -> Staircase | None:
-    """For a monotonic function. Each place is the last float32 before a step, so ties fall as they did."""
+def by_bisection(function: ElementFunction) -> Staircase | None:
+    """For a monotonic function. Each place is the last float32 before a step, so ties fall as they did.
+
+    The search runs over the ranks of the floats, which are their bits read as integers.
+    """
     base, top = function(np.array(-_FAR)), function(np.array(_FAR))
-    if not (abs(np.array([base, top])) < np.sqrt(_FAR)).all():
+    if not (abs(np.array([base, top])) < np.sqrt(_FAR)).all():  # it does not level off
         return None
     far = int(_FAR.view(np.int32))
-    start, value, stairs = np.full(base.shape, -far), base, list[tuple[np.ndarray, np.ndarray]]()
+    start, value, stairs = np.full(base.shape, -far), base, list[Stair]()
     while (rising := value != top).any():
         if len(stairs) == MAX_STAIRS:
             return None
@@ -42,10 +56,8 @@ def by_bisection(function: Function) -> Staircase | None:
             same = function(_float(middle := (low + high) // 2)) == value
             low, high = np.where(same, middle, low), np.where(same, high, middle)
         place, following = np.where(rising, _float(low), 0), function(_float(high))
-        # A denormal may read as zero.
-        stairs.append(
-            (np.where(abs(place) < _TINY, np.where(place < 0, -_TINY, 0), place), following - value)
-        )
+        place = np.where(abs(place) < _TINY, np.where(place < 0, -_TINY, 0), place)  # no denormals
+        stairs.append(Stair(place, following - value))
         start, value = high, following
     return Staircase(base, stairs)
 

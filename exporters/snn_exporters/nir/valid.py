@@ -1,4 +1,7 @@
-"""Constants that are there for some of a sample's steps, made from the `valid` input."""
+"""Biases and gates that act at some steps only.
+
+NIR has no clock, so they are made from a second input, `valid`, which is 1 for a sample's steps and then 0.
+"""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -7,9 +10,9 @@ import nir
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.frontends.nir_reader.metadata import VALID, Role
+from snn_deploy.frontends.nir_reader.metadata import VALID, NodeRole
 from snn_exporters.nir import weights
-from snn_exporters.nir.circuit import Circuit, Wire
+from snn_exporters.nir.builder import NirBuilder, Wire
 
 SHAPE = (1, 1, 1)
 
@@ -19,7 +22,10 @@ def overlap(first: range, second: range) -> range:
 
 
 def runs(values: np.ndarray, own: range, within: range) -> Iterator[tuple[np.ndarray, range]]:
-    """A parameter with a step axis as stretches of equal values. `own` are its layer's steps in the file."""
+    """A parameter with a step axis as runs of equal values, each with those of its steps that lie `within`.
+
+    `own` are the steps of the file at which the parameter's layer runs.
+    """
     changes = np.flatnonzero((values[1:] != values[:-1]).any(axis=tuple(range(1, values.ndim)))) + 1
     for start, stop in pairwise([0, *changes.tolist(), len(own)]):
         if steps := overlap(own[start:stop], within):
@@ -27,34 +33,34 @@ def runs(values: np.ndarray, own: range, within: range) -> Iterator[tuple[np.nda
 
 
 class ValidLine:
-    """Every `steps` here is a stretch of the file's steps, no longer than a sample."""
+    """Derives pulses from `valid`. Every `steps` is a range of the file's steps, no longer than a sample."""
 
-    def __init__(self, circuit: Circuit, sample_steps: int) -> None:
-        self.circuit, self._length = circuit, sample_steps
+    def __init__(self, builder: NirBuilder, sample_steps: int) -> None:
+        self.builder, self._length = builder, sample_steps
         self._planes: dict[tuple[ir.Shape, range], Wire] = {}
         self._ones: dict[tuple[ir.Shape, range], Wire] = {}
 
     def steps_of(self, node: ir.Node) -> range:
         return range(node.lag, node.lag + self._length)
 
-    def reachable(self, wire: Wire) -> Wire:
-        """The wire in a shape that constants can be given."""
-        return self.circuit.flat(wire) if len(wire.shape) > len(SHAPE) else wire
+    def addable(self, wire: Wire) -> Wire:
+        """The wire in a shape that a constant can be added to: no convolution makes over three axes."""
+        return self.builder.flat(wire) if len(wire.shape) > len(SHAPE) else wire
 
     def plus(self, wire: Wire, values: np.ndarray | float, steps: range) -> Wire:
-        """The wire plus per-element `values` of the present layer."""
+        """The wire plus, during `steps`, per-element `values` of the present layer."""
         if not (steps and np.any(values)):
             return wire
-        wire = self.reachable(wire)
-        full = self.circuit.spread(values, wire)
+        wire = self.addable(wire)
+        full = self.builder.spread(values, wire)
         compact = ir.per_element(full, wire.shape)
         if (compact == 1).all():
             constant = self.ones(wire.shape, steps)
         elif compact.size == len(compact):
             constant = self._per_channel(np.broadcast_to(compact.ravel(), len(full)), wire.shape, steps)
         else:
-            constant = self.circuit.scale(self.ones(wire.shape, steps), values)
-        return self.circuit.sum([wire, constant])
+            constant = self.builder.scale(self.ones(wire.shape, steps), values)
+        return self.builder.sum([wire, constant])
 
     def plus_by_step(self, wire: Wire, values: np.ndarray, own: range, within: range) -> Wire:
         for value, steps in runs(values, own, within):
@@ -62,8 +68,8 @@ class ValidLine:
         return wire
 
     def gate(self, spikes: Wire, steps: range) -> Wire:
-        """Single spikes during `steps`, and zero at any other time."""
-        return self.circuit.threshold(self.plus(spikes, 1, steps), 1.5, Role.GATE)
+        """Spikes of 0 or 1 during `steps`, and zero at any other time: an AND with a pulse."""
+        return self.builder.threshold(self.plus(spikes, 1, steps), 1.5, NodeRole.GATE)
 
     def ones(self, shape: ir.Shape, steps: range) -> Wire:
         if len(shape) > len(SHAPE):
@@ -75,8 +81,8 @@ class ValidLine:
     def _per_channel(self, values: np.ndarray, shape: ir.Shape, steps: range) -> Wire:
         plane, column = self._plane(shape[1:], steps), values.reshape(-1, *[1] * len(shape))
         if len(shape) == 1:
-            return weights.matrix(self.circuit, plane, column, role=Role.CONSTANT)
-        return weights.conv(self.circuit, plane, weights.Kernel.plain(column), role=Role.CONSTANT)
+            return weights.matrix(self.builder, plane, column, role=NodeRole.CONSTANT)
+        return weights.conv(self.builder, plane, weights.ConvKernel.plain(column), role=NodeRole.CONSTANT)
 
     def _plane(self, size: ir.Shape, steps: range) -> Wire:
         """One channel that is 1 during `steps`."""
@@ -85,17 +91,17 @@ class ValidLine:
         return self._planes[size, steps]
 
     def _new_plane(self, size: ir.Shape, steps: range) -> Wire:
-        circuit = self.circuit
+        builder = self.builder
         if len(steps) < self._length:
             begun, ended = (self._plane(size, range(t, t + self._length)) for t in (steps.start, steps.stop))
-            return circuit.threshold(circuit.sum([begun, circuit.scale(ended, -1)]), 0.5, Role.CONSTANT)
+            return builder.threshold(builder.sum([begun, builder.scale(ended, -1)]), 0.5, NodeRole.CONSTANT)
         if steps.start:
-            return circuit.delay(self._plane(size, range(self._length)), (1, *size), steps.start)
-        if VALID not in circuit.nodes:
-            circuit.place(VALID, nir.Input(np.array(SHAPE)), None)
-        plane = circuit.reshaped(Wire((VALID,), SHAPE), SHAPE[: 1 + len(size)])
+            return builder.delay(self._plane(size, range(self._length)), (1, *size), steps.start)
+        if VALID not in builder.nodes:
+            builder.add_named(VALID, nir.Input(np.array(SHAPE)), None)
+        plane = builder.reshaped(Wire((VALID,), SHAPE), SHAPE[: 1 + len(size)])
         if plane.shape[1:] == size:
             return plane
         # NIR has no broadcast, so a kernel as large as the plane spreads it.
-        spread = weights.Kernel.plain(np.ones((1, 1, *size)), tuple((n - 1, n - 1) for n in size))
-        return weights.conv(circuit, plane, spread, role=Role.CONSTANT)
+        spread = weights.ConvKernel.plain(np.ones((1, 1, *size)), tuple((n - 1, n - 1) for n in size))
+        return weights.conv(builder, plane, spread, role=NodeRole.CONSTANT)

@@ -5,9 +5,9 @@ from math import prod
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.frontends.nir_reader.metadata import Role
+from snn_deploy.frontends.nir_reader.metadata import NodeRole
 from snn_exporters.nir import weights
-from snn_exporters.nir.circuit import Circuit, Wire
+from snn_exporters.nir.builder import NirBuilder, Wire
 
 _WHY = "moves values in a way that NIR has no node for"
 
@@ -19,32 +19,28 @@ def routes(index: np.ndarray, shapes: list[ir.Shape]) -> list[np.ndarray]:
     return [np.where((index >= a) & (index < b), index - a, -1) for a, b in zip(starts, ends, strict=True)]
 
 
-def translate_gather(circuit: Circuit, node: ir.Gather, wires: list[Wire]) -> Wire:
+def translate_gather(builder: NirBuilder, node: ir.Gather, wires: list[Wire]) -> Wire:
     parts = list(zip(wires, routes(node.index, [wire.shape for wire in wires]), strict=True))
     parts = [(wire, route) for wire, route in parts if route.max() >= 0] or parts[:1]
-    kernels = [_as_kernel(circuit, route, wire.shape) for wire, route in parts]
+    kernels = [_as_kernel(builder, route, wire.shape) for wire, route in parts]
     if all(kernels):
         pairs = zip(parts, filter(None, kernels), strict=True)
-        return circuit.sum(
-            [weights.conv(circuit, wire, kernel, role=Role.WIRING) for (wire, _), kernel in pairs]
+        return builder.sum(
+            [weights.conv(builder, wire, kernel, role=NodeRole.WIRING) for (wire, _), kernel in pairs]
         )
-    return circuit.sum([_by_matrix(circuit, wire, route.ravel()) for wire, route in parts])
+    return builder.sum([_by_matrix(builder, wire, route.ravel()) for wire, route in parts])
 
 
-def _by_matrix(circuit: Circuit, wire: Wire, route: np.ndarray) -> Wire:
-    selection = _selection(circuit, route, (len(route), prod(wire.shape)))
-    return weights.matrix(circuit, wire, selection, role=Role.WIRING)
+def _by_matrix(builder: NirBuilder, wire: Wire, route: np.ndarray) -> Wire:
+    selection = weights.selection(builder, route, prod(wire.shape), _WHY)
+    return weights.matrix(builder, wire, selection, role=NodeRole.WIRING)
 
 
-def _selection(circuit: Circuit, route: np.ndarray, shape: ir.Shape) -> np.ndarray:
-    def fill(full: np.ndarray) -> None:
-        full[route >= 0, route[route >= 0]] = 1
+def _as_kernel(builder: NirBuilder, route: np.ndarray, given: ir.Shape) -> weights.ConvKernel | None:
+    """A 1x1 convolution, if the route takes whole channels and pads, crops or strides all alike.
 
-    return weights.expanded(circuit, shape, _WHY, fill)
-
-
-def _as_kernel(circuit: Circuit, route: np.ndarray, given: ir.Shape) -> weights.Kernel | None:
-    """A 1x1 convolution, if the route takes whole channels and pads, crops or strides all alike."""
+    The stride and the padding are read off the first channel that is used, and then checked everywhere.
+    """
     if route.ndim != len(given) or len(given) not in (2, 3) or route.max() < 0:
         return None
     places = np.argwhere(route >= 0)
@@ -63,6 +59,7 @@ def _as_kernel(circuit: Circuit, route: np.ndarray, given: ir.Shape) -> weights.
         return None
     after = (np.array(route.shape[1:]) - 1) * stride + 1 - before - given[1:]
     after = np.where((after < before) & (before < after + stride), before, after)  # gives the same size
-    weight = _selection(circuit, channels, (len(route), given[0], *[1] * len(stride)))
+    weight = weights.selection(builder, channels, given[0], _WHY)
+    weight = weight.reshape(*weight.shape, *[1] * len(stride))
     padding = tuple(zip(before.tolist(), after.tolist(), strict=True))
-    return weights.Kernel(weight, padding, tuple(stride.tolist()), (1,) * len(stride))
+    return weights.ConvKernel(weight, padding, tuple(stride.tolist()), (1,) * len(stride))

@@ -1,11 +1,11 @@
-"""NIR files as graphs: those of other tools, and our own exports."""
+"""NIR files as graphs: those of other tools, and snn-deploy's exports."""
 
 from dataclasses import replace
 from pathlib import Path
 
 from snn_deploy import ir
 from snn_deploy.doubts import collecting
-from snn_deploy.frontends.nir_reader.literal import Request, read_literal
+from snn_deploy.frontends.nir_reader.literal import ReadOptions, read_literal
 from snn_deploy.frontends.nir_reader.netlist import read_netlist
 from snn_deploy.frontends.nir_reader.restore import restored
 
@@ -21,12 +21,13 @@ def read_nir(
     reset: str | None = None,
     sample_shape: ir.Shape | None = None,
 ) -> ir.Graph:
-    """What is None comes from the file. Our own exports come back as the layers that they were made from.
+    """What is None comes from the file. An snn-deploy export comes back as the graph that it was made from.
 
     `reset` (hard, subtract or subtract-next) is what another tool's neurons were trained with, and
     `sample_shape` is that of the data.
     """
     with collecting() as warnings:
         net = read_netlist(Path(path))
-        graph = restored(net, read_literal(net, Request(steps, temporal, dt, reset, sample_shape)))
+        options = ReadOptions(steps, temporal, dt, reset, sample_shape)
+        graph = restored(net, read_literal(net, options))
     return replace(graph, warnings=tuple(warnings))

@@ -31,7 +31,7 @@ def read_tree(path: Path, kind: str = "NIR") -> Tree:
     try:
         _check_string_heaps(path)
         with h5py.File(path, "r") as file:
-            tree = _Survey(path).visit(file, depth=0)
+            tree = _LimitCheck(path).visit(file, depth=0)
             return _loaded(file, tree)
     except (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError, struct.error) as error:
         raise DeployError(f"cannot read {path}: it is truncated or damaged, or is no {kind} file") from error
@@ -53,7 +53,9 @@ def _check_string_heaps(path: Path) -> None:
                 position += length
 
 
-class _Survey:
+class _LimitCheck:
+    """Walks the file, checks what it declares against the limits, and gives references to its arrays."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._groups: set[h5py.h5g.GroupID] = set()

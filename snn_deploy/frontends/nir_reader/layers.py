@@ -1,4 +1,4 @@
-"""Each NIR node as a short chain of our nodes. Time is discretised by forward Euler."""
+"""Each NIR node as a few nodes of the graph. Time is discretised by forward Euler."""
 
 from math import prod
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.frontends.nir_reader.habits import Assumptions
+from snn_deploy.frontends.nir_reader.dialects import Assumptions
 from snn_deploy.frontends.nir_reader.hdf5 import Tree
 from snn_deploy.ir.nodes.base import broadcasts, by
 from snn_deploy.ir.validity import MAX_STEPS
@@ -15,13 +15,14 @@ from snn_deploy.ir.windows import windowed_shape
 MAX_DISTINCT_DELAYS = 256
 _STEP_TOLERANCE = 1e-4
 _FLOAT32_ROUNDING = 1e-6
+_DEFAULTS: Tree = {"v_leak": 0, "v_reset": 0, "w_in": 1}  # for nodes that lack these fields
 
 
 class Unreadable(Exception):
     """The reason why a node cannot be read, continuing its name."""
 
 
-class Chain:
+class NodeExpansion:
     """The nodes made from one NIR node. `last` gives its output."""
 
     def __init__(self, entry: ir.Node, name: str, names: ir.Names, assumed: Assumptions) -> None:
@@ -33,8 +34,10 @@ class Chain:
         self, kind: type[ir.Node], shape: ir.Shape | None = None, main: bool = True, **fields: Any
     ) -> None:
         """The first `main` node takes the NIR node's name."""
-        main, self._named = main and not self._named, main or self._named
-        name = self._name if main else self._names.fresh(f"{self._name}.{kind.__name__.lower()}")
+        if main and not self._named:
+            name, self._named = self._name, True
+        else:
+            name = self._names.fresh(f"{self._name}.{kind.__name__.lower()}")
         fields.setdefault("inputs", (self.last.name,))
         self.last = kind(name=name, path=self.last.path, shape=shape or self.last.shape, **fields)
         self.nodes.append(self.last)
@@ -44,9 +47,11 @@ class Chain:
             self.add(ir.Reshape, shape, main)
 
     def affine(self, scale: np.ndarray | float, offset: np.ndarray | float, main: bool = False) -> None:
-        self.add(ir.Affine, main=main, scale=self.each(scale)[None], offset=self.each(offset)[None])
+        self.add(
+            ir.Affine, main=main, scale=self.per_element(scale)[None], offset=self.per_element(offset)[None]
+        )
 
-    def each(self, values: np.ndarray | float) -> np.ndarray:
+    def per_element(self, values: np.ndarray | float) -> np.ndarray:
         return ir.per_element(values, self.last.shape)
 
     def parameter(self, values: np.ndarray | float) -> np.ndarray:
@@ -66,25 +71,28 @@ class Chain:
         return array.astype(np.float64)
 
 
-def convert(chain: Chain, node: Tree) -> None:
+def convert(expansion: NodeExpansion, node: Tree) -> None:
     match node["type"]:
         case "Input" | "Output" | "Identity":
             pass
         case "Affine" | "Linear":
-            _linear(chain, node)
+            _linear(expansion, node)
         case "Conv1d" | "Conv2d":
-            _conv(chain, node)
+            _conv(expansion, node)
         case "SumPool2d" | "AvgPool2d":
-            _pool(chain, node)
+            _pool(expansion, node)
         case "Flatten":
-            _flatten(chain, node)
+            _flatten(expansion, node)
         case "Scale":
-            chain.affine(chain.parameter(node["scale"]), 0, main=True)
+            expansion.affine(expansion.parameter(node["scale"]), 0, main=True)
         case "Delay":
-            _delay(chain, node)
+            _delay(expansion, node)
         case "Threshold":
-            threshold, zero = chain.each(chain.parameter(node["threshold"])), chain.each(0)
-            chain.add(
+            threshold, zero = (
+                expansion.per_element(expansion.parameter(node["threshold"])),
+                expansion.per_element(0),
+            )
+            expansion.add(
                 ir.Neuron,
                 threshold=threshold,
                 reset=ir.Reset.NONE,
@@ -93,69 +101,77 @@ def convert(chain: Chain, node: Tree) -> None:
                 gain=zero + 1,
             )
         case "I" | "IF" | "LI" | "LIF" | "CubaLI" | "CubaLIF":
-            _dynamics(chain, node)
+            _dynamics(expansion, node)
         case kind:
             raise Unreadable(f"is a {kind}, which is not a node of NIR 1.0.")
 
 
-def _linear(chain: Chain, node: Tree) -> None:
+def _linear(expansion: NodeExpansion, node: Tree) -> None:
     weight = node["weight"].astype(np.float32)
     if prod(weight.shape[:-2]) != 1:
         raise Unreadable("has a stack of weight matrices; only one matrix a node is supported.")
     weight = weight.reshape(weight.shape[-2:])
     outputs, inputs = weight.shape
-    if inputs == prod(chain.last.shape):
-        chain.reshape((inputs,))
-    if inputs != chain.last.shape[-1]:
+    if inputs == prod(expansion.last.shape):
+        expansion.reshape((inputs,))
+    if inputs != expansion.last.shape[-1]:
         transposed = (
-            " Its weights seem transposed, as Spyx writes them." if outputs == chain.last.shape[-1] else ""
+            " Its weights seem transposed, as Spyx writes them."
+            if outputs == expansion.last.shape[-1]
+            else ""
         )
         raise Unreadable(
-            f"takes {inputs} inputs but gets {by(chain.last.shape)}, so it cannot make shape ({outputs},)."
+            f"takes {inputs} inputs but gets {by(expansion.last.shape)}, so it cannot make shape ({outputs},)."
             f"{transposed}"
         )
-    chain.add(ir.Linear, (*chain.last.shape[:-1], outputs), weight=weight, bias=_bias(node))
+    expansion.add(ir.Linear, (*expansion.last.shape[:-1], outputs), weight=weight, bias=_bias(node))
 
 
 def _bias(node: Tree) -> np.ndarray | None:
     return node["bias"].astype(np.float32).ravel() if "bias" in node and node["bias"].any() else None
 
 
-def _conv(chain: Chain, node: Tree) -> None:
+def _conv(expansion: NodeExpansion, node: Tree) -> None:
     rank = 1 if node["type"] == "Conv1d" else 2
     weight, (groups,) = node["weight"].astype(np.float32), _whole(node["groups"], 1)
     stride, dilation, kernel = _whole(node["stride"], rank), _whole(node["dilation"], rank), weight.shape[2:]
-    _as_map(chain, rank)
-    if (channels := weight.shape[1] * groups) != chain.last.shape[0]:
-        raise Unreadable(f"takes {channels} channels but gets an input of shape {chain.last.shape}.")
-    if isinstance(node["padding"], str):
-        same = {"same": True, "valid": False}[node["padding"]]
-        totals = [gap * (size - 1) * same for size, gap in zip(kernel, dilation, strict=True)]
-        padding = tuple((total // 2, total - total // 2) for total in totals)
-    else:
+    _as_map(expansion, rank)
+    if (channels := weight.shape[1] * groups) != expansion.last.shape[0]:
+        raise Unreadable(f"takes {channels} channels but gets an input of shape {expansion.last.shape}.")
+    if not isinstance(node["padding"], str):
         padding = tuple((width, width) for width in _whole(node["padding"], rank))
-    shape = (len(weight), *windowed_shape(chain.last.shape[1:], kernel, stride, padding, dilation))
+    elif node["padding"] == "same":
+        totals = [gap * (size - 1) for size, gap in zip(kernel, dilation, strict=True)]
+        padding = tuple((total // 2, total - total // 2) for total in totals)
+    elif node["padding"] == "valid":
+        padding = ((0, 0),) * rank
+    else:
+        raise Unreadable(f"is damaged: its padding is {node['padding']!r}, not a number, same or valid.")
+    shape = (len(weight), *windowed_shape(expansion.last.shape[1:], kernel, stride, padding, dilation))
     window = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-    chain.add(ir.Conv, shape, True, weight=weight, bias=_bias(node), **window)
+    expansion.add(ir.Conv, shape, weight=weight, bias=_bias(node), **window)
 
 
-def _pool(chain: Chain, node: Tree) -> None:
-    _as_map(chain, 2)
+def _pool(expansion: NodeExpansion, node: Tree) -> None:
+    _as_map(expansion, 2)
     kernel, stride = _whole(node["kernel_size"], 2), _whole(node["stride"], 2)
     padding = tuple((width, width) for width in _whole(node["padding"], 2))
-    shape = (chain.last.shape[0], *windowed_shape(chain.last.shape[1:], kernel, stride, padding, (1, 1)))
+    shape = (
+        expansion.last.shape[0],
+        *windowed_shape(expansion.last.shape[1:], kernel, stride, padding, (1, 1)),
+    )
     divisor = ir.per_element(prod(kernel) if node["type"] == "AvgPool2d" else 1, shape)
-    chain.add(ir.AvgPool, shape, kernel=kernel, stride=stride, padding=padding, divisor=divisor)
+    expansion.add(ir.AvgPool, shape, kernel=kernel, stride=stride, padding=padding, divisor=divisor)
 
 
-def _as_map(chain: Chain, rank: int) -> None:
+def _as_map(expansion: NodeExpansion, rank: int) -> None:
     """Some exporters keep a batch axis of length 1, and some drop a channel axis of length 1."""
-    shape = (1, *chain.last.shape)
+    shape = (1, *expansion.last.shape)
     if prod(shape[: -rank - 1]) == 1:
-        chain.reshape(shape[-rank - 1 :])
-    if len(chain.last.shape) != rank + 1:
+        expansion.reshape(shape[-rank - 1 :])
+    if len(expansion.last.shape) != rank + 1:
         raise Unreadable(
-            f"takes channels and {rank} more axes, but gets an input of shape {chain.last.shape}."
+            f"takes channels and {rank} more axes, but gets an input of shape {expansion.last.shape}."
         )
 
 
@@ -165,20 +181,21 @@ def _whole(values: np.ndarray, count: int) -> tuple[int, ...]:
     return tuple(map(int, np.broadcast_to(values.ravel(), count)))
 
 
-def _flatten(chain: Chain, node: Tree) -> None:
-    shape = chain.last.shape
+def _flatten(expansion: NodeExpansion, node: Tree) -> None:
+    shape = expansion.last.shape
     (start,), (end,) = _whole(node["start_dim"], 1), _whole(node["end_dim"], 1)
     start, end = (axis + len(shape) if axis < 0 else axis for axis in (start, end))
     if start < end:
-        chain.reshape((*shape[:start], prod(shape[start : end + 1]), *shape[end + 1 :]), main=True)
+        expansion.reshape((*shape[:start], prod(shape[start : end + 1]), *shape[end + 1 :]), main=True)
 
 
-def _delay(chain: Chain, node: Tree) -> None:
-    exact = chain.parameter(node["delay"]) / chain.dt
-    steps, source = np.round(exact), chain.last
+def _delay(expansion: NodeExpansion, node: Tree) -> None:
+    """Delays that differ between elements become one masked delay line for each length."""
+    exact = expansion.parameter(node["delay"]) / expansion.dt
+    steps, source = np.round(exact), expansion.last
     if not ((abs(exact - steps) <= _STEP_TOLERANCE * np.maximum(steps, 1)) & (steps >= 0)).all():
         raise Unreadable(
-            f"has a delay that is negative, or no whole number of steps of {chain.dt:g} s; check --dt."
+            f"has a delay that is negative, or no whole number of steps of {expansion.dt:g} s; check --dt."
         )
     lengths = np.unique(steps)
     if len(lengths) > MAX_DISTINCT_DELAYS or lengths[-1] > MAX_STEPS:
@@ -187,57 +204,65 @@ def _delay(chain: Chain, node: Tree) -> None:
         )
     parts = []
     for length in lengths:
-        chain.last = source
+        expansion.last = source
         if length:
-            used = chain.each(steps == length) > 0 if len(lengths) > 1 else None
-            chain.add(ir.Delay, steps=int(length), used=used)
+            used = expansion.per_element(steps == length) > 0 if len(lengths) > 1 else None
+            expansion.add(ir.Delay, steps=int(length), used=used)
         if len(lengths) > 1:
-            chain.affine(steps == length, 0)
-            parts.append(chain.last.name)
+            expansion.affine(steps == length, 0)
+            parts.append(expansion.last.name)
     if parts:
-        chain.add(ir.Add, inputs=tuple(parts))
+        expansion.add(ir.Add, inputs=tuple(parts))
 
 
-def _dynamics(chain: Chain, node: Tree) -> None:
-    """Potentials are counted from `v_leak`, where a neuron starts."""
-    kind = node["type"]
-
-    def value(key: str, default: float | None = None) -> np.ndarray:
-        return chain.parameter(node[key] if default is None else node.get(key, default))
-
-    def rate(key: str) -> np.ndarray:
-        if not (tau := value(key).min()) > 0:
-            fault = "NaN or zero" if not tau < 0 else f"negative, {tau:g} s, which is a decay above 1"
-            raise Unreadable(
-                f"has a {key} that is {fault}; no time step runs that. Clamp the decay, and export again."
-            )
-        if tau < chain.dt * (1 - _FLOAT32_ROUNDING):
-            raise Unreadable(
-                f"has a {key} of {tau:g} s, too short for steps of {chain.dt:g} s: they give a decay of "
-                f"{1 - chain.dt / tau:.3g}. {chain.assumed.step_that_fits(tau)}"
-            )
-        return np.minimum(chain.dt / value(key), 1)
-
-    def gain(key: str, factor: np.ndarray | float, default: float | None = None) -> np.ndarray:
-        """snnTorch writes a decay of 1 as an infinite time constant and an infinite factor."""
-        return np.where(np.isposinf(value(key, default)) & (factor == 0), 1, value(key, default) * factor)
-
-    leak = 0 if kind in ("I", "IF") else rate("tau_mem" if "Cuba" in kind else "tau")
-    fields = {"decay": 1 - leak, "gain": gain("r", chain.dt if kind in ("I", "IF") else leak)}
-    if "Cuba" in kind:
-        fields["synapse_decay"] = 1 - rate("tau_syn")
-        fields["gain"] = fields["gain"] * gain("w_in", rate("tau_syn"), 1)
-    rest, fires = value("v_leak", 0), kind.endswith("IF")
-    if fires:
-        reset, threshold, after = chain.assumed.reset, value("v_threshold"), value("v_reset", 0)
-        fields |= {
-            "threshold": threshold - rest,
-            "reset_value": after - rest if reset is ir.Reset.TO_VALUE else threshold - after,
-        }
-    each: dict[str, Any] = {key: chain.each(values) for key, values in fields.items()}
-    if fires:
-        chain.add(ir.Neuron, reset=reset, **each)
+def _dynamics(expansion: NodeExpansion, node: Tree) -> None:
+    """A neuron or an integrator. Potentials are counted from `v_leak`, where it starts."""
+    kind, values = node["type"], _DEFAULTS | node
+    r, rest = expansion.parameter(values["r"]), expansion.parameter(values["v_leak"])
+    fields: dict[str, Any]
+    if kind in ("I", "IF"):
+        fields = {"decay": 1, "gain": r * expansion.dt}
     else:
-        chain.add(ir.Integrator, **each)
-    if rest.any() and not fires:
-        chain.affine(1, rest)
+        leak = _leak(expansion, node, "tau_mem" if "Cuba" in kind else "tau")
+        fields = {"decay": 1 - leak, "gain": _gain(r, leak)}
+    if "Cuba" in kind:
+        leak = _leak(expansion, node, "tau_syn")
+        fields["synapse_decay"] = 1 - leak
+        fields["gain"] = fields["gain"] * _gain(expansion.parameter(values["w_in"]), leak)
+    fields = {key: expansion.per_element(value) for key, value in fields.items()}
+    if not kind.endswith("IF"):
+        expansion.add(ir.Integrator, **fields)
+        if rest.any():
+            expansion.affine(1, rest)
+        return
+    threshold, after = expansion.parameter(values["v_threshold"]), expansion.parameter(values["v_reset"])
+    reset = expansion.assumed.reset
+    reset_value = after - rest if reset is ir.Reset.TO_VALUE else threshold - after
+    expansion.add(
+        ir.Neuron,
+        threshold=expansion.per_element(threshold - rest),
+        reset=reset,
+        reset_value=expansion.per_element(reset_value),
+        **fields,
+    )
+
+
+def _leak(expansion: NodeExpansion, node: Tree, key: str) -> np.ndarray:
+    """dt / tau: the share that is lost in one step."""
+    tau, dt = expansion.parameter(node[key]), expansion.dt
+    if not (least := tau.min()) > 0:
+        fault = f"negative, {least:g} s, which is a decay above 1" if least < 0 else "NaN or zero"
+        raise Unreadable(
+            f"has a {key} that is {fault}; no time step runs that. Clamp the decay, and export again."
+        )
+    if least < dt * (1 - _FLOAT32_ROUNDING):
+        raise Unreadable(
+            f"has a {key} of {least:g} s, too short for steps of {dt:g} s: they give a decay of "
+            f"{1 - dt / least:.3g}. {expansion.assumed.step_that_fits(least)}"
+        )
+    return np.minimum(dt / tau, 1)
+
+
+def _gain(factor: np.ndarray, leak: np.ndarray) -> np.ndarray:
+    """snnTorch writes a decay of 1 as an infinite time constant and an infinite factor."""
+    return np.where(np.isposinf(factor) & (leak == 0), 1, factor * leak)

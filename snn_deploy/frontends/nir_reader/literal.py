@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from math import isfinite, prod
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -13,14 +13,14 @@ from snn_deploy import ir
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.errors import Blocker, DeployError, Refusal
 from snn_deploy.frontends.nir_reader import ordering
-from snn_deploy.frontends.nir_reader.habits import Assumptions, assumptions
-from snn_deploy.frontends.nir_reader.layers import Chain, Unreadable, convert
-from snn_deploy.frontends.nir_reader.metadata import VALID, Metadata, Origin
+from snn_deploy.frontends.nir_reader.dialects import Assumptions, assumptions, check_time_step
+from snn_deploy.frontends.nir_reader.layers import NodeExpansion, Unreadable, convert
+from snn_deploy.frontends.nir_reader.metadata import VALID, ExportMetadata, NodeOrigin
 from snn_deploy.frontends.nir_reader.netlist import Netlist
 from snn_deploy.ir.graph import reachable
 
 
-class Request(NamedTuple):
+class ReadOptions(NamedTuple):
     """What the user says of a file and of the data."""
 
     steps: int | None = None
@@ -30,7 +30,7 @@ class Request(NamedTuple):
     sample_shape: ir.Shape | None = None
 
 
-class Place(NamedTuple):
+class LayerOutput(NamedTuple):
     """The node that gives a layer's step t at step t + `lag`."""
 
     node: str
@@ -38,23 +38,22 @@ class Place(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Literal:
+class LiteralGraph:
     """No node of `graph` has a lag but the last, so nothing is gated that the file does not gate."""
 
     graph: ir.Graph
-    origins: dict[str, Origin]  # empty unless the file is an export of ours
-    readings: tuple[str, ...]  # those notes that say how nodes were read
+    origins: dict[str, NodeOrigin]  # empty unless the file is an export of ours
 
     def trace(
-        self, engine: SequenceEngine, batch: np.ndarray, layers: ir.Graph, places: Mapping[str, Place]
+        self, engine: SequenceEngine, batch: np.ndarray, layers: ir.Graph, outputs: Mapping[str, LayerOutput]
     ) -> ir.Trace:
-        """Run a batch, keeping what each neuron of `layers` that has a place gives in its own steps."""
-        wanted = {places[layer.name].node: layer for layer in layers.spiking if layer.name in places}
+        """Run a batch, and record the neurons of `layers` that `outputs` names, in the model's own steps."""
+        wanted = {outputs[layer.name].node: layer for layer in layers.spiking if layer.name in outputs}
         spikes = {}
 
         def keep(node: ir.Node, inputs: object, output: torch.Tensor) -> None:
             if layer := wanted.get(node.name):
-                own = engine.every_step(output)[places[layer.name].lag :][: layers.steps]
+                own = engine.every_step(output)[outputs[layer.name].lag :][: layers.steps]
                 if prod(own.shape[2:]) == prod(layer.shape):  # the file may hold a layer flattened
                     own = own.reshape(*own.shape[:2], *layer.shape)
                 spikes[layer.name] = (own.bool() if layers.bounds[layer.name].binary else own).numpy()
@@ -64,10 +63,10 @@ class Literal:
         return ir.Trace(self.graph.read_out(steps).contiguous().numpy(), spikes)
 
 
-def read_literal(net: Netlist, request: Request) -> Literal:
-    facts, assumed = _settings(net, request)
-    assembly = _Assembly(net, facts, assumed)
-    nodes, output = assembly.nodes_and_output()
+def read_literal(net: Netlist, options: ReadOptions) -> LiteralGraph:
+    facts, assumed = _settings(net, options)
+    reader = _GraphReader(net, facts, assumed)
+    nodes, output = reader.nodes_and_output()
     graph = ir.Graph(
         nodes=nodes,
         output=output,
@@ -75,39 +74,43 @@ def read_literal(net: Netlist, request: Request) -> Literal:
         readout=facts.readout,
         layout=facts.layout or (ir.Layout.BATCH_TIME if facts.temporal else ir.Layout.BATCH),
         output_layout=facts.output_layout,
-        notes=(*net.notes, *assembly.readings),
+        notes=(*net.notes, *reader.notes),
     )
-    return Literal(graph, assembly.origins if facts.nodes else {}, tuple(assembly.readings))
+    return LiteralGraph(graph, reader.origins if facts.nodes else {})
 
 
-def _settings(net: Netlist, request: Request) -> tuple[Metadata, Assumptions]:
-    steps, temporal, dt, reset, sample_shape = request
-    if dt is not None and not (isfinite(dt) and dt > 0):
-        raise DeployError(f"--dt must be a number of seconds above zero, not {dt}")
-    if (own := net.metadata) is None:
-        if steps is None:
+def _settings(net: Netlist, options: ReadOptions) -> tuple[ExportMetadata, Assumptions]:
+    """How to run the file: what it says itself, overridden by the user where that is possible."""
+    check_time_step(options.dt)
+    if net.metadata:
+        _check_against_export(net, net.metadata, options)
+        facts, assumed = net.metadata.model_copy(), Assumptions(net.metadata.dt)
+    else:
+        if options.steps is None:
             raise DeployError(
                 f"{net.path} does not say how many time steps to run; "
                 "give --steps, or data with a time axis and --temporal"
             )
-        assumed = assumptions(net, dt, reset)
-        if sample_shape:
-            _drop_batch_and_time(net, sample_shape[1:] if temporal else sample_shape)
-        own = Metadata(dt=assumed.dt, steps=1, latency=0, readout=ir.Readout.STEPS)
-    elif reset is None:
-        assumed = Assumptions(own.dt)
-    else:
+        assumed = assumptions(net, options.dt, options.reset)
+        if shape := options.sample_shape:
+            _drop_batch_and_time(net, shape[1:] if options.temporal else shape)
+        facts = ExportMetadata(dt=assumed.dt, steps=1, latency=0, readout=ir.Readout.STEPS)
+    if options.steps is not None:
+        facts.steps = options.steps
+    if options.temporal not in (None, facts.temporal):
+        facts.temporal, facts.layout, facts.input_kind = options.temporal, None, None
+    return facts, assumed
+
+
+def _check_against_export(net: Netlist, facts: ExportMetadata, options: ReadOptions) -> None:
+    if options.reset is not None:
         raise DeployError(
             f"{net.path} was written by snn-deploy, and holds its own resets; leave out --nir-reset"
         )
-    if dt not in (None, own.dt):
-        raise DeployError(f"{net.path} was written for steps of {own.dt:g} s; leave out --dt")
-    if VALID in net.inputs and net.metadata and steps not in (None, own.steps):
-        raise DeployError(f"{net.path} was written for {own.steps} time steps, not {steps}")
-    changes = {"steps": own.steps if steps is None else steps}
-    if temporal not in (None, own.temporal):
-        changes |= {"temporal": temporal, "layout": None, "input_kind": None}  # type: ignore[dict-item]
-    return own.model_copy(update=changes), assumed
+    if options.dt not in (None, facts.dt):
+        raise DeployError(f"{net.path} was written for steps of {facts.dt:g} s; leave out --dt")
+    if VALID in net.inputs and options.steps not in (None, facts.steps):
+        raise DeployError(f"{net.path} was written for {facts.steps} time steps, not {options.steps}")
 
 
 def _drop_batch_and_time(net: Netlist, step: ir.Shape) -> None:
@@ -119,22 +122,22 @@ def _drop_batch_and_time(net: Netlist, step: ir.Shape) -> None:
             net.nodes[name]["shape"] = np.array(step)
 
 
-class _Assembly:
-    """Each NIR node becomes a sum of its incoming edges, followed by a chain."""
+class _GraphReader:
+    """Each NIR node becomes a sum of its incoming edges, followed by the nodes that compute it."""
 
-    def __init__(self, net: Netlist, facts: Metadata, assumed: Assumptions) -> None:
+    def __init__(self, net: Netlist, facts: ExportMetadata, assumed: Assumptions) -> None:
         self._net, self._facts, self._assumed = net, facts, assumed
         self._names = ir.Names()
-        known = {name: facts.nodes.get(name, Origin(path=name)) for name in net.nodes}
+        known = {name: facts.nodes.get(name, NodeOrigin(path=name)) for name in net.nodes}
         # The model's own layers have the first pick of names.
         by_rank = sorted(known, key=lambda name: known[name].name is None)
         self._name_of = {name: self._names.fresh(known[name].name or name) for name in by_rank}
         self._origin_of = known
         self._nodes: ordering.Nodes = {}
-        self._entries: dict[str, ir.Node] = {}
-        self._exits: dict[str, ir.Node] = {}
-        self.origins: dict[str, Origin] = {}
-        self.readings: list[str] = []
+        self._entries: dict[str, ir.Node] = {}  # by NIR node: the sum of what arrives
+        self._exits: dict[str, ir.Node] = {}  # by NIR node: what it gives
+        self.origins: dict[str, NodeOrigin] = {}
+        self.notes: list[str] = []
 
     def nodes_and_output(self) -> tuple[tuple[ir.Node, ...], str]:
         net = self._net
@@ -147,9 +150,9 @@ class _Assembly:
         output = self._connect(self._finish(net.outputs[0]))
         if delays := ordering.delay_loops(self._nodes, self._names):
             self.origins |= {delay.name: self.origins[delay.inputs[0]] for delay in delays}
-            self.readings.append("Spikes take one step to go round each loop that has no Delay node.")
+            self.notes.append("Spikes take one step to go round each loop that has no Delay node.")
         if any(np.any(node.get("v_leak", 0)) for node in net.nodes.values()):
-            self.readings.append("Each potential starts at its v_leak.")
+            self.notes.append("Each potential starts at its v_leak.")
         return reachable(ordering.in_order(self._nodes), output), output
 
     def _convert_all(self) -> None:
@@ -185,11 +188,11 @@ class _Assembly:
         else:
             entry = ir.Add(name=self._names.fresh(f"{own_name}.sum"), path=origin.path, shape=arriving)
             self._entries[name] = entry
-        chain = Chain(entry, own_name, self._names, self._assumed)
-        chain.reshape(arriving or declared)
-        convert(chain, node)
-        self._exits[name] = chain.last
-        self._keep([entry, *chain.nodes], origin)
+        expansion = NodeExpansion(entry, own_name, self._names, self._assumed)
+        expansion.reshape(arriving or declared)
+        convert(expansion, node)
+        self._exits[name] = expansion.last
+        self._keep([entry, *expansion.nodes], origin)
 
     def _source(self, name: str, shape: ir.Shape) -> ir.Node:
         facts, own_name, path = self._facts, self._name_of[name], self._origin_of[name].path
@@ -199,11 +202,12 @@ class _Assembly:
         shape = facts.input_shape or shape
         return ir.Input(name=own_name, path=path, shape=shape, signal=signal, static=not facts.temporal)
 
-    def _keep(self, nodes: list[ir.Node], origin: Origin) -> None:
+    def _keep(self, nodes: list[ir.Node], origin: NodeOrigin) -> None:
         self._nodes |= {node.name: node for node in nodes}
         self.origins |= {node.name: origin for node in nodes}
 
     def _finish(self, output: str) -> str:
+        """The name of the last node, which has the model's shape and the file's latency."""
         if output not in self._exits:
             raise DeployError(f"{self._net.path} has no path from its input to its output")
         last, facts = self._exits[output], self._facts
@@ -211,7 +215,7 @@ class _Assembly:
             return last.name
         shape, name = facts.output_shape or last.shape, self._name_of[output]
         final = ir.Reshape(name=name, path=last.path, shape=shape, inputs=(last.name,), lag=facts.latency)
-        self._keep([final], Origin(path=last.path, lag=facts.latency))
+        self._keep([final], NodeOrigin(path=last.path, lag=facts.latency))
         return name
 
     def _connect(self, output: str) -> str:
@@ -240,6 +244,7 @@ class _Assembly:
         return resolved(output)
 
     def _arriving(self, source: str, reader: str) -> str:
+        """The node that gives what an edge carries, in the shape that its reader takes."""
         path = self._net.path
         if source not in self._exits or reader not in self._entries:
             raise DeployError(f"{path}: the edge from {source} to {reader} does not lead on from the input")

@@ -1,4 +1,4 @@
-"""What our exports record under `metadata["snn_deploy"]`, as JSON."""
+"""What an snn-deploy export records under `metadata["snn_deploy"]`, as JSON."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -17,33 +17,38 @@ INPUT, VALID, OUTPUT = "input", "valid", "output"
 Steps = Annotated[int, Field(ge=0, le=MAX_STEPS)]
 
 
-class Role(StrEnum):
-    """What a stock node stands for."""
+class NodeRole(StrEnum):
+    """What a node does that only helps to build a layer."""
 
     GATE = "gate"  # a Threshold that passes spikes while `valid` is 1
     MAX = "max"  # a Threshold after a sum pool
     AND = "and"  # a Threshold on the sum of two spike trains
-    LEVEL = "level"  # a Threshold for one level of a whole number, or one step of a staircase
+    LEVEL = "level"  # a Threshold that tells one of a signal's possible values from the next
     WIRING = "wiring"  # weights that only move values
     POOL = "pool"  # a kernel of ones on each channel
     SCALE = "scale"  # diagonal weights
     CONSTANT = "constant"  # what makes a constant from `valid`
 
 
-class Origin(BaseModel):
-    """Where a NIR node came from. It computes the model's step t at step t + `lag`."""
+class NodeOrigin(BaseModel):
+    """Where a NIR node came from. It computes the model's step t at step t + `lag`.
+
+    `path` is the model's module. `name` is the layer's, on the one node that stands for the layer itself.
+    """
 
     path: str
     name: str | None = None
     lag: Steps = 0
-    role: Role | None = None
+    role: NodeRole | None = None
 
 
 class _Versioned(BaseModel):
     version: int = 1
 
 
-class Metadata(_Versioned):
+class ExportMetadata(_Versioned):
+    """How to run the file; docs/nir.md describes the fields."""
+
     dt: Annotated[float, Field(gt=0, allow_inf_nan=False)]
     steps: Steps
     latency: Steps
@@ -54,14 +59,14 @@ class Metadata(_Versioned):
     output_shape: ir.Shape | None = None
     layout: ir.Layout | None = None
     output_layout: ir.Layout = ir.Layout.BATCH_TIME
-    nodes: dict[str, Origin] = {}
+    nodes: dict[str, NodeOrigin] = {}
 
 
-def parse_metadata(text: str, path: Path) -> Metadata:
+def parse_metadata(text: str, path: Path) -> ExportMetadata:
     try:
         if not 1 <= (version := _Versioned.model_validate_json(text).version) <= VERSION:
             raise DeployError(f"{path} has export version {version}, not {VERSION}; upgrade snn-deploy")
-        return Metadata.model_validate_json(text)
+        return ExportMetadata.model_validate_json(text)
     except ValidationError as error:
         fault = error.errors()[0]
         place = ".".join(map(str, (KEY, *fault["loc"])))

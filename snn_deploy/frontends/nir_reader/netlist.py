@@ -7,7 +7,7 @@ import numpy as np
 
 from snn_deploy.errors import DeployError
 from snn_deploy.frontends.nir_reader.hdf5 import Tree, read_tree
-from snn_deploy.frontends.nir_reader.metadata import KEY, Metadata, parse_metadata
+from snn_deploy.frontends.nir_reader.metadata import KEY, ExportMetadata, parse_metadata
 
 
 @dataclass
@@ -15,7 +15,7 @@ class Netlist:
     """A node of a nested graph is called `outer.inner`. `inputs` and `outputs` are the outermost ones."""
 
     path: Path
-    metadata: Metadata | None = None
+    metadata: ExportMetadata | None = None
     attachments: Tree = field(default_factory=dict)  # all of the graph's metadata, as it is stored
     nodes: dict[str, Tree] = field(default_factory=dict)
     edges: list[tuple[str, str]] = field(default_factory=list)
@@ -24,7 +24,7 @@ class Netlist:
     notes: list[str] = field(default_factory=list)
 
 
-def read_netlist(path: Path, metadata: Metadata | None = None) -> Netlist:
+def read_netlist(path: Path, metadata: ExportMetadata | None = None) -> Netlist:
     """`metadata` stands in for the file's own, which is then not looked at."""
     graph = read_tree(path).get("node")
     if _kind(graph) != "NIRGraph":
@@ -47,7 +47,7 @@ def _open(net: Netlist, graph: Tree, prefix: str) -> tuple[list[str], list[str]]
     pairs = isinstance(edges, np.ndarray) and edges.dtype == object and edges.shape[1:] == (2,)
     if not pairs or not isinstance(nodes, dict) or not all(map(_kind, nodes.values())):
         raise DeployError(f"{net.path} is damaged: graph {prefix}node lacks its edges or its nodes' types")
-    ports: dict[str, tuple[list[str], list[str]]] = {}
+    ports: dict[str, tuple[list[str], list[str]]] = {}  # of each nested graph
     for name, node in nodes.items():
         if node["type"] == "NIRGraph":
             ports[name] = _open(net, node, f"{prefix}{name}.")
@@ -55,13 +55,18 @@ def _open(net: Netlist, graph: Tree, prefix: str) -> tuple[list[str], list[str]]
             raise DeployError(f"{net.path} has two nodes called {prefix}{name}")
 
     def end(name: str, leaving: bool) -> str:
+        """The node that an edge really starts or ends at."""
         if name not in ports:
             return prefix + name
-        if len(ports[name][leaving]) != 1:
-            raise DeployError(f"{net.path}: an edge meets {prefix}{name}, which has not one input and output")
-        return ports[name][leaving][0]
+        inputs, outputs = ports[name]
+        candidates = outputs if leaving else inputs
+        if len(candidates) != 1:
+            raise DeployError(
+                f"{net.path}: an edge meets {prefix}{name}, which needs one input and one output"
+            )
+        return candidates[0]
 
-    for source, target in _mended(net, prefix, nodes, np.asarray(edges).tolist()):
+    for source, target in _repaired_edges(net, prefix, nodes, np.asarray(edges).tolist()):
         net.edges.append((end(source, leaving=True), end(target, leaving=False)))
     inputs, outputs = (
         [prefix + n for n in nodes if nodes[n]["type"] == kind] for kind in ("Input", "Output")
@@ -69,7 +74,7 @@ def _open(net: Netlist, graph: Tree, prefix: str) -> tuple[list[str], list[str]]
     return inputs, outputs
 
 
-def _mended(net: Netlist, prefix: str, nodes: Tree, edges: list[list[str]]) -> list[list[str]]:
+def _repaired_edges(net: Netlist, prefix: str, nodes: Tree, edges: list[list[str]]) -> list[list[str]]:
     """One published file calls a node by one name in its edges and by another in its nodes."""
     named = {name for edge in edges for name in edge}
     unknown = sorted(name for name in named if name not in nodes and prefix + name not in net.nodes)

@@ -1,13 +1,15 @@
-"""The layers that an export was made from, kept beside its nodes and sealed to them by a digest.
+"""The graph that an export was made from, stored in the file's metadata with a digest of the whole file.
 
-One layer may be dozens of nodes. Read node by node, its gates would count as neurons and its wiring as
-synapses. Weights are not stored twice: where a node holds a layer's array, the layer points to it.
+One layer may be dozens of NIR nodes. Read node by node, its gates would count as neurons and its wiring as
+synapses. Where a node holds one of the graph's arrays, the graph points to that node and has no copy.
+
+The class and field names of `ir` are part of this format.
 """
 
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
 from functools import cache
 from typing import Any, get_type_hints
 
@@ -20,60 +22,78 @@ from snn_deploy.ir.nodes import OPERATIONS
 
 KEY = "snn_deploy_source"
 
+_KINDS = {kind.__name__: kind for kind in OPERATIONS}
+_field_types = cache(get_type_hints)
+_validator = cache(TypeAdapter)
 
-def packed(graph: ir.Graph, held: Mapping[str, np.ndarray]) -> Tree:
-    """`held` are the arrays of the NIR nodes, by `node/field`."""
-    places, arrays = {id(array): place for place, array in held.items()}, dict[str, np.ndarray]()
+
+def packed(graph: ir.Graph, nodes: Mapping[str, Tree]) -> Tree:
+    """The graph as JSON, and those of its arrays that are not the weights of one of the file's `nodes`."""
+    keys = {
+        _fingerprint(node["weight"]): f"{name}/weight" for name, node in nodes.items() if "weight" in node
+    }
+    arrays: dict[str, np.ndarray] = {}
 
     def encoded(value: Any) -> Any:
+        """What JSON has no type for."""
         if isinstance(value, np.ndarray):
-            if id(value) not in places:
-                places[id(value)] = str(len(arrays))
-                arrays[places[id(value)]] = value
-            return places[id(value)]
+            if (fingerprint := _fingerprint(value)) not in keys:
+                keys[fingerprint] = str(len(arrays))
+                arrays[keys[fingerprint]] = value
+            return keys[fingerprint]
+        if isinstance(value, np.generic):
+            return value.item()
         if is_dataclass(value):
-            return {each.name: encoded(getattr(value, each.name)) for each in fields(value)}
-        return {key: encoded(item) for key, item in value.items()} if isinstance(value, Mapping) else value
+            return {each.name: getattr(value, each.name) for each in fields(value)}
+        return dict(value) if isinstance(value, Mapping) else sorted(value)
 
-    nodes = [[type(node).__name__, encoded(node)] for node in graph.nodes]
-    layers = json.dumps({"nodes": nodes, "output": graph.output}, default=lambda number: number.item())
-    return {"layers": layers, "arrays": arrays}
+    layers = _layers(graph) | {"hints": graph.hints}
+    if graph.head:
+        layers["head"] = _layers(graph.head)
+    return {"layers": json.dumps(layers, default=encoded), "arrays": arrays}
 
 
-def unpacked(source: Tree, nodes: Mapping[str, Tree]) -> tuple[tuple[ir.Node, ...], str]:
-    """The layers and the name of the last."""
+def _fingerprint(array: np.ndarray) -> tuple[ir.Shape, np.dtype, bytes]:
+    return array.shape, array.dtype, hashlib.sha256(np.ascontiguousarray(array).data).digest()
+
+
+def _layers(graph: ir.Graph) -> Tree:
+    return {"nodes": [[type(node).__name__, node] for node in graph.nodes], "output": graph.output}
+
+
+def unpacked(stored: Tree, nodes: Mapping[str, Tree], literal: ir.Graph) -> ir.Graph:
+    """The stored graph, with the steps, readout and layouts of `literal`. `nodes` are the file's."""
 
     def decoded(kind: Any, value: Any) -> Any:
-        if kind in (np.ndarray, np.ndarray | None) and value is not None:
+        if value is None:
+            return None
+        if kind in (np.ndarray, np.ndarray | None):
             node, _, key = value.rpartition("/")
-            return (nodes[node] if node else source["arrays"])[key]
+            return nodes[node][key] if node else stored["arrays"][key]
         if kind == Mapping[str, np.ndarray]:
             return {key: decoded(np.ndarray, item) for key, item in value.items()}
         if isinstance(kind, type) and is_dataclass(kind):
-            return kind(**{key: decoded(_hints(kind)[key], item) for key, item in value.items()})
-        return value if value is None else _adapter(kind).validate_python(value)
+            return kind(**{key: decoded(_field_types(kind)[key], item) for key, item in value.items()})
+        return _validator(kind).validate_python(value)
 
-    layers, kinds = json.loads(source["layers"]), {kind.__name__: kind for kind in OPERATIONS}
-    return tuple(decoded(kinds[kind], settings) for kind, settings in layers["nodes"]), layers["output"]
+    def nodes_of(layers: Tree) -> tuple[ir.Node, ...]:
+        return tuple(decoded(_KINDS[kind], settings) for kind, settings in layers["nodes"])
+
+    layers, head = json.loads(stored["layers"]), None
+    if "head" in layers:
+        head = ir.Graph(nodes=nodes_of(layers["head"]), output=layers["head"]["output"], steps=1)
+    hints = decoded(ir.CountingHints, layers.get("hints", {}))
+    return replace(literal, nodes=nodes_of(layers), output=layers["output"], head=head, hints=hints)
 
 
-_hints, _adapter = cache(get_type_hints), cache(TypeAdapter)
-
-
-def digest(
-    nodes: Iterable[tuple[str, Tree]], edges: Iterable[tuple[str, str]], facts: str, source: Tree
-) -> str:
-    """It is the same for a file that `nir` has read and written again. `nodes` are in order of name."""
-    total = hashlib.sha256(json.dumps([sorted(edges), facts, source["layers"]]).encode())
-
-    def include(name: str, values: Tree) -> None:
+def digest(nodes: Mapping[str, Tree], edges: Iterable[tuple[str, str]], metadata: str, stored: Tree) -> str:
+    """SHA-256 of the values, not of their encoding: `nir` may read the file and write it again."""
+    total = hashlib.sha256(json.dumps([sorted(edges), metadata, stored["layers"]]).encode())
+    for name, values in [("", stored["arrays"]), *sorted(nodes.items())]:
         for key in sorted(values.keys() - {"metadata"}):
-            text = isinstance(values[key], str)
-            total.update(json.dumps([name, key, values[key] if text else np.shape(values[key])]).encode())
-            if not text:
-                total.update(np.ascontiguousarray(values[key], "<f8").data)
-
-    include("", source["arrays"])
-    for name, node in nodes:
-        include(name, node)
+            if isinstance(value := values[key], str):
+                total.update(json.dumps([name, key, value]).encode())
+            else:
+                total.update(json.dumps([name, key, np.shape(value)]).encode())
+                total.update(np.ascontiguousarray(value, "<f8").data)
     return total.hexdigest()

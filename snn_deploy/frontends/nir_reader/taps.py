@@ -1,4 +1,4 @@
-"""Join the taps of a shift, which a NIR file holds one by one."""
+"""Join the taps of a shift, which a version 1 export holds one by one."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ Taps = dict[tuple[str, int], np.ndarray]  # the weight on each source at each of
 
 
 def merge_taps(graph: ir.Graph) -> ir.Graph:
-    """Ensures that a sum of scaled shifts has one `Shift` for each signal that it reads."""
+    """Rewrite each sum of scaled shifts with one `Shift` for each signal that it reads."""
     names = ir.Names(node.name for node in graph.nodes)
     taps: dict[str, Taps] = {}
     paths: dict[tuple[str, int], str] = {}

@@ -14,26 +14,31 @@ from torch import Tensor
 
 from snn_deploy import ir
 from snn_deploy.engine.sequence import SequenceEngine
-from snn_deploy.frontends.nir_reader.literal import Literal
-from snn_deploy.frontends.nir_reader.metadata import Role
+from snn_deploy.frontends.nir_reader.literal import LiteralGraph
+from snn_deploy.frontends.nir_reader.metadata import NodeRole
 from snn_deploy.frontends.nir_reader.taps import merge_taps
 from snn_deploy.ir.graph import reachable
 from snn_deploy.passes.fold import fold_affines
 
 
-def is_plain(literal: Literal) -> bool:
+def is_plain(literal: LiteralGraph) -> bool:
     """Whether each node is a layer already."""
     helpers = any(origin.role or origin.lag for origin in literal.origins.values())
     return not (helpers or any(isinstance(node, ir.Valid) for node in literal.graph.nodes))
 
 
-def restored(literal: Literal, probe: np.ndarray) -> ir.Graph:
-    """`probe` is any batch of one sample."""
-    return merge_taps(fold_affines(_Restoration(literal, SequenceEngine(literal.graph), probe).graph()))
+def restored(literal: LiteralGraph, sample: np.ndarray) -> ir.Graph:
+    """`sample` is any batch of one sample."""
+    return merge_taps(fold_affines(_Restoration(literal, SequenceEngine(literal.graph), sample).graph()))
 
 
 class _Restoration:
-    def __init__(self, literal: Literal, engine: SequenceEngine, probe: np.ndarray) -> None:
+    """Goes through the file's nodes in order, and gives each the layer that its role stands for.
+
+    What comes from `valid` alone is the same for every sample, so one run shows the biases and the gates.
+    """
+
+    def __init__(self, literal: LiteralGraph, engine: SequenceEngine, sample: np.ndarray) -> None:
         self._file, self._origins = literal.graph, literal.origins
         self._names = ir.Names(node.name for node in self._file.nodes)
         self._nodes: dict[str, ir.Node] = {}
@@ -45,7 +50,7 @@ class _Restoration:
                 self._from_valid.add(node.name)
         self._constants: dict[str, np.ndarray] = {}
         with torch.no_grad():
-            engine.run(torch.tensor(probe), observe=self._note_constant)
+            engine.run(torch.tensor(sample), observe=self._note_constant)
 
     def _note_constant(self, node: ir.Node, inputs: Sequence[Tensor], output: Tensor) -> None:
         terms = [x for name, x in zip(node.inputs, inputs, strict=True) if name in self._from_valid]
@@ -79,19 +84,19 @@ class _Restoration:
         match node, role, source:
             case ir.Add(), _, _:
                 return self._sum(node, role)
-            case ir.Neuron(), Role.GATE, _:
+            case ir.Neuron(), NodeRole.GATE, _:
                 return self._gated(node)
-            case ir.Neuron(), Role.MAX, ir.AvgPool() as pool:
+            case ir.Neuron(), NodeRole.MAX, ir.AvgPool() as pool:
                 node = ir.MaxPool(
                     **common, inputs=pool.inputs, kernel=pool.kernel, stride=pool.stride, padding=pool.padding
                 )
-            case ir.Neuron(), Role.AND, ir.Add(inputs=(_, _) as pair):
+            case ir.Neuron(), NodeRole.AND, ir.Add(inputs=(_, _) as pair):
                 node = ir.Product(**common, inputs=pair)
-            case ir.Conv() | ir.Linear(), Role.WIRING, ir.Node(shape=shape):
-                node = ir.Gather(**common, inputs=inputs, index=_routes(node, shape))
-            case ir.Conv() as conv, Role.POOL, _:
+            case ir.Conv() | ir.Linear() as layer, NodeRole.WIRING, ir.Node(shape=shape):
+                node = ir.Gather(**common, inputs=inputs, index=_routes(layer, shape))
+            case ir.Conv() as conv, NodeRole.POOL, _:
                 node = _as_pool(conv, common) or node
-            case ir.Conv() | ir.Linear() as layer, Role.SCALE, _:
+            case ir.Conv() | ir.Linear() as layer, NodeRole.SCALE, _:
                 per_channel = (1, -1, *[1] * (len(node.shape) - 1))
                 scale = layer.weight.diagonal().reshape(per_channel).copy()
                 offset = np.zeros_like(scale) if layer.bias is None else layer.bias.reshape(per_channel)
@@ -115,9 +120,9 @@ class _Restoration:
             self._shifts[source, offset] = self._keep(shift)
         return self._shifts[source, offset] if offset else source
 
-    def _sum(self, node: ir.Node, role: Role | None) -> str:
+    def _sum(self, node: ir.Node, role: NodeRole | None) -> str:
         total = node.inputs[0] if len(node.inputs) == 1 else self._keep(self._concatenated(node) or node)
-        if node.name not in self._constants or role is Role.GATE:
+        if node.name not in self._constants or role is NodeRole.GATE:
             return total
         one, bias = ir.per_element(1, node.shape)[None], self._constants[node.name]
         name = self._names.fresh(f"{node.name}.bias")
@@ -147,7 +152,9 @@ class _Restoration:
         head = first if first > max(-offset, 0) else 0
         tail = steps - 1 - last if steps - 1 - last > max(offset, 0) else 0
         name = source.name
-        for move in (offset + head, -head - tail, tail) if head else (offset - tail, tail):
+        # A step that is shifted beyond an end of the sample comes back as zero.
+        moves = (offset + head, -head - tail, tail) if head else (offset - tail, tail)
+        for move in moves:
             name = self._shifted(name, move, gate.path)
         return name
 
@@ -157,7 +164,7 @@ class _Restoration:
 
 
 def _as_pool(conv: ir.Conv, common: dict[str, Any]) -> ir.AvgPool | None:
-    """The zeros round the ones of the kernel stand for less padding."""
+    """The zeros around the ones of the kernel stand for less padding."""
     ones = np.argwhere(conv.weight[0, 0])
     margins = np.stack([ones[0], np.array(conv.weight.shape[2:]) - 1 - ones[-1]], axis=1)
     padding = np.array(conv.padding) - margins
@@ -173,7 +180,7 @@ def _as_pool(conv: ir.Conv, common: dict[str, Any]) -> ir.AvgPool | None:
     )
 
 
-def _routes(node: Any, given: ir.Shape) -> np.ndarray:
+def _routes(node: ir.Conv | ir.Linear, given: ir.Shape) -> np.ndarray:
     """Which input element each output element of a layer of zeros and ones copies, or -1."""
     labels = torch.arange(1, prod(given) + 1, dtype=torch.float64).view(1, 1, *given)
     moved = node.evaluate({"weight": torch.tensor(node.weight, dtype=torch.float64)}, [labels])

@@ -97,6 +97,10 @@ TRIALS = {
     "Threshold nodes": dense(decay=0, reset=ir.Reset.NONE),
     "a loop": ((12,), lambda net, x: net.recurrent(net.linear(x, 16), threshold=OFF_THE_GRID)),
     "edges that meet": of_a_row(shortcut),
+    "edges that meet at the output": (
+        (12,),
+        lambda net, x: net.add(fire(net, net.linear(x, 16)), fire(net, net.linear(x, 16))),
+    ),
     "a second input, `valid`": (
         (1, 1, 1),
         lambda net, x: fire(net, offset_by_element(net, net.conv(x, 2, padding=2))),
@@ -104,6 +108,7 @@ TRIALS = {
     "a dilated convolution": of_a_map(lambda net, x: net.conv(x, 4, padding=2, dilation=2)),
     "a padded pool": pooled(1, 1),
     "a decay of 0": dense(decay=0),
+    "a layer in which only some neurons leak": dense(decay=np.resize([0.5, 1], 16)),
     "neurons that differ within a layer": dense(
         decay=np.resize([0.25, 0.5, 0.75], 16), threshold=np.linspace(0.3, 0.9, 16)
     ),
@@ -161,7 +166,6 @@ def attributed(path):
 
 
 if __name__ == "__main__":
-    TABLE.write_text(json.dumps({"effects": {feature: {} for feature in FEATURES}}), encoding="utf-8")
     with tempfile.TemporaryDirectory() as folder:
         table = {
             "versions": {name: version(package) for name, (package, _) in IMPORTERS.items()},

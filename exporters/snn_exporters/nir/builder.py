@@ -11,14 +11,14 @@ import nir
 import numpy as np
 
 from snn_deploy import ir
+from snn_deploy.errors import Blocker, Refusal
 from snn_deploy.frontends.nir_reader.hdf5 import MAX_ARRAY_ELEMENTS, MAX_BYTES
-from snn_deploy.frontends.nir_reader.metadata import INPUT, OUTPUT, VALID, Origin, Role
+from snn_deploy.frontends.nir_reader.metadata import INPUT, OUTPUT, VALID, NodeOrigin, NodeRole
+from snn_deploy.ir.validity import MAX_NODES
+
+OTHER_TARGETS = "Use --target onnx or c."  # the way out of every refusal
 
 _MOST_TERMS = 8  # a longer sum gets a node of its own, so that edges grow in step with depth
-
-
-class Inexpressible(Exception):
-    """Why a layer cannot be written, continuing its path."""
 
 
 def spiking_names(graph: ir.Graph) -> dict[str, str]:
@@ -48,16 +48,19 @@ class Wire:
     shape: ir.Shape
 
 
-class Circuit:
-    """New nodes are recorded as coming from `layer`. A `sketch` leaves out the values of large weights."""
+class NirBuilder:
+    """Nodes and edges. Each new node is named after `layer`, which the caller sets as it goes.
 
-    def __init__(self, graph: ir.Graph, dt: float, sketch: bool) -> None:
+    A `dry_run` only looks for blockers, and so leaves out the values of large weights.
+    """
+
+    def __init__(self, graph: ir.Graph, dt: float, dry_run: bool) -> None:
         self.layer: ir.Node = graph.input
-        self.dt, self.sketch = dt, sketch
+        self.dt, self.dry_run = dt, dry_run
         self._reserved = spiking_names(graph)
         self.nodes: dict[str, nir.NIRNode] = {}
         self.edges: list[tuple[str, str]] = []
-        self.origins: dict[str, Origin] = {}
+        self.origins: dict[str, NodeOrigin] = {}
         self._uses = Counter([INPUT, VALID, OUTPUT, *self._reserved.values()])
         self._named: set[str] = set()
         self._bytes = 0
@@ -67,34 +70,49 @@ class Circuit:
         node: nir.NIRNode,
         given: Wire | None,
         shape: ir.Shape,
-        role: Role | None = None,
+        role: NodeRole | None = None,
         main: bool = False,
     ) -> Wire:
         """`main` marks the node that is the layer itself, rather than a helper of it."""
         layer = self.layer.name
-        if main := main and layer not in self._named:
+        main = main and layer not in self._named
+        if main:
             name = self._reserved.get(layer) or _fresh(layer, self._uses)
         else:
             name = _fresh(f"{layer}_{role or type(node).__name__.lower()}", self._uses)
-        self.place(name, node, given, role, main)
+        self.add_named(name, node, given, role, main)
         return Wire((name,), shape)
 
-    def place(
-        self, name: str, node: nir.NIRNode, given: Wire | None, role: Role | None = None, main: bool = False
+    def add_named(
+        self,
+        name: str,
+        node: nir.NIRNode,
+        given: Wire | None,
+        role: NodeRole | None = None,
+        main: bool = False,
     ) -> None:
-        arrays = [value for value in vars(node).values() if isinstance(value, np.ndarray)]
-        self._bytes += sum(array.nbytes for array in arrays)
-        if self._bytes > MAX_BYTES or any(array.size > MAX_ARRAY_ELEMENTS for array in arrays):
-            raise Inexpressible("takes the file past the size that can be read back. Use --target onnx.")
+        self._count_size(node)
         layer = self.layer
         self.nodes[name] = node
-        self.origins[name] = Origin(
+        self.origins[name] = NodeOrigin(
             path=layer.path, name=layer.name if main else None, lag=layer.lag, role=role
         )
         if main:
             self._named.add(layer.name)
         if given:
             self.connect(given, name)
+
+    def _count_size(self, node: nir.NIRNode) -> None:
+        """A file past the reader's limits could not be verified. The translation ends here."""
+        arrays = [value for value in vars(node).values() if isinstance(value, np.ndarray)]
+        self._bytes += sum(array.nbytes for array in arrays)
+        largest = max((array.size for array in arrays), default=0)
+        if len(self.nodes) >= MAX_NODES or self._bytes > MAX_BYTES or largest > MAX_ARRAY_ELEMENTS:
+            reason = (
+                f"takes the file past what can be read back: {MAX_NODES:,} nodes, {MAX_BYTES >> 30} GiB, or "
+                f"{MAX_ARRAY_ELEMENTS:,} values in one array. {OTHER_TARGETS}"
+            )
+            raise Refusal("be exported to NIR", [Blocker(self.layer.path, reason)])
 
     def connect(self, given: Wire, name: str) -> None:
         self.edges += [(term, name) for term in given.terms]
@@ -117,11 +135,12 @@ class Circuit:
         return self.add(nir.Scale(full), wire, wire.shape, main=main)
 
     def threshold(
-        self, wire: Wire, values: np.ndarray | float, role: Role | None, main: bool = False
+        self, wire: Wire, values: np.ndarray | float, role: NodeRole | None, main: bool = False
     ) -> Wire:
         return self.add(nir.Threshold(self.spread(values, wire)), wire, wire.shape, role, main)
 
     def times(self, wire: Wire, values: np.ndarray | float) -> Wire:
+        """As `scale`, but a factor of 1 adds no node."""
         return wire if np.all(values == 1) else self.scale(wire, values)
 
     def is_bit(self, wire: Wire) -> bool:
@@ -130,6 +149,7 @@ class Circuit:
         return len(wire.terms) == 1 and isinstance(self.nodes[wire.terms[0]], kinds)
 
     def delay(self, wire: Wire | None, shape: ir.Shape, steps: int) -> Wire:
+        """Without a wire, it closes a loop, and the caller connects its input later."""
         return self.add(nir.Delay(np.broadcast_to(steps * self.dt, shape)), wire, shape)
 
     def sum(self, wires: list[Wire]) -> Wire:
@@ -138,10 +158,12 @@ class Circuit:
         shape = wires[0].shape
         terms: list[str] = []
         for term, count in Counter(term for wire in wires for term in wire.terms).items():
-            once = Wire((term,), shape)  # an edge counts once
-            terms += self.times(once, count).terms
+            terms += self.times(Wire((term,), shape), count).terms  # a repeated edge would count once
         total = Wire(tuple(terms), shape)
         return self.scale(total, 1) if len(terms) > _MOST_TERMS else total
+
+    def sum_or_zero(self, wires: list[Wire], like: Wire) -> Wire:
+        return self.sum(wires) if wires else self.scale(like, 0)
 
     def flat(self, wire: Wire) -> Wire:
         return self.reshaped(wire, (prod(wire.shape),))
