@@ -7,7 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 from snn_deploy.errors import DeployError, VerificationError
-from snn_exporters.c.host import complaint
+from snn_exporters.c.host import error_text
 
 COMPILER, SYMBOLS, EMULATOR = "arm-none-eabi-gcc", "arm-none-eabi-nm", "qemu-system-arm"
 FLAGS = (
@@ -28,7 +28,7 @@ BOARD_BYTES = 4 * 2**20  # of flash, and of RAM
 SECONDS = 60
 
 
-class Unavailable(DeployError):
+class EmulationUnavailable(DeployError):
     """The network cannot be built or run for the Cortex-M4 here. That says nothing against the network."""
 
 
@@ -38,7 +38,8 @@ def libraries(needs_libm: bool) -> tuple[str, ...]:
 
 def compile_network(folder: Path, name: str, scratch: Path) -> Path:
     """The object file of the network alone."""
-    _run([COMPILER, *FLAGS, "-c", f"{name}.c", "-o", str(path := scratch / "network.o")], folder)
+    path = scratch / "network.o"
+    _run([COMPILER, *FLAGS, "-c", f"{name}.c", "-o", str(path)], folder)
     return path
 
 
@@ -61,11 +62,11 @@ def emulate(folder: Path, network: Path, needs_libm: bool) -> str:
     result = _run([EMULATOR, *EMULATOR_FLAGS, "-kernel", image], folder, check=False)
     printed = re.sub(f"{EMULATOR}: warning.*\n", "", (result.stdout + result.stderr).decode(errors="replace"))
     if result.returncode and needs_libm and "samples match" in printed:
-        raise Unavailable(f"its libm rounds otherwise, so that only {printed.splitlines()[0]}")
+        raise EmulationUnavailable(f"its libm rounds differently, so that only {printed.splitlines()[0]}")
     if result.returncode and re.search("samples match|faulted", printed):
         raise VerificationError(f"the network fails on the emulated Cortex-M4: {printed.splitlines()[0]}")
     if result.returncode:
-        raise Unavailable(f"{EMULATOR} failed: {complaint(result).splitlines()[-1]}")
+        raise EmulationUnavailable(f"{EMULATOR} failed: {error_text(result).splitlines()[-1]}")
     return printed
 
 
@@ -75,17 +76,19 @@ def instructions(printed: str) -> int:
 
 def _run(command: list[str], folder: Path, check: bool = True) -> subprocess.CompletedProcess[bytes]:
     if not shutil.which(command[0]):
-        raise Unavailable(f"{command[0]} is not installed")
+        raise EmulationUnavailable(f"{command[0]} is not installed")
     try:
         result = subprocess.run(
             command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, timeout=SECONDS, check=False
         )
     except subprocess.TimeoutExpired as error:
-        raise Unavailable(f"{command[0]} took more than {SECONDS} s") from error
+        raise EmulationUnavailable(f"{command[0]} took more than {SECONDS} s") from error
     if check and result.returncode:
         if b"math.h" in result.stderr:
-            raise Unavailable("the network needs libm; install newlib (Debian: libnewlib-arm-none-eabi)")
-        lines = complaint(result).splitlines()
+            raise EmulationUnavailable(
+                "the network needs libm; install newlib (Debian: libnewlib-arm-none-eabi)"
+            )
+        lines = error_text(result).splitlines()
         cause = next((line for line in lines if not line.endswith(":")), lines[0])  # the others say where
-        raise Unavailable(f"{command[0]} failed: {cause}")
+        raise EmulationUnavailable(f"{command[0]} failed: {cause}")
     return result

@@ -8,23 +8,23 @@ from torch import Tensor
 
 from snn_deploy import ir
 from snn_deploy.ir.functions import FUNCTIONS
-from snn_exporters.c.program import ALWAYS, COPY, Pointwise, Program
+from snn_exporters.c.program import ALWAYS, COPY, Pointwise, StepProgram
 from snn_exporters.c.timing import needed_steps
 
 Observe = Callable[[ir.Node, int, Mapping[str, Tensor]], None]
 """Is shown a node, the step, and by name the node's inputs, its result and all the values of its formula."""
 
 
-class Engine:
-    """The float program. Subclasses change the kind of number."""
+class ProgramEngine:
+    """Runs a float program. A subclass changes the kind of number by overriding the last four methods."""
 
     dtype = torch.float32
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: StepProgram) -> None:
         self.program = program
         self._needed = needed_steps(program)
         self._parameters = {node.name: self.parameters(node) for node in program.nodes}
-        self._depths: dict[str, int] = {}
+        self._depths: dict[str, int] = {}  # by node, the longest delay that reads it
         for node in program.nodes:
             if isinstance(node, ir.Delay):
                 self._depths[node.inputs[0]] = max(self._depths.get(node.inputs[0], 0), node.steps)
@@ -45,7 +45,7 @@ class Engine:
         for step in range(program.steps + program.latency):
             for node in program.nodes:
                 name, zeros = node.name, blanks[node.shape]
-                if step > 0 if name in program.static else step not in self._needed[name]:
+                if not self._runs(name, step):
                     continue
                 if node is program.input:
                     value = samples[:, :, step] if program.temporal else samples
@@ -69,9 +69,13 @@ class Engine:
         stacked = {name: torch.stack(steps) for name, steps in own.items()}
         return stacked.pop(program.output.name), stacked
 
+    def _runs(self, name: str, step: int) -> bool:
+        return step == 0 if name in self.program.static else step in self._needed[name]
+
     def _computed(
         self, node: ir.Node, step: int, values: dict[str, Tensor], states: dict[str, Tensor], zeros: Tensor
     ) -> dict[str, Tensor]:
+        """All that an observer is shown of one node. Its states are updated in `states`."""
         parameters = self._parameters[node.name]
         if not isinstance(node, Pointwise):
             inputs = [self.read(node, index, values[name]) for index, name in enumerate(node.inputs)]
@@ -107,7 +111,7 @@ class Engine:
         return node.evaluate(parameters, inputs)
 
 
-def read_out(program: Program, steps: Tensor) -> Tensor:
+def read_out(program: StepProgram, steps: Tensor) -> Tensor:
     """From [T, 1, batch, ...] to [1, batch, ...], before any head."""
     match program.readout:
         case ir.Readout.MEAN if not program.integer:
@@ -119,17 +123,19 @@ def read_out(program: Program, steps: Tensor) -> Tensor:
     return steps.movedim(0, -1 if program.time_last else 2)
 
 
-def whole_output(engine: Engine, steps: Tensor) -> Tensor:
+def whole_output(engine: ProgramEngine, steps: Tensor) -> Tensor:
     """What the C function `run` gives, as [batch, ...]."""
     readout, head = read_out(engine.program, steps), engine.program.head
-    return (readout if head is None else type(engine)(head).run(readout)[0][0])[0]
+    if head:
+        [readout], _ = type(engine)(head).run(readout)
+    return readout[0]
 
 
-class FloatForm:
+class FloatProgramSource:
     """A float program as a source of traces, for the check against its graph."""
 
-    def __init__(self, graph: ir.Graph, program: Program) -> None:
-        self._graph, self._engine = graph, Engine(program)
+    def __init__(self, graph: ir.Graph, program: StepProgram) -> None:
+        self._graph, self._engine = graph, ProgramEngine(program)
 
     def trace(self, batch: np.ndarray) -> ir.Trace:
         steps, spikes = self._engine.run(torch.tensor(batch, dtype=torch.float32)[None])

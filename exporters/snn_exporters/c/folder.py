@@ -10,8 +10,8 @@ from snn_deploy import ir
 from snn_deploy.errors import DeployError
 from snn_deploy.targets import Job
 from snn_exporters.c import cortex_m4, host
-from snn_exporters.c.emit.network import Code
-from snn_exporters.c.fixed.formats import Scales
+from snn_exporters.c.emit.network import NetworkCode
+from snn_exporters.c.fixed.formats import InterfaceScales
 from snn_exporters.c.rendering import render
 
 DEFAULT_NAME = "snn"
@@ -21,7 +21,7 @@ FLOAT_TOLERANCE = 1e-4  # of the largest stored output
 
 
 @dataclass(frozen=True)
-class Vectors:
+class StoredVectors:
     """Samples with the outputs that they must give, as the C code holds them."""
 
     samples: np.ndarray
@@ -47,7 +47,7 @@ def samples_to_store(examples: np.ndarray) -> np.ndarray:
     return examples[: int(np.clip(STORED_VALUES // examples[0].size, 1, STORED_SAMPLES))]
 
 
-def write_network(folder: Path, code: Code, job: Job, scales: Scales | None) -> None:
+def write_network(folder: Path, code: NetworkCode, job: Job, scales: InterfaceScales | None) -> None:
     """The two files that firmware needs."""
     folder.mkdir(exist_ok=True)
     for suffix in ("h", "c"):
@@ -55,7 +55,9 @@ def write_network(folder: Path, code: Code, job: Job, scales: Scales | None) -> 
         _write(folder / f"{code.prefix}.{suffix}", text)
 
 
-def write_checks(folder: Path, code: Code, graph: ir.Graph, scales: Scales | None, vectors: Vectors) -> None:
+def write_checks(
+    folder: Path, code: NetworkCode, graph: ir.Graph, scales: InterfaceScales | None, vectors: StoredVectors
+) -> None:
     values = {
         "graph": graph,
         "scales": scales,

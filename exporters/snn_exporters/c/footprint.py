@@ -7,7 +7,7 @@ from pathlib import Path
 
 from snn_deploy.targets import Written
 from snn_exporters.c import cortex_m4
-from snn_exporters.c.emit.network import Code
+from snn_exporters.c.emit.network import NetworkCode
 
 SHARED = "(shared)"
 BYTES_A_LINE, BYTES_A_SUM = 10, 24  # of Thumb-2 code; fitted to what GCC 12 gives
@@ -20,18 +20,18 @@ class LayerSize:
     ram_bytes: int
 
 
-def measured(code: Code, folder: Path) -> Written:
+def measured(code: NetworkCode, folder: Path) -> Written:
     """Tables and RAM are exact. Code is measured where the cross compiler is installed, else estimated."""
     symbols, instructions, obstacle = _estimated_symbols(code), None, None
     flash_measured = False
     with tempfile.TemporaryDirectory(prefix="snn-deploy-") as scratch:
         try:
             if max(symbols.total(), code.state_bytes) > cortex_m4.BOARD_BYTES:
-                raise cortex_m4.Unavailable("the network does not fit the emulated board's 4 MB")
+                raise cortex_m4.EmulationUnavailable("the network does not fit the emulated board's 4 MB")
             network = cortex_m4.compile_network(folder, code.prefix, Path(scratch))
             symbols, flash_measured = cortex_m4.symbol_sizes(network), True
             instructions = cortex_m4.instructions(cortex_m4.emulate(folder, network, code.needs_libm))
-        except cortex_m4.Unavailable as error:
+        except cortex_m4.EmulationUnavailable as error:
             obstacle = error
     layers, flash = _by_layer(code, symbols), symbols.total()
     how = "compiled for a Cortex-M4" if flash_measured else "with the size of the code estimated"
@@ -55,16 +55,16 @@ def measured(code: Code, folder: Path) -> Written:
     return Written(tuple(notes), details)
 
 
-def _estimated_symbols(code: Code) -> Counter[str]:
+def _estimated_symbols(code: NetworkCode) -> Counter[str]:
     sizes: Counter[str] = Counter()
     for function in code.functions:
-        sums = sum(int(name.rpartition("_")[2]) for name in function.helpers if name.startswith("add_"))
+        sums = sum(adder.width for adder in function.adders)
         sizes[function.name] = BYTES_A_LINE * len(function.lines) + BYTES_A_SUM * sums
         sizes.update({name: values.nbytes for name, values in function.tables.items()})
     return sizes
 
 
-def _by_layer(code: Code, symbols: Counter[str]) -> list[LayerSize]:
+def _by_layer(code: NetworkCode, symbols: Counter[str]) -> list[LayerSize]:
     flash: Counter[str] = Counter()
     ram: Counter[str] = Counter()
     for function in code.functions:

@@ -14,11 +14,11 @@ from pathlib import Path
 import numpy as np
 
 from snn_deploy.errors import DeployError, VerificationError
-from snn_exporters.c.emit.network import Code, Probe
+from snn_exporters.c.emit.network import NetworkCode, RecordedLayer
 from snn_exporters.c.rendering import render
 
 FLAGS = ("-std=c99", "-O2")
-SHOWN_CHARACTERS = 2000  # of a tool's complaint
+SHOWN_CHARACTERS = 2000  # of a tool's error output
 
 
 def compiler() -> list[str]:
@@ -38,7 +38,7 @@ def compiler() -> list[str]:
     )
 
 
-def complaint(result: subprocess.CompletedProcess[bytes]) -> str:
+def error_text(result: subprocess.CompletedProcess[bytes]) -> str:
     return result.stderr.decode(errors="replace").strip()[:SHOWN_CHARACTERS] or f"status {result.returncode}"
 
 
@@ -46,12 +46,12 @@ def complaint(result: subprocess.CompletedProcess[bytes]) -> str:
 class Executable:
     """The network as a program that takes samples on its standard input."""
 
-    code: Code
+    code: NetworkCode
     path: Path
-    probes: Sequence[Probe]
+    recorded: Sequence[RecordedLayer]
 
     def run(self, samples: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """The outputs [B, size], and each probe's values [T, B, *shape], as the C code holds them."""
+        """The outputs [B, size], and each recorded layer's values [T, B, *shape], as the C code holds them."""
         code, steps = self.code, self.code.program.steps
         sent = samples.astype(code.input_type).tobytes()
         try:
@@ -60,31 +60,31 @@ class Executable:
             raise DeployError(
                 f"what CC built does not run here ({error.strerror}); set CC to a compiler for this machine"
             ) from error
-        sizes = [code.output_size * code.program.number.itemsize, *(steps * p.bytes for p in self.probes)]
+        sizes = [code.output_size * code.program.number.itemsize, *(steps * p.bytes for p in self.recorded)]
         if result.returncode or len(result.stdout) != len(samples) * sum(sizes):
-            raise VerificationError(f"the compiled network failed: {complaint(result)}")
+            raise VerificationError(f"the compiled network failed: {error_text(result)}")
         rows = np.frombuffer(result.stdout, np.uint8).reshape(len(samples), -1)
         output, *parts = (part.copy() for part in np.split(rows, list(accumulate(sizes))[:-1], axis=1))
         spikes = {}
-        for probe, part in zip(self.probes, parts, strict=True):
-            values = part.view(probe.view.dtype).reshape(len(samples), steps, -1).swapaxes(0, 1)
-            places = np.tensordot(probe.view.strides, np.indices(probe.node.shape), 1)
-            spikes[probe.node.name] = values[:, :, places]
+        for layer, part in zip(self.recorded, parts, strict=True):
+            values = part.view(layer.view.dtype).reshape(len(samples), steps, -1).swapaxes(0, 1)
+            places = np.tensordot(layer.view.strides, np.indices(layer.node.shape), 1)
+            spikes[layer.node.name] = values[:, :, places]
         return output.view(code.program.number), spikes
 
 
 @contextmanager
-def compiled(code: Code, folder: Path, record: bool) -> Iterator[Executable]:
-    probes = code.probes if record else []
-    starts = list(accumulate((code.program.steps * probe.bytes for probe in probes), initial=0))
+def compiled(code: NetworkCode, folder: Path, record: bool) -> Iterator[Executable]:
+    recorded = code.recorded if record else []
+    starts = list(accumulate((code.program.steps * layer.bytes for layer in recorded), initial=0))
     with tempfile.TemporaryDirectory(prefix="snn-deploy-") as scratch:
         source, path = Path(scratch, "run-network.c"), Path(scratch, "run-network")
-        source.write_text(render("runner.c", code, probes=probes, starts=starts), encoding="ascii")
+        source.write_text(render("runner.c", code, recorded=recorded, starts=starts), encoding="ascii")
         command = [*compiler(), *FLAGS, "-iquote", str(folder), str(source), "-o", str(path), "-lm"]
         result = subprocess.run(command, capture_output=True, check=False)
         if result.returncode:
             raise DeployError(
                 f"{command[0]} could not compile the network. CC must be a C compiler for this machine, "
-                f"where export runs its checks, and not the firmware's.\n{complaint(result)}"
+                f"where export runs its checks, and not the firmware's.\n{error_text(result)}"
             )
-        yield Executable(code, path, probes)
+        yield Executable(code, path, recorded)

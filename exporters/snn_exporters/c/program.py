@@ -12,7 +12,8 @@ from snn_deploy.ir.bounds import Bounds
 from snn_deploy.ir.formula import Formula
 from snn_deploy.ir.signals import infer_static
 
-COPY = "copy"  # a function of formulas here: it gives a value a second name
+COPY = "copy"  # a function that only a program's formulas have: it gives a value a second name
+COMPARISONS = ("gt", "ge", "eq")
 FOREVER = 2**31 - 1  # the step counter stops here
 ALWAYS = range(FOREVER)
 
@@ -21,9 +22,11 @@ Synapses = ir.Conv | ir.Linear
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Pointwise(ir.Node):
-    """Any per-element node: a neuron, a sum, a scale, a bias. Its formula's names are unique in a program.
+    """Any per-element node: a neuron, a sum, a scale, a bias.
 
-    An argument that has one of `windows` reads zero outside those steps. A `cell` gives zero before its lag.
+    The names in its formula begin with that of their original node, so that formulas can be fused. An
+    argument that has one of `windows` reads zero outside those steps. A `cell` is a neuron or an
+    integrator: it may have states, and it waits, giving zero, until step `lag`.
     """
 
     formula: Formula
@@ -31,7 +34,7 @@ class Pointwise(ir.Node):
     updates: Mapping[str, str] = field(default_factory=dict)
     windows: Mapping[str, range] = field(default_factory=dict)
     cell: bool = False
-    origins: Mapping[str, str] = field(default_factory=dict)  # the path that each instruction came from
+    origins: Mapping[str, str] = field(default_factory=dict)  # by result, the module that computes it
 
     @property
     def varies_in_time(self) -> bool:
@@ -43,12 +46,12 @@ class Pointwise(ir.Node):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Program:
-    """One step. The first node is the input, and the last is a `Pointwise` that fills the caller's buffer.
+class StepProgram:
+    """One time step. The first node is the input; the last is a `Pointwise` that fills the caller's buffer.
 
     Synapses have no bias and average pools only add: a `Pointwise` after them does the rest. `bounds` are
-    those of the numbers as they are stored. `recorded` names the nodes of `Graph.spiking`. In `integer`
-    programs a mean readout is a sum, of steps that leave out the factor `steps` which the caller sees.
+    those of the numbers as they are stored. `recorded` names the nodes of `Graph.spiking`. An `integer`
+    program never divides for a mean readout: it sums the steps, and the output's scale takes the factor.
     """
 
     nodes: tuple[ir.Node, ...]
@@ -57,7 +60,7 @@ class Program:
     steps: int
     readout: ir.Readout
     time_last: bool = False
-    head: "Program | None" = None
+    head: "StepProgram | None" = None
     integer: bool = False
 
     def __getitem__(self, name: str) -> ir.Node:
@@ -98,6 +101,7 @@ class Program:
 
 
 def copy_of(source: ir.Node, name: str, window: range | None = None) -> Pointwise:
+    """A node that gives what `source` gives, or zero outside the steps of a `window`."""
     argument = f"{name}:x"
     return Pointwise(
         name=name,
@@ -110,6 +114,11 @@ def copy_of(source: ir.Node, name: str, window: range | None = None) -> Pointwis
     )
 
 
-def short(name: str) -> str:
-    """A formula's name without its node's."""
+def by_channel(node: Synapses, values: np.ndarray) -> np.ndarray:
+    """One value for each output channel, shaped to broadcast against the node."""
+    return values.reshape(-1, *[1] * (len(node.shape) - 1)) if isinstance(node, ir.Conv) else values
+
+
+def local_name(name: str) -> str:
+    """A name in a formula, without its node's prefix."""
     return name.rpartition(":")[2]

@@ -5,7 +5,7 @@ from typing import Any
 import jinja2
 
 from snn_exporters.c.emit import text
-from snn_exporters.c.emit.network import Code
+from snn_exporters.c.emit.network import NetworkCode
 
 FORMAT = 1
 
@@ -23,7 +23,7 @@ _TEMPLATES.filters |= {
 }
 
 
-def render(template: str, code: Code, **values: Any) -> str:
+def render(template: str, code: NetworkCode, **values: Any) -> str:
     return _TEMPLATES.get_template(f"{template}.jinja").render(
         code=code,
         program=code.program,

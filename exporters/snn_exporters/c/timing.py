@@ -1,14 +1,14 @@
-"""The steps in which each node must run. A late layer idles at first, and an early one at the end."""
+"""The steps in which each node must run. A layer with a lag starts late, and one without ends early."""
 
 from collections.abc import Iterator
 
 from snn_deploy import ir
-from snn_exporters.c.program import ALWAYS, FOREVER, Pointwise, Program
+from snn_exporters.c.program import ALWAYS, FOREVER, Pointwise, StepProgram
 
 NEVER = range(0)
 
 
-def needed_steps(program: Program) -> dict[str, range]:
+def needed_steps(program: StepProgram) -> dict[str, range]:
     """A program without latency has no last step, so that it can follow an endless stream."""
     needed = dict.fromkeys((node.name for node in program.nodes), NEVER)
     for name in (*program.recorded, program.output.name):
@@ -19,6 +19,7 @@ def needed_steps(program: Program) -> dict[str, range]:
         before = dict(needed)
         for node in reversed(program.nodes):
             if isinstance(node, Pointwise) and node.updates and needed[node.name]:
+                # A state depends on every earlier step.
                 needed[node.name] = _hull(needed[node.name], range(node.lag, needed[node.name].stop))
             for source, steps in _reads(node, needed[node.name]):
                 needed[source] = _hull(needed[source], steps)
@@ -26,6 +27,7 @@ def needed_steps(program: Program) -> dict[str, range]:
 
 
 def _reads(node: ir.Node, steps: range) -> Iterator[tuple[str, range]]:
+    """Each input of `node`, with the steps of it that the node reads during its own `steps`."""
     if isinstance(node, ir.Delay):
         stop = FOREVER if steps.stop == FOREVER else steps.stop - node.steps
         yield node.inputs[0], range(max(steps.start - node.steps, 0), stop)

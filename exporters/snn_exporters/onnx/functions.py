@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from onnx import TensorProto
 
-from snn_exporters.onnx.writer import Writer, scalar
+from snn_exporters.onnx.builder import OnnxBuilder, scalar
 
 COMPARISONS = {"gt": "Greater", "ge": "GreaterOrEqual", "eq": "Equal"}
 SAME_NAME = {
@@ -13,9 +13,11 @@ SAME_NAME = {
 }
 
 
-class Functions:
-    def __init__(self, writer: Writer) -> None:
-        self._op = writer.op
+class FunctionBuilder:
+    """Formulas hold a comparison as 0 or 1. Its boolean is remembered, which saves `where` an operator."""
+
+    def __init__(self, builder: OnnxBuilder) -> None:
+        self._op = builder.op
         self._as_booleans: dict[str, str] = {}
 
     def apply(self, function: str, operands: Sequence[str]) -> str:

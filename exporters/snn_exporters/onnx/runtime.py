@@ -1,4 +1,4 @@
-"""Run an exported model in onnxruntime, guided only by the file's own metadata."""
+"""Runs an exported model in onnxruntime. The layouts, ports and latency come from the file's metadata."""
 
 import json
 from pathlib import Path
@@ -11,19 +11,21 @@ from onnx import TensorProto, helper
 
 from snn_deploy import ir
 from snn_deploy.errors import DeployError
+from snn_exporters.onnx.builder import BATCH, INPUT, OUTPUT
 from snn_exporters.onnx.model import METADATA_KEY, VERSION
-from snn_exporters.onnx.writer import BATCH, INPUT, OUTPUT
 
 
-class Runner:
+class OnnxRunner:
+    """With `record`, it adds the spikes of each layer of neurons to the outputs of the loaded model."""
+
     def __init__(self, path: Path, graph: ir.Graph, record: bool) -> None:
         model = onnx.load_model_from_string(path.read_bytes())
         self._graph = graph
-        self._facts = json.loads({entry.key: entry.value for entry in model.metadata_props}[METADATA_KEY])
-        if self._facts["version"] != VERSION:
-            raise DeployError(f"{path} has version {self._facts['version']}; upgrade snn-deploy")
-        recorded = self._facts["spikes"] if record else {}
-        self._taps = {
+        self._metadata = json.loads({entry.key: entry.value for entry in model.metadata_props}[METADATA_KEY])
+        if self._metadata["version"] != VERSION:
+            raise DeployError(f"{path} has version {self._metadata['version']}; upgrade snn-deploy")
+        recorded = self._metadata["spikes"] if record else {}
+        self._recorded = {
             name: _expose(model, spikes["value"], graph[name].shape, graph.bounds[name].binary)
             for name, spikes in recorded.items()
         }
@@ -36,20 +38,20 @@ class Runner:
         )
 
     def trace(self, batch: np.ndarray) -> ir.Trace:
-        output, *trains = self._stream(batch) if self._facts["streaming"] else self._run_whole(batch)
+        output, *trains = self._stream(batch) if self._metadata["streaming"] else self._run_whole(batch)
         spikes = {
-            name: train[self._facts["spikes"][name]["lag"] :][: self._facts["steps"]]
-            for name, train in zip(self._taps, trains, strict=True)
+            name: train[self._metadata["spikes"][name]["lag"] :][: self._metadata["steps"]]
+            for name, train in zip(self._recorded, trains, strict=True)
         }
         return ir.Trace(np.ascontiguousarray(output), spikes)
 
     def _by_step(self, batch: np.ndarray) -> np.ndarray:
         if self._graph.temporal:
             return batch.swapaxes(0, 1)
-        return np.broadcast_to(batch, (self._facts["steps"], *batch.shape))
+        return np.broadcast_to(batch, (self._metadata["steps"], *batch.shape))
 
     def _run_whole(self, batch: np.ndarray) -> list[np.ndarray]:
-        match self._facts["layout"]:
+        match self._metadata["layout"]:
             case ir.Layout.BATCH:
                 x = batch
             case ir.Layout.TIME_BATCH:
@@ -58,24 +60,29 @@ class Runner:
                 x = np.concatenate(self._by_step(batch))
             case ir.Layout.BATCH_MERGED:
                 x = np.concatenate(self._by_step(batch).swapaxes(0, 1))
-            case layout:
-                x = np.moveaxis(self._by_step(batch), 0, -1 if layout == ir.Layout.TIME_LAST else 1)
-        output, *trains = self._session.run([OUTPUT, *self._taps.values()], {INPUT: np.ascontiguousarray(x)})
-        if self._facts["output_layout"] == ir.Layout.BATCH_MERGED:
+            case ir.Layout.TIME_LAST:
+                x = np.moveaxis(self._by_step(batch), 0, -1)
+            case _:
+                x = self._by_step(batch).swapaxes(0, 1)
+        output, *trains = self._session.run(
+            [OUTPUT, *self._recorded.values()], {INPUT: np.ascontiguousarray(x)}
+        )
+        if self._metadata["output_layout"] == ir.Layout.BATCH_MERGED:
             output = output.reshape(len(batch), -1, *output.shape[1:])
-        if self._facts["output_layout"] == ir.Layout.MERGED:
+        if self._metadata["output_layout"] == ir.Layout.MERGED:
             output = output.reshape(-1, len(batch), *output.shape[1:])
-        if self._facts["output_layout"] in (ir.Layout.TIME_BATCH, ir.Layout.MERGED):
+        if self._metadata["output_layout"] in (ir.Layout.TIME_BATCH, ir.Layout.MERGED):
             output = output.swapaxes(0, 1)
         return [output, *trains]
 
     def _stream(self, batch: np.ndarray) -> list[np.ndarray]:
-        ports, latency = self._facts["state"], self._facts["latency"]
+        ports, latency = self._metadata["state"], self._metadata["latency"]
         shapes = {given.name: given.shape[1:] for given in self._session.get_inputs()}
         state = {name: np.zeros((len(batch), *shapes[name]), np.float32) for name in ports}
         steps, history = self._by_step(batch), []
-        for x in [*steps, *[np.zeros_like(steps[0])] * latency]:
-            wanted = [*ports.values(), OUTPUT, *self._taps.values()]
+        wanted = [*ports.values(), OUTPUT, *self._recorded.values()]
+        for call in range(len(steps) + latency):
+            x = steps[call] if call < len(steps) else np.zeros_like(steps[0])
             results = self._session.run(wanted, {INPUT: np.ascontiguousarray(x), **state})
             state = dict(zip(ports, results, strict=False))
             history.append(results[len(ports) :])

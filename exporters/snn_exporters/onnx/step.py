@@ -10,12 +10,12 @@ import numpy as np
 from onnx import TensorProto
 
 from snn_deploy import ir
-from snn_exporters.onnx.functions import Functions
-from snn_exporters.onnx.writer import Writer, integers, scalar
+from snn_exporters.onnx.builder import OnnxBuilder, integers, scalar
+from snn_exporters.onnx.functions import FunctionBuilder
 
 
 @dataclass(frozen=True)
-class State:
+class StatePort:
     """A value that is zero when a sample starts. A step reads `name` and gives `next_name`."""
 
     name: str
@@ -23,14 +23,16 @@ class State:
     shape: ir.Shape
 
 
-class Step:
-    def __init__(self, graph: ir.Graph, writer: Writer) -> None:
-        self._graph, self._writer, self._op = graph, writer, writer.op
-        self._functions = Functions(writer)
-        self._clock: State | None = None
-        self._lines: list[tuple[ir.Delay, State]] = []
+class StepBuilder:
+    """Adds a graph's operators to `builder`. `values` maps each node's name to that of its ONNX value."""
+
+    def __init__(self, graph: ir.Graph, builder: OnnxBuilder) -> None:
+        self._graph, self._builder, self._op = graph, builder, builder.op
+        self._functions = FunctionBuilder(builder)
+        self._clock: StatePort | None = None
+        self._lines: list[tuple[ir.Delay, StatePort]] = []
         self.values: dict[str, str] = {}
-        self.states: list[State] = []
+        self.states: list[StatePort] = []
 
     def feed(self, x: str) -> None:
         """Take `x` as the input. A graph with a `Valid` node relies on it being zero after the last step."""
@@ -41,25 +43,24 @@ class Step:
     def compute(self, nodes: Iterable[ir.Node]) -> None:
         for node in nodes:
             if node.name not in self.values:
-                self._writer.scope = node.name
+                self._builder.scope = node.name
                 self.values[node.name] = self._value(node)
         for delay, line in self._lines:  # last, because a loop's source comes after its delay
-            self._writer.scope = delay.name
+            self._builder.scope = delay.name
             newest = self._op("Unsqueeze", self.values[delay.inputs[0]], integers(1))
-            kept = (
-                [self._op("Slice", line.name, integers(1), integers(delay.steps), integers(1))]
-                if delay.steps > 1
-                else []
-            )
-            self._op("Concat", *kept, newest, axis=1, name=line.next_name)
+            rows = [newest]
+            if delay.steps > 1:
+                rows.insert(0, self._op("Slice", line.name, integers(1), integers(delay.steps), integers(1)))
+            self._op("Concat", *rows, axis=1, name=line.next_name)
         self._lines.clear()
-        self._writer.scope = "model"
+        self._builder.scope = "model"
 
     def _value(self, node: ir.Node) -> str:
         op = self._op
         if isinstance(node, ir.Delay):
-            self._lines.append((node, self._state(f"{node.name}.line", (node.steps, *node.shape))))
-            return op("Gather", self._lines[-1][1].name, np.array(0, np.int64), axis=1)
+            line = self._state(f"{node.name}.line", (node.steps, *node.shape))
+            self._lines.append((node, line))
+            return op("Gather", line.name, np.array(0, np.int64), axis=1)
         if isinstance(node, ir.Valid):
             return self._within(np.ones(node.shape, np.float32), node, 0, self._graph.steps)
         x, *others = inputs = [self.values[name] for name in node.inputs]
@@ -75,8 +76,10 @@ class Step:
             case ir.AvgPool():
                 return self._average(node, x)
             case ir.Affine():
-                scaled = x if (node.scale == 1).all() else op("Mul", x, self._now(node.scale, node))
-                return op("Add", scaled, self._now(node.offset, node)) if node.offset.any() else scaled
+                scaled = x if (node.scale == 1).all() else op("Mul", x, self._at_this_step(node.scale, node))
+                return (
+                    op("Add", scaled, self._at_this_step(node.offset, node)) if node.offset.any() else scaled
+                )
             case ir.Add():
                 return reduce(lambda total, term: op("Add", total, term), others, x)
             case ir.Product():
@@ -84,7 +87,7 @@ class Step:
             case ir.MatMul():
                 return op("MatMul", *inputs)
             case ir.Reshape():
-                return self._writer.reshape(x, -1, *node.shape)
+                return self._builder.reshape(x, -1, *node.shape)
             case ir.Gather():
                 return self._gather(node, inputs)
             case ir.Window():
@@ -114,7 +117,7 @@ class Step:
         joined = self._op("Concat", *(self._op("Flatten", x, axis=1) for x in inputs), axis=1)
         size = sum(prod(self._graph[name].shape) for name in node.inputs)
         if np.array_equal(node.index.ravel(), np.arange(size)):
-            return self._writer.reshape(joined, -1, *node.shape)
+            return self._builder.reshape(joined, -1, *node.shape)
         with_zero = self._op("Pad", joined, integers(0, 1, 0, 0))
         return self._op("Gather", with_zero, (node.index + 1).astype(np.int32), axis=1)
 
@@ -126,7 +129,7 @@ class Step:
         return op("Div", centred, op("Sqrt", op("Add", variance, scalar(node.epsilon))))
 
     def _cell(self, cell: ir.Cell, inputs: Sequence[str]) -> str:
-        """Until the clock has passed its lag, it reads its initial states in place of the ports."""
+        """Ports start at zero, so up to its own first step a cell reads its initial values in their place."""
         clocked = [name for name, values in cell.initial.items() if cell.lag or values.any()]
         running = self._during(cell, cell.lag + 1, None) if clocked else ""
         ports = {name: self._state(f"{cell.name}.{name}", cell.shape) for name in cell.initial}
@@ -149,8 +152,9 @@ class Step:
         """The `wanted` values, each with the node's whole shape."""
         formula = node.formula
         given = dict(zip(formula.arguments, inputs, strict=True)) | dict(states)
-        constants = {name: self._now(values, node) for name, values in formula.constants.items()}
+        constants = {name: self._at_this_step(values, node) for name, values in formula.constants.items()}
         values = formula.run(given | constants, self._functions.apply)
+        # A value that depends on constants alone lacks the batch axis.
         whole = formula.run(
             dict.fromkeys(given, True) | dict.fromkeys(constants, False), lambda _, operands: any(operands)
         )
@@ -159,9 +163,9 @@ class Step:
             for name in wanted
         ]
 
-    def _state(self, name: str, shape: ir.Shape) -> State:
-        fresh = self._writer.names.fresh
-        self.states.append(State(fresh(f"state.{name}"), fresh(f"next.{name}"), shape))
+    def _state(self, name: str, shape: ir.Shape) -> StatePort:
+        fresh = self._builder.names.fresh
+        self.states.append(StatePort(fresh(f"state.{name}"), fresh(f"next.{name}"), shape))
         return self.states[-1]
 
     def _time(self) -> str:
@@ -172,18 +176,19 @@ class Step:
         return self._clock.name
 
     def _during(self, node: ir.Node, start: int, stop: int | None) -> str:
-        time = self._writer.reshape(self._time(), -1, *[1] * len(node.shape))
+        time = self._builder.reshape(self._time(), -1, *[1] * len(node.shape))
         begun = self._op("GreaterOrEqual", time, scalar(start))
         return begun if stop is None else self._op("And", begun, self._op("Less", time, scalar(stop)))
 
     def _within(self, x: str | np.ndarray, node: ir.Node, start: int, stop: int | None) -> str:
-        """Not a product: outside its own steps a layer may give NaN."""
+        """`x` in those steps, and else zero. It is no product, as `x` may be NaN outside them."""
         return self._op("Where", self._during(node, start, stop), x, scalar(0))
 
-    def _now(self, per_step: np.ndarray, node: ir.Node) -> str:
+    def _at_this_step(self, per_step: np.ndarray, node: ir.Node) -> str:
+        """The present step's row of a parameter. Beyond either end the nearest row serves."""
         if len(per_step) == 1:
-            return self._writer.constant(per_step)
-        step = self._op("Sub", self._writer.reshape(self._time(), -1), scalar(node.lag))
+            return self._builder.constant(per_step)
+        step = self._op("Sub", self._builder.reshape(self._time(), -1), scalar(node.lag))
         step = self._op("Clip", step, scalar(0), scalar(len(per_step) - 1))
         return self._op("Gather", per_step, self._op("Cast", step, to=TensorProto.INT64), axis=0)
 

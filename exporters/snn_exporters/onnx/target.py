@@ -10,7 +10,7 @@ from snn_deploy.errors import Blocker, Refusal
 from snn_deploy.passes.pipeline import TO_STREAM, run_passes
 from snn_deploy.targets import Job, Target, Written
 from snn_exporters.onnx.model import sequence_model, streaming_model
-from snn_exporters.onnx.runtime import Runner
+from snn_exporters.onnx.runtime import OnnxRunner
 
 MAX_BYTES = 2_000_000_000  # a protocol buffer holds 2 GiB
 
@@ -41,7 +41,7 @@ class OnnxTarget(Target):
     def run(
         self, job: Job, path: Path, batches: Iterable[np.ndarray], record: bool
     ) -> Generator[ir.Trace, None, None]:
-        yield from map(Runner(path, job.graph, record).trace, batches)
+        yield from map(OnnxRunner(path, job.graph, record).trace, batches)
 
 
 def _lowered(graph: ir.Graph) -> ir.Graph:
@@ -59,8 +59,12 @@ def _stored_bytes(node: ir.Node) -> int:
 def _left_to_the_host(graph: ir.Graph) -> list[str]:
     if graph.head is None:
         return []
-    readouts = {ir.Readout.STEPS: "all the steps", ir.Readout.LAST: "the last step"}
-    readout = readouts.get(graph.readout, f"the {graph.readout} of the steps")
+    if graph.readout is ir.Readout.STEPS:
+        readout = "all the steps"
+    elif graph.readout is ir.Readout.LAST:
+        readout = "the last step"
+    else:
+        readout = f"the {graph.readout} of the steps"
     layers = "; ".join(dict.fromkeys(f"{node.path} {node.words}" for node in graph.head.nodes if node.inputs))
     return [f"One step cannot hold the model's readout. The host must take {readout}, and then: {layers}."]
 

@@ -8,7 +8,7 @@ import pytest
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.targets import Job
 from snn_exporters.c import CTarget, folder
-from snn_exporters.c.emit.network import Code
+from snn_exporters.c.emit.network import NetworkCode
 from snn_exporters.c.fixed import quantise
 from snn_exporters.c.lowering import float_program
 from tests.exporters import networks
@@ -50,7 +50,7 @@ def job_for(graph, precision="float", batch=None, name=None):
 def write_sources(job, path):
     """The two files alone, which takes no compiler."""
     program = job.fixed.program if job.fixed else float_program(job.graph)
-    code = Code(program, folder.checked_name(job.name))
+    code = NetworkCode(program, folder.checked_name(job.name))
     folder.write_network(path, code, job, job.fixed.scales if job.fixed else None)
     return code
 

@@ -1,4 +1,4 @@
-"""Pooling, moving of values, and operations along the last axis."""
+"""Emits pools, copies, delay lines, and operations along the last axis."""
 
 from contextlib import ExitStack
 from math import prod
@@ -7,13 +7,13 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.ir.nodes.reductions import Reduction
-from snn_exporters.c.emit.function import Function
-from snn_exporters.c.emit.memory import Line, View, strides_of
+from snn_exporters.c.emit.function import CFunction
+from snn_exporters.c.emit.memory import ArrayView, DelayLine, strides_of
 from snn_exporters.c.emit.pointwise import expression
 from snn_exporters.c.emit.text import TYPES, literal, narrowest, offset
 
 
-def emit_pool(code: Function, node: ir.MaxPool | ir.AvgPool) -> None:
+def emit_pool(code: CFunction, node: ir.MaxPool | ir.AvgPool) -> None:
     source, out = code.source(node.inputs[0]), code.target(node.name)
     size = code.program[node.inputs[0]].shape[1:]
     axes, largest = "yx"[-len(size) :], isinstance(node, ir.MaxPool)
@@ -37,37 +37,42 @@ def emit_pool(code: Function, node: ir.MaxPool | ir.AvgPool) -> None:
         code.write(out, offset(*zip((channel, *at), out.strides, strict=True)), "pooled")
 
 
-def emit_reshape(code: Function, node: ir.Reshape) -> None:
+def emit_reshape(code: CFunction, node: ir.Reshape) -> None:
     source, out = code.source(node.inputs[0]), code.target(node.name)
     shape = code.program[node.inputs[0]].shape
     with code.each_element(shape, strides_of(shape), source.strides) as (to, index):
         code.write(out, to, code.read(source, index))
 
 
-def emit_gather(code: Function, node: ir.Gather) -> None:
+def emit_gather(code: CFunction, node: ir.Gather) -> None:
+    """One copy for each input: `filled` marks its outputs, and `places` holds the offsets that they read."""
     out, first = code.target(node.name), 0
     if (node.index < 0).any():
         code.clear(out, prod(node.shape))
     for name in node.inputs:
         shape = code.program[name].shape
-        mine = (first <= node.index) & (node.index < first + prod(shape))
-        if mine.any():
+        filled = (first <= node.index) & (node.index < first + prod(shape))
+        if filled.any():
             source = code.source(name, code.local("in"))
             places = np.zeros(node.shape, np.int64)
-            coordinates = np.unravel_index(node.index[mine] - first, shape)
-            places[mine] = sum(along * step for along, step in zip(coordinates, source.strides, strict=True))
-            if not _copied_by_strides(code, source, out, mine, places):
-                _copy_by_table(code, source, out, mine, places)
+            coordinates = np.unravel_index(node.index[filled] - first, shape)
+            places[filled] = sum(
+                along * step for along, step in zip(coordinates, source.strides, strict=True)
+            )
+            if not _copied_by_strides(code, source, out, filled, places):
+                _copy_by_table(code, source, out, filled, places)
         first += prod(shape)
 
 
-def _copied_by_strides(code: Function, source: View, out: View, mine: np.ndarray, places: np.ndarray) -> bool:
-    """Slices, transposes, joins and padding need no table."""
-    spans = [np.unique(along) for along in np.nonzero(mine)]
+def _copied_by_strides(
+    code: CFunction, source: ArrayView, out: ArrayView, filled: np.ndarray, places: np.ndarray
+) -> bool:
+    """Emit nested loops if both sides are evenly spaced, as in a slice, a transpose, a join or padding."""
+    spans = [np.unique(along) for along in np.nonzero(filled)]
     gaps = [int(span[1] - span[0]) if len(span) > 1 else 1 for span in spans]
     box = tuple(slice(span[0], span[-1] + 1, gap) for span, gap in zip(spans, gaps, strict=True))
     part = places[box]
-    if part.size != mine.sum() or not mine[box].all():
+    if part.size != filled.sum() or not filled[box].all():
         return False
     differences = [np.unique(np.diff(part, axis=axis)) for axis in range(part.ndim)]
     if any(len(each) > 1 for each in differences):
@@ -81,16 +86,18 @@ def _copied_by_strides(code: Function, source: View, out: View, mine: np.ndarray
     return True
 
 
-def _copy_by_table(code: Function, source: View, out: View, mine: np.ndarray, places: np.ndarray) -> None:
+def _copy_by_table(
+    code: CFunction, source: ArrayView, out: ArrayView, filled: np.ndarray, places: np.ndarray
+) -> None:
     def table(name: str, values: np.ndarray) -> str:
         return f"{code.table(name, values.astype(narrowest(0, values.max())))}[i]"
 
-    with code.block(f"for (int i = 0; i < {mine.sum()}; i++)"):
-        to = "i" if mine.all() else table("to", np.flatnonzero(mine))
-        code.write(out, to, code.read(source, table("from", places[mine])))
+    with code.block(f"for (int i = 0; i < {filled.sum()}; i++)"):
+        to = "i" if filled.all() else table("to", np.flatnonzero(filled))
+        code.write(out, to, code.read(source, table("from", places[filled])))
 
 
-def emit_last_axis(code: Function, node: ir.Reduce | ir.Softmax | ir.Normalise) -> None:
+def emit_last_axis(code: CFunction, node: ir.Reduce | ir.Softmax | ir.Normalise) -> None:
     source, out = code.source(node.inputs[0]), code.target(node.name)
     length = code.program[node.inputs[0]].shape[-1]
     each = f"for (int k = 0; k < {length}; k++)"
@@ -107,10 +114,13 @@ def emit_last_axis(code: Function, node: ir.Reduce | ir.Softmax | ir.Normalise) 
             code.write(out, row, "result")
         elif isinstance(node, ir.Softmax):
             fold("largest", "max", x)
-            fold("total", "add", power := expression(code, "exp", f"{x} - largest"))
+            power = expression(code, "exp", f"{x} - largest")
+            fold("total", "add", power)
             if node.log:
                 code.line(f"total = {expression(code, 'log', 'total')};")
-            code.line(f"{each} {y} = {f'{x} - largest - total' if node.log else f'{power} / total'};")
+                code.line(f"{each} {y} = {x} - largest - total;")
+            else:
+                code.line(f"{each} {y} = {power} / total;")
         else:
             fold("mean", "add", x)
             code.line(f"mean /= {length};")
@@ -120,7 +130,7 @@ def emit_last_axis(code: Function, node: ir.Reduce | ir.Softmax | ir.Normalise) 
             code.line(f"{each} {y} = ({x} - mean) / deviation;")
 
 
-def emit_line(code: Function, line: Line) -> None:
+def emit_delay_line(code: CFunction, line: DelayLine) -> None:
     source, size = code.source(line.source), prod(code.program[line.source].shape)
     code.line(f"{TYPES[line.dtype]} *const row = {line.pointer(line.depth)};")
     if not line.packed:

@@ -1,4 +1,4 @@
-"""One C function in the making, with the tables and the state that it owns."""
+"""Builds the C function of one layer, with the constant tables and the state that it owns."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from snn_deploy import ir
-from snn_exporters.c.emit.memory import FRAME, OUTPUT, Memory, View
+from snn_exporters.c.emit.memory import FRAME, OUTPUT, ArrayView, MemoryPlan
 from snn_exporters.c.emit.text import TYPES, Identifiers, offset
 from snn_exporters.c.program import FOREVER
 
@@ -15,7 +15,7 @@ Strides = Sequence[int]
 
 
 @dataclass(frozen=True)
-class Member:
+class StateArray:
     """An array in the state. `initial` is the C expression of its element i after a reset, if it has one."""
 
     name: str
@@ -28,10 +28,25 @@ class Member:
         return self.size * self.dtype.itemsize
 
 
-class Function:
-    """`prefix` is the network's, and `label` the layer's part of each identifier."""
+@dataclass(frozen=True, order=True)
+class Adder:
+    """The helper that adds `width` weights to as many sums for each event: "spikes", or "values"."""
 
-    def __init__(self, memory: Memory, prefix: str, label: str, path: str, labels: Identifiers) -> None:
+    events: str
+    width: int
+
+    @property
+    def name(self) -> str:
+        return f"add_{self.events}_{self.width}"
+
+
+class CFunction:
+    """Emitters add its `lines`, and it notes what they need: parameters, tables, state and helpers.
+
+    An identifier has the network's `prefix` and the layer's `label`. `labels` is shared by all functions.
+    """
+
+    def __init__(self, memory: MemoryPlan, prefix: str, label: str, path: str, labels: Identifiers) -> None:
         self.memory, self.program = memory, memory.program
         self.prefix, self.label, self.path = prefix, label, path
         self.name = f"{prefix}_layer_{label}"
@@ -40,10 +55,11 @@ class Function:
         self.lines: list[str] = []
         self.parameters = {"state": f"{prefix}_state *state"}
         self.tables: dict[str, np.ndarray] = {}
-        self.members: list[Member] = []
+        self.members: list[StateArray] = []
         self.helpers: set[str] = set()
         self.needs_libm = False
-        self.events = 0  # the length of the list of events that it needs
+        self.events = 0  # how long a list of events it needs
+        self.adders: set[Adder] = set()
         self._labels, self._locals, self._depth = labels, Identifiers(), 1
 
     def line(self, text: str) -> None:
@@ -59,7 +75,7 @@ class Function:
 
     @contextmanager
     def loop(self, variable: str, count: int) -> Iterator[str]:
-        """Yields the index, which is plain 0 where one round needs no loop."""
+        """Yields the index, which is plain 0 if `count` is 1 and so needs no loop."""
         if count == 1:
             yield "0"
         else:
@@ -86,7 +102,7 @@ class Function:
             ]
 
     def local(self, text: str) -> str:
-        """The underscore keeps it apart from keywords, macros and the names that are written out."""
+        """The underscore keeps it apart from keywords, macros and the fixed names such as `state`."""
         name = self._locals.fresh(text.lower())
         return f"{name}_" if name[0].isalpha() else f"n{name}_"
 
@@ -96,11 +112,13 @@ class Function:
         return name
 
     def member(self, text: str, size: int, initial: str) -> str:
+        """Add an array to the state, and give its C expression."""
         name = f"layer_{self._labels.fresh(f'{self.label} {text}')}"
-        self.members.append(Member(name, self.program.number, size, initial))
+        self.members.append(StateArray(name, self.program.number, size, initial))
         return f"state->{name}"
 
     def helper(self, name: str) -> str:
+        """The identifier of a function of helpers.c.jinja, which is then written."""
         self.helpers.add(name)
         return f"{self.prefix}_{name}"
 
@@ -108,29 +126,30 @@ class Function:
         self.needs_libm = True
         return name
 
-    def source(self, node: str, variable: str = "in") -> View:
+    def source(self, node: str, variable: str = "in") -> ArrayView:
         return self._bound(self.memory.view(node), variable, "const ")
 
-    def target(self, node: str) -> View:
+    def target(self, node: str) -> ArrayView:
         return self._bound(self.memory.view(node), "out", "")
 
-    def _bound(self, view: View, variable: str, qualifier: str) -> View:
+    def _bound(self, view: ArrayView, variable: str, qualifier: str) -> ArrayView:
+        """The view through a parameter or a local pointer, which this declares."""
         kind = f"{qualifier}{TYPES[view.dtype]} *"
         if view.pointer in (FRAME, OUTPUT):
             self.parameters[view.pointer] = f"{kind}restrict {view.pointer}"
             return view
         self.line(f"{kind}const {variable} = {view.pointer};")
-        return View(variable, view.dtype, view.strides, view.packed)
+        return ArrayView(variable, view.dtype, view.strides, view.packed)
 
-    def read(self, view: View, index: str) -> str:
+    def read(self, view: ArrayView, index: str) -> str:
         return f"{self.helper('bit')}({view.pointer}, {index})" if view.packed else f"{view.pointer}[{index}]"
 
-    def write(self, view: View, index: str, value: str) -> None:
+    def write(self, view: ArrayView, index: str, value: str) -> None:
         if view.dtype != self.program.number:
             value = f"({TYPES[view.dtype]}){value}" if self.program.integer else f"{value} != 0"
         self.line(f"{view.pointer}[{index}] = {value};")
 
-    def clear(self, view: View, size: int) -> None:
+    def clear(self, view: ArrayView, size: int) -> None:
         self.line(f"for (int i = 0; i < {size}; i++) {view.pointer}[i] = 0;")
 
 
@@ -138,6 +157,9 @@ def during(steps: range) -> str:
     """The C condition that the present step is one of `steps`."""
     if not steps:
         return "0"
-    tests = [f"state->step >= {steps.start}"] if steps.start > 0 else []
-    tests += [f"state->step < {steps.stop}"] if steps.stop < FOREVER else []
+    tests = []
+    if steps.start > 0:
+        tests.append(f"state->step >= {steps.start}")
+    if steps.stop < FOREVER:
+        tests.append(f"state->step < {steps.stop}")
     return " && ".join(tests) or "1"

@@ -8,14 +8,14 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_exporters.c.emit.text import TYPES, Identifiers, narrowest
-from snn_exporters.c.program import Pointwise, Program, Synapses, copy_of
+from snn_exporters.c.program import Pointwise, StepProgram, Synapses, copy_of
 
 FRAME, OUTPUT = "frame", "output"
 
 
 @dataclass(frozen=True)
-class View:
-    """`pointer` is a C expression. A `packed` view has eight elements in a byte."""
+class ArrayView:
+    """Where a node's values are. `pointer` is a C expression. If `packed`, a byte holds eight elements."""
 
     pointer: str
     dtype: np.dtype
@@ -24,8 +24,8 @@ class View:
 
 
 @dataclass(frozen=True)
-class Line:
-    """A ring of the last `depth` steps of node `source`, each of `row` items of `dtype`."""
+class DelayLine:
+    """A ring buffer in the state's `member`: the last `depth` steps of `source`, each `row` items long."""
 
     member: str
     path: str
@@ -41,14 +41,19 @@ class Line:
         return f"{self.member}_next"
 
     def pointer(self, age: int) -> str:
+        """The C expression of the row that was written `age` steps ago."""
+        if self.depth == 1:
+            return f"state->{self.member}"
         row = f"state->{self.cursor}[0]"
         if age < self.depth:
             row = f"({row} + {self.depth - age}) % {self.depth}"
-        return f"state->{self.member}" if self.depth == 1 else f"state->{self.member} + {row} * {self.row}"
+        return f"state->{self.member} + {row} * {self.row}"
 
 
-@dataclass
+@dataclass(eq=False)
 class _Buffer:
+    """An array that is in use from action `first` to action `last`, and lies at `start` in its pool."""
+
     dtype: np.dtype
     size: int
     first: int
@@ -72,40 +77,43 @@ def pool_member(dtype: np.dtype) -> str:
     return f"shared_{TYPES[dtype].removesuffix('_t')}"
 
 
-class Memory:
-    """`actions` is what a step does, in order: a node is computed, or a line takes in its source.
+class MemoryPlan:
+    """`actions` is what a step does, in order: compute a node, or store a step in a delay line.
 
     Maps have their channels last, so that the weights of one spike reach neighbouring sums. Delays, and
     reshapes that keep the order in memory, are views that cost nothing.
     """
 
-    def __init__(self, program: Program, frame: np.dtype, members: Identifiers) -> None:
-        self.program = program = _without_views_in_lines(program)
+    def __init__(self, program: StepProgram, frame: np.dtype, members: Identifiers) -> None:
+        self.program = program = _with_copies_between_delays(program)
         self._frame = frame
         self.channels_last = _channels_last(program)
-        self._roots: dict[str, str] = {}
+        self._roots: dict[str, str] = {}  # by node, the one whose memory it is a view of
         for node in program.nodes:
             self._roots[node.name] = self._roots[node.inputs[0]] if self._is_alias(node) else node.name
         self.lines = self._lines(members)
         self.actions = list(self._actions())
         self._buffers = self._lifetimes()
-        self.pools = _placed(list({id(each): each for each in self._buffers.values()}.values()))
+        self.pools = _placed(list(dict.fromkeys(self._buffers.values())))
 
-    def view(self, name: str) -> View:
-        node, root = self.program[name], self.program[self._roots[name]]
-        strides = strides_of(node.shape, name in self.channels_last)
+    def view(self, name: str) -> ArrayView:
+        root = self._root(name)
+        strides = self._strides(name)
         if isinstance(root, ir.Delay):
             line = self.lines[root.inputs[0]]
-            return View(line.pointer(root.steps), line.dtype, strides, line.packed)
+            return ArrayView(line.pointer(root.steps), line.dtype, strides, line.packed)
         dtype = self._dtype(root.name)
         if root is self.program.input or root is self.program.output:
-            return View(FRAME if root is self.program.input else OUTPUT, dtype, strides)
-        start = self._buffers[root.name].start
-        return View(f"state->{pool_member(dtype)}" + (f" + {start}" if start else ""), dtype, strides)
+            return ArrayView(FRAME if root is self.program.input else OUTPUT, dtype, strides)
+        pool, start = f"state->{pool_member(dtype)}", self._buffers[root.name].start
+        return ArrayView(f"{pool} + {start}" if start else pool, dtype, strides)
+
+    def _root(self, name: str) -> ir.Node:
+        return self.program[self._roots[name]]
 
     def _dtype(self, name: str) -> np.dtype:
         program = self.program
-        node, bounds = program[self._roots[name]], program.bounds[self._roots[name]]
+        node, bounds = self._root(name), program.bounds[self._roots[name]]
         if node is program.input:
             return self._frame
         if node is program.output or isinstance(node, Synapses | ir.MatMul | ir.Softmax | ir.Normalise):
@@ -120,8 +128,8 @@ class Memory:
             return False
         return self._strides(node.inputs[0]) == strides_of(self.program[node.inputs[0]].shape)
 
-    def _lines(self, members: Identifiers) -> dict[str, Line]:
-        lines: dict[str, Line] = {}
+    def _lines(self, members: Identifiers) -> dict[str, DelayLine]:
+        lines: dict[str, DelayLine] = {}
         delays = [node for node in self.program.nodes if isinstance(node, ir.Delay)]
         for delay in sorted(delays, key=lambda node: -node.steps):
             [name], size = delay.inputs, prod(delay.shape)
@@ -129,18 +137,20 @@ class Memory:
                 member = f"past_{members.fresh(self.program[name].path)}"
                 packed = self.program.bounds[name].binary
                 row, dtype = (ceil(size / 8), np.dtype(np.uint8)) if packed else (size, self._dtype(name))
-                lines[name] = Line(member, delay.path, name, delay.steps, row, dtype, packed)
+                lines[name] = DelayLine(member, delay.path, name, delay.steps, row, dtype, packed)
         return lines
 
-    def _actions(self) -> Iterator[ir.Node | Line]:
-        """A line is written once its source is computed and its oldest row has been read."""
-        due: dict[str, str] = {}
+    def _actions(self) -> Iterator[ir.Node | DelayLine]:
+        """A delay line is written once its source is computed and its oldest row has been read."""
+        due: dict[str, str] = {}  # by a line's source, the last node that must come before the write
         for node in self.program.nodes:
-            roots = [] if isinstance(node, ir.Delay) else [self.program[self._roots[n]] for n in node.inputs]
-            for source in (node.name, *(root.inputs[0] for root in roots if isinstance(root, ir.Delay))):
-                if source in self.lines:
-                    due[source] = node.name
-        after: dict[str, list[Line]] = {}
+            if node.name in self.lines:
+                due[node.name] = node.name
+            if not isinstance(node, ir.Delay):
+                for root in map(self._root, node.inputs):
+                    if isinstance(root, ir.Delay):
+                        due[root.inputs[0]] = node.name
+        after: dict[str, list[DelayLine]] = {}
         for source, name in due.items():
             after.setdefault(name, []).append(self.lines[source])
         for node in self.program.nodes:
@@ -152,12 +162,11 @@ class Memory:
         buffers: dict[str, _Buffer] = {}
         static = self.program.static
         for time, action in enumerate(self.actions):
-            for name in (action.source,) if isinstance(action, Line) else action.inputs:
+            for name in (action.source,) if isinstance(action, DelayLine) else action.inputs:
                 if buffer := buffers.get(self._roots[name]):
                     buffer.last = time
-                    buffer.lasting |= name in static and (
-                        isinstance(action, Line) or action.name not in static
-                    )
+                    if name in static and (isinstance(action, DelayLine) or action.name not in static):
+                        buffer.lasting = True
             if isinstance(action, ir.Node) and action is not self.program.output:
                 buffers[action.name] = _Buffer(self._dtype(action.name), prod(action.shape), time, time)
         for node in self.actions:
@@ -177,12 +186,12 @@ class Memory:
         return None
 
 
-def _without_views_in_lines(program: Program) -> Program:
-    """A line that reads another line gets a copy between, so that the order of writing does not matter."""
+def _with_copies_between_delays(program: StepProgram) -> StepProgram:
+    """A delay of a delay gets a copy between the two, so that either line may be written first."""
     names, nodes, bounds = ir.Names(node.name for node in program.nodes), [], dict(program.bounds)
     copies: dict[str, ir.Node] = {}
     for node in program.nodes:
-        if isinstance(node, ir.Delay) and _views_a_line(program, source := program[node.inputs[0]]):
+        if isinstance(node, ir.Delay) and _is_view_of_delay(program, source := program[node.inputs[0]]):
             if source.name not in copies:
                 copies[source.name] = copy_of(source, names.fresh(source.name))
                 bounds[copies[source.name].name] = bounds[source.name]
@@ -192,17 +201,18 @@ def _without_views_in_lines(program: Program) -> Program:
     return replace(program, nodes=tuple(with_copies), bounds=bounds)
 
 
-def _views_a_line(program: Program, node: ir.Node) -> bool:
+def _is_view_of_delay(program: StepProgram, node: ir.Node) -> bool:
     while isinstance(node, ir.Reshape):
         node = program[node.inputs[0]]
     return isinstance(node, ir.Delay)
 
 
-def _channels_last(program: Program) -> set[str]:
+def _channels_last(program: StepProgram) -> set[str]:
+    """Convolutions, pools, and the per-element nodes and delays after them. The output is row-major."""
     found: set[str] = set()
-    count = -1
-    while count < len(found):  # a delay follows its source, which may come later
-        count = len(found)
+    before = None
+    while found != before:  # a delay follows its source, which may come later
+        before = set(found)
         for node in program.nodes[:-1]:
             follows = isinstance(node, Pointwise | ir.Delay) and not found.isdisjoint(node.inputs)
             if follows or isinstance(node, ir.Conv | ir.MaxPool | ir.AvgPool):

@@ -8,11 +8,11 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_exporters.c.emit import arrays, synapses
-from snn_exporters.c.emit.function import Function, Member, during
-from snn_exporters.c.emit.memory import Line, Memory, View, pool_member
+from snn_exporters.c.emit.function import CFunction, StateArray, during
+from snn_exporters.c.emit.memory import ArrayView, DelayLine, MemoryPlan, pool_member
 from snn_exporters.c.emit.pointwise import emit_pointwise
 from snn_exporters.c.emit.text import Identifiers
-from snn_exporters.c.program import FOREVER, Pointwise, Program
+from snn_exporters.c.program import ALWAYS, FOREVER, Pointwise, StepProgram
 from snn_exporters.c.timing import needed_steps
 
 INTEGER_INPUT = np.dtype(np.int16)
@@ -20,31 +20,32 @@ EVENT_BYTES = 8
 
 
 @dataclass(frozen=True)
-class Probe:
-    """A layer whose spikes a test build reports, and how they lie in memory."""
+class RecordedLayer:
+    """A layer whose spikes are passed to the RECORD macro, and how they lie in memory."""
 
     node: ir.Node
-    view: View
+    view: ArrayView
 
     @property
     def bytes(self) -> int:
         return prod(self.node.shape) * self.view.dtype.itemsize
 
 
-class Code:
+class NetworkCode:
     """The functions of a program and of its head, and the statements that call them."""
 
-    def __init__(self, program: Program, prefix: str) -> None:
+    def __init__(self, program: StepProgram, prefix: str) -> None:
         self.program, self.prefix = program, prefix
         self.input_type = INTEGER_INPUT if program.integer else program.number
-        self.functions: list[Function] = []
-        self.probes: list[Probe] = []
+        self.functions: list[CFunction] = []
+        self.recorded: list[RecordedLayer] = []
         self._labels, self._names = Identifiers(), Identifiers()
         self._pools: dict[np.dtype, int] = {}
         self.step = list(self._calls(program, self.input_type))
         self.head = list(self._calls(program.head, program.number)) if program.head else []
         self.events = max(function.events for function in self.functions)
         self.helpers = sorted({name for function in self.functions for name in function.helpers})
+        self.adders = sorted({adder for function in self.functions for adder in function.adders})
         self.needs_libm = any(function.needs_libm for function in self.functions)
 
     @property
@@ -69,61 +70,70 @@ class Code:
 
     @property
     def last_step(self) -> int:
+        """Where the step counter stops."""
         return self.program.steps + self.program.latency if self.program.latency else FOREVER
 
     @property
-    def shared(self) -> list[Member]:
+    def shared(self) -> list[StateArray]:
         """The arrays that belong to no one layer."""
-        members = [Member(pool_member(dtype), dtype, size) for dtype, size in self._pools.items()]
-        members.append(Member("step_output", self.program.number, self.step_output_size))
+        members = [StateArray(pool_member(dtype), dtype, size) for dtype, size in self._pools.items()]
+        members.append(StateArray("step_output", self.program.number, self.step_output_size))
         if self.program.head:
-            members.append(Member("readout", self.program.number, self.readout_size))
+            members.append(StateArray("readout", self.program.number, self.readout_size))
         return members
 
     @property
-    def members(self) -> list[Member]:
+    def members(self) -> list[StateArray]:
         """The widest first, so that there is no padding between them."""
         members = [*(member for function in self.functions for member in function.members), *self.shared]
         return sorted(members, key=lambda member: -member.dtype.itemsize)
 
     @property
     def state_bytes(self) -> int:
+        """`sizeof` the state: the step counter, the events and the arrays, padded to four bytes."""
         size = 4 + self.events * EVENT_BYTES + sum(member.bytes for member in self.members)
         return size + -size % 4
 
-    def _calls(self, program: Program, frame: np.dtype) -> Iterator[str]:
-        memory = Memory(program, frame, self._names)
-        program, is_step = memory.program, program is self.program
-        needed, recorded = needed_steps(program), set(program.recorded)
+    def _calls(self, program: StepProgram, frame: np.dtype) -> Iterator[str]:
+        """Build a program's functions, and give the statements that call them."""
+        is_head = program is not self.program
+        memory = MemoryPlan(program, frame, self._names)
+        needed = needed_steps(memory.program)
         for dtype, size in memory.pools.items():
             self._pools[dtype] = max(self._pools.get(dtype, 0), size)
         for action in memory.actions:
-            name = action.source if isinstance(action, Line) else action.name
-            function = self._function(memory, action, needed[name])
+            steps = needed[action.source if isinstance(action, DelayLine) else action.name]
+            function = self._function(memory, action, steps)
             call = f"{function.name}({', '.join(function.parameters)});"
-            condition = during(needed[name])
-            if isinstance(action, ir.Node) and name in program.static:
-                condition = "new_frame"
-            yield f"if ({condition}) {call}" if is_step and condition != "1" else call
-            if isinstance(action, Line) and action.depth > 1:
-                yield f"state->{action.cursor}[0] = (state->{action.cursor}[0] + 1) % {action.depth};"
-            if action is program.output and is_step and condition != "1":
-                yield f"else for (int i = 0; i < {self.step_output_size}; i++) output[i] = 0;"
-            if isinstance(action, ir.Node) and name in recorded:
-                self.probes.append(probe := Probe(action, memory.view(name)))
-                where = f"{len(self.probes) - 1}, state->step - {action.lag}, {probe.view.pointer}"
-                yield f"{self.prefix.upper()}_RECORD({where});"
+            if is_head:
+                yield call
+            elif isinstance(action, DelayLine):
+                yield _if(during(steps), call)
+                if action.depth > 1:
+                    yield f"state->{action.cursor}[0] = (state->{action.cursor}[0] + 1) % {action.depth};"
+            else:
+                yield from self._node_statements(memory, action, steps, call)
 
-    def _function(self, memory: Memory, action: ir.Node | Line, steps: range) -> Function:
-        label = self._labels.fresh(f"{action.path} delay" if isinstance(action, Line) else action.path)
-        code = Function(memory, self.prefix, label, action.path, self._names)
+    def _node_statements(self, memory: MemoryPlan, node: ir.Node, steps: range, call: str) -> Iterator[str]:
+        program = memory.program
+        yield _if("new_frame" if node.name in program.static else during(steps), call)
+        if node is program.output and steps != ALWAYS:
+            yield f"else for (int i = 0; i < {self.step_output_size}; i++) output[i] = 0;"
+        if node.name in program.recorded:
+            number, view = len(self.recorded), memory.view(node.name)
+            self.recorded.append(RecordedLayer(node, view))
+            yield f"{self.prefix.upper()}_RECORD({number}, state->step - {node.lag}, {view.pointer});"
+
+    def _function(self, memory: MemoryPlan, action: ir.Node | DelayLine, steps: range) -> CFunction:
+        label = self._labels.fresh(f"{action.path} delay" if isinstance(action, DelayLine) else action.path)
+        code = CFunction(memory, self.prefix, label, action.path, self._names)
         self.functions.append(code)
-        if isinstance(action, Line):
+        if isinstance(action, DelayLine):
             code.summary = f"keeps the last {action.depth} steps of {memory.program[action.source].path}"
-            code.members.append(Member(action.member, action.dtype, action.depth * action.row, "0"))
+            code.members.append(StateArray(action.member, action.dtype, action.depth * action.row, "0"))
             if action.depth > 1:
-                code.members.append(Member(action.cursor, np.dtype(np.int32), 1, "0"))
-            arrays.emit_line(code, action)
+                code.members.append(StateArray(action.cursor, np.dtype(np.int32), 1, "0"))
+            arrays.emit_delay_line(code, action)
             return code
         code.summary = f"{_kind(action)}, giving {' x '.join(map(str, action.shape))}"
         match action:
@@ -146,6 +156,10 @@ class Code:
             case _:
                 raise TypeError(f"no C for {type(action).__name__}")
         return code
+
+
+def _if(condition: str, statement: str) -> str:
+    return statement if condition == "1" else f"if ({condition}) {statement}"
 
 
 def _kind(node: ir.Node) -> str:

@@ -1,14 +1,16 @@
-"""The one emitter of formulas: neurons, cells and all other per-element arithmetic."""
+"""Emits formulas: neurons, cells and all other per-element arithmetic."""
 
 import re
+from collections.abc import Mapping
 from math import prod
 
 import numpy as np
 
-from snn_exporters.c.emit.function import Function, during
-from snn_exporters.c.emit.memory import View, axis_order, strides_of
-from snn_exporters.c.emit.text import literal, narrowest
-from snn_exporters.c.program import COPY, Pointwise, short
+from snn_deploy.ir.formula import Instruction
+from snn_exporters.c.emit.function import CFunction, during
+from snn_exporters.c.emit.memory import ArrayView, axis_order, strides_of
+from snn_exporters.c.emit.text import literal, narrowest, offset
+from snn_exporters.c.program import COPY, Pointwise, local_name
 
 # @name is a helper of the source file, and $name a function of libm.
 EXPRESSIONS = {
@@ -41,72 +43,76 @@ EXPRESSIONS = {
 }
 
 
-def emit_pointwise(code: Function, node: Pointwise, steps: range) -> None:
-    formula, size = node.formula, prod(node.shape)
-    channels_last = node.name in code.memory.channels_last
-    used = _used(node)
-    out = code.target(node.name)
+def emit_pointwise(code: CFunction, node: Pointwise, steps: range) -> None:
+    """One loop over the elements. `steps` are those in which the function is called."""
+    out, used = code.target(node.name), _used(node)
     if node.cell and steps.start < node.lag:
         with code.block(f"if (state->step < {node.lag})"):
-            code.clear(out, size)
+            code.clear(out, prod(node.shape))
             code.line("return;")
-    views: dict[str, View] = {}
-    texts: dict[str, str] = {}
-    gates: dict[str, str] = {}
-    for argument, source in node.sources():
-        if argument in used:
-            views[argument] = code.source(source, code.local("in"))
-            if argument in node.windows:
-                gates[argument] = code.local("open")
-                code.line(f"const int {gates[argument]} = {during(node.windows[argument])};")
-    for name, values in formula.constants.items():
+    arrays, gates = _arguments(code, node, used)
+    texts: dict[str, str] = {}  # by a name of the formula, its variable or literal in C
+    for name, values in node.formula.constants.items():
         if name in used and values.size == 1:
             texts[name] = literal(values.astype(code.program.number).flat[0])
         elif name in used:
-            views[name] = _constant(code, name, values, node.lag, channels_last)
+            arrays[name] = _constant(code, node, name, values)
     for name, values in node.initial.items():
-        member = code.member(short(name), size, _initial(code, name, values, node, channels_last))
-        views[name] = View(member, code.program.number, out.strides)
-
-    def declare(name: str, value: str) -> None:
-        texts[name] = code.local(short(name))
-        code.line(f"const {code.number} {texts[name]} = {value};")
-
-    def gated(name: str, value: str) -> str:
-        """A mask is the quickest for spikes. Other values may be NaN, and a frame may be absent."""
-        if name not in gates:
-            return value
-        return f"{value} & {gates[name]}" if name in maskable else f"{gates[name]} ? {value} : 0"
-
-    maskable = {name for name, source in node.sources() if _is_bits(code, source)}
-    with code.each_element(node.shape, out.strides, *(view.strides for view in views.values())) as offsets:
-        for (name, view), index in zip(views.items(), offsets[1:], strict=True):
+        member = code.member(local_name(name), prod(node.shape), _initial(code, node, name, values))
+        arrays[name] = ArrayView(member, code.program.number, out.strides)
+    with code.each_element(node.shape, out.strides, *(view.strides for view in arrays.values())) as offsets:
+        for (name, view), index in zip(arrays.items(), offsets[1:], strict=True):
             if name in used:
-                declare(name, gated(name, code.read(view, index)))
-        for result, function, operands in formula.instructions:
-            if result in used and function == COPY:
-                texts[result] = texts[operands[0]]
-            elif result in used:
-                given = [texts[name] for name in operands]
-                if len(given) == 2 and given[0] == given[1]:  # compilers warn of x > x
-                    declare(result, given[0])
-                    given[0] = texts[result]
-                declare(result, expression(code, function, *given))
+                texts[name] = _declared(code, name, gates.get(name, "{}").format(code.read(view, index)))
+        for instruction in node.formula.instructions:
+            if instruction.result in used:
+                texts[instruction.result] = _computed(code, instruction, texts)
         for name, value in node.updates.items():
-            code.write(views[name], offsets[0], texts[value])
-        code.write(out, offsets[0], texts[formula.result])
+            code.write(arrays[name], offsets[0], texts[value])
+        code.write(out, offsets[0], texts[node.formula.result])
 
 
-def expression(code: Function, function: str, *operands: str) -> str:
+def expression(code: CFunction, function: str, *operands: str) -> str:
     text = re.sub(r"@(\w+)", lambda found: code.helper(found[1]), EXPRESSIONS[function])
     return re.sub(r"\$(\w+)", lambda found: code.libm(found[1]), text).format(*operands)
 
 
-def _is_bits(code: Function, source: str) -> bool:
-    return code.program.bounds[source].binary and code.memory.view(source).dtype == np.uint8
+def _arguments(
+    code: CFunction, node: Pointwise, used: set[str]
+) -> tuple[dict[str, ArrayView], dict[str, str]]:
+    """Each argument's array and, if it has a window, the format of an expression that is zero outside it."""
+    arrays, gates = {}, {}
+    for argument, source in node.sources():
+        if argument not in used:
+            continue
+        arrays[argument] = code.source(source, code.local("in"))
+        if argument in node.windows:
+            is_open = code.local("open")
+            code.line(f"const int {is_open} = {during(node.windows[argument])};")
+            # A mask is the quickest for spikes. Other values may be NaN, and a frame may be absent.
+            is_bits = code.program.bounds[source].binary and arrays[argument].dtype == np.uint8
+            gates[argument] = f"{{}} & {is_open}" if is_bits else f"{is_open} ? {{}} : 0"
+    return arrays, gates
+
+
+def _declared(code: CFunction, name: str, value: str) -> str:
+    variable = code.local(local_name(name))
+    code.line(f"const {code.number} {variable} = {value};")
+    return variable
+
+
+def _computed(code: CFunction, instruction: Instruction, texts: Mapping[str, str]) -> str:
+    result, function, operands = instruction
+    given = [texts[name] for name in operands]
+    if function == COPY:
+        return given[0]
+    if len(given) == 2 and given[0] == given[1]:  # compilers warn of x > x
+        given[0] = _declared(code, result, given[0])
+    return _declared(code, result, expression(code, function, *given))
 
 
 def _used(node: Pointwise) -> set[str]:
+    """The names that the result and the states depend on. Compilers warn of any other variable."""
     used = {node.formula.result, *node.updates.values()}
     for result, _, operands in reversed(node.formula.instructions):
         if result in used:
@@ -114,26 +120,28 @@ def _used(node: Pointwise) -> set[str]:
     return used
 
 
-def _stored(code: Function, values: np.ndarray, channels_last: bool) -> np.ndarray:
-    """Values behind a step axis, in the order of memory."""
+def _stored(code: CFunction, values: np.ndarray, channels_last: bool) -> np.ndarray:
+    """`values`, whose first axis is the step, in the order and the type of their table."""
     order = [0, *(axis + 1 for axis in axis_order(values.ndim - 1, channels_last))]
     dtype = narrowest(values.min(), values.max()) if code.program.integer else code.program.number
     return values.transpose(order).astype(dtype)
 
 
-def _constant(code: Function, name: str, values: np.ndarray, lag: int, channels_last: bool) -> View:
+def _constant(code: CFunction, node: Pointwise, name: str, values: np.ndarray) -> ArrayView:
+    channels_last = node.name in code.memory.channels_last
     stored = _stored(code, values, channels_last)
-    pointer = code.table(short(name), stored)
+    pointer = code.table(local_name(name), stored)
     if len(values) > 1:
         row = code.local("row")
-        step = f"state->step - {lag}" if lag else "state->step"
+        step = offset(("state->step", 1), start=-node.lag)
         code.line(f"const int {row} = {code.helper('clamp')}({step}, 0, {len(values) - 1});")
         pointer = f"({pointer} + {row} * {values[0].size})"
-    return View(pointer, stored.dtype, strides_of(values.shape[1:], channels_last))
+    return ArrayView(pointer, stored.dtype, strides_of(values.shape[1:], channels_last))
 
 
-def _initial(code: Function, name: str, values: np.ndarray, node: Pointwise, channels_last: bool) -> str:
+def _initial(code: CFunction, node: Pointwise, name: str, values: np.ndarray) -> str:
+    """The C expression of element i of a state after a reset."""
     if values.min() == values.max():
         return literal(values.astype(code.program.number).flat[0])
-    stored = _stored(code, np.broadcast_to(values, node.shape)[None], channels_last)
-    return f"{code.table(f'{short(name)} initial', stored)}[i]"
+    stored = _stored(code, np.broadcast_to(values, node.shape)[None], node.name in code.memory.channels_last)
+    return f"{code.table(f'{local_name(name)} initial', stored)}[i]"

@@ -1,7 +1,7 @@
 """Convolutions, linear layers and matrix products, driven by events.
 
 The inputs at one position that are not zero are listed, and each adds one row of weights. The list is
-walked once for each block of sums, which so stay in registers.
+walked once for each block of sums, so that those sums stay in registers.
 """
 
 from collections.abc import Iterator
@@ -11,18 +11,18 @@ from math import prod
 import numpy as np
 
 from snn_deploy import ir
-from snn_exporters.c.emit.function import Function
-from snn_exporters.c.emit.memory import View
+from snn_exporters.c.emit.function import Adder, CFunction
+from snn_exporters.c.emit.memory import ArrayView
 from snn_exporters.c.emit.text import TYPES, offset
 
 MAX_EVENTS = 64  # in one list
 BLOCK = 16  # sums
 
 
-def emit_linear(code: Function, node: ir.Linear) -> None:
+def emit_linear(code: CFunction, node: ir.Linear) -> None:
     source, out = code.source(node.inputs[0]), code.target(node.name)
     outputs, inputs = node.weight.shape
-    weights = code.table("weight", _rows(code, node.weight.T))
+    weights = code.table("weight", _stored(code, node.weight.T))
     code.clear(out, prod(node.shape))
     with (
         code.each_element(node.shape[:-1], out.strides[:-1], source.strides[:-1]) as (to, start),
@@ -31,12 +31,12 @@ def emit_linear(code: Function, node: ir.Linear) -> None:
         _add_rows(code, node, f"out + {to}", weights, outputs)
 
 
-def emit_conv(code: Function, node: ir.Conv) -> None:
+def emit_conv(code: CFunction, node: ir.Conv) -> None:
     source, out = code.source(node.inputs[0]), code.target(node.name)
     size, kernel = code.program[node.inputs[0]].shape[1:], node.weight.shape[2:]
     outputs, inputs, taps = node.shape[0] // node.groups, node.weight.shape[1], prod(kernel)
     by_tap = node.weight.reshape(node.groups, outputs, inputs, taps).transpose(0, 3, 2, 1)
-    weights = code.table("weight", _rows(code, by_tap))
+    weights = code.table("weight", _stored(code, by_tap))
     code.clear(out, prod(node.shape))
     with ExitStack() as loops:
         axes = "zyx"[-len(size) :]
@@ -55,7 +55,7 @@ def emit_conv(code: Function, node: ir.Conv) -> None:
 
 
 @contextmanager
-def _taps(code: Function, node: ir.Conv, index: int, axis: str, position: str) -> Iterator[None]:
+def _taps(code: CFunction, node: ir.Conv, index: int, axis: str, position: str) -> Iterator[None]:
     """Each tap k along one axis that carries the input at `position` to an output o."""
     stride, gap, k, o = node.stride[index], node.dilation[index], f"k{axis}", f"o{axis}"
     padded = offset((position, 1), start=node.padding[index][0])
@@ -69,17 +69,17 @@ def _taps(code: Function, node: ir.Conv, index: int, axis: str, position: str) -
         yield
 
 
-def _rows(code: Function, weights: np.ndarray) -> np.ndarray:
+def _stored(code: CFunction, weights: np.ndarray) -> np.ndarray:
     return weights.astype(np.int8 if code.program.integer else np.float32)
 
 
-def _is_binary(code: Function, node: ir.Node) -> bool:
+def _is_binary(code: CFunction, node: ir.Node) -> bool:
     return code.program.bounds[node.inputs[0]].binary
 
 
 @contextmanager
 def _events(
-    code: Function, node: ir.Node, source: View, start: str, stride: int, inputs: int, outputs: int
+    code: CFunction, node: ir.Node, source: ArrayView, start: str, stride: int, inputs: int, outputs: int
 ) -> Iterator[None]:
     """Lists the inputs that are not zero, and runs the body for each list. `end` is past its last event."""
     code.events = max(code.events, min(inputs, MAX_EVENTS))
@@ -102,23 +102,25 @@ def _events(
             yield
 
 
-def _add_rows(code: Function, node: ir.Node, sums: str, weights: str, outputs: int) -> None:
+def _add_rows(code: CFunction, node: ir.Node, sums: str, weights: str, outputs: int) -> None:
     kind = "int8_t" if code.program.integer else "float"
     code.line(f"{code.number} *sums = {sums.removesuffix(' + 0')};")
     code.line(f"const {kind} *weights = {weights};")
     if outputs >= BLOCK:
         count = outputs // BLOCK
         with code.block(f"for (int b = 0; b < {count}; b++, sums += {BLOCK}, weights += {BLOCK})"):
-            code.line(f"{code.helper(_adder(code, node, BLOCK))}(sums, weights, state->events, end);")
+            code.line(f"{_adder(code, node, BLOCK)}(sums, weights, state->events, end);")
     if outputs % BLOCK:
-        code.line(f"{code.helper(_adder(code, node, outputs % BLOCK))}(sums, weights, state->events, end);")
+        code.line(f"{_adder(code, node, outputs % BLOCK)}(sums, weights, state->events, end);")
 
 
-def _adder(code: Function, node: ir.Node, width: int) -> str:
-    return f"add_{'spikes' if _is_binary(code, node) else 'values'}_{width}"
+def _adder(code: CFunction, node: ir.Node, width: int) -> str:
+    adder = Adder("spikes" if _is_binary(code, node) else "values", width)
+    code.adders.add(adder)
+    return f"{code.prefix}_{adder.name}"
 
 
-def emit_matmul(code: Function, node: ir.MatMul) -> None:
+def emit_matmul(code: CFunction, node: ir.MatMul) -> None:
     left, right = code.source(node.inputs[0], "left"), code.source(node.inputs[1], "right")
     out = code.target(node.name)
     heads, rows, columns = node.shape
@@ -126,7 +128,7 @@ def emit_matmul(code: Function, node: ir.MatMul) -> None:
     terms = f"for (int k = 0; k < {code.program[node.inputs[0]].shape[2]}; k++)"
     with code.loop("head", heads) as head, code.loop("row", rows) as row, code.block(terms):
 
-        def at(view: View, *indices: str) -> str:
+        def at(view: ArrayView, *indices: str) -> str:
             return offset(*zip((head, *indices), view.strides, strict=True))
 
         code.line(f"const {code.number} value = {code.read(left, at(left, row, 'k'))};")

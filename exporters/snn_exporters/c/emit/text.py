@@ -58,8 +58,10 @@ def narrowest(low: float, high: float) -> np.dtype:
 
 
 def offset(*terms: tuple[str, int], start: int = 0) -> str:
-    """The sum of each variable times its stride."""
+    """The C expression of `start` plus each variable times its stride."""
     parts = [
         name if stride == 1 else f"{name} * {stride}" for name, stride in terms if stride and name != "0"
     ]
-    return " + ".join([*parts, str(start)] if start or not parts else parts).replace("+ -", "- ")
+    if start or not parts:
+        parts.append(str(start))
+    return " + ".join(parts).replace("+ -", "- ")

@@ -9,13 +9,13 @@ from snn_deploy import ir
 from snn_deploy.errors import Refusal
 from snn_deploy.integers.calibration import calibrate, chunks
 from snn_deploy.integers.search import with_input_range
-from snn_exporters.c.fixed.calibration import Calibration
-from snn_exporters.c.fixed.formats import Scales
+from snn_exporters.c.fixed.calibration import ProgramCalibration
+from snn_exporters.c.fixed.comparison import compared_layers
+from snn_exporters.c.fixed.formats import InterfaceScales
 from snn_exporters.c.fixed.network import CNetwork
-from snn_exporters.c.fixed.quantiser import Quantiser, input_format
-from snn_exporters.c.fixed.report import compared_layers
+from snn_exporters.c.fixed.quantiser import input_format, quantised
 from snn_exporters.c.lowering import float_program
-from snn_exporters.c.program import Program
+from snn_exporters.c.program import StepProgram
 
 PROBES = 128  # the most samples that layers are compared on
 
@@ -28,18 +28,20 @@ def quantise(graph: ir.Graph, samples: np.ndarray) -> CNetwork:
     return replace(network, layers=compared_layers(network, probe))
 
 
-def _rounded(graph: ir.Graph, exact: Program, samples: np.ndarray) -> CNetwork:
-    calibration = Calibration(exact, chunks(graph, samples))
+def _rounded(graph: ir.Graph, exact: StepProgram, samples: np.ndarray) -> CNetwork:
+    calibration = ProgramCalibration(exact, chunks(graph, samples))
     given = input_format(exact, calibration.peak(exact.input.name))
-    result = Quantiser(exact, calibration, given)
+    result = quantised(exact, calibration, given)
     if result.blockers:
         raise Refusal("run in C's integers", result.blockers)
-    step = result.output.single_scale * (graph.steps if graph.readout is ir.Readout.MEAN else 1)
+    step_scale = result.step_output.single_scale
+    if graph.readout is ir.Readout.MEAN:  # the C function `step` gives its output at the scale of the mean
+        step_scale *= graph.steps
     return CNetwork(
         graph=graph,
         exact=exact,
         program=result.program,
-        ledger=result.ledger,
-        step_output=result.output,
-        scales=Scales(given.single_scale, step, result.result.single_scale),
+        record=result.record,
+        step_output=result.step_output,
+        scales=InterfaceScales(given.single_scale, step_scale, result.output.single_scale),
     )

@@ -1,57 +1,227 @@
-"""Puts a piecewise linear formula in integers. Counts stay as they are, and all else shares one scale."""
+"""Quantises a piecewise linear formula. Counts stay as they are, and all other values share one scale."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import count
 from math import log2
 
 import numpy as np
 import torch
 
+from snn_deploy.ir.bounds import Bounds
 from snn_deploy.ir.functions import FUNCTIONS
-from snn_exporters.c.fixed.arithmetic import MAX_SHIFT, Arithmetic
-from snn_exporters.c.fixed.formats import LIMIT, Grain, Held, Ledger, Parameter
-from snn_exporters.c.program import COPY, Pointwise, short
+from snn_exporters.c.fixed.builder import MAX_SHIFT, IntegerFormulaBuilder
+from snn_exporters.c.fixed.formats import (
+    STATE_MAX,
+    STATE_MIN,
+    FixedPoint,
+    QuantisationRecord,
+    RoundedConstant,
+    RoundingBound,
+    state_format,
+)
+from snn_exporters.c.program import COMPARISONS, COPY, Pointwise, local_name
 
 ROUNDS_BEFORE_WIDENING = 3
-SLACK = 2  # steps: two operands are brought to the scale, and the result is rounded
-COMPARISONS = ("gt", "ge", "eq")
-ROUNDINGS = ("floor", "ceil", "trunc", "round")
+ERROR_STEPS = 2  # of one instruction: two operands are brought to the scale, and the result is rounded
 
-Value = Held | np.ndarray  # a constant stays exact until its use shows the scale that it needs
+SignalOrConstant = FixedPoint | np.ndarray  # a constant stays exact until its use shows the scale it needs
 
 
 class NotPiecewiseLinear(Exception):
-    """`words` continue the path of the layer that computes `result`."""
+    """The instruction that gives `result` has no integer form. `words` say what it does."""
 
     def __init__(self, result: str, words: str) -> None:
         super().__init__(words)
         self.result, self.words = result, words
 
 
-def in_integers(node: Pointwise, inputs: Sequence[Held], scale: float, ledger: Ledger) -> Pointwise:
-    """The states start in the narrowest format that holds them, and widen until their updates fit."""
+def in_integers(
+    node: Pointwise, inputs: Sequence[FixedPoint], scale: float, record: QuantisationRecord
+) -> Pointwise:
+    """Each state starts in the format of its initial value, and widens until its update fits."""
     states = {name: _initial_format(name, values, scale) for name, values in node.initial.items()}
-    rounds = 0
-    while True:
-        attempt = _Translation(node, inputs, states, scale)
-        wider = dict(attempt.wider_states(saturate=(rounds := rounds + 1) > ROUNDS_BEFORE_WIDENING))
+    for attempt in count():
+        quantiser = _FormulaQuantiser(node, inputs, states, scale)
+        to_limits = attempt >= ROUNDS_BEFORE_WIDENING
+        wider = {name: quantiser.widened_state(name, to_limits) for name in states}
         if wider == states:
-            return attempt.finished(ledger)
+            break
         states = wider
+    return quantiser.finished(record)
 
 
-def _initial_format(name: str, values: np.ndarray, scale: float) -> Held:
+class _FormulaQuantiser:
+    """Translates a node's instructions on the assumption that its states have the given formats."""
+
+    def __init__(
+        self, node: Pointwise, inputs: Sequence[FixedPoint], states: Mapping[str, FixedPoint], scale: float
+    ) -> None:
+        self._node, self._inputs, self._states, self._scale = node, inputs, states, scale
+        self._builder, self._record = IntegerFormulaBuilder(node), QuantisationRecord()
+        self._analog = _analog_values(node, inputs)
+        self._limit = STATE_MAX / max(scale, 1)
+        self._updates: dict[str, str] = {}
+        self._values: dict[str, SignalOrConstant] = {**states}
+        self._values |= {name: values.astype(np.float64) for name, values in node.formula.constants.items()}
+        for index, (argument, given) in enumerate(zip(node.formula.arguments, inputs, strict=True)):
+            value, error = given.with_zero(argument), 0.0
+            if not value.whole:
+                value, error = self._builder.rescaled(value, scale)
+            self._values[argument] = value
+            self._record.reads[node.name, index] = RoundingBound(error, self._limit)
+        for result, function, operands in node.formula.instructions:
+            self._values[result] = self._apply(result, function, operands)
+
+    def widened_state(self, name: str, to_limits: bool) -> FixedPoint:
+        """Add a state's update, and give a format that holds it as well as the old value.
+
+        With `to_limits`, an end that still moves goes straight to where states saturate.
+        """
+        old, update = self._states[name], self._node.updates[name]
+        if old.whole and not _is_whole(self._values[update]):
+            return state_format(name, self._scale)
+        new = self._builder.clamped(self._as_integers(update, old.whole))
+        self._updates[name] = new.name
+        low = STATE_MIN if to_limits and new.low < old.low else min(new.low, old.low)
+        high = STATE_MAX if to_limits and new.high > old.high else max(new.high, old.high)
+        return replace(old, low=low, high=high)
+
+    def finished(self, record: QuantisationRecord) -> Pointwise:
+        """The integer node. What was done to it is added to `record`."""
+        node = self._node
+        [result] = self._aligned([node.formula.result])
+        record.formats |= {name: x for name, x in self._values.items() if isinstance(x, FixedPoint)}
+        record.formats[node.name] = result.with_zero(node.name)
+        record.reads |= self._record.reads
+        record.results |= self._record.results
+        record.constants += self._record.constants
+        return replace(
+            node,
+            inputs=tuple(given.name for given in self._inputs),
+            formula=self._builder.formula(node.formula.arguments, result),
+            initial={name: _rounded(node.initial[name], x.single_scale) for name, x in self._states.items()},
+            updates=self._updates,
+        )
+
+    def _as_integers(self, name: str, whole: bool) -> FixedPoint:
+        """A value as a count if `whole`, and else at the formula's scale."""
+        value, scale = self._values[name], 1.0 if whole else self._scale
+        if isinstance(value, FixedPoint):
+            return self._builder.rescaled(value, scale, whole)[0]
+        constant = self._builder.constant(local_name(name), _rounded(value, scale), scale, whole)
+        error = np.maximum(0.5 / scale, np.abs(value) - STATE_MAX / scale)
+        self._record.constants.append(
+            RoundedConstant(self._node.name, local_name(name), constant.name, scale, value, error)
+        )
+        return constant
+
+    def _aligned(self, names: Sequence[str]) -> list[FixedPoint]:
+        """The values at one scale: as counts if they all are."""
+        whole = all(_is_whole(self._values[name]) for name in names)
+        return [self._as_integers(name, whole) for name in names]
+
+    def _apply(self, result: str, function: str, operands: tuple[str, ...]) -> SignalOrConstant:
+        given = [self._values[name] for name in operands]
+        if function == COPY:
+            return given[0]
+        if not any(isinstance(value, FixedPoint) for value in given):
+            self._record.results[result] = RoundingBound()
+            return FUNCTIONS[function].evaluate(*map(torch.tensor, given)).numpy()
+        exact = function != "div" and all(map(_is_whole, given))
+        self._record.results[result] = RoundingBound(0 if exact else ERROR_STEPS / self._scale, self._limit)
+        return self._instruction(result, function, operands)
+
+    def _instruction(self, result: str, function: str, operands: tuple[str, ...]) -> FixedPoint:
+        label, builder = local_name(result), self._builder
+        if function in ("mul", "div"):
+            return self._product(result, function, operands)
+        if function == "where":
+            [condition], (a, b) = self._aligned(operands[:1]), self._aligned(operands[1:])
+            return builder.emit(label, function, min(a.low, b.low), max(a.high, b.high), condition, a, b)
+        aligned = self._aligned(operands)
+        if function in ("add", "sub"):
+            return builder.added(label, aligned[0], aligned[1], subtract=function == "sub")
+        if function in ("floor", "ceil", "trunc", "round"):
+            return self._rounding(label, function, aligned[0])
+        if function not in ("min", "max", "neg", "abs", "sign", *COMPARISONS):
+            raise NotPiecewiseLinear(result, f"computes {function}")
+        low, high, _ = FUNCTIONS[function].bounds(*(x.bounds for x in aligned))
+        value = builder.emit(label, function, int(low), int(high), *aligned)
+        return _as_count(value) if FUNCTIONS[function].jumps else value
+
+    def _product(self, result: str, function: str, operands: tuple[str, ...]) -> FixedPoint:
+        a, b = (self._values[name] for name in operands)
+        if isinstance(b, np.ndarray):
+            if function == "div" and not b.all():
+                raise NotPiecewiseLinear(result, "divides by zero")
+            return self._times_constant(result, a, operands[1], 1 / b if function == "div" else b)
+        if function == "div":
+            raise NotPiecewiseLinear(result, "divides by a signal")
+        if isinstance(a, np.ndarray):
+            return self._times_constant(result, b, operands[0], a)
+        # A stateless product that was fused into the neuron's loop is allowed, as its error cannot build up.
+        in_neuron = self._node.cell and result == f"{self._node.name}:{local_name(result)}"
+        if in_neuron and self._analog.issuperset(operands):
+            raise NotPiecewiseLinear(result, "multiplies two analog values")
+        return self._times_signal(local_name(result), a, b)
+
+    def _times_constant(self, result: str, x: SignalOrConstant, name: str, exact: np.ndarray) -> FixedPoint:
+        assert isinstance(x, FixedPoint)
+        whole = x.whole and _is_whole(exact)
+        scale = 1.0 if whole else self._scale
+        ratio, quantity = scale / x.single_scale, local_name(name)
+        factor, error = self._builder.factor(quantity, exact * ratio, x)
+        allowed = np.maximum(error, np.abs(exact * ratio) + 2 * STATE_MIN) / ratio  # a huge one saturates
+        self._record.constants.append(
+            RoundedConstant(
+                self._node.name, quantity, factor.name, factor.single_scale * ratio, exact, allowed
+            )
+        )
+        if not whole:
+            self._record.results[result] = RoundingBound(
+                (ERROR_STEPS + x.magnitude * error) / scale, self._limit
+            )
+        return replace(self._builder.times(local_name(result), x, factor), scale=scale, whole=whole)
+
+    def _times_signal(self, label: str, a: FixedPoint, b: FixedPoint) -> FixedPoint:
+        whole = a.whole and b.whole
+        wanted, scale = 1.0 if whole else self._scale, a.single_scale * b.single_scale
+        shift = min(max(int(log2(scale / wanted)), 0), MAX_SHIFT)
+        product = replace(self._builder.multiplied(label, a, b, shift), scale=scale / 2**shift)
+        return self._builder.rescaled(product, wanted, whole)[0]
+
+    def _rounding(self, label: str, function: str, x: FixedPoint) -> FixedPoint:
+        """A shift takes the floor. The other roundings add an offset first."""
+        builder, bits = self._builder, int(log2(x.single_scale))
+        if bits <= 0:
+            return builder.rescaled(x, 1.0, whole=True)[0]
+        bits = min(bits, 30)  # a finer scale holds only values below a half
+        x, almost_one = builder.clamped(x), (1 << bits) - 1
+        if function == "ceil":
+            x = builder.added(label, x, builder.constant("k", almost_one))
+        elif function == "trunc":
+            negative = builder.emit("negative", "gt", 0, 1, 0, x)
+            x = builder.added(label, x, builder.emit(label, "mul", 0, almost_one, negative, almost_one))
+        elif function == "round":  # halves go to the even side
+            odd = builder.emit("odd", "and", 0, 1, builder.shifted(label, x, bits), 1)
+            x = builder.added(label, builder.added(label, x, odd), builder.constant("k", almost_one // 2))
+        return _as_count(builder.shifted(label, x, bits))
+
+
+def _initial_format(name: str, values: np.ndarray, scale: float) -> FixedPoint:
     whole = _is_whole(values)
-    integers = _rounded(values, 1.0 if whole else scale)
-    return Held(name, 1.0 if whole else scale, int(integers.min()), int(integers.max()), whole)
+    scale = 1.0 if whole else scale
+    integers = _rounded(values, scale)
+    return FixedPoint(name, scale, int(integers.min()), int(integers.max()), whole)
 
 
-def _continuous(node: Pointwise, inputs: Sequence[Held]) -> set[str]:
-    """The values that follow an analog input smoothly. A factor made of spikes and constants is not one."""
+def _analog_values(node: Pointwise, inputs: Sequence[FixedPoint]) -> set[str]:
+    """The values that depend continuously on an analog input. One made of spikes and constants does not."""
     found = {name for name, x in zip(node.formula.arguments, inputs, strict=True) if not x.whole}
-    count = -1
-    while count < len(found):
-        count = len(found)
+    before = None
+    while found != before:  # a state passes it on to the next step
+        before = set(found)
         for result, function, operands in node.formula.instructions:
             if not found.isdisjoint(operands) and (function == COPY or not FUNCTIONS[function].jumps):
                 found.add(result)
@@ -59,162 +229,13 @@ def _continuous(node: Pointwise, inputs: Sequence[Held]) -> set[str]:
     return found
 
 
-def _is_whole(value: Value) -> bool:
-    return value.whole if isinstance(value, Held) else bool((value == np.rint(value)).all())
+def _is_whole(value: SignalOrConstant) -> bool:
+    return value.whole if isinstance(value, FixedPoint) else Bounds.of(value).whole
 
 
 def _rounded(values: np.ndarray, scale: float) -> np.ndarray:
-    return np.rint(np.clip(values.astype(np.float64) * scale, -LIMIT, LIMIT - 1)).astype(np.int64)
+    return np.rint(np.clip(values.astype(np.float64) * scale, STATE_MIN, STATE_MAX)).astype(np.int64)
 
 
-class _Translation:
-    def __init__(
-        self, node: Pointwise, inputs: Sequence[Held], states: Mapping[str, Held], scale: float
-    ) -> None:
-        self._node, self._inputs, self._states, self._scale = node, inputs, states, scale
-        self._math, self._ledger = Arithmetic(node.name, len(node.shape)), Ledger()
-        self._continuous = _continuous(node, inputs)
-        self._reach = (LIMIT - 1) / max(scale, 1)
-        self._values: dict[str, Value] = {**states}
-        self._values |= {name: values.astype(np.float64) for name, values in node.formula.constants.items()}
-        for index, (argument, given) in enumerate(zip(node.formula.arguments, inputs, strict=True)):
-            value, slack = given.with_zero(argument), 0.0
-            if not value.whole:
-                value, slack = self._math.rescaled(value, scale)
-            self._values[argument], self._ledger.reads[node.name, index] = value, Grain(slack, self._reach)
-        for result, function, operands in node.formula.instructions:
-            self._values[result] = self._apply(result, function, operands)
-
-    def wider_states(self, saturate: bool) -> Iterator[tuple[str, Held]]:
-        for name, old in self._states.items():
-            update = self._node.updates[name]
-            if old.whole and not _is_whole(self._values[update]):
-                yield name, Held(name, self._scale, -LIMIT, LIMIT - 1)
-                continue
-            new = self._math.clamped(self._at(update, old.whole))
-            low = -LIMIT if saturate and new.low < old.low else min(new.low, old.low)
-            high = LIMIT - 1 if saturate and new.high > old.high else max(new.high, old.high)
-            self._values[f"{name}:next"] = new
-            yield name, replace(old, low=low, high=high)
-
-    def finished(self, ledger: Ledger) -> Pointwise:
-        node, values = self._node, self._values
-        result = self._at(node.formula.result, _is_whole(values[node.formula.result]))
-        ledger.held |= {name: value for name, value in values.items() if isinstance(value, Held)}
-        ledger.held[node.name] = result.with_zero(node.name)
-        ledger.reads |= self._ledger.reads
-        ledger.results |= self._ledger.results
-        ledger.parameters += self._ledger.parameters
-        return replace(
-            node,
-            inputs=tuple(given.name for given in self._inputs),
-            formula=self._math.formula(node.formula.arguments, result),
-            initial={name: _rounded(node.initial[name], x.single_scale) for name, x in self._states.items()},
-            updates={name: ledger.held[f"{name}:next"].name for name in self._states},
-        )
-
-    def _at(self, name: str, whole: bool) -> Held:
-        """A value as a count, or at the formula's scale."""
-        value, scale = self._values[name], 1.0 if whole else self._scale
-        if isinstance(value, Held):
-            return self._math.rescaled(value, scale, whole)[0]
-        held = self._math.constant(short(name), _rounded(value, scale), scale, whole)
-        error = np.maximum(0.5 / scale, np.abs(value) - (LIMIT - 1) / scale)
-        self._ledger.parameters.append(
-            Parameter(self._node.name, short(name), held.name, scale, value, error)
-        )
-        return held
-
-    def _aligned(self, names: Sequence[str]) -> list[Held]:
-        whole = all(_is_whole(self._values[name]) for name in names)
-        return [self._at(name, whole) for name in names]
-
-    def _apply(self, result: str, function: str, operands: tuple[str, ...]) -> Value:
-        given = [self._values[name] for name in operands]
-        if function == COPY:
-            return given[0]
-        self._ledger.results[result] = Grain()
-        if not any(isinstance(value, Held) for value in given):
-            return FUNCTIONS[function].evaluate(*map(torch.tensor, given)).numpy()
-        exact = function != "div" and all(map(_is_whole, given))
-        self._ledger.results[result] = Grain(0 if exact else SLACK / self._scale, self._reach)
-        label, math = short(result), self._math
-        if function in ("mul", "div"):
-            return self._product(result, function, operands)
-        if function == "where":
-            condition, (a, b) = self._at(operands[0], _is_whole(given[0])), self._aligned(operands[1:])
-            return math.emit(label, function, min(a.low, b.low), max(a.high, b.high), condition, a, b)
-        a, b = (aligned := self._aligned(operands))[0], aligned[-1]
-        if function in ("add", "sub"):
-            return math.added(label, a, b, subtract=function == "sub")
-        if function in ("min", "max"):
-            pick = min if function == "min" else max
-            return math.emit(label, function, pick(a.low, b.low), pick(a.high, b.high), a, b)
-        if function in ("neg", "abs"):
-            return math.emit(
-                label, function, *((-a.high, -a.low) if function == "neg" else (0, a.magnitude)), a
-            )
-        if function in COMPARISONS:
-            return _count(math.emit(label, function, 0, 1, a, b))
-        if function == "sign":
-            return _count(math.emit(label, function, int(np.sign(a.low)), int(np.sign(a.high)), a))
-        if function in ROUNDINGS:
-            return self._rounding(label, function, a)
-        raise NotPiecewiseLinear(result, f"computes {function}")
-
-    def _product(self, result: str, function: str, operands: tuple[str, ...]) -> Held:
-        names = operands if isinstance(self._values[operands[0]], Held) else operands[::-1]
-        x, other = (self._values[name] for name in names)
-        assert isinstance(x, Held)
-        if function == "div" and isinstance(self._values[operands[1]], Held):
-            raise NotPiecewiseLinear(result, "divides by a signal")
-        if isinstance(other, Held):
-            in_neuron = self._node.cell and result == f"{self._node.name}:{short(result)}"
-            if in_neuron and self._continuous.issuperset(operands):
-                raise NotPiecewiseLinear(result, "multiplies two analog values")
-            return self._product_of_signals(short(result), x, other)
-        if function == "div" and not other.all():
-            raise NotPiecewiseLinear(result, "divides by zero")
-        exact = other if function == "mul" else 1 / other
-        whole = x.whole and _is_whole(exact)
-        scale = 1.0 if whole else self._scale
-        ratio = scale / x.single_scale
-        factor, error = self._math.factor(short(names[1]), exact * ratio, x)
-        allowed = np.maximum(error, np.abs(exact * ratio) - 2 * LIMIT) / ratio
-        parameter = Parameter(
-            self._node.name, short(names[1]), factor.name, factor.single_scale * ratio, exact, allowed
-        )
-        self._ledger.parameters.append(parameter)
-        if not whole:
-            self._ledger.results[result] = Grain((SLACK + x.magnitude * error) / scale, self._reach)
-        return replace(self._math.times(short(result), x, factor), scale=scale, whole=whole)
-
-    def _product_of_signals(self, label: str, a: Held, b: Held) -> Held:
-        whole = a.whole and b.whole
-        wanted, scale = 1.0 if whole else self._scale, a.single_scale * b.single_scale
-        shift = min(max(int(log2(scale / wanted)), 0), MAX_SHIFT)
-        product = replace(self._math.multiplied(label, a, b, shift), scale=scale / 2**shift)
-        return self._math.rescaled(product, wanted, whole)[0]
-
-    def _rounding(self, label: str, function: str, x: Held) -> Held:
-        """Each is the floor, after something is added."""
-        math, bits = self._math, int(log2(x.single_scale))
-        if bits <= 0:
-            return math.rescaled(x, 1.0, whole=True)[0]
-        bits = min(bits, 30)  # a finer scale holds only values below a half
-        x, almost = math.clamped(x), (1 << bits) - 1
-        if function == "ceil":
-            x = math.added(label, x, math.constant("k", almost))
-        elif function == "trunc":
-            negative = math.emit("negative", "gt", 0, 1, 0, x)
-            x = math.added(label, x, math.emit(label, "mul", 0, almost, negative, almost))
-        elif function == "round":  # halves go to the even side
-            odd = math.emit(
-                "odd", "and", 0, 1, math.emit(label, "shift", x.low >> bits, x.high >> bits, x, bits), 1
-            )
-            x = math.added(label, math.added(label, x, odd), math.constant("k", almost >> 1))
-        return _count(math.emit(label, "shift", x.low >> bits, x.high >> bits, x, bits))
-
-
-def _count(x: Held) -> Held:
+def _as_count(x: FixedPoint) -> FixedPoint:
     return replace(x, scale=1.0, whole=True)

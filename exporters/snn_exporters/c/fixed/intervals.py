@@ -1,21 +1,23 @@
-"""Where the integers can lie, worked out from the float program and the step sizes alone.
+"""Interval arithmetic that bounds the integers, from the float program and the step sizes alone.
 
-A value here is [2, batch, *shape]: its least and its greatest.
+The bounds do not depend on the integer program, so a fault in that program breaks them. An interval is a
+tensor [2, batch, *shape] of the least and the greatest value; an exact value has length 1 on that axis.
 """
 
 from collections.abc import Mapping
+from itertools import product
 
 import torch
 from torch import Tensor
 
 from snn_deploy import ir
 from snn_deploy.ir.functions import FUNCTIONS
-from snn_exporters.c.engine import Engine
-from snn_exporters.c.fixed.formats import Grain, Ledger
-from snn_exporters.c.program import Pointwise, Program, Synapses
+from snn_exporters.c.engine import ProgramEngine
+from snn_exporters.c.fixed.formats import QuantisationRecord, RoundingBound
+from snn_exporters.c.program import Pointwise, StepProgram, Synapses
 
 
-class ExactEngine(Engine):
+class DoubleEngine(ProgramEngine):
     """The float program in double precision."""
 
     dtype = torch.float64
@@ -24,19 +26,21 @@ class ExactEngine(Engine):
         return {name: values.double() for name, values in super().parameters(node).items()}
 
 
-class IntervalEngine(ExactEngine):
-    def __init__(self, program: Program, ledger: Ledger) -> None:
+class IntervalEngine(DoubleEngine):
+    """The float program on intervals, which grow wherever `record` says that the integers round."""
+
+    def __init__(self, program: StepProgram, record: QuantisationRecord) -> None:
         super().__init__(program)
-        self._ledger = ledger
+        self._record = record
 
     def read(self, node: ir.Node, index: int, value: Tensor) -> Tensor:
-        return widened(value, self._ledger.reads.get((node.name, index), Grain()))
+        return rescaled(value, self._record.reads.get((node.name, index), RoundingBound()))
 
     def apply(self, node: Pointwise, result: str, function: str, operands: list[Tensor]) -> Tensor:
-        grain = self._ledger.results[result]
-        if FUNCTIONS[function].jumps:
-            return _interval(function, [_loosened(x, grain) for x in operands])
-        return _loosened(_interval(function, operands), grain)
+        bound = self._record.results[result]
+        if FUNCTIONS[function].jumps:  # the operands are rounded, and the result is exact
+            return _interval(function, [_widened(x, bound) for x in operands])
+        return _widened(_interval(function, operands), bound)
 
     def evaluate(self, node: ir.Node, parameters: Mapping[str, Tensor], inputs: list[Tensor]) -> Tensor:
         if not isinstance(node, Synapses | ir.MatMul):
@@ -45,27 +49,29 @@ class IntervalEngine(ExactEngine):
         if isinstance(node, ir.MatMul):
             weight, error = _centred(inputs[1])
         else:
-            weight, error = parameters["weight"], torch.tensor(self._ledger.weights[node.name].errors)
+            weight, error = parameters["weight"], torch.tensor(self._record.weights[node.name].errors)
 
-        def product(a: Tensor, b: Tensor) -> Tensor:
+        def multiplied(a: Tensor, b: Tensor) -> Tensor:
             return a @ b if isinstance(node, ir.MatMul) else node.evaluate({"weight": b}, [a])
 
-        centre, radius = product(x, weight), product(spread, weight.abs()) + product(x.abs() + spread, error)
+        centre = multiplied(x, weight)
+        radius = multiplied(spread, weight.abs()) + multiplied(x.abs() + spread, error)
         return torch.cat([centre - radius, centre + radius])
 
 
-def widened(x: Tensor, grain: Grain) -> Tensor:
-    """After a change of scale, which leaves zero exact."""
-    return _loosened(x, grain).where((x != 0).any(0, keepdim=True), 0)
+def rescaled(x: Tensor, bound: RoundingBound) -> Tensor:
+    """The interval after a change of scale, which leaves zero exact."""
+    return _widened(x, bound).where((x != 0).any(0, keepdim=True), 0)
 
 
-def _loosened(x: Tensor, grain: Grain) -> Tensor:
+def _widened(x: Tensor, bound: RoundingBound) -> Tensor:
     return torch.cat(
-        [x[:1].clamp(max=grain.reach) - grain.slack, x[-1:].clamp(min=-grain.reach) + grain.slack]
+        [x[:1].clamp(max=bound.limit) - bound.error, x[-1:].clamp(min=-bound.limit) + bound.error]
     )
 
 
 def _centred(x: Tensor) -> tuple[Tensor, Tensor]:
+    """An interval's centre and radius."""
     return (x[:1] + x[-1:]) / 2, (x[-1:] - x[:1]) / 2
 
 
@@ -73,18 +79,11 @@ def _interval(function: str, operands: list[Tensor]) -> Tensor:
     evaluate = FUNCTIONS[function].evaluate
     ends = [(x[:1], x[-1:]) for x in operands]
     if function == "eq":
-        (a, b), (c, d) = ends
-        return torch.cat([(a == d) & (b == c), (a <= d) & (c <= b)]).double()
-    if function == "where":
-        corners = [
-            evaluate(condition, operands[1][end, None], operands[2][end, None])
-            for condition in ends[0]
-            for end in (0, -1)
-        ]
-    elif len(ends) == 2:
-        corners = [evaluate(a, b) for a in ends[0] for b in ends[1]]
-    else:
-        corners = [evaluate(a) for a in ends[0]]
-    if function == "abs":
+        (a_low, a_high), (b_low, b_high) = ends
+        surely = (a_low == b_high) & (a_high == b_low)
+        possibly = (a_low <= b_high) & (b_low <= a_high)
+        return torch.cat([surely, possibly]).double()
+    corners = [evaluate(*corner) for corner in product(*ends)]
+    if function == "abs":  # its least value is nearest to zero, which need not be at an end
         corners.append(evaluate(torch.zeros_like(ends[0][0]).clamp(*ends[0])))
     return torch.cat(list(torch.stack(corners).aminmax(dim=0)))

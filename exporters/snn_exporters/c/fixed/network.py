@@ -1,4 +1,4 @@
-"""The integer network as the core sees it."""
+"""The integer network as the core sees it: it runs, and states the error of each rounding."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -13,39 +13,39 @@ from snn_deploy.doubts import warn
 from snn_deploy.errors import DeployError
 from snn_deploy.integers import IntegerNetwork, QuantisedLayer, Rounding
 from snn_deploy.integers.network import Spikes
-from snn_exporters.c.engine import Engine, FloatForm, as_recorded, read_out, whole_output
+from snn_exporters.c.engine import FloatProgramSource, ProgramEngine, as_recorded, read_out, whole_output
 from snn_exporters.c.fixed.engine import IntegerEngine
-from snn_exporters.c.fixed.formats import Grain, Held, Ledger, Scales
-from snn_exporters.c.fixed.intervals import ExactEngine, IntervalEngine, widened
-from snn_exporters.c.program import Pointwise, Program
+from snn_exporters.c.fixed.formats import FixedPoint, InterfaceScales, QuantisationRecord, RoundingBound
+from snn_exporters.c.fixed.intervals import DoubleEngine, IntervalEngine, rescaled
+from snn_exporters.c.program import Pointwise, StepProgram
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class CNetwork(IntegerNetwork):
-    """`program` is `exact` in integers. One step of its output is in the format `step_output`."""
+    """`program` is the float program `exact` in integers. A step of its output has the format `step_output`."""
 
     graph: ir.Graph
-    exact: Program
-    program: Program
-    ledger: Ledger
-    step_output: Held
-    scales: Scales
+    exact: StepProgram
+    program: StepProgram
+    record: QuantisationRecord
+    step_output: FixedPoint
+    scales: InterfaceScales
     layers: tuple[QuantisedLayer, ...] = ()
 
     def encode(self, batch: np.ndarray) -> np.ndarray:
         """The input as firmware must give it: scaled, rounded and limited to 16 bits."""
-        held = self.ledger.held[self.exact.input.name]
-        integers = np.rint(batch.astype(np.float64) * held.scale)
+        given = self.record.formats[self.exact.input.name]
+        integers = np.rint(batch.astype(np.float64) * given.scale)
         if not np.isfinite(integers).all():
             raise DeployError("the input has NaN or infinite values, which integers cannot hold")
-        if held.whole and not np.array_equal(integers, batch):
+        if given.whole and not np.array_equal(integers, batch):
             raise DeployError("the input is taken as events, but has fractions; use --input-kind analog")
-        if integers.min() < held.low or integers.max() > held.high:
+        if integers.min() < given.low or integers.max() > given.high:
             warn(
-                f"Some inputs are past {held.high / held.single_scale:.4g} in size, and were clipped; "
+                f"Some inputs are past {given.high / given.single_scale:.4g} in size, and were clipped; "
                 "calibrate on data of the full range."
             )
-        return np.clip(integers, held.low, held.high).astype(np.int16)
+        return np.clip(integers, given.low, given.high).astype(np.int16)
 
     def decode(self, output: np.ndarray, spikes: Mapping[str, np.ndarray]) -> ir.Trace:
         """From the integers that the C code gives to the model's units."""
@@ -72,12 +72,12 @@ class CNetwork(IntegerNetwork):
         return engine.saturations
 
     def float_form(self) -> ir.Source:
-        return FloatForm(self.graph, self.exact)
+        return FloatProgramSource(self.graph, self.exact)
 
     def roundings(self, batch: np.ndarray, spikes: Spikes) -> Iterator[Rounding]:
-        yield from self._parameters(self.program, self.ledger)
-        if self.program.head and self.ledger.head:
-            yield from self._parameters(self.program.head, self.ledger.head)
+        yield from self._constants(self.program, self.record)
+        if self.program.head and self.record.head:
+            yield from self._constants(self.program.head, self.record.head)
         yield from self._currents(batch, spikes)
 
     def _run(self, batch: np.ndarray, forced: Spikes) -> tuple[Tensor, dict[str, np.ndarray]]:
@@ -93,57 +93,65 @@ class CNetwork(IntegerNetwork):
     def _forced(self, spikes: Spikes) -> dict[str, Tensor]:
         forced = {}
         for name, values in spikes.items():
-            held = self.ledger.held[name]
-            integers = values if values.dtype == bool else np.rint(values * np.float64(held.single_scale))
-            forced[name] = torch.tensor(integers).long().clamp(held.low, held.high)[:, None]
+            stored = self.record.formats[name]
+            integers = values if values.dtype == bool else np.rint(values * np.float64(stored.single_scale))
+            forced[name] = torch.tensor(integers).long().clamp(stored.low, stored.high)[:, None]
         return forced
 
     def _decoded(self, spikes: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        scales = {name: self.ledger.held[name].single_scale for name in spikes}
+        scales = {name: self.record.formats[name].single_scale for name in spikes}
         return as_recorded(self.graph, {n: x if scales[n] == 1 else x / scales[n] for n, x in spikes.items()})
 
-    def _in_graph(self, node: ir.Node) -> str:
-        """The node of the graph that stands for one of a program."""
+    def _name_in_graph(self, node: ir.Node) -> str:
+        """A program has nodes that the graph lacks. For those, another of the same module stands in."""
         same = [each.name for each in self.graph.nodes if each.path == node.path]
         return node.name if node.name in same else next(iter(same), self.graph.output)
 
-    def _parameters(self, program: Program, ledger: Ledger) -> Iterator[Rounding]:
+    def _constants(self, program: StepProgram, record: QuantisationRecord) -> Iterator[Rounding]:
         nodes = [node for node in program.nodes if isinstance(node, Pointwise)]
         owners = {name: node for node in nodes for name in node.formula.constants}
-        for each in ledger.parameters:
+        for each in record.constants:
             if node := owners.get(each.name):
                 integer = node.formula.constants[each.name] / each.scale
-                yield Rounding(self._in_graph(node), each.quantity, integer, each.exact, each.error)
+                yield Rounding(self._name_in_graph(node), each.quantity, integer, each.exact, each.error)
 
     def _currents(self, batch: np.ndarray, spikes: Spikes) -> Iterator[Rounding]:
-        held, exact = self.ledger.held, self.exact
-        currents = {name: node.name for node in self.graph.spiking for name in _arguments(node)}
+        """Three runs on the same spikes: in integers, in double precision, and on intervals."""
+        formats, exact = self.record.formats, self.exact
+        neurons = {
+            name: node.name for node in self.graph.spiking for name in _arguments(node) if name in formats
+        }
         samples = torch.tensor(batch, dtype=torch.float64)[None]
         forced = {name: torch.tensor(values, dtype=torch.float64)[:, None] for name, values in spikes.items()}
-        loose = {name: _held_as(x.movedim(1, 0), held[name]).movedim(0, 1) for name, x in forced.items()}
-        integers, steps = _watched(
+        integers, integer_steps = _run_recording(
             IntegerEngine(self.program),
             self._samples(batch),
             self._forced(spikes),
-            {held[n].name for n in currents if n in held},
+            {formats[name].name for name in neurons},
         )
-        values, exact_steps = _watched(ExactEngine(exact), samples, forced, set(currents))
-        given = _held_as(samples, held[exact.input.name])
-        ends, end_steps = _watched(IntervalEngine(exact, self.ledger), given, loose, set(currents))
-        for name in currents.keys() & held.keys():
-            integer = integers[held[name].name].double() / held[name].single_scale
-            yield _rounding(currents[name], "current", integer, values[name], ends[name])
-        end_steps = _after_output(exact, self.ledger, end_steps)
-        integer = steps.double() / self.step_output.single_scale
-        yield _rounding(self.graph.output, "current", integer, exact_steps, end_steps)
-        if exact.head and self.ledger.head:
-            head_ends, _ = IntervalEngine(exact.head, self.ledger.head).run(read_out(exact, end_steps))
-            integer = whole_output(IntegerEngine(self.program), steps).double() / self.scales.output
-            value = whole_output(ExactEngine(exact), exact_steps)
-            head_ends = _after_output(exact.head, self.ledger.head, head_ends)
-            yield _rounding(
-                self.graph.output, "final output", integer[None, None], value[None, None], head_ends
-            )
+        values, exact_steps = _run_recording(DoubleEngine(exact), samples, forced, set(neurons))
+        intervals, interval_steps = _run_recording(
+            IntervalEngine(exact, self.record),
+            rescaled(samples, _bound_of(formats[exact.input.name])),
+            {name: _rescaled_steps(x, _bound_of(formats[name])) for name, x in forced.items()},
+            set(neurons),
+        )
+        for name, neuron in neurons.items():
+            integer = integers[formats[name].name].double() / formats[name].single_scale
+            yield _rounding(neuron, "current", integer, values[name], intervals[name])
+        yield from self._outputs(integer_steps, exact_steps, interval_steps)
+
+    def _outputs(self, integers: Tensor, values: Tensor, intervals: Tensor) -> Iterator[Rounding]:
+        """From the output's steps in each of the three runs."""
+        exact, record, name = self.exact, self.record, self.graph.output
+        intervals = _rescaled_steps(intervals, record.results[exact.output.name])
+        yield _rounding(name, "current", integers.double() / self.step_output.single_scale, values, intervals)
+        if exact.head and record.head:
+            intervals, _ = IntervalEngine(exact.head, record.head).run(read_out(exact, intervals))
+            intervals = _rescaled_steps(intervals, record.head.results[exact.head.output.name])
+            integer = whole_output(IntegerEngine(self.program), integers).double() / self.scales.output
+            value = whole_output(DoubleEngine(exact), values)
+            yield _rounding(name, "final output", integer[None, None], value[None, None], intervals)
 
 
 def _arguments(node: ir.Stateful) -> list[str]:
@@ -151,19 +159,20 @@ def _arguments(node: ir.Stateful) -> list[str]:
     return [f"{node.name}:{argument}" for argument in node.cell.formula.arguments]
 
 
-def _held_as(x: Tensor, held: Held) -> Tensor:
-    slack = 0.0 if held.whole else 0.5 / held.single_scale
-    return widened(x, Grain(slack, held.magnitude / held.single_scale - slack * 2))
+def _bound_of(stored: FixedPoint) -> RoundingBound:
+    """For an exact value that is put into this format."""
+    error = 0.0 if stored.whole else 0.5 / stored.single_scale
+    return RoundingBound(error, stored.magnitude / stored.single_scale - 2 * error)
 
 
-def _after_output(program: Program, ledger: Ledger, steps: Tensor) -> Tensor:
-    return widened(steps.movedim(1, 0), ledger.results[program.output.name]).movedim(0, 1)
+def _rescaled_steps(steps: Tensor, bound: RoundingBound) -> Tensor:
+    return rescaled(steps.movedim(1, 0), bound).movedim(0, 1)
 
 
-def _watched(
-    engine: Engine, samples: Tensor, forced: Mapping[str, Tensor], names: set[str]
+def _run_recording(
+    engine: ProgramEngine, samples: Tensor, forced: Mapping[str, Tensor], names: set[str]
 ) -> tuple[dict[str, Tensor], Tensor]:
-    """The steps of some values inside neurons, and those of the output."""
+    """The steps of the values `names` inside neurons, and the steps of the output."""
     seen = defaultdict(list)
 
     def observe(node: ir.Node, step: int, values: Mapping[str, Tensor]) -> None:
@@ -175,6 +184,6 @@ def _watched(
     return {name: torch.stack(values) for name, values in seen.items()}, steps
 
 
-def _rounding(name: str, quantity: str, integer: Tensor, exact: Tensor, ends: Tensor) -> Rounding:
-    error = (ends - exact).abs().amax(1)
+def _rounding(name: str, quantity: str, integer: Tensor, exact: Tensor, intervals: Tensor) -> Rounding:
+    error = (intervals - exact).abs().amax(1)
     return Rounding(name, quantity, integer[:, 0].numpy(), exact[:, 0].numpy(), error.numpy())

@@ -9,13 +9,16 @@ from snn_deploy.integers.search import row_steps
 from snn_exporters.c.program import Synapses
 
 MAX_WEIGHT = 127
-MOST_CLIPPED = 1 / 8  # of a channel's weights
-LEAST_GAIN = 4.5  # over two bits
+MOST_CLIPPED = 1 / 8  # the share of a channel's weights that may be clipped
+LEAST_GAIN = 4.5  # clipping must make the step this many times finer: over two bits
 
 
 @dataclass(frozen=True)
-class Weights:
-    """`errors` is the most that each weight can be off by. `clipped` of them are beyond their range."""
+class Int8Weights:
+    """A weight is its integer times its channel's step, and is off by at most its entry in `errors`.
+
+    `clipped` counts those that did not fit. The two sums of squares are over the whole layer.
+    """
 
     integers: np.ndarray
     steps: np.ndarray
@@ -25,10 +28,10 @@ class Weights:
     squared_size: float
 
 
-def rounded_weights(node: Synapses, activity: np.ndarray | None) -> Weights:
-    """`activity` is the power of each input channel. It lets an outlier from a silent input be clipped."""
+def rounded_weights(node: Synapses, activity: np.ndarray | None) -> Int8Weights:
+    """With the `activity` of each input channel, a large weight from a silent input may be clipped."""
     rows = node.weight.reshape(len(node.weight), -1).astype(np.float64)
-    steps = _steps(rows, np.abs(rows).max(axis=1, keepdims=True))
+    steps = _unclipped_steps(rows)
     if activity is not None:
         finer = row_steps(rows, _by_weight(node, activity), MAX_WEIGHT)[:, None]
         # Clipping is wrong on data that calibration did not see, so it is only for a few gross outliers.
@@ -38,7 +41,7 @@ def rounded_weights(node: Synapses, activity: np.ndarray | None) -> Weights:
     integers = np.clip(np.rint(rows / steps), -MAX_WEIGHT, MAX_WEIGHT)
     beyond = np.abs(rows) - MAX_WEIGHT * steps
     errors = np.maximum(np.minimum(np.abs(rows), steps / 2), beyond)
-    return Weights(
+    return Int8Weights(
         integers=integers.astype(np.int8).reshape(node.weight.shape),
         steps=steps[:, 0],
         errors=errors.reshape(node.weight.shape),
@@ -48,14 +51,16 @@ def rounded_weights(node: Synapses, activity: np.ndarray | None) -> Weights:
     )
 
 
-def _steps(rows: np.ndarray, largest: np.ndarray) -> np.ndarray:
-    """A power of two where that keeps a row exact."""
+def _unclipped_steps(rows: np.ndarray) -> np.ndarray:
+    """The step that fits each row's largest weight, or the next power of two if that keeps the row exact."""
+    largest = np.abs(rows).max(axis=1, keepdims=True)
     steps = np.where(largest > 0, largest, largest.max() or 1.0) / MAX_WEIGHT
     powers = 2 ** np.ceil(np.log2(steps))
     return np.where((rows % powers == 0).all(axis=1, keepdims=True), powers, steps)
 
 
 def _by_weight(node: Synapses, activity: np.ndarray) -> np.ndarray:
+    """The activity of the input that each weight reads."""
     if not isinstance(node, ir.Conv):
         return activity
     by_group = activity.reshape(node.groups, -1).repeat(node.weight[0, 0].size, axis=1)

@@ -1,4 +1,4 @@
-"""Compare each layer of the integer network with the float one."""
+"""The table that compares each layer of the integer network with the float one."""
 
 from collections.abc import Iterator
 
@@ -30,20 +30,21 @@ def compared_layers(network: CNetwork, probe: ReferenceRun) -> tuple[QuantisedLa
 
 
 def _feeding(network: CNetwork, name: str) -> Iterator[ir.Node]:
-    """A node of the float program, and all that lie between it and the neurons that it reads."""
+    """A node of the float program, and the nodes between it and the neurons that it reads."""
     seen, waiting = set(network.exact.recorded), [name]
     while waiting:
-        yield (node := network.exact[waiting.pop()])
+        node = network.exact[waiting.pop()]
+        yield node
         waiting += sorted(set(node.inputs) - seen)
         seen.update(node.inputs)
 
 
 def _threshold(network: CNetwork, node: ir.Node) -> int | None:
-    found = (p for p in network.ledger.parameters if (p.node, p.quantity) == (node.name, "threshold"))
+    found = (p for p in network.record.constants if (p.node, p.quantity) == (node.name, "threshold"))
     return next((round(float(each.exact.max()) * each.scale) for each in found), None)
 
 
 def _weight_error(network: CNetwork, nodes: list[ir.Node]) -> float:
-    weights = [network.ledger.weights[node.name] for node in nodes if node.name in network.ledger.weights]
+    weights = [network.record.weights[node.name] for node in nodes if node.name in network.record.weights]
     total = sum(each.squared_size for each in weights)
     return (sum(each.squared_error for each in weights) / total) ** 0.5 if total else 0.0

@@ -12,7 +12,7 @@ from snn_deploy import ir
 INPUT, OUTPUT, BATCH = "input", "output", "batch"
 
 
-class Writer:
+class OnnxBuilder:
     """Constants all go to the outermost graph, where the body of a Scan can see them."""
 
     def __init__(self) -> None:
