@@ -5,10 +5,12 @@ from typing import ClassVar
 
 
 class Shown:
-    """Shows the tables that the command prints. The report is looked up late, since it builds on `api`."""
+    """A result with `warnings`, which a notebook shows as the tables that its command prints."""
 
-    _report: ClassVar[str]
+    _report: ClassVar[str]  # the function in `report.deployment` that makes them
 
     def _repr_html_(self) -> str:
-        reports = import_module("snn_deploy.report.deployment")
-        return str(reports.as_html(getattr(reports, self._report)(self), vars(self)["warnings"]))
+        # Imported by name, since `report` builds on `api`.
+        make_report = getattr(import_module("snn_deploy.report.deployment"), self._report)
+        as_html = import_module("snn_deploy.report.console").as_html
+        return str(as_html(make_report(self), vars(self)["warnings"]))

@@ -1,6 +1,5 @@
 """`snn-deploy attack`."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -8,46 +7,63 @@ import typer
 
 from snn_deploy.cli.data_options import DataOptions
 from snn_deploy.cli.model_options import ModelOptions, load
-from snn_deploy.cli.options import BatchSize, Device, Json, number
+from snn_deploy.cli.options import BatchSize, Device, Json, number, one_of, option
 from snn_deploy.cli.output import refuse_overwriting, show
 
 
 def attack(
     model: ModelOptions,
     data: DataOptions,
-    eps: Annotated[str, typer.Option(help="The L-infinity radius, before --mean and --std.")] = "8/255",
+    eps: Annotated[
+        str, option("RADIUS", "The most that an input value may change, before --mean and --std.")
+    ] = "8/255",
     attacks: Annotated[
-        str | None, typer.Option(help="Any of fgsm,pgd,apgd-ce,apgd-dlr,square; all by default.")
+        str | None, option("NAMES", "Any of fgsm,pgd,apgd-ce,apgd-dlr,square. By default all.")
     ] = None,
-    gradients: Annotated[str, typer.Option(help="Each gradient attack runs with each.")] = "surrogate,rate",
+    gradients: Annotated[
+        str, option("NAMES", "How gradients pass through spikes. Each gradient attack runs once with each.")
+    ] = "surrogate,rate",
     precision: Annotated[
-        Literal["float", "fixed"], typer.Option(help="fixed judges the integers of --target.")
+        Literal["float", "fixed"], option(None, "fixed attacks the network as rounded to integers.")
     ] = "float",
     target: Annotated[
         str | None,
-        typer.Option(help="With --precision fixed, a target that has integers; loihi2 by default."),
+        option(
+            "NAME", "With --precision fixed, whose integers: loihi2 (the default) or c.", callback=one_of()
+        ),
     ] = None,
-    iterations: Annotated[int, typer.Option(min=1, help="Of PGD and AutoPGD.")] = 50,
-    queries: Annotated[int, typer.Option(min=1, help="Of Square, for each sample.")] = 1000,
+    iterations: Annotated[int, option("N", "The steps of pgd, apgd-ce and apgd-dlr.", min=1)] = 50,
+    queries: Annotated[int, option("N", "The inputs that square may try for each sample.", min=1)] = 1000,
     transfer: Annotated[
-        bool | None, typer.Option(help="The transferability matrix; by default, up to 16 steps get one.")
+        bool | None,
+        option(None, "Measure how an attack on one time step moves the others. By default, up to 16 steps."),
     ] = None,
     transfer_metric: Annotated[
-        Literal["kl", "l2"], typer.Option(help="The distance between predictions in that matrix.")
+        Literal["kl", "l2"], option(None, "The distance between predictions that --transfer measures.")
     ] = "kl",
     valid_range: Annotated[
         tuple[float, float] | None,
-        typer.Option("--range", help="Lowest and highest valid input: 0 1 for images, 0 inf for events."),
+        typer.Option(
+            "--range",
+            metavar="LOW HIGH",
+            help="The bounds of a valid input. By default 0 1 for images, and 0 inf for events.",
+        ),
     ] = None,
-    html: Annotated[Path | None, typer.Option(help="Write a self-contained report.")] = None,
+    html: Annotated[Path | None, option("FILE", "Write a report as one self-contained page.")] = None,
     batch_size: BatchSize = None,
     device: Device = "cpu",
     json: Json = False,
 ) -> None:
-    """Measure accuracy and energy under adversarial attacks."""
+    """Measure accuracy and energy under adversarial attacks.
+
+    The data needs class labels. A sample counts as robust only if it survives every attack.
+
+    \b
+      snn-deploy attack model.py:Net --weights best.pth --data test.npz --limit 1000 --eps 8/255
+    """
     refuse_overwriting([html], [*model.files, *data.files])
-    radius = number(eps)
-    mean, std = (None if text is None else [*map(number, text.split(","))] for text in (data.mean, data.std))
+    radius = number(eps, "--eps")
+    mean, std = data.normalisation()
 
     from snn_deploy.api import attacking
     from snn_deploy.distributed import rank
@@ -57,7 +73,7 @@ def attack(
     graph, samples = load(model, data)
     result = attacking.attack(
         graph,
-        replace(data, mean=None, std=None).open(model.steps) if mean or std else samples,
+        data.unnormalised().open(model.steps) if mean or std else samples,
         eps=radius,
         attacks=attacks,
         gradients=gradients,

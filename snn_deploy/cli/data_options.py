@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from snn_deploy.cli.options import number
+from snn_deploy.cli.options import UsageError, number, option, shape
 
 if TYPE_CHECKING:
     from snn_deploy.data import Samples
@@ -15,54 +15,52 @@ DATA = "Data"
 EVENTS = "Event recordings"
 
 
-def _numbers(text: str | None) -> list[float] | None:
-    return None if text is None else [number(part) for part in text.split(",")]
-
-
-def _sizes(text: str) -> list[int]:
-    try:
-        return [int(part) for part in text.strip("()[] ").lower().replace("x", ",").split(",")]
-    except ValueError:
-        raise typer.BadParameter(f"{text!r} is not such as 2,34,34 or 700", param_hint="--sensor") from None
-
-
 @dataclass(frozen=True, kw_only=True)
 class DataOptions:
     data: Annotated[
         str | None,
-        typer.Option(
-            help="A data file, a folder of images by class, or file.py:function.", rich_help_panel=DATA
+        option(
+            "DATA",
+            "Samples, and labels if there are any: an .npz with x and y, another data file, "
+            "a folder with a folder for each class, or file.py:function that gives a Dataset.",
+            DATA,
         ),
     ] = None
-    labels: Annotated[
-        Path | None, typer.Option(help="Labels, where the data holds none.", rich_help_panel=DATA)
-    ] = None
+    labels: Annotated[Path | None, option("FILE", "The labels, if the data holds none.", DATA)] = None
     temporal: Annotated[
         bool,
         typer.Option(
-            "--temporal", help="Axis 1 is time; values are taken as they are.", rich_help_panel=DATA
+            "--temporal",
+            help="The data is [N,T,...], with a frame for each step. It is not divided by 255.",
+            rich_help_panel=DATA,
         ),
     ] = False
-    limit: Annotated[
-        int | None, typer.Option(min=1, help="Use only the first N samples.", rich_help_panel=DATA)
-    ] = None
+    limit: Annotated[int | None, option("N", "Use only the first N samples.", DATA, min=1)] = None
     mean: Annotated[
         str | None,
-        typer.Option(help="Subtract this from each channel: 0.49,0.48,0.45.", rich_help_panel=DATA),
+        option(
+            "NUMBERS",
+            "Subtract this, after uint8 images are divided by 255: one number, "
+            "or one for each channel, as 0.49,0.48,0.45.",
+            DATA,
+        ),
     ] = None
-    std: Annotated[str | None, typer.Option(help="Then divide by this.", rich_help_panel=DATA)] = None
+    std: Annotated[str | None, option("NUMBERS", "Divide by this, after --mean.", DATA)] = None
     sensor: Annotated[
         str | None,
-        typer.Option(
-            help="The data is events, from polarities,height,width (2,34,34) or channels (700).",
-            rich_help_panel=EVENTS,
+        option(
+            "SIZES",
+            "Read the data as raw events from this sensor: polarities,height,width (2,34,34) "
+            "or channels (700). It needs --steps.",
+            EVENTS,
         ),
     ] = None
     bin: Annotated[
         str | None,
-        typer.Option(
-            help="The time of a step, such as 1ms; by default a recording is cut into --steps equal bins.",
-            rich_help_panel=EVENTS,
+        option(
+            "TIME",
+            "The duration of a step, such as 1ms. By default a recording is cut into --steps equal bins.",
+            EVENTS,
         ),
     ] = None
     from_first_event: Annotated[
@@ -78,30 +76,36 @@ class DataOptions:
         if self.sensor is not None:
             object.__setattr__(self, "temporal", True)
         elif self.bin is not None or self.from_first_event:
-            raise typer.BadParameter("events need it, such as 2,34,34 or 700", param_hint="--sensor")
+            raise UsageError("--bin and --from-first-event are for events; add --sensor, as 2,34,34 or 700")
 
     @property
     def files(self) -> tuple[str | Path | None, ...]:
         return self.data, self.labels
+
+    def normalisation(self) -> tuple[list[float] | None, list[float] | None]:
+        """`--mean` and `--std`."""
+        return _numbers(self.mean, "--mean"), _numbers(self.std, "--std")
+
+    def unnormalised(self) -> "DataOptions":
+        return replace(self, mean=None, std=None)
 
     def open(self, steps: int | None = None, source: str | Path | None = None) -> "Samples":
         """`steps` is for events. Another `source` is read in the same way, but whole, with its own labels."""
         if source is not None:
             return replace(self, data=str(source), labels=None, limit=None).open(steps)
         if self.data is None:
-            raise typer.BadParameter("this command needs data", param_hint="--data")
-        if self.sensor is not None and steps is None:
-            raise typer.BadParameter(
-                "events need the number of steps to count them into", param_hint="--steps"
-            )
+            raise UsageError("this command runs the network on samples; give them as --data test.npz")
+        mean, std = self.normalisation()
+
         from snn_deploy.data import Events, open_samples
 
-        mean, std = _numbers(self.mean), _numbers(self.std)
-        if self.sensor is None or steps is None:
+        if self.sensor is None:
             return open_samples(self.data, labels=self.labels, limit=self.limit, mean=mean, std=std)
+        if steps is None:
+            raise UsageError("--sensor needs --steps, the number of bins to count the events into")
         return Events(
             self.data,
-            _sizes(self.sensor),
+            shape(self.sensor, "--sensor"),
             steps,
             bin=self.bin,
             from_first_event=self.from_first_event,
@@ -110,3 +114,7 @@ class DataOptions:
             mean=mean,
             std=std,
         )
+
+
+def _numbers(text: str | None, flag: str) -> list[float] | None:
+    return None if text is None else [number(part, flag) for part in text.strip("()[], ").split(",")]

@@ -10,12 +10,16 @@ from snn_deploy.cli.output import show
 
 
 def demo(
-    output: Annotated[Path, typer.Option("--output", "-o", help="The folder for the files.")] = Path(
-        "demo-output"
-    ),
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="DIR", help="The folder for the exports and the report.")
+    ] = Path("demo-output"),
     json: Json = False,
 ) -> None:
-    """Take a trained TS + SEW network to NIR, ONNX, C, Lava and an energy report."""
+    """Take a shipped network through every stage.
+
+    It exports a trained Fashion-MNIST classifier, runs it on each back end beside PyTorch, and writes an
+    energy report. The first run downloads Lava (8 MB).
+    """
     from snn_deploy.api.demonstration import demonstrate
     from snn_deploy.report.demo import demo_report
     from snn_deploy.report.html import write_profile_page

@@ -8,25 +8,44 @@ import typer
 
 from snn_deploy.cli.data_options import DataOptions
 from snn_deploy.cli.model_options import ModelOptions, load
-from snn_deploy.cli.options import Approximate, Calibration, Json, MaxLoss, OwnPrecision, Verify, one_of
+from snn_deploy.cli.options import (
+    Approximate,
+    Calibration,
+    Json,
+    MaxLoss,
+    OwnPrecision,
+    UsageError,
+    Verify,
+    one_of,
+    option,
+)
 from snn_deploy.cli.output import refuse_overwriting, show
 
 
 def export(
     model: ModelOptions,
     data: DataOptions,
-    target: Annotated[str, typer.Option(help="nir, onnx, c, loihi2 or netx.", callback=one_of())],
+    target: Annotated[str, option("NAME", "c, onnx, nir, loihi2 or netx.", callback=one_of())],
     output: Annotated[
         Path | None,
-        typer.Option("-o", help="The file, or for c and loihi2 the folder. Without -o, --output names it."),
+        typer.Option(
+            "-o",
+            metavar="PATH",
+            help="The file to write, or for c and loihi2 the folder. Without -o, --output means this.",
+        ),
     ] = None,
     precision: OwnPrecision = None,
     streaming: Annotated[
-        bool, typer.Option("--streaming", help="ONNX: one time step, with the state as ports.")
+        bool,
+        typer.Option(
+            "--streaming", help="For onnx: one time step a call, with the state as inputs and outputs."
+        ),
     ] = False,
-    chip: Annotated[Path | None, typer.Option(help="loihi2: a TOML chip description for the fit.")] = None,
+    chip: Annotated[
+        Path | None, option("FILE", "For loihi2: another chip's limits, in TOML, for the estimate of cores.")
+    ] = None,
     name: Annotated[
-        str | None, typer.Option(help="c: the prefix of files and names; snn by default.")
+        str | None, option("PREFIX", "For c: what the files and identifiers begin with. By default snn.")
     ] = None,
     approximate: Approximate = False,
     verify: Verify = None,
@@ -34,18 +53,29 @@ def export(
     calibration: Calibration = None,
     json: Json = False,
 ) -> None:
-    """Write the network for a target, after checking that what is written computes the same."""
+    """Write the network as C, ONNX or NIR, or for Loihi.
+
+    What is written is read back, run on some of the data, and compared with the model layer by layer. If
+    it fails that check, nothing is written.
+
+    \b
+      snn-deploy export model.py:Net --weights best.pth --data test.npz --target c -o firmware
+    """
     if output is None:
         if model.pick is None:
-            raise typer.BadParameter("give the file or folder to write", param_hint="-o")
+            raise UsageError("give the file or folder to write, as -o PATH")
         output, model = Path(model.pick), replace(model, pick=None)
     refuse_overwriting([output], [*model.files, *data.files, chip, calibration])
 
     from snn_deploy.api import exporting
+    from snn_deploy.api.options import TargetOptions, checked_request
     from snn_deploy.report.deployment import export_report
     from snn_deploy.targets import load_target
 
-    dt = model.dt if "dt" in load_target(target).options else None  # it may be meant for reading MODEL
+    writer = load_target(target)
+    dt = model.dt if "dt" in writer.options else None  # else it is meant for reading MODEL
+    options = TargetOptions(streaming=streaming, chip=chip, dt=dt, name=name)
+    checked_request(target, writer, precision, approximate, max_loss, options)  # before the slow capture
     result = exporting.export(
         *load(model, data),
         target,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from snn_deploy.cli.data_options import DataOptions
-from snn_deploy.cli.options import Seed
+from snn_deploy.cli.options import option
 
 if TYPE_CHECKING:
     from torch import nn
@@ -21,18 +21,28 @@ MODEL = "Model"
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
     model: Annotated[
-        str, typer.Argument(help="file.py:name, package.module:name, a checkpoint of ours, .nir or .net.")
+        str,
+        typer.Argument(
+            metavar="MODEL",
+            help="A class or function that gives the nn.Module, as file.py:name or package.module:name; "
+            "a .safetensors file from snn-deploy train; or a .nir or .net file.",
+            rich_help_panel=MODEL,
+        ),
     ]
     weights: Annotated[
-        Path | None, typer.Option(help="A checkpoint to load into the model.", rich_help_panel=MODEL)
+        Path | None, option("FILE", "The trained weights, from torch.save or in .safetensors.", MODEL)
     ] = None
     arg: Annotated[
-        list[str] | None, typer.Option(help="key=value for the model's constructor.", rich_help_panel=MODEL)
+        list[str] | None,
+        option("KEY=VALUE", "An argument for the class or function. May be repeated.", MODEL),
     ] = None
     set: Annotated[
         list[str] | None,
-        typer.Option(
-            help="path.to.attribute=value on the built model; *.T=4 sets every T.", rich_help_panel=MODEL
+        option(
+            "PATH=VALUE",
+            "Change an attribute of the built model, as head.lif.decay=0.5; '*.T=4' sets every T. "
+            "May be repeated.",
+            MODEL,
         ),
     ] = None
     pick: Annotated[
@@ -40,36 +50,41 @@ class ModelOptions:
         typer.Option(
             "--output",
             metavar="N|KEY",
-            help="Which of the things that forward returns.",
+            help="Which entry to take, if forward returns a tuple or a dict. By default the first.",
             rich_help_panel=MODEL,
         ),
     ] = None
     steps: Annotated[
         int | None,
-        typer.Option(
+        option(
+            "T",
+            "The number of time steps, if neither the model nor the data tells it. "
+            "Event recordings are counted into this many bins.",
+            MODEL,
             min=1,
-            help="Time steps, where the model does not tell; the bins of event recordings.",
-            rich_help_panel=MODEL,
         ),
     ] = None
     layout: Annotated[
         Literal["b", "tb", "bt", "step", "merged", "batch_merged", "last"] | None,
-        typer.Option(help="What forward takes, where that is ambiguous.", rich_help_panel=MODEL),
+        option(
+            None,
+            "What forward takes, if check shows it wrongly. In that order: [B,...], [T,B,...], [B,T,...], "
+            "one step a call, [T*B,...], [B*T,...] or [B,...,T].",
+            MODEL,
+        ),
     ] = None
     input_kind: Annotated[
         Literal["spikes", "analog"] | None,
-        typer.Option(
-            help="By default images are analog, and event counts are spikes.", rich_help_panel=MODEL
-        ),
+        option(None, "What the input is. By default images are analog, and event counts are spikes.", MODEL),
     ] = None
     dt: Annotated[
-        float | None, typer.Option(help="Seconds a step, for .nir files.", rich_help_panel=MODEL)
+        float | None, option("SECONDS", "The time step of a .nir file that is read or written.", MODEL)
     ] = None
     nir_reset: Annotated[
         Literal["hard", "subtract", "subtract-next"] | None,
-        typer.Option(help="The reset that another tool's .nir file was trained with.", rich_help_panel=MODEL),
+        option(None, "The reset that another tool's .nir file was trained with; NIR cannot store it.", MODEL),
     ] = None
-    seed: Seed = 0
+    seed: Annotated[int, option("N", "The seed of every random draw.", MODEL, min=0, max=2**32 - 1)] = 0
 
     @property
     def files(self) -> tuple[str | Path | None, ...]:

@@ -1,62 +1,26 @@
-"""Options that several commands share. A parameter annotated with one of the groups becomes its flags."""
+"""Options that several commands share, and the parsing of what users type into them."""
 
-import inspect
 from collections.abc import Callable
-from dataclasses import is_dataclass
 from fractions import Fraction
-from functools import wraps
 from typing import Annotated, Any, Literal
 
 import typer
 
+from snn_deploy.errors import DeployError
 from snn_deploy.registry import target_names
 
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
-Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")]
-Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Seed of every random draw.")]
-BatchSize = Annotated[
-    int | None, typer.Option(min=1, help="Samples a batch; by default, what suits the model.")
-]
-Approximate = Annotated[
-    bool,
-    typer.Option(
-        "--approximate",
-        help="Reset to zero where a neuron subtracts, move a refused max pool behind its neurons, "
-        "and measure the effect.",
-    ),
-]
-OwnPrecision = Annotated[
-    Literal["float", "fixed"] | None,
-    typer.Option(
-        help="fixed is the target's own integers, or else Loihi's. By default float, if it has that."
-    ),
-]
-MaxLoss = Annotated[
-    float | None,
-    typer.Option(min=0, metavar="POINTS", help="Exit 3, with nothing written, if more than this is lost."),
-]
-Calibration = Annotated[
-    str | None,
-    typer.Option(metavar="D", help="Data to set scales and measure the loss on; by default --data."),
-]
+CHECKS = "Checks and loss"
 
 
-def _samples_or_all(text: str | None) -> int | str | None:
-    if text is None or text == "all":
-        return text
-    if not text.isdecimal() or int(text) < 1:
-        raise typer.BadParameter(f"{text!r} is neither a number of samples nor all")
-    return int(text)
+class UsageError(DeployError):
+    """Flags that are missing, or that do not go together."""
+
+    exit_code = 2
 
 
-Verify = Annotated[
-    Any,
-    typer.Option(
-        parser=_samples_or_all,
-        metavar="N|all",
-        help="Samples to compare with the model itself; by default 8 or more, chosen to find faults.",
-    ),
-]
+def option(metavar: str | None, text: str, heading: str | None = None, **settings: Any) -> Any:
+    """`metavar` stands for the value in the help. A switch has none, and a choice shows its own."""
+    return typer.Option(metavar=metavar, help=text, rich_help_panel=heading, **settings)
 
 
 def one_of(*engines: str) -> Callable[[str | None], str | None]:
@@ -71,30 +35,69 @@ def one_of(*engines: str) -> Callable[[str | None], str | None]:
     return checked
 
 
-def number(text: str) -> float:
+def number(text: str, flag: str) -> float:
     """A decimal, or a fraction such as 8/255."""
     try:
         return float(Fraction(text))
     except (ValueError, ZeroDivisionError, OverflowError):
-        raise typer.BadParameter(f"{text!r} is not a number such as 0.03 or 8/255") from None
+        raise UsageError(f"{flag} takes a number such as 0.03 or 8/255, not {text!r}") from None
 
 
-def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer the fields of each dataclass parameter, and hand the command the dataclass."""
-    own = inspect.signature(command).parameters.values()
-    groups: dict[str, Any] = {p.name: p.annotation for p in own if is_dataclass(p.annotation)}
-    fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
-    flat = [
-        field.replace(kind=inspect.Parameter.KEYWORD_ONLY)
-        for parameter in own
-        for field in (fields[parameter.name].values() if parameter.name in groups else [parameter])
-    ]
+def shape(text: str, flag: str) -> tuple[int, ...]:
+    """Sizes, as 2,34,34, (2, 34, 34) or 2x34x34."""
+    try:
+        return tuple(int(size) for size in text.strip("()[], ").lower().replace("x", ",").split(","))
+    except ValueError:
+        raise UsageError(f"{flag} takes sizes such as 2,34,34 or 700, not {text!r}") from None
 
-    @wraps(command)
-    def run(**values: Any) -> None:
-        built = {name: groups[name](**{key: values.pop(key) for key in fields[name]}) for name in groups}
-        command(**built, **values)
 
-    run.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
-    return run
+def _samples_or_all(text: str | None) -> int | str | None:
+    if text is None or text == "all":
+        return text
+    if not text.isdecimal() or int(text) < 1:
+        raise typer.BadParameter(f"{text!r} is neither a number of samples nor all")
+    return int(text)
+
+
+Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+Device = Annotated[str, option("DEVICE", "cpu, cuda or cuda:N.")]
+BatchSize = Annotated[int | None, option("N", "Samples in a batch. By default, what suits the model.", min=1)]
+OwnPrecision = Annotated[
+    Literal["float", "fixed"] | None,
+    option(
+        None,
+        "fixed rounds the network to integers: C's own for c, else Loihi's. "
+        "The default is float, except for loihi2 and netx.",
+    ),
+]
+Approximate = Annotated[
+    bool,
+    typer.Option(
+        "--approximate",
+        help="Allow two changes to the network, and measure their cost: a subtracting reset becomes a reset "
+        "to zero, and a max pool that the target refuses moves behind its neurons.",
+        rich_help_panel=CHECKS,
+    ),
+]
+Verify = Annotated[
+    Any,
+    option(
+        "N|all",
+        "How many samples to compare with the model itself. By default 8 to 64, picked to show faults.",
+        CHECKS,
+        parser=_samples_or_all,
+    ),
+]
+MaxLoss = Annotated[
+    float | None,
+    option(
+        "POINTS",
+        "Exit 3 and write nothing if integers or --approximate cost more percentage points of accuracy.",
+        CHECKS,
+        min=0,
+    ),
+]
+Calibration = Annotated[
+    str | None,
+    option("DATA", "Data on which to scale the integers and measure the loss. By default --data.", CHECKS),
+]

@@ -2,16 +2,32 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from rich.console import Console, RenderableType
 
 from snn_deploy import doubts
 from snn_deploy.errors import DeployError
 from snn_deploy.files import check_output, note_read
-from snn_deploy.progress import log
+
+PIPE_WIDTH = 10_000  # in a file or a pipe, no line is wrapped
+
+_stdout: ContextVar[TextIO] = ContextVar("stdout")
+
+
+@contextmanager
+def reserved_stdout() -> Iterator[None]:
+    """Keep stdout for the result. Whatever else is printed, as by a user's model, goes to stderr."""
+    if sys.stdout is None:
+        raise DeployError("cannot write the result to stdout: it is closed")
+    _stdout.set(sys.stdout)
+    with redirect_stdout(sys.stderr):
+        yield
 
 
 def refuse_overwriting(outputs: Iterable[Path | None], inputs: Iterable[str | Path | None]) -> None:
@@ -19,7 +35,8 @@ def refuse_overwriting(outputs: Iterable[Path | None], inputs: Iterable[str | Pa
 
     Inputs that are found later are guarded when the output is written.
     """
-    note_read(*(name for given in inputs if given for name in (str(given), str(given).rpartition(":")[0])))
+    for given in map(str, filter(None, inputs)):
+        note_read(given, given.rpartition(":")[0])
     taken = set()
     for output in filter(None, outputs):
         check_output(output)
@@ -29,41 +46,36 @@ def refuse_overwriting(outputs: Iterable[Path | None], inputs: Iterable[str | Pa
 
 
 def show(as_json: bool, result: Mapping[str, Any], readable: Callable[[], RenderableType]) -> None:
-    """Print `result`, which holds a `schema_version`, or its readable form. Only rank 0 prints."""
+    """Print `result`, which holds a `schema_version`, or its readable form. Only rank 0 prints.
+
+    Its warnings join those of the command, which are printed when the command ends.
+    """
     from snn_deploy.distributed import rank
 
     if rank() != 0:
         return
-    warnings = list(dict.fromkeys([*doubts.raised(), *result.get("warnings", ())]))
+    show_warnings(result.get("warnings", ()))
     if as_json:
-        print_text(json.dumps({**result, "warnings": warnings}, indent=2, allow_nan=False) + "\n")
-    else:
-        with _results.capture() as rendered:
-            _results.print(readable())
-        print_text(rendered.get())
-    show_warnings(warnings)
+        print_text(json.dumps({**result, "warnings": doubts.raised()}, indent=2, allow_nan=False) + "\n")
+        return
+    stream = _stdout.get()
+    width = None if stream.isatty() else PIPE_WIDTH
+    console = Console(file=stream, width=width, markup=False, highlight=False, emoji=False)
+    with console.capture() as rendered:
+        console.print(readable())
+    print_text("".join(f"{line.rstrip()}\n" for line in rendered.get().splitlines()))
 
 
 def print_text(text: str) -> None:
     """Write to the real stdout, as it is."""
     try:
-        print(text, end="", file=_results.file, flush=True)
+        print(text, end="", file=_stdout.get(), flush=True)
     except OSError as error:
         # Else Python fails once more, with a message of its own, when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), _results.file.fileno())
+        os.dup2(os.open(os.devnull, os.O_WRONLY), _stdout.get().fileno())
         raise DeployError(f"cannot write the result to stdout: {error.strerror}") from error
 
 
 def show_warnings(warnings: Iterable[str]) -> None:
     for warning in warnings:
-        log.warning("warning: %s", warning)
-
-
-_results = Console(markup=False, highlight=False, emoji=False)
-
-
-def reserve_stdout(stream: Any) -> None:
-    """Send results to `stream`, so that whatever a user's model prints can be sent elsewhere."""
-    global _results
-    width = None if stream.isatty() else 160  # in a file or a pipe, never cut a layer's name
-    _results = Console(file=stream, markup=False, highlight=False, emoji=False, width=width)
+        doubts.warn(warning)

@@ -15,10 +15,14 @@ from snn_deploy.cli.options import (
     Json,
     MaxLoss,
     OwnPrecision,
+    UsageError,
     Verify,
     one_of,
+    option,
 )
 from snn_deploy.cli.output import refuse_overwriting, show
+
+ENGINES = ("reference", "stream")
 
 
 def simulate(
@@ -26,19 +30,22 @@ def simulate(
     data: DataOptions,
     backend: Annotated[
         str,
-        typer.Option(
-            help="reference, stream, nir, onnx, c, lava or netx.", callback=one_of("reference", "stream")
+        option(
+            "NAME",
+            "reference or stream, the built-in engines; nir, onnx, c or netx, which export the network and "
+            "run the file; or lava, Intel's simulator.",
+            callback=one_of(*ENGINES),
         ),
     ] = "reference",
     precision: OwnPrecision = None,
-    save: Annotated[Path | None, typer.Option(help="Write the outputs to an .npz file.")] = None,
-    spikes: Annotated[
-        int, typer.Option(min=0, help="Also save the spike trains of the first N samples.")
-    ] = 0,
+    save: Annotated[Path | None, option("FILE", "Write the outputs and predictions to an .npz file.")] = None,
+    spikes: Annotated[int, option("N", "Also save the spike trains of the first N samples.", min=0)] = 0,
     plot: Annotated[
-        Path | None, typer.Option(help="Draw the first sample's spikes: .png, .svg or .pdf.")
+        Path | None, option("FILE", "Draw the first sample's spikes, as .png, .svg or .pdf.")
     ] = None,
-    stock: Annotated[bool, typer.Option("--stock", help="Use only Lava's own process models.")] = False,
+    stock: Annotated[
+        bool, typer.Option("--stock", help="In Lava, use only its stock process models, which are slower.")
+    ] = False,
     approximate: Approximate = False,
     verify: Verify = None,
     max_loss: MaxLoss = None,
@@ -47,16 +54,30 @@ def simulate(
     device: Device = "cpu",
     json: Json = False,
 ) -> None:
-    """Run the network on data, on our engine, from an exported file, or in Lava."""
+    """Run the network on data, and report its accuracy.
+
+    Any back end but the float reference is also compared with that reference. To see what Loihi's integers
+    cost on a whole test set:
+
+    \b
+      snn-deploy simulate model.py:Net --weights best.pth --data test.npz --precision fixed
+    """
     if spikes and not save:
-        raise typer.BadParameter("give --save too, for the file to put them in", param_hint="--spikes")
+        raise UsageError("--spikes needs --save FILE, to put the spike trains in")
     refuse_overwriting([save, plot], [*model.files, *data.files, calibration])
 
     from snn_deploy.api import simulation
-    from snn_deploy.distributed import rank
+    from snn_deploy.api.options import TargetOptions, checked_request
+    from snn_deploy.distributed import choose_device, rank
+    from snn_deploy.progress import log
     from snn_deploy.report import raster
     from snn_deploy.report.deployment import simulation_report
+    from snn_deploy.targets import load_target
 
+    # A bad option fails here, before the slow capture.
+    target = None if backend in ENGINES else load_target(backend)
+    checked_request(backend, target, precision, approximate, max_loss, TargetOptions(stock=stock))
+    choose_device(device)
     if plot:
         raster.check_picture_name(plot)
     result = simulation.simulate(
@@ -77,3 +98,5 @@ def simulate(
     if plot and rank() == 0:
         raster.write_raster(result.spikes, plot)
     show(json, result.to_dict(), lambda: simulation_report(result))
+    for path in filter(None, (save, plot)):
+        log.info("Wrote %s", path)

@@ -1,74 +1,99 @@
 """`snn-deploy train`."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from snn_deploy.cli.data_options import DATA, DataOptions
-from snn_deploy.cli.model_options import MODEL
-from snn_deploy.cli.options import Device, Json
+from snn_deploy.cli.data_options import DataOptions
+from snn_deploy.cli.options import Device, Json, UsageError, option
 from snn_deploy.cli.output import refuse_overwriting, show
 
 if TYPE_CHECKING:
     from snn_deploy.api.training import TrainingResult
 
-RECIPE = "Recipe (each overrides the preset)"
-
-
-def _option(text: str, panel: str = RECIPE) -> Any:
-    return typer.Option(help=text, rich_help_panel=panel)
+NETWORK = "Network"
+RECIPE = "Recipe"
 
 
 def train(
     arch: Annotated[
         str,
         typer.Argument(
+            metavar="ARCH",
             help="demo, resnet18|19|20|34, sew-resnet18|19|20, sew-resnet19-rte, sew-resnet20-rte, "
-            "vgg9 or spikformer."
+            "vgg9 or spikformer.",
         ),
     ],
     data: DataOptions,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The .safetensors checkpoint to write.")],
-    test_data: Annotated[str | None, _option("Report the final accuracy on this data.", DATA)] = None,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE", help="The .safetensors checkpoint to write.")
+    ],
+    test_data: Annotated[str | None, option("DATA", "Report the final accuracy on this data.")] = None,
     preset: Annotated[
         str | None,
-        typer.Option(
-            help="A TOML file, ts-cifar, ts-cifar10-dvs, ts-imagenet, "
-            "rte-cifar, rte-svhn or rte-tiny-imagenet."
+        option(
+            "NAME|FILE",
+            "A paper's settings: ts-cifar, ts-cifar10-dvs, ts-imagenet, rte-cifar, rte-svhn or "
+            "rte-tiny-imagenet; or a TOML file. Flags override it.",
         ),
     ] = None,
     steps: Annotated[
-        int | None, _option("Time steps: 4 by default for images; the bins of events.", MODEL)
+        int | None, option("T", "Time steps: by default 4 for images. For events, the bins.", NETWORK)
     ] = None,
-    width: Annotated[float | None, _option("Multiplies every layer's channels.", MODEL)] = None,
+    width: Annotated[
+        float | None, option("FACTOR", "Multiply every layer's channels by this.", NETWORK)
+    ] = None,
     shift: Annotated[
-        Literal["none", "paper", "past"] | None, _option("The temporal shift; past adds no latency.", MODEL)
+        Literal["none", "paper", "past"] | None,
+        option(None, "TS-SNN's temporal shift: none, the paper's, or one that adds no latency.", NETWORK),
     ] = None,
     shift_on: Annotated[
-        Literal["spikes", "currents"] | None, _option("What the shift moves; spikes by default.", MODEL)
+        Literal["spikes", "currents"] | None,
+        option(None, "What the shift moves. By default spikes.", NETWORK),
     ] = None,
     method: Annotated[
-        Literal["ce", "tet", "at", "rat", "trades", "rte"] | None, _option("tet by default.")
+        Literal["ce", "tet", "at", "rat", "trades", "rte"] | None,
+        option(None, "The loss; the last four train against attacks. By default tet.", RECIPE),
     ] = None,
-    epochs: Annotated[int | None, _option("10 by default.")] = None,
-    batch_size: Annotated[int | None, _option("Over all ranks; 64 by default.")] = None,
-    lr: Annotated[float | None, _option("The first learning rate; 0.003 by default.")] = None,
-    eps: Annotated[str | None, _option("The attack's L-infinity radius; 8/255 by default.")] = None,
-    gamma: Annotated[float | None, _option("Weight of the trades and rte divergence; 6 by default.")] = None,
-    sr: Annotated[float | None, _option("Weight of sparse-gradient regularisation; 0 by default.")] = None,
-    augment: Annotated[str | None, _option("Such as crop,flip,cutout; none by default.")] = None,
-    seed: Annotated[int | None, _option("Seed of every random draw; 0 by default.")] = None,
-    arg: Annotated[list[str] | None, _option("key=value for any other key of a preset.")] = None,
-    init: Annotated[Path | None, typer.Option(help="Start from this checkpoint's weights.")] = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Continue an interrupted run.")] = False,
+    epochs: Annotated[int | None, option("N", "Passes over the data. By default 10.", RECIPE)] = None,
+    batch_size: Annotated[
+        int | None, option("N", "Samples in a batch, over all processes. By default 64.", RECIPE)
+    ] = None,
+    lr: Annotated[float | None, option("RATE", "The first learning rate. By default 0.003.", RECIPE)] = None,
+    eps: Annotated[
+        str | None, option("RADIUS", "The most that an attack may change a value. By default 8/255.", RECIPE)
+    ] = None,
+    gamma: Annotated[
+        float | None,
+        option("WEIGHT", "The weight of the divergence in trades and rte. By default 6.", RECIPE),
+    ] = None,
+    sr: Annotated[
+        float | None, option("WEIGHT", "The weight of sparse-gradient regularisation. By default 0.", RECIPE)
+    ] = None,
+    augment: Annotated[
+        str | None, option("NAMES", "Augmentations, such as crop,flip,cutout. By default none.", RECIPE)
+    ] = None,
+    seed: Annotated[int | None, option("N", "The seed of every random draw. By default 0.", RECIPE)] = None,
+    arg: Annotated[
+        list[str] | None, option("KEY=VALUE", "Any other key of a preset. May be repeated.", RECIPE)
+    ] = None,
+    init: Annotated[Path | None, option("FILE", "Start from this checkpoint's weights.")] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Continue an interrupted run of the same command.")
+    ] = False,
     device: Device = "cpu",
     json: Json = False,
 ) -> None:
-    """Train a network of the zoo, and write a checkpoint that the other commands take as MODEL."""
+    """Train a network of the TS-SNN and RTE papers.
+
+    The other commands take the checkpoint as their MODEL, with no more flags.
+
+    \b
+      snn-deploy train resnet20 --data train.npz --test-data test.npz --shift paper -o net.safetensors
+    """
     if malformed := [pair for pair in arg or () if "=" not in pair]:
-        raise typer.BadParameter(f"expected key=value, not {malformed[0]!r}", param_hint="--arg")
+        raise UsageError(f"--arg takes key=value, not {malformed[0]!r}")
     refuse_overwriting([output], [*data.files, test_data, preset, init])
     flags = {
         "steps": steps,
@@ -90,7 +115,7 @@ def train(
     }
     options: dict[str, Any] = dict(pair.split("=", 1) for pair in arg or ())
     options |= {key: value for key, value in flags.items() if value is not None}
-    raw = replace(data, mean=None, std=None)  # the network normalises, so eps is in raw units
+    raw = data.unnormalised()  # the network normalises, so eps is in raw units
 
     from snn_deploy.api import training
 
@@ -116,5 +141,5 @@ def _summary(result: "TrainingResult") -> str:
         f"{recipe['method']} on {result.samples:,} samples; last epoch's loss {result.losses[-1]:.4f}",
     ]
     if result.accuracy is not None:
-        lines.append(f"test accuracy {result.accuracy:.2%}")
-    return "\n".join([*lines, f"wrote {result.checkpoint}"])
+        lines.append(f"Test accuracy: {result.accuracy:.2%}")
+    return "\n".join([*lines, f"Wrote {result.checkpoint}"])

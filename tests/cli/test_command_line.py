@@ -10,7 +10,9 @@ import sys
 import numpy as np
 import pytest
 import torch
+from typer.testing import CliRunner
 
+from snn_deploy.cli.main import app
 from snn_deploy.distributed import process_group
 from snn_deploy.errors import DeployError
 from tests.support.models import images, shift_classifier
@@ -70,6 +72,18 @@ def test_a_refusal_is_one_error_with_the_path(cli, files):
     assert (done.returncode, done.stdout) == (1, "")
     assert "error: 1 layer cannot be captured\n  layers.1  makes step 0 read step 3" in done.stderr
     assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("export --target nir -o out --streaming", "--streaming does not apply to nir"),
+        ("simulate --backend onnx --precision fixed", "onnx has no precision 'fixed'"),
+    ],
+)
+def test_a_bad_option_fails_before_the_model_is_read(command, message):
+    with pytest.raises(DeployError, match=message):
+        CliRunner().invoke(app, [*command.split(), "absent.py:Net"], catch_exceptions=False)
 
 
 def test_usage_errors_exit_2(cli, files):

@@ -19,6 +19,7 @@ from snn_deploy.cli.main import app
 from snn_deploy.nn import zoo
 
 PINNED = Path(__file__).with_suffix(".txt")
+BUILT_BY_USERS = (nn.LIF, nn.TemporalShift, snn_deploy.Events, snn_deploy.Profiler)
 
 
 def python_names():
@@ -26,20 +27,18 @@ def python_names():
         for name in module.__all__:
             yield from described(f"{module.__name__}.{name}", getattr(module, name))
     yield from (f"snn_deploy.ir.{name}" for name in ir.__all__)
-    for kind in (getattr(targets, name) for name in targets.__all__):
-        yield from (f"snn_deploy.targets.{kind.__name__}.{name}" for name in members(kind))
+    for name in targets.__all__:
+        value = getattr(targets, name)
+        yield from described(f"snn_deploy.targets.{name}", value)
+        if inspect.isclass(value):
+            yield from (f"snn_deploy.targets.{name}.{member}" for member in members(value))
     yield from (f"snn_deploy.nn.zoo.build(name={name})" for name in zoo.NAMES)
     yield from (f"snn_deploy.nn.zoo.build({name}=)" for name in zoo.Architecture.model_fields)
 
 
 def described(name, value):
     yield name
-    if not inspect.isfunction(value) and value not in (
-        nn.LIF,
-        nn.TemporalShift,
-        snn_deploy.Events,
-        snn_deploy.Profiler,
-    ):
+    if not inspect.isfunction(value) and value not in BUILT_BY_USERS:
         return
     for position, parameter in enumerate(inspect.signature(value).parameters.values()):
         place = f"{position}: " * (parameter.kind is parameter.POSITIONAL_OR_KEYWORD)

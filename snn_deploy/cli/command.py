@@ -1,0 +1,69 @@
+"""What every command shares: its flags come from its function's signature, and it runs in one setting."""
+
+import inspect
+import os
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import is_dataclass
+from functools import wraps
+from typing import Any
+
+from typer.core import TyperCommand
+
+from snn_deploy import doubts
+from snn_deploy.cli.output import reserved_stdout
+from snn_deploy.progress import log
+
+
+class Command(TyperCommand):
+    def invoke(self, ctx: Any) -> Any:
+        """Warnings are printed once, after the result and before any error."""
+        with ExitStack() as stack:
+            stack.enter_context(reserved_stdout())
+            stack.enter_context(doubts.holding_back())
+            warnings = stack.enter_context(doubts.collecting())
+            if "WORLD_SIZE" in os.environ:  # else a usage error need not wait for torch
+                from snn_deploy.distributed import process_group
+
+                stack.enter_context(process_group())
+            try:
+                return super().invoke(ctx)
+            finally:
+                for warning in warnings:
+                    log.warning("warning: %s", warning)
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        """Under their headings, which Typer shows only in boxes that leave little room for the text."""
+        sections = defaultdict(list)
+        for parameter in self.get_params(ctx):
+            sections[heading_of(parameter)].append(parameter.get_help_record(ctx))
+        for heading, records in sections.items():
+            with formatter.section(heading):
+                formatter.write_dl(records, col_max=22)
+
+
+def heading_of(parameter: Any) -> str:
+    default = "Arguments" if parameter.param_type_name == "argument" else "Options"
+    return getattr(parameter, "rich_help_panel", None) or default
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the fields of each dataclass parameter as flags, and hand the command the dataclass."""
+    own = inspect.signature(command).parameters.values()
+    groups: dict[str, Any] = {each.name: each.annotation for each in own if is_dataclass(each.annotation)}
+    fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
+    flat = [
+        field.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+        for parameter in own
+        for field in (fields[parameter.name].values() if parameter.name in groups else [parameter])
+    ]
+
+    @wraps(command)
+    def run(**values: Any) -> None:
+        built = {name: groups[name](**{key: values.pop(key) for key in fields[name]}) for name in groups}
+        command(**built, **values)
+
+    run.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
+    return run
