@@ -11,7 +11,7 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.data.preprocessing import Preprocessing
-from snn_deploy.doubts import warn
+from snn_deploy.diagnostics import warn
 from snn_deploy.errors import Blocker, DeployError
 from snn_deploy.integers import IntegerNetwork, QuantisedLayer, Rounding
 from snn_deploy.passes.pipeline import FOLD, LOWER_SHIFTS, TO_STREAM, Condition, Pass, run_passes

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.torch_version import TorchVersion
 
-from snn_deploy.doubts import collecting
+from snn_deploy.diagnostics import collecting
 from snn_deploy.errors import DeployError
 from snn_deploy.torch_files import load_torch_file
 

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from snn_deploy import distributed, ir
 from snn_deploy.api.arguments import graph_of
-from snn_deploy.api.calibrating import calibration_batch
-from snn_deploy.api.judging import Watch
-from snn_deploy.api.preparing import in_integers
 from snn_deploy.api.profiling import cost_table
 from snn_deploy.data import Batch, Samples, open_samples
 from snn_deploy.data.feeding import checked_batches, preprocessing_for
-from snn_deploy.doubts import collecting, warn
+from snn_deploy.deployment.calibration import calibration_batch
+from snn_deploy.deployment.model_check import ModelCheck
+from snn_deploy.deployment.preparation import in_integers
+from snn_deploy.diagnostics import collecting, warn
 from snn_deploy.engine.batching import default_batch_size, samples_to_keep
 from snn_deploy.engine.fastest import fastest_engine
 from snn_deploy.engine.sequence import SequenceEngine, choose_device
@@ -90,10 +90,12 @@ def attack(
         batches = partial(_batches, graph, raw, size, settings.threat, device)
         prepare = _input_map(graph, None if normalised is raw else normalised, device)
 
-        watch = Watch(graph)  # first, so that bad data or a faulty graph stops it before hours of work
+        model_check = ModelCheck(
+            graph
+        )  # first, so that bad data or a faulty graph stops it before hours of work
         for x, _ in distributed.shard(batches()):
-            watch.see(prepare(x).cpu().numpy())
-        watch.finish()
+            model_check.see(prepare(x).cpu().numpy())
+        model_check.finish()
 
         structure = Structure(graph)
         judge, counted = _deployed(graph, structure, target, normalised, device)

@@ -11,7 +11,7 @@ from torch import nn
 
 from snn_deploy import ir
 from snn_deploy.data import Samples, open_samples
-from snn_deploy.doubts import warn
+from snn_deploy.diagnostics import warn
 from snn_deploy.errors import DeployError
 from snn_deploy.frontends.checkpoint import load_checkpoint
 from snn_deploy.frontends.model_loader import build_model

@@ -7,14 +7,14 @@ from typing import Any
 from torch import nn
 
 from snn_deploy import ir
-from snn_deploy.api.admitting import as_given_to, blockers_of
 from snn_deploy.api.arguments import graph_of
-from snn_deploy.api.calibrating import event_levels
-from snn_deploy.api.judging import FEWEST, Watch
 from snn_deploy.api.showing import Shown
 from snn_deploy.data import open_samples
 from snn_deploy.data.feeding import spread
-from snn_deploy.doubts import collecting
+from snn_deploy.deployment.blockers import as_given_to, blockers_of
+from snn_deploy.deployment.calibration import event_levels
+from snn_deploy.deployment.model_check import FEWEST, ModelCheck
+from snn_deploy.diagnostics import collecting
 from snn_deploy.errors import Blocker
 from snn_deploy.passes.lower_shifts import buffer_bits, lags_of, lower_shifts
 from snn_deploy.targets import Target, load_target, target_names
@@ -71,9 +71,9 @@ def check(graph: ir.Graph | nn.Module, target: str | None = None, *, data: Any =
         samples = None if data is None else open_samples(data)
         graph, levels = graph_of(graph, samples), (0, 1)
         if samples:
-            watch = Watch(graph)
-            watch.see(spread(graph, samples, FEWEST).x)
-            watch.finish()
+            model_check = ModelCheck(graph)
+            model_check.see(spread(graph, samples, FEWEST).x)
+            model_check.finish()
         if samples and graph.input.signal is ir.Signal.SPIKES:
             levels = event_levels(graph, samples)
     lags = lags_of(graph)

@@ -12,18 +12,18 @@ import numpy as np
 from torch import nn
 
 from snn_deploy import ir
-from snn_deploy.api.approximating import Approximation
 from snn_deploy.api.arguments import graph_of
-from snn_deploy.api.calibrating import scanned
-from snn_deploy.api.chain import Chain
-from snn_deploy.api.judging import FEWEST, Checked, Verify, Watch
-from snn_deploy.api.loss import Loss, equal_predictions
-from snn_deploy.api.options import TargetOptions, checked_request
-from snn_deploy.api.preparing import Prepared, check_loss_on, measure_loss, prepare
 from snn_deploy.api.showing import Shown
 from snn_deploy.data import Samples, open_samples
 from snn_deploy.data.feeding import checked_batches
-from snn_deploy.doubts import collecting, warn
+from snn_deploy.deployment.approximation import Approximation
+from snn_deploy.deployment.calibration import scanned
+from snn_deploy.deployment.chain import Chain
+from snn_deploy.deployment.loss import Loss, equal_predictions
+from snn_deploy.deployment.model_check import FEWEST, Checked, ModelCheck, Verify
+from snn_deploy.deployment.options import TargetOptions, checked_request
+from snn_deploy.deployment.preparation import Prepared, check_loss_on, measure_loss, prepare
+from snn_deploy.diagnostics import collecting, warn
 from snn_deploy.engine.batching import samples_to_keep
 from snn_deploy.errors import VerificationError
 from snn_deploy.files import atomic_output
@@ -98,11 +98,11 @@ def export(
         graph = graph_of(graph, samples)
         scales = None if calibration is None else open_samples(calibration)
         prepared = prepare(graph, samples, request, scales)
-        watch = Watch(graph, verify, FEWEST if prepared.job.fixed else FLOAT_SAMPLES)
+        model_check = ModelCheck(graph, verify, FEWEST if prepared.job.fixed else FLOAT_SAMPLES)
         try:
             with atomic_output(path) as draft:
                 log.info("Checking the %s export", target)
-                verifier = _Verifier(prepared, writer, target, watch, samples)
+                verifier = _Verifier(prepared, writer, target, model_check, samples)
                 loss, approximation = measure_loss(prepared, max_loss)
                 if scales is not None:
                     check_loss_on(prepared, samples, max_loss)
@@ -130,18 +130,20 @@ def export(
 class _Verifier:
     """The links before the artefact are checked on the first batch before anything is written."""
 
-    def __init__(self, prepared: Prepared, writer: Target, name: str, watch: Watch, samples: Samples) -> None:
-        self._prepared, self._writer, self._watch = prepared, writer, watch
+    def __init__(
+        self, prepared: Prepared, writer: Target, name: str, model_check: ModelCheck, samples: Samples
+    ) -> None:
+        self._prepared, self._writer, self._model_check = prepared, writer, model_check
         y = next(checked_batches(prepared.model, samples, 1)).y
         self._classifies = y is None or y.dtype.kind != "f"
         self._chain = Chain(prepared, writer.passes, f"{name} artefact")
         self._sent: deque[tuple[np.ndarray, ir.Trace]] = deque()
-        batches = map(self._checked, _to_check(prepared.model, watch, samples))
+        batches = map(self._checked, _to_check(prepared.model, model_check, samples))
         self._batches = itertools.chain([next(batches)], batches)
 
     def _checked(self, batch: np.ndarray) -> np.ndarray:
         self._prepared.check_levels(batch)
-        self._sent.append((batch, self._watch.check(batch)))
+        self._sent.append((batch, self._model_check.check(batch)))
         self._chain.check_forms(batch)
         return batch
 
@@ -161,7 +163,7 @@ class _Verifier:
         outputs = np.concatenate(expected), np.concatenate(found)
         predictions = equal_predictions(self._prepared.model, *outputs) if self._classifies else None
         return Verification(
-            **vars(self._watch.result(self._chain.links)),
+            **vars(self._model_check.result(self._chain.links)),
             spike_agreement=equal / compared if compared else None,
             prediction_agreement=predictions,
             max_output_error=float(np.abs(outputs[0] - outputs[1]).max()),
@@ -175,12 +177,12 @@ class _Verifier:
                 yield spikes, given
 
 
-def _to_check(graph: ir.Graph, watch: Watch, samples: Samples) -> Iterable[np.ndarray]:
-    if watch.checks_all:
+def _to_check(graph: ir.Graph, model_check: ModelCheck, samples: Samples) -> Iterable[np.ndarray]:
+    if model_check.checks_all:
         return (batch.x for batch in checked_batches(graph, samples, samples_to_keep(graph, FLOAT_SAMPLES)))
     for batch in scanned(graph, samples):
-        watch.see(batch.x)
-    return watch.chosen()
+        model_check.see(batch.x)
+    return model_check.chosen()
 
 
 def _for_the_host(prepared: Prepared) -> Iterator[str]:

@@ -16,7 +16,7 @@ from snn_deploy.api.capturing import choice
 from snn_deploy.api.pricing import Pricing, checked_counts
 from snn_deploy.data import Samples
 from snn_deploy.data.scoring import Scorer
-from snn_deploy.doubts import collecting, warn
+from snn_deploy.diagnostics import collecting, warn
 from snn_deploy.errors import DeployError
 from snn_deploy.frontends.pytorch.running.feeding import Example, Feeding
 from snn_deploy.frontends.pytorch.running.harness import Harness

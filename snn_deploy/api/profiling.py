@@ -13,12 +13,12 @@ from torch import Tensor, nn
 
 from snn_deploy import distributed, ir
 from snn_deploy.api.capturing import capture, choice, readings
-from snn_deploy.api.judging import Verify, Watch
 from snn_deploy.api.live_profiling import count_live
 from snn_deploy.api.pricing import Pricing, checked_counts, cost_table
 from snn_deploy.data import Samples, open_samples
 from snn_deploy.data.feeding import checked_batches
-from snn_deploy.doubts import collecting, warn
+from snn_deploy.deployment.model_check import ModelCheck, Verify
+from snn_deploy.diagnostics import collecting, warn
 from snn_deploy.engine.batching import default_batch_size
 from snn_deploy.engine.kernels.engine import KernelEngine
 from snn_deploy.engine.sequence import SequenceEngine, choose_device
@@ -159,7 +159,7 @@ class _Job:
 
     def graph(self, graph: ir.Graph, ways: Sequence[Way] = ()) -> Profile:
         """`ways` are for a graph that may have misread the data, should the model be counted instead."""
-        watch, source = Watch(graph, self._verify), _model_of(graph)
+        model_check, source = ModelCheck(graph, self._verify), _model_of(graph)
         trial = GraphAudit(graph, source, self._example(graph)) if source else None
         structure = Structure(graph, trial.self_weights() if trial else None)
         if trial and (why := trial.objection(structure)):
@@ -172,13 +172,13 @@ class _Job:
         batches = track(checked_batches(graph, self._samples, size), "Profiling", total)
         for batch in distributed.shard(checked_counts(batches, graph.input.signal)):
             outputs, tally = meter.count(batch.x), meter.tally
-            watch.see(batch.x, tally.by_sample[-1][COLUMNS.index("spikes")])
+            model_check.see(batch.x, tally.by_sample[-1][COLUMNS.index("spikes")])
             if batch.y is not None:
                 tally.scorer.add(graph.read_out(outputs).cpu().numpy(), batch.y, graph)
                 if len(tally.correct) and batch.y.dtype.kind != "f":
                     tally.correct += _right_answers(graph, outputs, batch.y)
         try:
-            checked = watch.finish()
+            checked = model_check.finish()
         except VerificationError as error:
             if source is None:
                 raise

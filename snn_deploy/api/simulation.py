@@ -13,19 +13,19 @@ import numpy as np
 from torch import nn
 
 from snn_deploy import distributed, ir
-from snn_deploy.api.approximating import Approximation
 from snn_deploy.api.arguments import graph_of
-from snn_deploy.api.blame import MOST_SAMPLES, blame
-from snn_deploy.api.chain import Chain
-from snn_deploy.api.judging import Checked, Verify, Watch
-from snn_deploy.api.loss import Loss, loss_between, tell
-from snn_deploy.api.options import TargetOptions, checked_request
-from snn_deploy.api.preparing import Prepared, measure_loss, prepare
 from snn_deploy.api.showing import Shown
 from snn_deploy.data import Batch, Samples, open_samples
 from snn_deploy.data.feeding import checked_batches, spread
 from snn_deploy.data.scoring import predictions
-from snn_deploy.doubts import collecting, warn
+from snn_deploy.deployment.approximation import Approximation
+from snn_deploy.deployment.blame import MOST_SAMPLES, blame
+from snn_deploy.deployment.chain import Chain
+from snn_deploy.deployment.loss import Loss, loss_between, report_loss
+from snn_deploy.deployment.model_check import Checked, ModelCheck, Verify
+from snn_deploy.deployment.options import TargetOptions, checked_request
+from snn_deploy.deployment.preparation import Prepared, measure_loss, prepare
+from snn_deploy.diagnostics import collecting, warn
 from snn_deploy.engine.batching import default_batch_size, kernel_batch_size, samples_to_keep
 from snn_deploy.engine.fastest import fastest_engine
 from snn_deploy.engine.sequence import SequenceEngine, choose_device
@@ -147,7 +147,7 @@ def simulate(
         if verify is None and target and (samples.count or TARGET_BATCH + 1) <= TARGET_BATCH:
             verify = "all"  # quicker than to start a simulator twice
         with _running(prepared, backend, target, device) as run:
-            sweep = _Sweep(prepared, backend, target, run, Watch(graph, verify), device)
+            sweep = _Sweep(prepared, backend, target, run, ModelCheck(graph, verify), device)
             parts = distributed.unshard(list(sweep.parts(samples, batch_size, spikes)))
             checked = sweep.finish()
         loss, approximation = measure_loss(prepared, max_loss)
@@ -192,16 +192,22 @@ def _judge_whole_run(
         x = spread(prepared.model, samples, MOST_SAMPLES).x
         faults = blame(prepared.model, prepared.changes, prepared.job.fixed, x)
     what = f"Against the float reference, {backend} in {prepared.precision}"
-    tell(replace(whole, at_fault=faults), what, "sample", most)
+    report_loss(replace(whole, at_fault=faults), what, "sample", most)
 
 
 class _Sweep:
     """One pass of a back end over the data, and the checks of it."""
 
     def __init__(
-        self, prepared: Prepared, backend: str, target: Target | None, run: Run, watch: Watch, device: str
+        self,
+        prepared: Prepared,
+        backend: str,
+        target: Target | None,
+        run: Run,
+        model_check: ModelCheck,
+        device: str,
     ) -> None:
-        self._prepared, self._backend, self._run, self._watch = prepared, backend, run, watch
+        self._prepared, self._backend, self._run, self._model_check = prepared, backend, run, model_check
         graph, job = prepared.model, prepared.job
         self._size = _batch_size(graph, backend, device)
         is_reference = backend == "reference" and job.graph is graph and not job.fixed
@@ -211,8 +217,8 @@ class _Sweep:
         self._chain = Chain(prepared, passes, f"{backend} run" if self._judged else None)
 
     def parts(self, samples: Samples, batch_size: int | None, spikes: int) -> Iterator[_Part]:
-        graph, watch = self._prepared.model, self._watch
-        size = samples_to_keep(graph, self._size) if watch.checks_all else self._size
+        graph, model_check = self._prepared.model, self._model_check
+        size = samples_to_keep(graph, self._size) if model_check.checks_all else self._size
         size = size if batch_size is None else batch_size
         sent: deque[tuple[int, Batch]] = deque()
 
@@ -223,17 +229,17 @@ class _Sweep:
                 yield batch.x
 
         total = ceil(samples.count / size / distributed.world_size()) if samples.count and size > 0 else None
-        with closing(self._run(batches(), spikes > 0 or (watch.checks_all and self._judged))) as traces:
+        with closing(self._run(batches(), spikes > 0 or (model_check.checks_all and self._judged))) as traces:
             for trace in track(traces, f"Simulating on {self._backend}", total):
                 index, batch = sent.popleft()
                 if not np.isfinite(trace.output).all():
                     raise DeployError(
                         "the output has NaN or infinite values; the input may be far out of range"
                     )
-                if watch.checks_all:
+                if model_check.checks_all:
                     self._check_or_fail_later(batch.x, trace)
                 else:
-                    watch.see(batch.x)
+                    model_check.see(batch.x)
                 wanted, recorded = max(spikes - index * size, 0), trace.spikes if spikes else {}
                 kept = {name: train[:, :wanted].swapaxes(0, 1).copy() for name, train in recorded.items()}
                 output = self._prepared.finished(trace.output)
@@ -241,7 +247,7 @@ class _Sweep:
                 yield _Part(output, batch.y, expected, kept)
 
     def finish(self) -> Checked:
-        chosen = list(self._watch.chosen())
+        chosen = list(self._model_check.chosen())
         if self._judged and chosen:
             with closing(self._run(chosen, True)) as traces:
                 for batch, trace in zip(chosen, traces, strict=True):
@@ -249,10 +255,10 @@ class _Sweep:
         else:
             for batch in chosen:
                 self._check(batch, None)
-        return self._watch.result(self._chain.links)
+        return self._model_check.result(self._chain.links)
 
     def _check(self, batch: np.ndarray, trace: ir.Trace | None) -> None:
-        self._watch.check(batch)
+        self._model_check.check(batch)
         self._chain.check_forms(batch)
         if trace:
             self._chain.check_artefact(batch, trace)
@@ -263,7 +269,7 @@ class _Sweep:
         except VerificationError as error:
             if distributed.world_size() == 1:
                 raise
-            self._watch.fail(error)
+            self._model_check.fail(error)
 
 
 def _batch_size(graph: ir.Graph, backend: str, device: str) -> int:

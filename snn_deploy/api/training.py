@@ -10,7 +10,7 @@ import torch
 
 from snn_deploy import distributed
 from snn_deploy.data import Samples, check_labels, open_samples
-from snn_deploy.doubts import collecting
+from snn_deploy.diagnostics import collecting
 from snn_deploy.engine.sequence import choose_device
 from snn_deploy.errors import DeployError
 from snn_deploy.frontends.checkpoint import load_checkpoint, save_checkpoint

@@ -11,7 +11,7 @@ from typing import Any
 
 from typer.core import TyperCommand
 
-from snn_deploy import doubts
+from snn_deploy import diagnostics
 from snn_deploy.cli.output import reserved_stdout
 from snn_deploy.progress import log
 
@@ -21,8 +21,8 @@ class Command(TyperCommand):
         """Warnings are printed once, after the result and before any error."""
         with ExitStack() as stack:
             stack.enter_context(reserved_stdout())
-            stack.enter_context(doubts.holding_back())
-            warnings = stack.enter_context(doubts.collecting())
+            stack.enter_context(diagnostics.holding_back())
+            warnings = stack.enter_context(diagnostics.collecting())
             if "WORLD_SIZE" in os.environ:  # else a usage error need not wait for torch
                 from snn_deploy.distributed import process_group
 

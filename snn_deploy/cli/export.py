@@ -68,7 +68,7 @@ def export(
     refuse_overwriting([output], [*model.files, *data.files, chip, calibration])
 
     from snn_deploy.api import exporting
-    from snn_deploy.api.options import TargetOptions, checked_request
+    from snn_deploy.deployment.options import TargetOptions, checked_request
     from snn_deploy.report.deployment import export_report
     from snn_deploy.targets import load_target
 

@@ -11,7 +11,7 @@ from typing import Any, TextIO
 
 from rich.console import Console, RenderableType
 
-from snn_deploy import doubts
+from snn_deploy import diagnostics
 from snn_deploy.errors import DeployError
 from snn_deploy.files import check_output, note_read
 
@@ -56,7 +56,7 @@ def show(as_json: bool, result: Mapping[str, Any], readable: Callable[[], Render
         return
     show_warnings(result.get("warnings", ()))
     if as_json:
-        print_text(json.dumps({**result, "warnings": doubts.raised()}, indent=2, allow_nan=False) + "\n")
+        print_text(json.dumps({**result, "warnings": diagnostics.raised()}, indent=2, allow_nan=False) + "\n")
         return
     stream = _stdout.get()
     width = None if stream.isatty() else PIPE_WIDTH
@@ -78,4 +78,4 @@ def print_text(text: str) -> None:
 
 def show_warnings(warnings: Iterable[str]) -> None:
     for warning in warnings:
-        doubts.warn(warning)
+        diagnostics.warn(warning)

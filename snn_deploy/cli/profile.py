@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from snn_deploy import diagnostics
 from snn_deploy.cli.data_options import DataOptions
 from snn_deploy.cli.model_options import ModelOptions
 from snn_deploy.cli.options import BatchSize, Device, Json, Verify
@@ -47,7 +48,6 @@ def profile(
     if figures and figures.exists() and not figures.is_dir():
         raise typer.BadParameter(f"{figures} is a file; give a folder", param_hint="--figures")
 
-    from snn_deploy import doubts
     from snn_deploy.api import profiling
     from snn_deploy.api.pricing import Pricing
     from snn_deploy.distributed import rank
@@ -89,7 +89,7 @@ def profile(
         model=model.model,
         checkpoint=None if checkpoint is None else str(checkpoint),
         data=data.data,
-        warnings=list(dict.fromkeys([*doubts.raised(), *result.warnings])),
+        warnings=list(dict.fromkeys([*diagnostics.raised(), *result.warnings])),
     )
     change = comparison.compare(earlier, result) if earlier else None
     for path, write in ((csv, write_profile_csv), (html, write_profile_page), (figures, write_figures)):

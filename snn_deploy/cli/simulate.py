@@ -67,8 +67,9 @@ def simulate(
     refuse_overwriting([save, plot], [*model.files, *data.files, calibration])
 
     from snn_deploy.api import simulation
-    from snn_deploy.api.options import TargetOptions, checked_request
-    from snn_deploy.distributed import choose_device, rank
+    from snn_deploy.deployment.options import TargetOptions, checked_request
+    from snn_deploy.distributed import rank
+    from snn_deploy.engine.sequence import choose_device
     from snn_deploy.progress import log
     from snn_deploy.report import raster
     from snn_deploy.report.deployment import simulation_report

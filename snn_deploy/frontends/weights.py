@@ -8,7 +8,7 @@ import safetensors
 import safetensors.torch
 from torch import Tensor, nn
 
-from snn_deploy.doubts import warn
+from snn_deploy.diagnostics import warn
 from snn_deploy.errors import DeployError
 from snn_deploy.files import note_read
 from snn_deploy.progress import log

@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.doubts import holding_back
+from snn_deploy.diagnostics import holding_back
 from snn_deploy.integers.calibration import ReferenceRun
 from snn_deploy.integers.network import IntegerNetwork
 

@@ -27,7 +27,7 @@ def fold_affines(graph: ir.Graph) -> ir.Graph:
     return graph.with_nodes(rewired, folded_into.get(graph.output))
 
 
-def foldable(graph: ir.Graph) -> Iterator[ir.Node]:
+def foldable(graph: ir.Graph) -> Iterator[ir.Affine]:
     for node in graph.nodes:
         if isinstance(node, ir.Affine):
             layer = graph[node.inputs[0]]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from snn_deploy import distributed
-from snn_deploy.doubts import warn
+from snn_deploy.diagnostics import warn
 from snn_deploy.nn.lif import LIF
 from snn_deploy.training.loop import Examples
 

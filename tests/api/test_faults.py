@@ -12,7 +12,8 @@ from torch import nn
 
 import snn_deploy
 from snn_deploy import ir
-from snn_deploy.api import admitting, exporting
+from snn_deploy.api import exporting
+from snn_deploy.deployment import blockers
 from snn_deploy.targets import load_target, target_names
 from snn_exporters.lava import targets as lava_targets
 from snn_exporters.loihi import quantise
@@ -98,7 +99,7 @@ def test_in_each_pass(target, index, damage, stops, monkeypatch):
 
 @each_fault
 def test_in_dropping_identities(damage, stops, monkeypatch):
-    monkeypatch.setattr(admitting, "DROP_IDENTITIES", replace(admitting.DROP_IDENTITIES, run=damage))
+    monkeypatch.setattr(blockers, "DROP_IDENTITIES", replace(blockers.DROP_IDENTITIES, run=damage))
     stops("graph -> drop identities", "onnx")
 
 

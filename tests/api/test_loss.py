@@ -10,8 +10,8 @@ from torch import nn
 import snn_deploy
 from snn_deploy import ir
 from snn_deploy.api import exporting, simulation
-from snn_deploy.api.loss import loss_between
 from snn_deploy.data import open_samples
+from snn_deploy.deployment.loss import loss_between
 from snn_deploy.nn import LIF
 from snn_deploy.report.deployment import export_report
 from tests.api.toy_chip import ToyChip, ToyIntegers

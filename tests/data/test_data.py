@@ -11,7 +11,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from snn_deploy.data import check_labels, open_samples
-from snn_deploy.doubts import collecting
+from snn_deploy.diagnostics import collecting
 from snn_deploy.errors import DeployError
 
 X = np.random.default_rng(0).integers(0, 256, (7, 3, 32, 32), np.uint8)

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from snn_deploy import ir
-from snn_deploy.api.chain import _excess
-from snn_deploy.doubts import collecting
+from snn_deploy.deployment.chain import _excess
+from snn_deploy.diagnostics import collecting
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.engine.verify import find_mismatch
 from snn_deploy.integers import Rounding

@@ -51,7 +51,7 @@ class Executable:
     recorded: Sequence[RecordedLayer]
 
     def run(self, samples: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """The outputs [B, size], and each recorded layer's values [T, B, *shape], as the C code holds them."""
+        """The outputs [B, size], and each recorded layer's values [T, B, *shape], as the C holds them."""
         code, steps = self.code, self.code.program.steps
         sent = samples.astype(code.input_type).tobytes()
         try:

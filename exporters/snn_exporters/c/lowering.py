@@ -51,10 +51,10 @@ def _parts(graph: ir.Graph, node: ir.Node, names: ir.Names) -> Iterator[ir.Node]
         yield sums
         yield _pointwise(replace(node, inputs=(sums.name,)), _with_constants(("add", "bias", bias)))
     elif isinstance(node, ir.AvgPool) and (node.divisor != 1).any():
-        sums = replace(node, name=names.fresh(f"{node.name}.sum"), divisor=ir.per_element(1, node.shape))
+        totals = replace(node, name=names.fresh(f"{node.name}.sum"), divisor=ir.per_element(1, node.shape))
         division = _with_constants(("div", "divisor", node.divisor[None]))
-        yield sums
-        yield _pointwise(replace(node, inputs=(sums.name,)), division)
+        yield totals
+        yield _pointwise(replace(node, inputs=(totals.name,)), division)
     elif isinstance(node, ir.Window):
         # Without latency no step follows the sample's last, so the window stays open for a longer stream.
         stop = FOREVER if not graph.latency and node.stop >= graph.steps else node.stop

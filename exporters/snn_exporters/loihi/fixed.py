@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from snn_deploy.doubts import warn
+from snn_deploy.diagnostics import warn
 from snn_deploy.errors import DeployError
 from snn_deploy.ir.graph import Graph
 from snn_exporters.loihi.circuit import Circuit

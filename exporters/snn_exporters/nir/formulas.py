@@ -184,9 +184,9 @@ class _FormulaTranslation:
         if found is None or not found.is_finite:
             name = chain[-1].function
             raise Inexpressible(
-                f"applies {_COMMON_NAMES.get(name, name)} to an analog value. NIR's non-linear nodes give only "
-                f"0 or 1, so the export builds only step functions of it, with up to {staircases.MAX_STAIRS} "
-                f"steps. {OTHER_TARGETS}"
+                f"applies {_COMMON_NAMES.get(name, name)} to an analog value. NIR's non-linear nodes give "
+                "only 0 or 1, so the export builds only step functions of it, with up to "
+                f"{staircases.MAX_STAIRS} steps. {OTHER_TARGETS}"
             )
         parts = (
             self._scaled(OffsetWire(thermometer.above(self._valid, wire, place[0]), self._zero), height)

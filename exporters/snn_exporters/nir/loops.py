@@ -42,7 +42,7 @@ def drop_implied_delays(builder: NirBuilder, delays: list[str]) -> None:
 
 
 def _move_bias(builder: NirBuilder, feedback: str, forward: list[str]) -> bool:
-    """Readers differ on whether a bias inside a loop acts at the first step, so it moves to a `forward` layer.
+    """Readers differ on whether a bias inside a loop acts at the first step, so it moves to `forward`.
 
     Gives whether the loop is now without one.
     """

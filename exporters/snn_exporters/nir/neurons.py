@@ -17,8 +17,8 @@ _OVERWHELMING = 2.0**100  # an input that fires a neuron whatever else it gets
 
 EARLY_INPUT = (
     "follows a look-ahead shift of analog data, and would take in one step too many. No NIR node can hold "
-    "back an analog value, and the export can wipe that step only from a LIF with a hard reset and no synaptic "
-    f"decay. Put the shift after a neuron. {OTHER_TARGETS}"
+    "back an analog value, and the export can wipe that step only from a LIF with a hard reset and no "
+    f"synaptic decay. Put the shift after a neuron. {OTHER_TARGETS}"
 )
 
 DynamicsT = TypeVar("DynamicsT", bound=ir.Dynamics)

@@ -11,7 +11,8 @@ from snn_deploy import ir
 from snn_deploy.frontends.nir_reader.metadata import NodeRole
 from snn_deploy.ir.windows import windowed_shape
 from snn_exporters.nir.builder import OTHER_TARGETS, NirBuilder, Wire
-from snn_exporters.synapses import flows, maps
+from snn_exporters.synapses import maps
+from snn_exporters.synapses.layers import weights_of
 
 MAX_EXPANDED = 2**25  # weights of a layer that is written with added zeros
 _ODD_KERNEL = "has a kernel or padding that NIR cannot state"
@@ -79,7 +80,7 @@ def as_matrix(builder: NirBuilder, node: ir.Conv | ir.Linear, given: ir.Shape) -
     if isinstance(node, ir.Conv3d):
         why = "is a 3-D convolution, for which NIR has no node"
     shape = (prod(node.shape), prod(given))
-    return expanded(builder, shape, why, lambda: maps.matrix(flows.weights_of(node, given)).toarray())
+    return expanded(builder, shape, why, lambda: maps.matrix(weights_of(node, given)).toarray())
 
 
 def selection(builder: NirBuilder, sources: np.ndarray, inputs: int, why: str) -> np.ndarray:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from snn_deploy import ir
-from snn_deploy.doubts import warn
+from snn_deploy.diagnostics import warn
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.engine.verify.forcing import ForcedEngine
 from snn_deploy.engine.verify.mismatch import Mismatch, spikes_differ

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from snn_deploy import ir
-from snn_deploy.doubts import warn
+from snn_deploy.diagnostics import warn
 from snn_deploy.engine.cells import CellRun, Fire, States, heaviside
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.engine.verify.mismatch import Mismatch, layer_of, spikes_differ

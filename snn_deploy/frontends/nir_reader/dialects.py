@@ -12,7 +12,7 @@ import numpy as np
 from scipy.special import lambertw
 
 from snn_deploy import ir
-from snn_deploy.doubts import warn
+from snn_deploy.diagnostics import warn
 from snn_deploy.errors import DeployError
 from snn_deploy.frontends.nir_reader.hdf5 import Tree
 from snn_deploy.frontends.nir_reader.netlist import Netlist

@@ -121,8 +121,8 @@ def _linear(expansion: NodeExpansion, node: Tree) -> None:
             else ""
         )
         raise Unreadable(
-            f"takes {inputs} inputs but gets {by(expansion.last.shape)}, so it cannot make shape ({outputs},)."
-            f"{transposed}"
+            f"takes {inputs} inputs but gets {by(expansion.last.shape)}, so it cannot make "
+            f"shape ({outputs},).{transposed}"
         )
     expansion.add(ir.Linear, (*expansion.last.shape[:-1], outputs), weight=weight, bias=_bias(node))
 
@@ -148,8 +148,16 @@ def _conv(expansion: NodeExpansion, node: Tree) -> None:
     else:
         raise Unreadable(f"is damaged: its padding is {node['padding']!r}, not a number, same or valid.")
     shape = (len(weight), *windowed_shape(expansion.last.shape[1:], kernel, stride, padding, dilation))
-    window = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-    expansion.add(ir.Conv, shape, weight=weight, bias=_bias(node), **window)
+    expansion.add(
+        ir.Conv,
+        shape,
+        weight=weight,
+        bias=_bias(node),
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        groups=groups,
+    )
 
 
 def _pool(expansion: NodeExpansion, node: Tree) -> None:

@@ -6,7 +6,7 @@ from math import prod
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.doubts import warn
+from snn_deploy.diagnostics import warn
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.engine.verify import Mismatch, find_mismatch
 from snn_deploy.errors import DeployError

@@ -8,7 +8,7 @@ import numpy as np
 from torch import nn
 
 from snn_deploy import ir
-from snn_deploy.doubts import warn
+from snn_deploy.diagnostics import warn
 from snn_deploy.errors import DeployError
 from snn_deploy.frontends.pytorch.running.feeding import Example
 from snn_deploy.frontends.pytorch.source import TorchSource

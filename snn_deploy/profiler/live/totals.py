@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from snn_deploy import distributed, ir
-from snn_deploy.doubts import warn
+from snn_deploy.diagnostics import warn
 from snn_deploy.errors import DeployError
 from snn_deploy.profiler.live.batch_run import WEIGHTED, BatchRun
 from snn_deploy.profiler.live.records import CountRow

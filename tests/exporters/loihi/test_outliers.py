@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from snn_deploy.doubts import collecting
+from snn_deploy.diagnostics import collecting
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_exporters.loihi.quantise import quantise
 from tests.exporters.loihi.networks import off_the_grid

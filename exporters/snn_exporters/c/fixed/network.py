@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from snn_deploy import ir
-from snn_deploy.doubts import warn
+from snn_deploy.diagnostics import warn
 from snn_deploy.errors import DeployError
 from snn_deploy.integers import IntegerNetwork, QuantisedLayer, Rounding
 from snn_deploy.integers.network import Spikes
@@ -22,7 +22,7 @@ from snn_exporters.c.program import Pointwise, StepProgram
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class CNetwork(IntegerNetwork):
-    """`program` is the float program `exact` in integers. A step of its output has the format `step_output`."""
+    """`program` is the float program `exact` in integers. A step's output has the format `step_output`."""
 
     graph: ir.Graph
     exact: StepProgram

@@ -6,7 +6,7 @@ from math import isqrt, prod
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.doubts import warn
+from snn_deploy.diagnostics import warn
 from snn_deploy.errors import Blocker
 from snn_deploy.words import counted
 from snn_exporters.c.fixed import formulas

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from snn_deploy import ir
-from snn_deploy.doubts import warn
+from snn_deploy.diagnostics import warn
 from snn_deploy.errors import DeployError
 from snn_deploy.frontends.devices import OnCpu
 from snn_deploy.frontends.pytorch.running.copying import Copier, modules_of

@@ -9,7 +9,7 @@ from torch import nn
 
 import snn_deploy
 from snn_deploy import ir
-from snn_deploy.api.choosing import Chooser
+from snn_deploy.deployment.sampling import SamplePicker
 from tests.support.models import Classifier, exact, images
 
 
@@ -87,7 +87,7 @@ def test_the_choice_holds_each_extreme_whatever_the_batch_size():
     activity = np.arange(500) == 123
     choices = []
     for size in (1, 37, 500):
-        chooser = Chooser(64)
+        chooser = SamplePicker(64)
         for first in range(0, 500, size):
             chooser.see(x[first : first + size], activity[first : first + size])
         choices.append([int((x == row).all(1).argmax()) for row in chooser.chosen(8)])

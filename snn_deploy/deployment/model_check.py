@@ -8,8 +8,8 @@ from typing import Literal
 import numpy as np
 
 from snn_deploy import distributed, ir
-from snn_deploy.api.choosing import Chooser
-from snn_deploy.doubts import warn
+from snn_deploy.deployment.sampling import SamplePicker
+from snn_deploy.diagnostics import warn
 from snn_deploy.engine.batching import samples_to_keep
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.engine.verify import Mismatch, find_mismatch, layer_of
@@ -41,7 +41,7 @@ def broken(link: str, mismatch: Mismatch) -> VerificationError:
     return VerificationError(f'the link "{link}" is broken: {mismatch}')
 
 
-class Watch:
+class ModelCheck:
     """Is shown every batch of a run, and compares the graph with the model on the samples that it picks.
 
     `verify` is their number, or "all". By default it is `fewest`, and grows with a long run.
@@ -55,7 +55,7 @@ class Watch:
         self._fewest = verify if isinstance(verify, int) else fewest
         room = min(MOST, VALUES_HELD // prod(graph.sample_shape)) if verify is None else 0
         self._most = max(self._fewest, room)
-        self._chooser = Chooser(self._most)
+        self._picker = SamplePicker(self._most)
         self._samples, self._failure = 0, ""
         self._fired: set[str] = set()
         self._rested: set[str] = set()
@@ -63,7 +63,7 @@ class Watch:
     def see(self, x: np.ndarray, activity: np.ndarray | None = None) -> None:
         """`activity` is the number of spikes that each sample caused, where that is known."""
         if not self.checks_all:
-            self._chooser.see(x, activity)
+            self._picker.see(x, activity)
         elif not self._failure:
             try:
                 self.check(x)
@@ -83,8 +83,8 @@ class Watch:
     def chosen(self) -> Iterator[np.ndarray]:
         """The samples that are still to be checked, the same on every rank."""
         if not self.checks_all:
-            seen = sum(distributed.gather(self._chooser.seen))
-            yield from self.split(self._chooser.chosen(min(max(seen // ONE_IN, self._fewest), self._most)))
+            seen = sum(distributed.gather(self._picker.seen))
+            yield from self.split(self._picker.chosen(min(max(seen // ONE_IN, self._fewest), self._most)))
 
     def split(self, x: np.ndarray) -> Iterator[np.ndarray]:
         """Into batches small enough to record."""

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from snn_deploy import ir
-from snn_deploy.api.approximating import Change
+from snn_deploy.deployment.approximation import Change
 from snn_deploy.engine.batching import samples_to_keep
 from snn_deploy.engine.fastest import fastest_engine
 from snn_deploy.engine.replay import replaying

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from snn_deploy import ir
-from snn_deploy.api.admitting import as_given_to, blockers_of
+from snn_deploy.deployment.blockers import as_given_to, blockers_of
 from snn_deploy.passes.approximate import pool_behind_neuron, pools_of_currents, reset_to_zero, subtracting
 from snn_deploy.targets import Target
 

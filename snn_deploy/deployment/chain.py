@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.api.judging import broken
-from snn_deploy.api.preparing import Prepared
-from snn_deploy.doubts import warn
+from snn_deploy.deployment.model_check import broken
+from snn_deploy.deployment.preparation import Prepared
+from snn_deploy.diagnostics import warn
 from snn_deploy.engine.fastest import fastest_engine
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.engine.verify import Mismatch, find_mismatch, layer_of, require_equal

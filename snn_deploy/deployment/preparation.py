@@ -6,15 +6,15 @@ from functools import reduce
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.api import loss as losses
-from snn_deploy.api.admitting import as_given_to, blockers_of
-from snn_deploy.api.approximating import Approximation, Change, changes_for
-from snn_deploy.api.blame import blame
-from snn_deploy.api.calibrating import CALIBRATION_SAMPLES, calibration_batch, event_levels
-from snn_deploy.api.options import Request
 from snn_deploy.data import Batch, Samples
 from snn_deploy.data.feeding import checked_batches, preprocessing_for
-from snn_deploy.doubts import warn
+from snn_deploy.deployment import loss as losses
+from snn_deploy.deployment.approximation import Approximation, Change, changes_for
+from snn_deploy.deployment.blame import blame
+from snn_deploy.deployment.blockers import as_given_to, blockers_of
+from snn_deploy.deployment.calibration import CALIBRATION_SAMPLES, calibration_batch, event_levels
+from snn_deploy.deployment.options import Request
+from snn_deploy.diagnostics import warn
 from snn_deploy.engine.batching import samples_to_keep
 from snn_deploy.engine.fastest import fastest_engine
 from snn_deploy.engine.verify import layer_of
@@ -136,7 +136,7 @@ def _measured(
     if loss.is_past(most):
         loss = replace(loss, at_fault=blame(graph, prepared.changes, network, batch.x))
     judge = "the model" if graph.source else "the graph"
-    losses.tell(loss, f"Against {judge}, {' with '.join(causes)}", where, most)
+    losses.report_loss(loss, f"Against {judge}, {' with '.join(causes)}", where, most)
     return loss, approximation
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.api.blame import Fault
 from snn_deploy.data.scoring import Score, predictions, score
-from snn_deploy.doubts import warn
+from snn_deploy.deployment.blame import Fault
+from snn_deploy.diagnostics import warn
 from snn_deploy.engine.batching import default_batch_size
 from snn_deploy.errors import VerificationError
 from snn_deploy.words import counted
@@ -86,7 +86,7 @@ def equal_predictions(graph: ir.Graph, expected: np.ndarray, found: np.ndarray) 
     return float(np.mean(predictions(graph, expected) == predictions(graph, found)))
 
 
-def tell(loss: Loss, what: str, where: str, most: float | None) -> None:
+def report_loss(loss: Loss, what: str, where: str, most: float | None) -> None:
     """Warn of a loss that is past what is usual, and stop at one that is past the `most` that was allowed."""
     if not loss.is_past(most):
         return

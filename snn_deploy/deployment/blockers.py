@@ -47,7 +47,7 @@ def _cure(kind: type[ir.Node]) -> str:
 
 
 def _stand_in(graph: ir.Graph, node: ir.Node, names: ir.Names) -> Iterator[ir.Node]:
-    """Plain nodes of the same shape and signal, so that a target can judge the layers beside a refused one."""
+    """Plain nodes of the same shape and signal, so that a target can judge layers beside a refused one."""
 
     def plain(kind: type[ir.Node], name: str, inputs: tuple[str, ...], **fields: object) -> ir.Node:
         return kind(name=name, path=node.path, shape=node.shape, inputs=inputs, lag=node.lag, **fields)

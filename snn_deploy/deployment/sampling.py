@@ -20,7 +20,7 @@ class _Candidate(NamedTuple):
     x: np.ndarray
 
 
-class Chooser:
+class SamplePicker:
     """Holds about twice `most` samples, however many it sees."""
 
     def __init__(self, most: int) -> None:
