@@ -1,4 +1,4 @@
-"""One way of giving the data to the model: its recording, its steps, and the graph that comes of it."""
+"""One way of giving the data to the model: its trace, its steps, and the graph that comes of it."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -14,15 +14,14 @@ from snn_deploy import ir
 from snn_deploy.errors import Blocker, DeployError, Refusal
 from snn_deploy.frontends.pytorch.assembly.builder import GraphBuilder
 from snn_deploy.frontends.pytorch.checking import GraphCheck, run_several
-from snn_deploy.frontends.pytorch.rolling.steps import TracedRun
+from snn_deploy.frontends.pytorch.rolling.steps import RunOverTime
 from snn_deploy.frontends.pytorch.running.copying import every_path
 from snn_deploy.frontends.pytorch.running.feeding import ASK_FOR_STEPS, Example, Feeding
 from snn_deploy.frontends.pytorch.running.fixed_batch import FixedBatch
 from snn_deploy.frontends.pytorch.running.harness import Harness
 from snn_deploy.frontends.pytorch.running.stepping import first_step_flag
-from snn_deploy.frontends.pytorch.tracing.escapes import at
-from snn_deploy.frontends.pytorch.tracing.program import OpKind
-from snn_deploy.frontends.pytorch.tracing.run import record
+from snn_deploy.frontends.pytorch.tracing.program import ELEMENTWISE, OpKind
+from snn_deploy.frontends.pytorch.tracing.run import trace_model
 from snn_deploy.ir import Layout
 from snn_deploy.words import counted
 
@@ -44,17 +43,17 @@ class Attempt:
         self._harness, self.example, self.feeding = harness, example, feeding
         self.tried = False
         harness.picker.lists_are_steps = True
-        self._record()
+        self._trace()
         if harness.picker.stacked not in (None, self._steps):  # one entry for each head, then
             harness.picker.lists_are_steps = False
-            self._record()
+            self._trace()
 
-    def _record(self) -> None:
+    def _trace(self) -> None:
         harness, feeding = self._harness, self.feeding
-        self._traced = record(harness, feeding, self.example.batch[:1])
+        self._traced = RunOverTime(trace_model(harness, feeding, self.example.batch[:1]))
         self._program = self._traced.tracer.program
         if harness.fixed_batch != FixedBatch(1) and 1 not in self._traced.output.shape[:2]:
-            # The sample may have been broadcast to a fixed batch, and such a recording is costly to study.
+            # The sample may have been broadcast to a fixed batch, and such a trace is costly to study.
             run_several(copy(harness), feeding, self.example.batch[:1].repeat(2, axis=0))
         # Where the model loops over time by itself, it has the last word on how often.
         self._shown = self._traced.shown_steps(feeding.steps == 1) if feeding.layout is Layout.BATCH else None
@@ -87,35 +86,35 @@ class Attempt:
             return False
         with suppress(DeployError):
             twice = Feeding(Layout.STEP, False, 2)
-            return record(copy(self._harness), twice, self.example.batch[:1]).keeps_state
+            return trace_model(copy(self._harness), twice, self.example.batch[:1]).keeps_state
         return True
 
     @cached_property
     def unsupported(self) -> list[Blocker]:
         """What no graph holds, however the time is read."""
         needed = (op for op in self._traced.flow.ops if op.kind is OpKind.UNSUPPORTED)
-        return self._traced.tracer.branches + [Blocker(op.site.path, op.settings["reason"]) for op in needed]
+        return self._traced.tracer.blockers + [Blocker(op.site.path, op.attributes.reason) for op in needed]
 
     def graph(self) -> ir.Graph:
         self.tried = True
         harness = self._harness
         harness.picker.lists_are_steps, harness.flags_first_step, harness.start = self._calling
         self._check_steps()
-        trial = GraphCheck(harness, self.feeding, self.example, self._traced, self._steps)
+        check = GraphCheck(harness, self.feeding, self.example, self._traced, self._steps)
         try:
             builder = GraphBuilder(harness, self.feeding, self.example, self._traced, self._steps)
-            graph, source = builder.build(trial.returned, trial.samples)
+            graph, source = builder.build(check.returned, check.samples)
             if self._misreads_time(graph):
                 raise Refusal("be captured", [Blocker(self._program.root, f"{_OTHER_AXIS} {ASK_FOR_STEPS}")])
-            if trial.draw != self._draw and self._draws_matter():
-                graph = trial.with_one_draw(graph)
-            graph = trial.confirmed(graph, source, self.feeding.steps is not None or self._shown is not None)
-            if changed := trial.changed_weights():
+            if check.draw != self._draw and self._draws_matter():
+                graph = check.with_one_draw(graph)
+            graph = check.confirmed(graph, source, self.feeding.steps is not None or self._shown is not None)
+            if changed := check.changed_weights():
                 raise Refusal("be captured", changed)
         except Refusal as refusal:
             if self._shown not in (None, self._steps):
                 raise self._other_steps(self._shown) from None
-            causes = trial.changed_weights() or self._causes(refusal)
+            causes = check.changed_weights() or self._causes(refusal)
             blockers = [self._in_users_words(blocker) for blocker in causes]
             raise Uncaptured(blockers, harness, self.feeding, self._steps) from None
         if self.feeding.layout is Layout.BATCH and self._shown is None and self._multiplies(graph):
@@ -144,7 +143,7 @@ class Attempt:
 
     def _multiplies(self, graph: ir.Graph) -> bool:
         """Whether the graph repeats what the model did once, and not for all steps in one call."""
-        elementwise = (op for op in self._program.ops if op.holds_data and "free" not in op.settings)
+        elementwise = (op for op in self._program.ops if op.holds_data and op.kind in ELEMENTWISE)
         widest = Counter[str]()
         for op in elementwise:
             widest[op.site.path] = max(widest[op.site.path], op.size * len(self._program.siblings(op)[-1]))
@@ -170,19 +169,18 @@ class Attempt:
         """Whether another seed changes any constant that the output depends on. Noise may be switched off."""
         harness = copy(self._harness)
         harness.seed ^= 1
-        other = record(harness, self.feeding, self.example.batch[:1])
+        other = RunOverTime(trace_model(harness, self.feeding, self.example.batch[:1]))
         ours, theirs = _constants(self._traced), _constants(other)
         return len(ours) != len(theirs) or not all(map(np.array_equal, ours, theirs))
 
     def _causes(self, refusal: Refusal) -> list[Blocker]:
         """A call that has no operation explains whatever else is wrong in its module."""
         explained = {blocker.path for blocker in self.unsupported}
-        first_call = {op.site.path: op.index for op in reversed(self._program.ops)}
         causes = [
             *self.unsupported,
             *(blocker for blocker in refusal.blockers if blocker.path not in explained),
         ]
-        return sorted(dict.fromkeys(causes), key=lambda blocker: first_call.get(blocker.path, 0))
+        return self._program.in_call_order(dict.fromkeys(causes))
 
     def _in_users_words(self, blocker: Blocker) -> Blocker:
         """Adds the class of a stock layer, and the line that ran the layer, where the reason lacks them."""
@@ -191,7 +189,7 @@ class Attempt:
         sites = [op.site for op in self._program.ops if op.site.path == blocker.path and op.site.line]
         reason = " ".join([*(f"({name})" for name in stock), blocker.reason])
         if sites and not any(site.line.rpartition(":")[0] in reason for site in sites):
-            reason += at(sites[0])
+            reason += sites[0].where
         return Blocker(blocker.path, reason)
 
     def _facts_of_run(self) -> Iterator[str]:
@@ -226,8 +224,8 @@ class Attempt:
             )
         for site in {site.path: site for site in self._traced.tracer.escapes.kept}.values():
             yield (
-                f"{site.path} stores data as a Python value{at(site)}. The graph holds only if that does not "
-                "steer the model."
+                f"{site.path} stores data as a Python value{site.where}. The graph holds only if that "
+                "does not steer the model."
             )
         if self.feeding.layout is not Layout.BATCH and not self.likely and graph.steps > 1 and graph.spiking:
             yield (
@@ -243,6 +241,6 @@ def _remembers(node: ir.Node) -> bool:
     return isinstance(node, ir.Delay) or (isinstance(node, ir.Cell) and bool(node.initial))
 
 
-def _constants(traced: TracedRun) -> list[np.ndarray]:
+def _constants(traced: RunOverTime) -> list[np.ndarray]:
     values = (value for op in traced.flow.ops for value in (op.value, *(x.value for x in op.operands)))
     return [value for value in values if value is not None]

@@ -12,13 +12,13 @@ from snn_deploy import ir
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.engine.verify import Mismatch, find_mismatch
 from snn_deploy.errors import Blocker, DeployError, Refusal
-from snn_deploy.frontends.pytorch.rolling.steps import TracedRun
+from snn_deploy.frontends.pytorch.rolling.steps import RunOverTime
 from snn_deploy.frontends.pytorch.running.copying import modules_of
 from snn_deploy.frontends.pytorch.running.feeding import ASK_FOR_STEPS, Example, Feeding, PlainRun, run_batch
 from snn_deploy.frontends.pytorch.running.fixed_batch import InBatches
 from snn_deploy.frontends.pytorch.running.harness import Harness
 from snn_deploy.frontends.pytorch.source import TorchSource
-from snn_deploy.frontends.pytorch.tracing.escapes import at
+from snn_deploy.frontends.pytorch.tracing.run import WEIGHTS_CHANGE
 from snn_deploy.ir import Layout
 
 LOUDER = 4  # than the largest value of the examples
@@ -45,7 +45,7 @@ class GraphCheck:
     """A run of the model on a few samples: a real one, a loud one and a quiet one."""
 
     def __init__(
-        self, harness: Harness, feeding: Feeding, example: Example, traced: TracedRun, steps: int
+        self, harness: Harness, feeding: Feeding, example: Example, traced: RunOverTime, steps: int
     ) -> None:
         self._harness, self._feeding, self._traced, self._steps = harness, feeding, traced, steps
         self._size = harness.fixed_batch.size if harness.fixed_batch else None  # on which the model is judged
@@ -106,9 +106,10 @@ class GraphCheck:
 
     def changed_weights(self) -> list[Blocker]:
         """A mask or a clamp has settled in the recorded run, so these change with every call."""
-        reason = "has weights that change as the model runs; switch off learning and decay in eval mode."
         now = _sums_of_weights(self._harness.pristine)
-        return [Blocker(path, reason) for path, sums in self._weights.items() if now.get(path) != sums]
+        return [
+            Blocker(path, WEIGHTS_CHANGE) for path, sums in self._weights.items() if now.get(path) != sums
+        ]
 
     def with_one_draw(self, graph: ir.Graph) -> ir.Graph:
         """Freeze what is drawn once for each sample. The same noise at every step would be another model."""
@@ -122,7 +123,7 @@ class GraphCheck:
         ]
         if each_step or not draws:
             path, line = (
-                (each_step[0].path, at(each_step[0])) if draws else (self._traced.tracer.program.root, "")
+                (each_step[0].path, each_step[0].where) if draws else (self._traced.tracer.program.root, "")
             )
             reason = (
                 f"draws random numbers for each sample{line}; draw them outside, as --temporal data. "
@@ -160,7 +161,7 @@ class GraphCheck:
             several, size = self._result.reduced.get(number, (0, 0))
             if several > given and size == prod(result.shape):
                 for op in needed.intersection(tracer.program.sources(result)):
-                    found[op.site.path] = f"mixes the samples of a batch with {number.name}{at(op.site)}."
+                    found[op.site.path] = f"mixes the samples of a batch with {number.name}{op.site.where}."
         return found
 
     def _calls_grow(self) -> bool:

@@ -10,8 +10,9 @@ import numpy as np
 from snn_deploy import ir
 from snn_deploy.frontends.pytorch.running.feeding import Feeding, run_batch
 from snn_deploy.frontends.pytorch.running.harness import Harness
+from snn_deploy.frontends.pytorch.running.probe import CallNumber
 from snn_deploy.frontends.pytorch.tracing.positions import Positions
-from snn_deploy.frontends.pytorch.tracing.program import CallNumber, CallResult
+from snn_deploy.frontends.pytorch.tracing.program import CallResult
 
 
 class ProbedNeuron(NamedTuple):

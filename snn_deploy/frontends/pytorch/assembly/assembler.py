@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any
 
 import networkx as nx
 import numpy as np
 
 from snn_deploy import ir
+from snn_deploy.frontends.pytorch.failures import Blocked
 from snn_deploy.frontends.pytorch.neurons.formulas import CellBody
 from snn_deploy.frontends.pytorch.neurons.linear import Weight, is_zero, same, simplest
-from snn_deploy.frontends.pytorch.rolling.alignment import LayerTap, RolledLayer, TapSum
-from snn_deploy.frontends.pytorch.tracing.program import Blocked
+from snn_deploy.frontends.pytorch.rolling.alignment import LayerTap, LifParameters, RolledLayer, TapSum
+from snn_deploy.frontends.pytorch.tracing.program import UNNAMED
 
 Weights = dict[int, dict[int, Weight]]  # by offset, then by step
 
@@ -55,41 +55,34 @@ class Assembler:
         return self._loop[source] == self._loop[reader]
 
     def _add(
-        self,
-        kind: type[ir.Node],
-        path: str,
-        role: str,
-        inputs: Sequence[ir.Node],
-        shape: ir.Shape = (),
-        **fields: Any,
+        self, node: ir.Node, path: str, role: str, inputs: Sequence[ir.Node], shape: ir.Shape = ()
     ) -> ir.Node:
+        """Give `node` its place in the graph. By default it has the shape of its first input."""
         name = self._names.fresh(f"{path}.{role}" if role else path)
-        sources = tuple(node.name for node in inputs)
-        self.nodes.append(
-            kind(name=name, path=path, shape=shape or inputs[0].shape, inputs=sources, **fields)
-        )
+        sources = tuple(source.name for source in inputs)
+        self.nodes.append(replace(node, name=name, path=path, shape=shape or inputs[0].shape, inputs=sources))
         return self.nodes[-1]
 
     def _layer(self, layer: RolledLayer) -> ir.Node:
-        if layer.node in (ir.Conv, ir.Conv3d):
-            _absorb_padding(layer)
+        if isinstance(layer.parameters, ir.Conv | ir.Conv3d):
+            _absorb_padding(layer, layer.parameters)
         shapes = layer.operand_shapes or [self._inherited_shape(layer)] * len(layer.operands)
         inputs = [
             self._mix(tap_sum, shape, layer) for tap_sum, shape in zip(layer.operands, shapes, strict=True)
         ]
-        if layer.node is None:
+        if layer.kind is None:
             return inputs[0]
         shape = layer.shape if layer.operand_shapes or not inputs else shapes[0]
-        fields = layer.fields
-        if issubclass(layer.node, ir.Dynamics):
-            fields = {
-                k: v if isinstance(v, bool | ir.Reset) else _per_element(v, shape) for k, v in fields.items()
-            }
-        elif "body" in fields:
-            fields = self._formula_fields(fields["body"], shape, layer.node is ir.Cell)
-        return self._add(layer.node, layer.path, "", inputs, shape, **fields)
+        match layer.parameters:
+            case LifParameters() as lif:
+                node = _lif_node(lif, shape, fires=layer.kind is ir.Neuron)
+            case CellBody() as body:
+                node = self._formula_node(body, shape, stateful=layer.kind is ir.Cell)
+            case given:
+                node = given or layer.kind(**UNNAMED)
+        return self._add(node, layer.path, "", inputs, shape)
 
-    def _formula_fields(self, body: CellBody, shape: ir.Shape, stateful: bool) -> dict[str, Any]:
+    def _formula_node(self, body: CellBody, shape: ir.Shape, stateful: bool) -> ir.Node:
         constants = {
             name: _stacked(
                 values + values[-1:] * (self._steps - len(values)) if values[1:] else values, shape
@@ -102,8 +95,10 @@ class Assembler:
             instructions=tuple(body.instructions),
             result=body.result,
         )
+        if not stateful:
+            return ir.Elementwise(**UNNAMED, formula=formula)
         initial = {name: _per_element(values, shape) for name, values in body.initial.items()}
-        return {"formula": formula} | ({"initial": initial, "updates": body.updates} if stateful else {})
+        return ir.Cell(**UNNAMED, formula=formula, initial=initial, updates=body.updates)
 
     def _inherited_shape(self, layer: RolledLayer) -> ir.Shape:
         sources = (tap.layer for tap_sum in layer.operands for tap in tap_sum.taps if tap.identity)
@@ -111,9 +106,8 @@ class Assembler:
 
     def _mix(self, tap_sum: TapSum, shape: ir.Shape, reader: RolledLayer) -> ir.Node:
         if not tap_sum.taps:
-            nothing = self._add(
-                ir.Gather, reader.path, "zeros", self.nodes[:1], shape, index=np.full(shape, -1)
-            )
+            zeros = ir.Gather(**UNNAMED, index=np.full(shape, -1))
+            nothing = self._add(zeros, reader.path, "zeros", self.nodes[:1], shape)
             return self._affine(nothing, dict.fromkeys(range(self._steps), 1.0), tap_sum.constants, reader)
         feeds = [feed for tap in tap_sum.taps for feed in self._feeds(tap, shape, reader, tap_sum.moved_by)]
         if len(feeds) == 1 and feeds[0][0].identity and set(feeds[0][2]) == {0}:
@@ -131,7 +125,7 @@ class Assembler:
                 [moved] = self._gather([_Placed(source, index)], shape, reader.path)
                 parts.append(self._weighted(moved, weights, reader, tap_sum.moved_by))
         total = self._sum(
-            parts + self._gather(gathered, shape, reader.path), reader.path, "sum" if reader.node else "add"
+            parts + self._gather(gathered, shape, reader.path), reader.path, "sum" if reader.kind else "add"
         )
         return self._affine(total, dict.fromkeys(range(self._steps), 1.0), tap_sum.constants, reader)
 
@@ -150,7 +144,7 @@ class Assembler:
             else:
                 self._feedback.append((len(self.nodes), tap.layer))
                 delayed = shape if tap.identity else tap.layer.shape
-                source = self._add(ir.Delay, reader.path, "feedback", [], delayed, steps=-offset)
+                source = self._add(ir.Delay(**UNNAMED, steps=-offset), reader.path, "feedback", [], delayed)
                 by_step = dict.fromkeys(range(-offset), next(iter(by_step.values()))) | by_step
             feeds.append((tap, source, {0: by_step}))
         return feeds
@@ -161,18 +155,16 @@ class Assembler:
         offsets = sorted(weights)
         steady = [_steady([weights[k].get(t, 0.0) for t in self._steps_reaching(k)]) for k in offsets]
         if all(len(values) == 1 for values in steady):
-            stacked = _stacked([values[0] for values in steady], source.shape)
-            return self._add(ir.Shift, moved_by, "", [source], offsets=tuple(offsets), weights=stacked)
+            return self._shift(source, offsets, [values[0] for values in steady], moved_by)
         parts = []
         for offset in offsets:
-            unit = _stacked([1.0], source.shape)
-            moved = (
-                self._add(ir.Shift, moved_by, "", [source], offsets=(offset,), weights=unit)
-                if offset
-                else source
-            )
+            moved = self._shift(source, [offset], [1.0], moved_by) if offset else source
             parts.append(self._weighted(moved, {0: weights[offset]}, reader, moved_by))
         return self._sum(parts, moved_by, "sum")
+
+    def _shift(self, source: ir.Node, offsets: list[int], weights: list[Weight], path: str) -> ir.Node:
+        shift = ir.Shift(**UNNAMED, offsets=tuple(offsets), weights=_stacked(weights, source.shape))
+        return self._add(shift, path, "", [source])
 
     def _steps_reaching(self, offset: int) -> range:
         return range(max(0, -offset), min(self._steps, self._steps - offset))
@@ -183,12 +175,9 @@ class Assembler:
         scale, offset = _steady([scales.get(t, 0.0) for t in range(self._steps)]), _steady(offsets)
         if not reader.batch_norm and len(scale) == 1 and same(scale[0], 1.0) and all(map(is_zero, offset)):
             return source
-        arrays: dict[str, Any] = {
-            "scale": _stacked(scale, source.shape),
-            "offset": _stacked(offset, source.shape),
-        }
-        role = "" if reader.batch_norm else "scale"
-        return self._add(ir.Affine, reader.path, role, [source], batch_norm=reader.batch_norm, **arrays)
+        scales_of, offsets_of = _stacked(scale, source.shape), _stacked(offset, source.shape)
+        affine = ir.Affine(**UNNAMED, scale=scales_of, offset=offsets_of, batch_norm=reader.batch_norm)
+        return self._add(affine, reader.path, "" if reader.batch_norm else "scale", [source])
 
     def _gather(self, pieces: list[_Placed], shape: ir.Shape, path: str) -> list[ir.Node]:
         """Pieces that do not overlap, as in a concatenation, share a node."""
@@ -203,15 +192,18 @@ class Assembler:
                 index = np.where(piece.index >= 0, piece.index + start, index)
                 start += prod(piece.node.shape)
                 inputs.append(piece.node)
-            nodes.append(self._add(ir.Gather, path, "gather", inputs, shape, index=index.reshape(shape)))
+            gather = ir.Gather(**UNNAMED, index=index.reshape(shape))
+            nodes.append(self._add(gather, path, "gather", inputs, shape))
             pieces = left
         return nodes
 
     def _sum(self, parts: list[ir.Node], path: str, role: str) -> ir.Node:
-        return parts[0] if len(parts) == 1 else self._add(ir.Add, path, role, parts)
+        return parts[0] if len(parts) == 1 else self._add(ir.Add(**UNNAMED), path, role, parts)
 
     def _reshaped(self, node: ir.Node, shape: ir.Shape) -> ir.Node:
-        return node if node.shape == shape else self._add(ir.Reshape, node.path, "reshape", [node], shape)
+        if node.shape == shape:
+            return node
+        return self._add(ir.Reshape(**UNNAMED), node.path, "reshape", [node], shape)
 
 
 def _wiring(output: RolledLayer) -> nx.DiGraph:
@@ -233,8 +225,24 @@ def _steady(weights: list[Weight]) -> list[Weight]:
 
 
 def _per_element(weight: Weight, shape: ir.Shape) -> np.ndarray:
-    return ir.per_element(weight if isinstance(weight, float) else weight.reshape(shape), shape) + np.float32(
-        0
+    values = ir.per_element(weight if isinstance(weight, float) else weight.reshape(shape), shape)
+    return values + np.float32(0)  # -0.0 becomes 0.0
+
+
+def _lif_node(lif: LifParameters, shape: ir.Shape, fires: bool) -> ir.Node:
+    decay, gain = _per_element(lif.decay, shape), _per_element(lif.gain, shape)
+    synapse_decay = None if lif.synapse_decay is None else _per_element(lif.synapse_decay, shape)
+    if not fires:
+        return ir.Integrator(**UNNAMED, decay=decay, gain=gain, synapse_decay=synapse_decay)
+    return ir.Neuron(
+        **UNNAMED,
+        decay=decay,
+        gain=gain,
+        synapse_decay=synapse_decay,
+        threshold=_per_element(lif.threshold, shape),
+        inclusive=lif.inclusive,
+        reset=lif.reset,
+        reset_value=_per_element(lif.reset_value, shape),
     )
 
 
@@ -259,7 +267,7 @@ def _at_source(weights: Weights, index: np.ndarray, size: int) -> Weights | None
     return moved
 
 
-def _absorb_padding(layer: RolledLayer) -> None:
+def _absorb_padding(layer: RolledLayer, conv: ir.Conv | ir.Conv3d) -> None:
     """Zeros that the model put round a convolution's input become the convolution's padding."""
     assert layer.operand_shapes
     [tap_sum], [shape] = layer.operands, layer.operand_shapes
@@ -271,9 +279,7 @@ def _absorb_padding(layer: RolledLayer) -> None:
     kept = np.arange(prod(shape)).reshape(shape)[:, *(slice(*span) for span in spans)]
     padding = tuple(
         (before + start, after + size - stop)
-        for (before, after), (start, stop), size in zip(
-            layer.fields["padding"], spans, shape[1:], strict=True
-        )
+        for (before, after), (start, stop), size in zip(conv.padding, spans, shape[1:], strict=True)
     )
-    layer.fields = layer.fields | {"padding": padding}
+    layer.parameters = replace(conv, padding=padding)
     layer.operands, layer.operand_shapes = [tap_sum.selected(kept.ravel())], [kept.shape]

@@ -13,14 +13,15 @@ from snn_deploy.frontends.pytorch.assembly.readout import (
     plain_ending,
     with_softmax_in_head,
 )
-from snn_deploy.frontends.pytorch.rolling.alignment import NotRepeated, RolledLayer, When
+from snn_deploy.frontends.pytorch.failures import Blocked, NotRepeated
+from snn_deploy.frontends.pytorch.rolling.alignment import RolledLayer, When
 from snn_deploy.frontends.pytorch.rolling.placement import Placement, TimeSplit
 from snn_deploy.frontends.pytorch.rolling.roller import Roller
-from snn_deploy.frontends.pytorch.rolling.steps import TracedRun
+from snn_deploy.frontends.pytorch.rolling.steps import RunOverTime
 from snn_deploy.frontends.pytorch.running.feeding import ASK_FOR_STEPS, Example, Feeding
 from snn_deploy.frontends.pytorch.running.harness import Harness
 from snn_deploy.frontends.pytorch.source import ProbedNeuron, TorchSource
-from snn_deploy.frontends.pytorch.tracing.program import Blocked
+from snn_deploy.frontends.pytorch.tracing.program import UNNAMED
 from snn_deploy.ir import Layout
 
 
@@ -28,7 +29,7 @@ class GraphBuilder:
     """`steps` are those of the data. The graph has more if the model pads time at its end."""
 
     def __init__(
-        self, harness: Harness, feeding: Feeding, example: Example, traced: TracedRun, steps: int
+        self, harness: Harness, feeding: Feeding, example: Example, traced: RunOverTime, steps: int
     ) -> None:
         self._harness, self._feeding, self._example, self._traced = harness, feeding, example, traced
         self._program, self._given_steps = traced.tracer.program, steps
@@ -39,15 +40,14 @@ class GraphBuilder:
         self._check_steps()
         program, given = self._program, self._input()
         roller = Roller(self._traced.flow, self._steps, {program.ops[0]: given}, self._lengths)
-        blockers = list(self._traced.tracer.branches)
+        blockers = list(self._traced.tracer.blockers)
         try:
             layout, ending = self._ending(roller, returned, samples)
             roller.wire_the_rest()
             if not roller.blockers:
                 shape = ending.shape
-                output = RolledLayer(
-                    program.root, len(program.ops), shape, None, {}, [ending.tap_sum], [shape]
-                )
+                output = RolledLayer(program.root, len(program.ops), shape, operand_shapes=[shape])
+                output.operands = [ending.tap_sum]
                 assembly = Assembler(given.layer, output, self._steps)
         except Blocked as blocked:
             roller.note(blocked, program.root)
@@ -89,7 +89,7 @@ class GraphBuilder:
         results = self._program.results
         for layer, node in assembly.made.items():
             steps = [(results[at.op], at.positions) for at in layer.outputs if at.op in results]
-            if len(layer.outputs) == len(steps) >= self._given_steps and layer.node in (ir.Neuron, ir.Cell):
+            if len(layer.outputs) == len(steps) >= self._given_steps and layer.kind in (ir.Neuron, ir.Cell):
                 yield (
                     node.name,
                     ProbedNeuron(node.shape, graph.bounds[node.name].binary, steps, layer.time_axis),
@@ -98,9 +98,10 @@ class GraphBuilder:
     def _input(self) -> Placement:
         example, has_time = self._example, self._feeding.layout is not Layout.BATCH
         empty_steps = self._steps - self._given_steps
-        fields = {"signal": example.signal, "static": not example.temporal, "empty_steps": empty_steps}
-        shape = example.batch.shape[1 + example.temporal :] or (1,)
-        layer = RolledLayer("input", 0, shape, ir.Input, fields, static=not has_time)
+        node = ir.Input(
+            **UNNAMED, signal=example.signal, static=not example.temporal, empty_steps=empty_steps
+        )
+        layer = RolledLayer.input(node, "input", example.frame_shape or (1,), static=not has_time)
         return Placement(layer, TimeSplit(1, self._given_steps) if has_time else When.ALWAYS)
 
     def _ending(self, roller: Roller, returned: ir.Shape, samples: int) -> tuple[Layout, GraphOutput]:

@@ -8,16 +8,18 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.frontends.pytorch.assembly.assembler import Assembler
+from snn_deploy.frontends.pytorch.failures import Blocked, NotRepeated
 from snn_deploy.frontends.pytorch.neurons.dataflow import Dataflow
 from snn_deploy.frontends.pytorch.neurons.linear import Weight, is_zero, same
-from snn_deploy.frontends.pytorch.rolling.alignment import LayerTap, NotRepeated, RolledLayer, TapSum, When
+from snn_deploy.frontends.pytorch.rolling.alignment import LayerTap, RolledLayer, TapSum, When
 from snn_deploy.frontends.pytorch.rolling.placement import Placement, without_batch
 from snn_deploy.frontends.pytorch.rolling.roller import Roller
+from snn_deploy.frontends.pytorch.tracing.aten.layers import pool_node
 from snn_deploy.frontends.pytorch.tracing.positions import Positions
 from snn_deploy.frontends.pytorch.tracing.program import (
     ARITHMETIC,
     NONLINEAR,
-    Blocked,
+    UNNAMED,
     Op,
     OpKind,
     TracedTensor,
@@ -51,8 +53,7 @@ def ending_with_head(roller: Roller, flow: Dataflow, output: TracedTensor, shape
         raise NotRepeated
     if len(last) == 1 and _once_only(roller, *last.items()):
         [op] = last
-        whole = TracedTensor(op.shape, Positions(op.first_label, op.size))
-        ending = plain_ending(roller, whole, without_batch(op.shape))
+        ending = plain_ending(roller, op.result, without_batch(op.shape))
         source = _source(ending.shape)
         given = {op: Placement(source, When.ALWAYS)}
     else:
@@ -68,9 +69,8 @@ def ending_with_head(roller: Roller, flow: Dataflow, output: TracedTensor, shape
 
 
 def _source(shape: ir.Shape) -> RolledLayer:
-    return RolledLayer(
-        "readout", 0, shape, ir.Input, {"signal": ir.Signal.ANALOG, "static": True}, static=True
-    )
+    node = ir.Input(**UNNAMED, signal=ir.Signal.ANALOG, static=True)
+    return RolledLayer.input(node, "readout", shape, static=True)
 
 
 def _once_only(roller: Roller, found: tuple[Op, Placement]) -> bool:
@@ -85,8 +85,7 @@ def _last_placed(roller: Roller, flow: Dataflow, output: TracedTensor, means: bo
         op = waiting.pop()
         if program.is_constant(op):
             continue
-        multiplies = op.kind is OpKind.PRODUCT and len(op.data_operands) > 1
-        if op.kind not in ARITHMETIC or op.kind is OpKind.NORM or multiplies or program.joins(op):
+        if op.kind not in ARITHMETIC or op.kind is OpKind.NORM or op.multiplies_data or program.joins(op):
             try:
                 placement = roller.place(op)
                 if means or placement.when is not When.MEAN:
@@ -156,22 +155,14 @@ def with_softmax_in_head(graph: ir.Graph) -> ir.Graph:
         arrays: dict[str, Any] = {name: values[None] for name, values in node.arrays().items()}
         nodes.append(replace(node, shape=(steps, *node.shape), **arrays))
 
-    def append(kind: type[ir.Node], role: str, shape: ir.Shape, **fields: Any) -> None:
+    def append(node: ir.Node, role: str, shape: ir.Shape) -> None:
         path = tail[0].path
-        nodes.append(kind(name=f"{path}.{role}", path=path, shape=shape, inputs=(nodes[-1].name,), **fields))
+        nodes.append(replace(node, name=f"{path}.{role}", path=path, shape=shape, inputs=(nodes[-1].name,)))
 
     size, window = prod(shape), (steps, 1)
     divisor = ir.per_element(steps if graph.readout is ir.Readout.MEAN else 1, (1, 1, size))
-    append(ir.Reshape, "steps", (1, steps, size))
-    append(
-        ir.AvgPool,
-        "total",
-        (1, 1, size),
-        kernel=window,
-        stride=window,
-        padding=((0, 0),) * 2,
-        divisor=divisor,
-    )
-    append(ir.Reshape, "output", shape)
+    append(ir.Reshape(**UNNAMED), "steps", (1, steps, size))
+    append(pool_node(window, window, ((0, 0),) * 2, divisor), "total", (1, 1, size))
+    append(ir.Reshape(**UNNAMED), "output", shape)
     head = ir.Graph(nodes=tuple(nodes), output=nodes[-1].name, steps=1)
     return replace(graph.with_nodes(graph.nodes, logits.name), readout=ir.Readout.STEPS, head=head)

@@ -111,7 +111,9 @@ class Dataflow:
         return inside - self._feeding(inside, set(outputs))
 
     def _is_spike(self, op: Op) -> bool:
-        return op.kind is OpKind.STEP and any(self.loop(each) != self.loop(op) for each in self._readers[op])
+        return op.kind is OpKind.THRESHOLD and any(
+            self.loop(each) != self.loop(op) for each in self._readers[op]
+        )
 
     def _serves_only(self, op: Op, inside: set[Op]) -> bool:
         readers = self._readers[op]

@@ -60,19 +60,19 @@ class ExpressionReader:
 
     def _translated(self, elements: Elements) -> Expression:
         op = elements.op
-        if (divisor := op.settings.get("divisor")) is not None:
+        if (divisor := op.attributes.divisor) is not None:
             return self._apply("div", *(self._operand(x, elements) for x in (op.operands[0], divisor)))
         operands = [self._operand(operand, elements) for operand in op.operands]
         match op.kind:
             case OpKind.SUM:
-                return self._sum(operands, op.settings["weights"])
+                return self._sum(operands, op.attributes.weights)
             case OpKind.PRODUCT:
                 return self._apply("mul", *operands)
             case OpKind.NORM:
                 return self._apply("add", self._apply("mul", *operands[:2]), operands[2])
-            case OpKind.STEP:
-                return self._apply("ge" if op.settings["inclusive"] else "gt", operands[0], ZERO)
-        return self._apply(op.settings["function"], *operands)
+            case OpKind.THRESHOLD:
+                return self._apply("ge" if op.attributes.inclusive else "gt", operands[0], ZERO)
+        return self._apply(op.attributes.function, *operands)
 
     def _sum(self, operands: list[Expression], weights: tuple[float, ...]) -> Expression:
         total = None

@@ -117,7 +117,7 @@ class LinearExpander:
     def expand_once(self, elements: Elements) -> LinearSum:
         """The elements in terms of the operands, if they are linear in them; otherwise themselves."""
         op = elements.op
-        if op.settings.get("function") == "where" and not any(x.labels for x in op.operands[1:]):
+        if op.attributes.function == "where" and not any(x.labels for x in op.operands[1:]):
             chosen, otherwise = (self.argument(elements, which) for which in (1, 2))
             if np.isfinite(gap := (chosen - otherwise).constant).all():
                 return self.argument(elements) * gap + otherwise
@@ -126,7 +126,7 @@ class LinearExpander:
         parts = [self.operand(operand, op.shape, elements.positions) for operand in op.operands]
         if op.kind is OpKind.SUM:
             return total(
-                part * float(weight) for part, weight in zip(parts, op.settings["weights"], strict=True)
+                part * float(weight) for part, weight in zip(parts, op.attributes.weights, strict=True)
             )
         if op.kind is OpKind.NORM:
             return parts[0] * parts[1].constant + parts[2]

@@ -25,7 +25,7 @@ class NeuronCalls:
 
     def __init__(self, program: TracedProgram, ops: Sequence[Op], home: str, positions: Positions) -> None:
         self.program, self.ops, self.home, self.positions = program, ops, home, positions
-        self.spiking = ops[0].kind is OpKind.STEP
+        self.spiking = ops[0].kind is OpKind.THRESHOLD
         # Comparisons that come out the same whichever steps fire.
         self.settled: dict[Elements, LinearSum] = {}
         self.steps = {op: step for step, op in enumerate(ops)}
@@ -65,13 +65,13 @@ class Potentials(LinearExpander):
         layer = op.kind is OpKind.NORM and op.site not in chain.norms
         if op.index <= self._oldest or layer or not chain.at_home(op):
             return LinearSum({elements: 1.0})
-        if op.kind is OpKind.STEP and step is None and (outcome := self._known_outcome(elements)):
+        if op.kind is OpKind.THRESHOLD and step is None and (outcome := self._known_outcome(elements)):
             self.outcomes[elements] = outcome
         return self._known_function(elements) if op.kind is OpKind.FUNCTION else self.outcomes.get(elements)
 
     def _known_function(self, elements: Elements) -> LinearSum | None:
         """A choice by the spike, or a function of it."""
-        function, first = elements.op.settings["function"], self.argument(elements)
+        function, first = elements.op.attributes.function, self.argument(elements)
         if first.terms:
             return None
         others = [self.argument(elements, which) for which in range(1, len(elements.op.operands))]
@@ -83,14 +83,14 @@ class Potentials(LinearExpander):
 
     def _known_outcome(self, elements: Elements) -> LinearSum | None:
         """A reset is often written with a second comparison: of the spike, or of the same potential."""
-        excess, inclusive = self.argument(elements), elements.op.settings["inclusive"]
+        excess, inclusive = self.argument(elements), elements.op.attributes.inclusive
         if not excess.terms:
             fires = np.asarray(excess.constant >= 0 if inclusive else excess.constant > 0)
             return LinearSum(constant=simplest(fires.astype(float)))
         same_comparison = (
             fired
             for step, fired in self._fired.items()
-            if self._chain.ops[step].settings["inclusive"] == inclusive
+            if self._chain.ops[step].attributes.inclusive == inclusive
             and self._compares(elements.op, excess, step)
         )
         return next((LinearSum(constant=float(fired)) for fired in same_comparison), None)

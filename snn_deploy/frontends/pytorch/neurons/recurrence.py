@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from snn_deploy.frontends.pytorch.failures import NotRepeated
 from snn_deploy.frontends.pytorch.neurons.expressions import (
     CONSTANT,
     INPUT,
@@ -21,7 +22,6 @@ from snn_deploy.frontends.pytorch.neurons.expressions import (
     evaluated,
 )
 from snn_deploy.frontends.pytorch.neurons.linear import Weight
-from snn_deploy.frontends.pytorch.rolling.alignment import NotRepeated
 
 MAX_SWITCHES = 16
 MAX_STATES = 64

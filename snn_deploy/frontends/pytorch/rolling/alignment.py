@@ -4,25 +4,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from math import prod
-from typing import Any
 
 import numpy as np
 
 from snn_deploy import ir
+from snn_deploy.frontends.pytorch.failures import NotRepeated
+from snn_deploy.frontends.pytorch.neurons.formulas import CellBody
 from snn_deploy.frontends.pytorch.neurons.linear import Weight, is_zero, plus, same, simplest, times
 from snn_deploy.frontends.pytorch.tracing.positions import Positions
-from snn_deploy.frontends.pytorch.tracing.program import Blocked, Elements
+from snn_deploy.frontends.pytorch.tracing.program import Elements, Op
 
 MAX_OFFSET = 256  # steps that a shift may reach
 MAX_TAPS = 64  # arrangements of one layer's elements in one sum
-
-
-class NotRepeated(Blocked):
-    """These are not the T steps of one layer. A `telling` one is the likely cause if nothing else fits."""
-
-    def __init__(self, path: str = "", reason: str = "", line: str = "") -> None:
-        super().__init__(path, reason, line)
-        self.telling = bool(reason)
 
 
 class When(Enum):
@@ -30,18 +23,32 @@ class When(Enum):
     MEAN = auto()  # averaged over the steps
 
 
+@dataclass
+class LifParameters:
+    """The fields of `ir.Neuron`, flat until the layer's shape is known. An integrator has the first three."""
+
+    decay: Weight
+    gain: Weight = 1.0
+    synapse_decay: Weight | None = None
+    threshold: Weight = 0.0
+    inclusive: bool = False
+    reset: ir.Reset = ir.Reset.TO_VALUE
+    reset_value: Weight = 0.0
+
+
 @dataclass(eq=False)
 class RolledLayer:
-    """A node to be. Without a `node` class it only passes its operand on.
+    """A node to be. Without a `kind` it only passes its operand on.
 
-    With `operand_shapes` the shapes are binding; otherwise it takes the shape of what it reads.
+    Its `parameters` may be a whole node that still lacks its name, shape and inputs. With `operand_shapes`
+    the shapes are binding; otherwise it takes the shape of what it reads.
     """
 
     path: str
     order: int
     shape: ir.Shape
-    node: type[ir.Node] | None = None
-    fields: dict[str, Any] = field(default_factory=dict)
+    kind: type[ir.Node] | None = None
+    parameters: ir.Node | LifParameters | CellBody | None = None
     operands: list["TapSum"] = field(default_factory=list)
     operand_shapes: list[ir.Shape] | None = None
     static: bool = False
@@ -50,9 +57,23 @@ class RolledLayer:
     outputs: Sequence[Elements] = ()  # of a neuron, at each step
     time_axis: int | None = None  # of the one call that gives them all
 
+    @classmethod
+    def like(cls, node: ir.Node, op: Op, shape: ir.Shape, operand_shapes: list[ir.Shape]) -> "RolledLayer":
+        """The layer that `op` is, with the parameters of `node`."""
+        return cls(op.site.path, op.index, shape, type(node), node, operand_shapes=operand_shapes)
+
+    @classmethod
+    def input(cls, node: ir.Input, path: str, shape: ir.Shape, static: bool) -> "RolledLayer":
+        return cls(path, 0, shape, ir.Input, node, static=static)
+
     @property
     def size(self) -> int:
         return prod(self.shape)
+
+    @property
+    def lif(self) -> LifParameters:
+        assert isinstance(self.parameters, LifParameters)
+        return self.parameters
 
 
 @dataclass(frozen=True)
@@ -193,11 +214,11 @@ def _is_encoding(tap: LayerTap) -> bool:
     Any other slice of something static means that the data has a time axis after all.
     """
     layer = tap.layer
-    while layer.node is None and [each.identity for each in layer.operands[0].taps] == [True]:
+    while layer.kind is None and [each.identity for each in layer.operands[0].taps] == [True]:
         layer = layer.operands[0].taps[0].layer
-    if not tap.layer.static or layer.node not in (ir.Conv, ir.Linear):
+    if not tap.layer.static or layer.kind not in (ir.Conv, ir.Linear):
         return False
-    axis = 0 if layer.node is ir.Conv else -1
+    axis = 0 if layer.kind is ir.Conv else -1
     return len(np.unique(np.unravel_index(tap.index.array(), layer.shape)[axis])) < layer.shape[axis]
 
 

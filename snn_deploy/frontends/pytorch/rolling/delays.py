@@ -2,22 +2,20 @@
 
 from collections.abc import Callable, Iterator
 from math import prod
+from typing import TypeVar
 
 import numpy as np
 
 from snn_deploy import ir
+from snn_deploy.frontends.pytorch.failures import Blocked, NotRepeated
 from snn_deploy.frontends.pytorch.neurons.linear import Weight, simplest
-from snn_deploy.frontends.pytorch.rolling.alignment import (
-    MAX_OFFSET,
-    LayerTap,
-    NotRepeated,
-    RolledLayer,
-    TapSum,
-)
+from snn_deploy.frontends.pytorch.rolling.alignment import MAX_OFFSET, LayerTap, RolledLayer, TapSum
 from snn_deploy.frontends.pytorch.rolling.placement import Placement, TimeSplit
 from snn_deploy.frontends.pytorch.tracing.positions import Positions
-from snn_deploy.frontends.pytorch.tracing.program import Blocked, Op, OpKind
+from snn_deploy.frontends.pytorch.tracing.program import UNNAMED, Op, OpKind
 
+Entry = TypeVar("Entry")
+Convolution = ir.Conv | ir.Conv3d
 Align = Callable[[list[Positions]], TapSum]
 """From the positions of each step in the operation's operand to what that operand is over time."""
 
@@ -39,14 +37,16 @@ def along_time(op: Op, axis: int, steps: int, align: Align) -> Placement:
     first, shape = int(filled[0]), (*x.shape[:axis], *x.shape[axis + 1 :])
     slices = [given.step(x.labels.count, step) for step in range(first, filled[-1] + 1)]
     tap_sum = align(slices)
-    padded_after = op.kind is OpKind.CONV and op.settings["fields"]["padding"][axis - 2][1]
+    node = op.attributes.node
+    padded_after = isinstance(node, Convolution) and node.padding[axis - 2][1]
     if padded_after or filled[-1] + 1 < given.steps:
         tap_sum.end_at(len(slices))
     signal = RolledLayer(op.site.path, op.index, shape, operands=[tap_sum])
-    if op.kind is OpKind.CONV:
-        layer = _convolution(op, axis - 2, signal, first, steps)
+    if isinstance(node, Convolution):
+        layer = _convolution(op, node, axis - 2, signal, first, steps)
     else:
-        layer = _matrix(op, signal, first, steps)
+        assert isinstance(node, ir.Linear)
+        layer = _matrix(op, node, signal, first, steps)
     return Placement(layer, TimeSplit(prod(op.shape[:axis]), op.shape[axis], axis))
 
 
@@ -55,28 +55,31 @@ def _delayed(op: Op, signal: RolledLayer, weights: dict[int, Weight], bias: Weig
     return TapSum([LayerTap(signal, Positions(0, signal.size), by_step)], [bias] * steps, op.site.path)
 
 
-def _convolution(op: Op, axis: int, signal: RolledLayer, first: int, steps: int) -> RolledLayer:
+def _convolution(
+    op: Op, conv: Convolution, axis: int, signal: RolledLayer, first: int, steps: int
+) -> RolledLayer:
     """`axis` counts the spatial axes. Each tap of the kernel is a layer behind a delay."""
-    fields, path = op.settings["fields"], op.site.path
-    if fields["stride"][axis] > 1:
+    path = op.site.path
+    if conv.stride[axis] > 1:
         reason = "strides over time, so that later layers run at another rate; a graph has one clock."
         raise Blocked(path, f"{reason} Bin the data more coarsely, and use a stride of 1.", op.site.line)
-    start = -first - fields["padding"][axis][0]
+    start = -first - conv.padding[axis][0]
     taps = {
-        start + k * fields["dilation"][axis]: weight
-        for k, weight in enumerate(np.moveaxis(fields["weight"], axis + 2, 0))
+        start + k * conv.dilation[axis]: weight
+        for k, weight in enumerate(np.moveaxis(conv.weight, axis + 2, 0))
     }
-    taps = {k: weight for k, weight in taps.items() if weight.any() and abs(k) < steps} or {
-        0: taps[start] * 0
-    }
+    nothing = {0: np.zeros_like(taps[start])}
+    taps = {k: weight for k, weight in taps.items() if weight.any() and abs(k) < steps} or nothing
     rows, inputs, *area = signal.shape
     _, outputs, *result = (*op.shape[: axis + 2], *op.shape[axis + 3 :])
-    bias, kernel = fields["bias"], next(iter(taps.values())).shape[2:]
-    rest = {
-        name: (*fields[name][:axis], *fields[name][axis + 1 :]) for name in ("stride", "padding", "dilation")
-    }
-    pointwise = prod(kernel) == 1 and area == result and not np.any(rest["padding"])
-    if pointwise and inputs == outputs == fields["groups"]:  # a delay for each axon
+    bias, kernel = conv.bias, next(iter(taps.values())).shape[2:]
+    stride, padding, dilation = (
+        _without(axis, conv.stride),
+        _without(axis, conv.padding),
+        _without(axis, conv.dilation),
+    )
+    pointwise = prod(kernel) == 1 and area == result and not np.any(padding)
+    if pointwise and inputs == outputs == conv.groups:  # a delay for each axon
 
         def spread(values: np.ndarray) -> Weight:
             return simplest(np.tile(np.repeat(values.ravel().astype(float), prod(area)), rows))
@@ -91,18 +94,28 @@ def _convolution(op: Op, axis: int, signal: RolledLayer, first: int, steps: int)
     shape, given = ((*lead, outputs), (*lead, inputs)) if dense else ((outputs, *result), (inputs, *area))
     layers = []
     for offset, weight in taps.items():
-        own = (
-            {"weight": _block_diagonal(weight, fields["groups"])}
-            if dense
-            else fields | rest | {"weight": weight}
-        )
-        operands = [_delayed(op, signal, {offset: 1.0}, 0.0, steps)]
-        own["bias"], bias = bias, None
-        layers.append(
-            RolledLayer(path, op.index, shape, ir.Linear if dense else ir.Conv, own, operands, [given])
-        )
+        node: ir.Node
+        if dense:
+            node = ir.Linear(**UNNAMED, weight=_block_diagonal(weight, conv.groups), bias=bias)
+        else:
+            node = ir.Conv(
+                **UNNAMED,
+                weight=weight,
+                bias=bias,
+                stride=stride,
+                padding=padding,
+                dilation=dilation,
+                groups=conv.groups,
+            )
+        layers.append(RolledLayer.like(node, op, shape, [given]))
+        layers[-1].operands = [_delayed(op, signal, {offset: 1.0}, 0.0, steps)]
+        bias = None  # the first tap has it
     parts = [tap for layer in layers for tap in _delayed(op, layer, {0: 1.0}, 0.0, steps).taps]
     return RolledLayer(path, op.index, shape, operands=[TapSum(parts, [0.0] * steps, path)])
+
+
+def _without(axis: int, each_axis: tuple[Entry, ...]) -> tuple[Entry, ...]:
+    return (*each_axis[:axis], *each_axis[axis + 1 :])
 
 
 def _block_diagonal(weight: np.ndarray, groups: int) -> np.ndarray:
@@ -110,9 +123,8 @@ def _block_diagonal(weight: np.ndarray, groups: int) -> np.ndarray:
     return (blocks * np.eye(groups, dtype=weight.dtype)[:, None, :, None]).reshape(len(weight), -1)
 
 
-def _matrix(op: Op, signal: RolledLayer, first: int, steps: int) -> RolledLayer:
-    fields = op.settings["fields"]
-    weight, bias = fields["weight"][:, first : first + steps], fields["bias"]
+def _matrix(op: Op, linear: ir.Linear, signal: RolledLayer, first: int, steps: int) -> RolledLayer:
+    weight, bias = linear.weight[:, first : first + steps], linear.bias
     reads = np.argwhere(weight)
     offsets = reads[:, 1] - reads[:, 0]
     banded = len(reads) and np.abs(offsets).max() <= MAX_OFFSET and not offsets.max() == steps - 1 > 1

@@ -6,12 +6,13 @@ from functools import partial
 from itertools import takewhile
 
 from snn_deploy import ir
+from snn_deploy.frontends.pytorch.failures import NotRepeated
 from snn_deploy.frontends.pytorch.neurons.expressions import Expression
 from snn_deploy.frontends.pytorch.neurons.formulas import CellBody, lift
 from snn_deploy.frontends.pytorch.neurons.lif import LifFit, fit_dynamics, home_of
 from snn_deploy.frontends.pytorch.neurons.linear import LinearExpander, LinearSum, is_zero, same, times
 from snn_deploy.frontends.pytorch.neurons.potentials import membrane_of
-from snn_deploy.frontends.pytorch.rolling.alignment import NotRepeated, RolledLayer
+from snn_deploy.frontends.pytorch.rolling.alignment import LifParameters, RolledLayer
 from snn_deploy.frontends.pytorch.rolling.placement import Placement, TimeSplit, groups, layer_of
 from snn_deploy.frontends.pytorch.rolling.placer import NEARBY, Guess, Placements, Placer
 from snn_deploy.frontends.pytorch.tracing.positions import Positions
@@ -59,8 +60,8 @@ class LifGuesses:
             (
                 op
                 for op in program.ops[membrane.index : min(membrane.index + NEARBY, test.op.index)]
-                if op.kind is OpKind.STEP
-                and (op.size, op.settings) == (test.positions.count, test.op.settings)
+                if op.kind is OpKind.THRESHOLD
+                and (op.size, op.attributes) == (test.positions.count, test.op.attributes)
                 and excess.equals(_ToMembrane(program).argument(op.whole))
             ),
             None,
@@ -86,13 +87,13 @@ class LifGuesses:
         layer, placer = self.layer(group, fit, None), self._placer
 
         def wire(unambiguous: bool) -> None:
-            current = placer.align(fit.currents, group[-1].moved_by(layer.path), unambiguous)
+            current = placer.align(fit.currents, group[-1].moved_by, unambiguous)
             if (gain := current.common_weight()) is not None:
                 current.factor_out(gain)
-                layer.fields["gain"] = gain
+                layer.lif.gain = gain
             layer.operands = [current]
 
-        if layer.node is ir.Neuron:
+        if layer.kind is ir.Neuron:
             record(layer, group)
             placer.wire_later(layer, partial(wire, True))
         else:
@@ -102,22 +103,19 @@ class LifGuesses:
     def layer(self, group: Sequence[Op], fit: LifFit, split: TimeSplit | None) -> RolledLayer:
         layer, rule = layer_of(group[-1], split), fit.rule
         layer.path, layer.order = home_of(self._placer.program, group), group[0].index
-        layer.node = ir.Neuron if group[0].kind is OpKind.STEP else ir.Integrator
-        layer.fields = {"decay": rule.decay, "gain": 1.0}
+        layer.kind = ir.Neuron if group[0].kind is OpKind.THRESHOLD else ir.Integrator
+        lif = layer.parameters = LifParameters(rule.decay)
         if not is_zero(rule.synapse_decay):
-            layer.fields["synapse_decay"] = rule.synapse_decay
-        if layer.node is ir.Neuron:
-            reset, value = rule.reset, rule.reset_value
-            if reset is ir.Reset.SUBTRACT_NEXT and same(value, times(rule.decay, rule.threshold)):
-                reset, value = ir.Reset.SUBTRACT, rule.threshold
+            lif.synapse_decay = rule.synapse_decay
+        if layer.kind is ir.Neuron:
+            lif.threshold, lif.inclusive = rule.threshold, group[0].attributes.inclusive
+            lif.reset, lif.reset_value = rule.reset, rule.reset_value
+            if lif.reset is ir.Reset.SUBTRACT_NEXT and same(
+                lif.reset_value, times(rule.decay, rule.threshold)
+            ):
+                lif.reset, lif.reset_value = ir.Reset.SUBTRACT, rule.threshold
             if not fit.remembers:  # any reset is the same then, and this one suits every target
-                reset = ir.Reset.TO_VALUE
-            layer.fields |= {
-                "threshold": rule.threshold,
-                "inclusive": group[0].settings["inclusive"],
-                "reset": reset,
-                "reset_value": value,
-            }
+                lif.reset = ir.Reset.TO_VALUE
         return layer
 
 
@@ -137,7 +135,7 @@ class FormulaGuesses:
             with suppress(NotRepeated):
                 lifted.append((self.lift([op.whole for op in group], steps), group, unambiguous))
         for body, group, unambiguous in sorted(lifted, key=lambda found: found[0].size):
-            if body.initial or group[0].kind is not OpKind.STEP:  # a bare threshold is a neuron
+            if body.initial or group[0].kind is not OpKind.THRESHOLD:  # a bare threshold is a neuron
                 yield group, partial(self._step_by_step, group, body, steps - len(group), unambiguous)
 
     def _step_by_step(
@@ -157,7 +155,7 @@ class FormulaGuesses:
         """None for a bare threshold or product, which have nodes of their own."""
         outputs = [Elements(op, split.step(op.size, step)) for step in range(split.steps)]
         body = self.lift(outputs, split.steps)
-        if body.is_product or (op.kind is OpKind.STEP and not body.initial):
+        if body.is_product or (op.kind is OpKind.THRESHOLD and not body.initial):
             return None
         layer = self.layer(op, split, body)
         self._wire(layer, body, op, unambiguous=False)
@@ -170,17 +168,15 @@ class FormulaGuesses:
         layer = layer_of(op, split)
         layer.path, layer.batch_norm = body.path, False
         if body.is_product:
-            layer.node = ir.Product
+            layer.kind = ir.Product
         else:
-            layer.node = ir.Cell if body.initial or (body.jumps and self._recorded) else ir.Elementwise
-            layer.fields = {"body": body}
+            layer.kind = ir.Cell if body.initial or (body.jumps and self._recorded) else ir.Elementwise
+            layer.parameters = body
         return layer
 
     def _wire(self, layer: RolledLayer, body: CellBody, op: Op, unambiguous: bool) -> None:
         by_input = (list(map(self.read, steps)) for steps in body.inputs.values())
-        layer.operands = [
-            self._placer.align(values, op.moved_by(layer.path), unambiguous) for values in by_input
-        ]
+        layer.operands = [self._placer.align(values, op.moved_by, unambiguous) for values in by_input]
         layer.static = not (body.initial or body.varies_by_step) and all(x.static for x in layer.operands)
 
     def read(self, value: Expression) -> LinearSum:

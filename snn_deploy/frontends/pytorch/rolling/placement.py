@@ -1,16 +1,18 @@
 """Guesses at which elements of which operations are the T steps of one layer."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 import numpy as np
 
 from snn_deploy import ir
+from snn_deploy.frontends.pytorch.failures import NotRepeated
 from snn_deploy.frontends.pytorch.neurons.linear import Weight, times
-from snn_deploy.frontends.pytorch.rolling.alignment import NotRepeated, RolledLayer, StepTerm, When
+from snn_deploy.frontends.pytorch.rolling.alignment import RolledLayer, StepTerm, When
+from snn_deploy.frontends.pytorch.tracing.aten.layers import pool_node
 from snn_deploy.frontends.pytorch.tracing.positions import Positions
-from snn_deploy.frontends.pytorch.tracing.program import Op, OpKind, TracedProgram
+from snn_deploy.frontends.pytorch.tracing.program import ELEMENTWISE, Op, OpKind, TracedProgram
 
 
 @dataclass(frozen=True)
@@ -99,9 +101,9 @@ def groups(program: TracedProgram, op: Op, length: int) -> Iterator[tuple[list[O
 
 
 def _alike(op: Op, other: Op) -> bool:
-    ours, theirs = (o.settings.get("fields", {}) for o in (op, other))
-    equal = all(_same_value(ours[name], theirs[name]) for name in ours)
-    return equal and op.settings.get("inclusive") == other.settings.get("inclusive")
+    ours, theirs = (vars(each.attributes.node) if each.attributes.node else {} for each in (op, other))
+    equal = all(_same_value(ours[name], theirs.get(name)) for name in ours)
+    return equal and op.attributes.inclusive == other.attributes.inclusive
 
 
 def _same_value(ours: object, theirs: object) -> bool:
@@ -121,10 +123,10 @@ def without_batch(shape: Sequence[int]) -> ir.Shape:
 def layer_of(op: Op, split: TimeSplit | None, several_images: bool = False) -> RolledLayer:
     """The layer that `op` is a step of, or all steps of. Its operands are still to be found."""
     path, steps = op.site.path, split.steps if split else 1
-    if "free" not in op.settings:
+    if op.kind in ELEMENTWISE:
         shape = without_batch(split.without_time(op.shape) if split else op.shape)
         return RolledLayer(path, op.index, shape, batch_norm=op.kind is OpKind.NORM)
-    free = op.settings["free"]
+    free = op.attributes.batch_axes
     rows = prod(op.shape[:free]) // steps
     if op.kind is OpKind.REDUCE:
         return reduction(op, rows, op.operands[0].shape[free:])
@@ -134,23 +136,25 @@ def layer_of(op: Op, split: TimeSplit | None, several_images: bool = False) -> R
         return _side_by_side(op, rows)
     lead = () if rows == 1 and op.kind in (OpKind.CONV, OpKind.LINEAR) else (rows,)
     shape, given = (*lead, *op.shape[free:]), [(*lead, *x.shape[free:]) for x in op.operands]
-    fields = op.settings["fields"]
-    if (
-        op.kind is OpKind.POOL and given[0][1] == shape[1] == fields["kernel"][0] == 1
-    ):  # how torch pools in 1-D
+    node = op.attributes.node
+    assert node is not None
+    if isinstance(node, ir.Pool) and given[0][1] == shape[1] == node.kernel[0] == 1:  # torch's pooling in 1-D
         shape, given = (rows, shape[2]), [(rows, given[0][2])]
-        fields = {name: value[0] if name == "divisor" else value[1:] for name, value in fields.items()}
-    return RolledLayer(path, op.index, shape, op.settings["node"], fields, operand_shapes=given)
+        divisor = node.divisor[0] if isinstance(node, ir.AvgPool) else None
+        node = pool_node(node.kernel[1:], node.stride[1:], node.padding[1:], divisor)
+    return RolledLayer.like(node, op, shape, given)
 
 
 def _side_by_side(op: Op, images: int) -> RolledLayer:
     """One convolution of several images a step, such as patches or two views, is a grouped one."""
-    fields, [x] = dict(op.settings["fields"]), op.operands
-    for name in ("weight", "bias"):
-        fields[name] = None if fields[name] is None else np.concatenate([fields[name]] * images)
-    fields["groups"] *= images
+    conv, [x] = op.attributes.node, op.operands
+    assert isinstance(conv, ir.Conv | ir.Conv3d)
+    bias = None if conv.bias is None else np.tile(conv.bias, images)
+    grouped = replace(
+        conv, weight=np.concatenate([conv.weight] * images), bias=bias, groups=conv.groups * images
+    )
     shape, given = ((images * channels, *area) for _, channels, *area in (op.shape, x.shape))
-    return RolledLayer(op.site.path, op.index, shape, op.settings["node"], fields, operand_shapes=[given])
+    return RolledLayer.like(grouped, op, shape, [given])
 
 
 def reduction(op: Op, rows: int, reduced: ir.Shape) -> RolledLayer:
@@ -159,9 +163,8 @@ def reduction(op: Op, rows: int, reduced: ir.Shape) -> RolledLayer:
     if not window:
         return RolledLayer(op.site.path, op.index, (rows,))
     window = window if len(window) <= 2 else (prod(window),)
-    shape = (rows, *[1] * len(window))
-    fields: dict[str, object] = {"kernel": window, "stride": window, "padding": ((0, 0),) * len(window)}
-    if op.settings["how"] != "max":
-        fields["divisor"] = ir.per_element(prod(window) if op.settings["how"] == "mean" else 1, shape)
-    node = ir.AvgPool if "divisor" in fields else ir.MaxPool
-    return RolledLayer(op.site.path, op.index, shape, node, fields, operand_shapes=[(rows, *window)])
+    shape, divisor = (rows, *[1] * len(window)), None
+    if op.attributes.reduction != "max":
+        divisor = ir.per_element(prod(window) if op.attributes.reduction == "mean" else 1, shape)
+    node = pool_node(window, window, ((0, 0),) * len(window), divisor)
+    return RolledLayer.like(node, op, shape, [(rows, *window)])

@@ -10,11 +10,11 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.errors import Blocker
+from snn_deploy.frontends.pytorch.failures import Blocked, NotRepeated
 from snn_deploy.frontends.pytorch.neurons.dataflow import Dataflow
 from snn_deploy.frontends.pytorch.neurons.linear import LinearExpander, LinearSum, same, times
 from snn_deploy.frontends.pytorch.rolling.alignment import (
     ACROSS_TIME,
-    NotRepeated,
     RolledLayer,
     StepTerm,
     TapSum,
@@ -23,14 +23,7 @@ from snn_deploy.frontends.pytorch.rolling.alignment import (
     spread_over_time,
 )
 from snn_deploy.frontends.pytorch.rolling.placement import Placement
-from snn_deploy.frontends.pytorch.tracing.program import (
-    ELEMENTWISE,
-    Blocked,
-    Elements,
-    Op,
-    OpKind,
-    TracedProgram,
-)
+from snn_deploy.frontends.pytorch.tracing.program import ELEMENTWISE, Elements, Op, OpKind, TracedProgram
 
 Wired = TypeVar("Wired")
 Placements = dict[Op, Placement]
@@ -100,7 +93,7 @@ class Placer(LinearExpander, ABC):
                     self._placed.update(guess())
                     return
                 except NotRepeated as failure:
-                    cause = cause or (failure if failure.telling else None)
+                    cause = cause or (failure if failure.blocker.reason else None)
                 except _Reentered as loop:
                     outer = outer if loop.op in members else loop
                 finally:
@@ -151,8 +144,7 @@ class Placer(LinearExpander, ABC):
         causes = self.blockers
         for vague in (NOT_EVERY_STEP, ACROSS_TIME):
             causes = [blocker for blocker in causes if blocker.reason != vague] or causes
-        first_call = {op.site.path: op.index for op in reversed(self.program.ops)}
-        return sorted(causes, key=lambda blocker: first_call.get(blocker.path, 0))
+        return self.program.in_call_order(causes)
 
     def shortcut(self, elements: Elements) -> LinearSum | None:
         """Batch norm and the meeting of two paths stay nodes if they can; other arithmetic dissolves."""
@@ -172,7 +164,7 @@ class Placer(LinearExpander, ABC):
         if not self.flow.loop(elements.op):
             return None
         value = _Nearby(self.program, elements.op.index - NEARBY).expand(elements)
-        return value if [each.op.kind for each in value.terms] == [OpKind.STEP] else None
+        return value if [each.op.kind for each in value.terms] == [OpKind.THRESHOLD] else None
 
     def align(self, values: Sequence[LinearSum], moved_by: str, unambiguous: bool) -> TapSum:
         """From a value at each step to one sum that holds at all."""
@@ -210,11 +202,12 @@ class Placer(LinearExpander, ABC):
 
 def _as_mean(term: StepTerm, steps: int) -> StepTerm:
     """The last value of a running total is a sum over time."""
-    layer, fields = term.layer, term.layer.fields
-    if layer.node is not ir.Integrator or term.step != steps - 1 or "synapse_decay" in fields:
+    layer = term.layer
+    if layer.kind is not ir.Integrator or term.step != steps - 1 or not layer.operands:
         return term
-    if not same(fields["decay"], 1.0) or not layer.operands:
+    lif = layer.lif
+    if lif.synapse_decay is not None or not same(lif.decay, 1.0):
         return term
     addend = RolledLayer(layer.path, layer.order, layer.shape, operands=layer.operands)
-    gain = fields["gain"] if isinstance(fields["gain"], float) else term.index.pick(fields["gain"])
+    gain = lif.gain if isinstance(lif.gain, float) else term.index.pick(lif.gain)
     return replace(term, layer=addend, step=When.MEAN, weight=times(term.weight, gain * float(steps)))

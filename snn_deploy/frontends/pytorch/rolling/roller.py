@@ -7,11 +7,13 @@ from math import prod
 import numpy as np
 
 from snn_deploy import ir
+from snn_deploy.frontends.pytorch.failures import Blocked, NotRepeated
 from snn_deploy.frontends.pytorch.neurons.dataflow import Dataflow
+from snn_deploy.frontends.pytorch.neurons.formulas import CellBody
 from snn_deploy.frontends.pytorch.neurons.lif import LifFit
 from snn_deploy.frontends.pytorch.neurons.linear import LinearSum, same
 from snn_deploy.frontends.pytorch.neurons.potentials import depends_on
-from snn_deploy.frontends.pytorch.rolling.alignment import ACROSS_TIME, NotRepeated, RolledLayer, TapSum, When
+from snn_deploy.frontends.pytorch.rolling.alignment import ACROSS_TIME, RolledLayer, TapSum, When
 from snn_deploy.frontends.pytorch.rolling.delays import along_time, time_axes
 from snn_deploy.frontends.pytorch.rolling.neurons import FormulaGuesses, LifGuesses, record
 from snn_deploy.frontends.pytorch.rolling.placement import (
@@ -27,7 +29,6 @@ from snn_deploy.frontends.pytorch.tracing.positions import Positions
 from snn_deploy.frontends.pytorch.tracing.program import (
     ELEMENTWISE,
     NONLINEAR,
-    Blocked,
     Elements,
     Op,
     OpKind,
@@ -62,11 +63,11 @@ class Roller(Placer):
         )
 
     def _moved_by(self, output: TracedTensor) -> str:
-        return output.moved_by[1] if output.moved_by else self.program.root
+        return output.last_move.path if output.last_move else self.program.root
 
     def guesses(self, op: Op) -> Iterator[Guess]:
         if op.kind is OpKind.UNSUPPORTED:
-            raise Blocked(op.site.path, op.settings["reason"])
+            raise Blocked(op.site.path, op.attributes.reason)
         if not self._head:
             yield from self._at_each_step(op)
         calls = len(self.program.siblings(op)[0])
@@ -81,9 +82,9 @@ class Roller(Placer):
             yield from self._at_each_step(op, several_images=True)
 
     def _at_each_step(self, op: Op, several_images: bool = False) -> Iterator[Guess]:
-        if op.kind is OpKind.STEP:
+        if op.kind is OpKind.THRESHOLD:
             yield from self._lif.guesses([g for n in self._lengths for g in groups(self.program, op, n)])
-        free = op.shape[: op.settings.get("free", len(op.shape))]
+        free = op.shape if op.kind in ELEMENTWISE else op.shape[: op.attributes.batch_axes]
         for length in self._lengths:
             possible = list(splits(free, length)) if op.holds_data else []
             # With the wrong split the steps may still line up, through a tangle of shifts.
@@ -103,7 +104,7 @@ class Roller(Placer):
         candidates = list(groups(self.program, op, length - skipped))
         if op.kind in NONLINEAR or self.flow.signs_spikes(self.program.siblings(op)[0][-1]):
             yield from self._formulas.guesses(candidates, length)
-            if op.kind is not OpKind.STEP:
+            if op.kind is not OpKind.THRESHOLD:
                 return
         recurring = [found for found in candidates if self._recurs(found[0])]
         yield from self._lif.guesses([] if skipped else recurring)
@@ -117,19 +118,17 @@ class Roller(Placer):
         return last.kind is OpKind.SUM and len(group) > 1 and depends_on(self.program, last, {group[-2]})
 
     def _all_steps(self, op: Op, split: TimeSplit, several_images: bool, shifts: bool) -> Placements:
-        if op.kind is OpKind.STEP and (placed := self._lif.repeated_at_once(op, split)):
+        if op.kind is OpKind.THRESHOLD and (placed := self._lif.repeated_at_once(op, split)):
             return placed
         if op.kind in NONLINEAR and (placed := self._formulas.all_steps(op, split)):
             return placed
         layer = self._layer(op, split, several_images)
         by_step = [self._arguments(op, partial(split.step, step=step)) for step in range(split.steps)]
-        operands = [
-            self.align(values, op.moved_by(layer.path), False) for values in zip(*by_step, strict=True)
-        ]
+        operands = [self.align(values, op.moved_by, False) for values in zip(*by_step, strict=True)]
         if not shifts and any(any(tap.weights) for operand in operands for tap in operand.taps):
             raise NotRepeated
         order = _connect(layer, operands)
-        if op.kind is OpKind.STEP:
+        if op.kind is OpKind.THRESHOLD:
             own = _whole(layer.size) if order is None else Positions.of(np.argsort(order.array()))
             layer.outputs = [Elements(op, split.step(op.size, t).take(own)) for t in range(split.steps)]
             layer.time_axis = split.axis
@@ -141,17 +140,20 @@ class Roller(Placer):
         last = group[-1]
         layer = self._layer(last, None, several_images)
         weighted = last.kind in (OpKind.CONV, OpKind.LINEAR)
-        layer.silent_steps = 1 if skipped == 1 and weighted and layer.fields["bias"] is None else 0
+        unbiased = (
+            isinstance(layer.parameters, ir.Conv | ir.Conv3d | ir.Linear) and layer.parameters.bias is None
+        )
+        layer.silent_steps = 1 if skipped == 1 and unbiased else 0
 
         def wire() -> Positions | None:
             by_step = [self._arguments(op, _whole) for op in group]
             by_step[:0] = [[LinearSum()] * len(by_step[0])] * skipped
-            moved_by = last.moved_by(layer.path)
             return _connect(
-                layer, [self.align(values, moved_by, unambiguous) for values in zip(*by_step, strict=True)]
+                layer,
+                [self.align(values, last.moved_by, unambiguous) for values in zip(*by_step, strict=True)],
             )
 
-        if last.kind is OpKind.STEP and not skipped:
+        if last.kind is OpKind.THRESHOLD and not skipped:
             record(layer, group)
         # Every loop has a neuron or weights in it.
         order = self.wire_unless_looping(layer, wire) if weighted and unambiguous else wire()
@@ -161,46 +163,46 @@ class Roller(Placer):
         def aligned(steps: list[Positions]) -> TapSum:
             [x] = op.operands
             values = [self.operand(x, x.shape, positions) for positions in steps]
-            return self.align(values, op.moved_by(op.site.path), unambiguous=False)
+            return self.align(values, op.moved_by, unambiguous=False)
 
         return {op: along_time(op, axis, self.steps, aligned)}
 
     def _reduces_time(self, op: Op, split: TimeSplit) -> Placements:
-        operand, how = op.operands[0], op.settings["how"]
+        operand, how = op.operands[0], op.attributes.reduction
         values = [self._arguments(op, partial(split.step, step=step))[0] for step in range(self.steps)]
-        tap_sum = self.align(values, op.moved_by(op.site.path), unambiguous=False)
+        tap_sum = self.align(values, op.moved_by, unambiguous=False)
         if how == "max" and not tap_sum.static:
             reason = "takes the maximum over time, and a neuron then reads the result"
             raise Blocked(op.site.path, f"{reason}; move this after the last neuron.", op.site.line)
-        layer = reduction(op, op.size, split.without_time(operand.shape)[op.settings["free"] :])
+        layer = reduction(op, op.size, split.without_time(operand.shape)[op.attributes.batch_axes :])
         order = _connect(layer, [tap_sum])
         return {op: Placement(layer, When.MEAN, float(self.steps) if how == "sum" else 1.0, order)}
 
     def _once(self, op: Op) -> Placements:
         """A layer that runs once: on a static input, on the last step, or on a mean over time."""
         body = self._formulas.lift([op.whole], 1) if op.kind in NONLINEAR else None
-        if body and not body.is_product and (op.kind is not OpKind.STEP or self._head):
+        if body and not body.is_product and (op.kind is not OpKind.THRESHOLD or self._head):
             layer = self._formulas.layer(op, None, body)
             values = [self._formulas.read(value) for [value] in body.inputs.values()]
         else:
             layer, values = self._layer(op, None, self._head), self._arguments(op, _whole)
-        spread = [self.spread(value, op.moved_by(layer.path)) for value in values]
+        spread = [self.spread(value, op.moved_by) for value in values]
         when, *others = {when for when, _ in spread} - {When.ALWAYS} or {When.ALWAYS}
-        if others or (when is When.MEAN and layer.node not in LINEAR_NODES):
+        if others or (when is When.MEAN and layer.kind not in LINEAR_NODES):
             raise NotRepeated(layer.path, ACROSS_TIME)
         # The last of T batch norms, one for each step, is no layer of its own.
-        if when == self.steps - 1 and (op.kind is OpKind.NORM or layer.node not in LAST_STEP_NODES):
+        if when == self.steps - 1 and (op.kind is OpKind.NORM or layer.kind not in LAST_STEP_NODES):
             raise NotRepeated
-        if layer.node is ir.Cell:
+        if layer.kind is ir.Cell:
             layer.outputs = [op.whole] * self.steps
         return {op: Placement(layer, when, order=_connect(layer, [tap_sum for _, tap_sum in spread]))}
 
     def _layer(self, op: Op, split: TimeSplit | None, several_images: bool) -> RolledLayer:
-        if op.kind is OpKind.STEP:
+        if op.kind is OpKind.THRESHOLD:
             return self._lif.layer([op], LifFit.memoryless(), split)
         layer = layer_of(op, split, several_images)
         if op.kind is OpKind.PRODUCT:
-            layer.node = ir.Product
+            layer.kind = ir.Product
         return layer
 
     def _arguments(self, op: Op, select: Callable[[int], Positions]) -> list[LinearSum]:
@@ -223,16 +225,17 @@ def _whole(size: int) -> Positions:
 def _take_threshold(neuron: RolledLayer, excess: TapSum) -> None:
     [first, *others] = excess.constants
     if isinstance(first, float) and all(same(first, other) for other in others):
-        neuron.fields["threshold"], excess.constants = 0.0 - first, [0.0] * len(excess.constants)
+        neuron.lif.threshold, excess.constants = 0.0 - first, [0.0] * len(excess.constants)
 
 
 def _connect(layer: RolledLayer, operands: list[TapSum]) -> Positions | None:
     """Give `layer` its operands. Element-wise, it keeps its source's order, which is then returned."""
     layer.static = all(operand.static for operand in operands)
     layer.operands = operands
-    if layer.node is ir.Neuron:
+    if layer.kind is ir.Neuron:
         _take_threshold(layer, operands[0])
-    if layer.operand_shapes or layer.outputs or "body" in layer.fields or not operands[0].taps:
+    has_formula = isinstance(layer.parameters, CellBody)
+    if layer.operand_shapes or layer.outputs or has_formula or not operands[0].taps:
         return None
     first = operands[0].taps[0]
     if first.identity or first.layer.size != layer.size:

@@ -1,29 +1,24 @@
-"""A recorded run of a model, and how many time steps it shows."""
+"""How many time steps a traced run of a model shows."""
 
 from collections import Counter
-from dataclasses import dataclass
-from functools import cached_property
 from itertools import islice
 
+from snn_deploy.frontends.pytorch.failures import NotRepeated
 from snn_deploy.frontends.pytorch.neurons.dataflow import Dataflow
 from snn_deploy.frontends.pytorch.neurons.formulas import lift
 from snn_deploy.frontends.pytorch.neurons.lif import fit_dynamics
-from snn_deploy.frontends.pytorch.rolling.alignment import NotRepeated
 from snn_deploy.frontends.pytorch.rolling.placement import groups
 from snn_deploy.frontends.pytorch.tracing.program import Op, OpKind, TracedTensor
-from snn_deploy.frontends.pytorch.tracing.tracer import Tracer
+from snn_deploy.frontends.pytorch.tracing.run import TracedRun
 
 
-@dataclass(frozen=True)
-class TracedRun:
-    tracer: Tracer
-    output: TracedTensor
-    keeps_state: bool
-    repeats: dict[Op, int]  # the last call of each threshold that the output needs, and how often it ran
+class RunOverTime:
+    """`repeats` has the last call of each threshold that the output needs, and how often it ran."""
 
-    @cached_property
-    def flow(self) -> Dataflow:
-        return Dataflow(self.tracer.program, self.output)
+    def __init__(self, run: TracedRun) -> None:
+        self.tracer, self.output, self.keeps_state = run.tracer, run.output, run.keeps_state
+        self.flow = Dataflow(run.program, run.output)
+        self.repeats = _count_repeats(self.flow)
 
     def shows(self, steps: int) -> bool:
         return any(count % steps == 0 for count in self.repeats.values()) or bool(self.padded_lengths(steps))
@@ -62,7 +57,7 @@ class TracedRun:
     def _evidence(self, group: list[Op]) -> tuple[bool, bool]:
         """Whether the calls pass on a state, and whether nothing suggests that they are successive layers."""
         program = self.tracer.program
-        fit = fit_dynamics(program, group) if group[0].kind is OpKind.STEP else None
+        fit = fit_dynamics(program, group) if group[0].kind is OpKind.THRESHOLD else None
         if fit and fit.remembers and fit.steady:
             return True, True
         if fit:  # judged by the fitted current: with a decay of zero, the code still reads the earlier spike
@@ -75,7 +70,7 @@ class TracedRun:
             try:
                 body = lift(self.flow, [op.whole for op in group], len(group))
             except NotRepeated:
-                return group[0].kind is OpKind.STEP, False
+                return group[0].kind is OpKind.THRESHOLD, False
             feeders = [labels for steps in body.inputs.values() if (labels := steps[-1].labels)]
             remembers = bool(body.initial)
         # A neuron's input ends at a batch norm, even one that is a part of its membrane's recurrence.
@@ -85,9 +80,8 @@ class TracedRun:
         return remembers and (group[0].jumps or not fed), not fed
 
 
-def count_repeats(tracer: Tracer, output: TracedTensor) -> dict[Op, int]:
-    program = tracer.program
-    flow = Dataflow(program, output)
+def _count_repeats(flow: Dataflow) -> dict[Op, int]:
+    program = flow.program
     thresholds = [op for op in flow.ops if op.holds_data and op.jumps]
     thresholds = thresholds or [
         op for op in flow.ops if op.holds_data and op.kind is OpKind.FUNCTION and flow.loop(op)

@@ -11,8 +11,7 @@ from torch import Tensor
 from snn_deploy import ir
 from snn_deploy.errors import DeployError
 from snn_deploy.frontends.pytorch.running.harness import Harness, laid_out
-from snn_deploy.frontends.pytorch.running.probe import SpikeProbe
-from snn_deploy.frontends.pytorch.tracing.program import CallNumber
+from snn_deploy.frontends.pytorch.running.probe import CallNumber, ReducedSizes, SpikeProbe
 from snn_deploy.ir import Layout
 
 WITH_TIME = (
@@ -33,6 +32,11 @@ class Example:
     batch: np.ndarray
     temporal: bool
     signal: ir.Signal
+
+    @property
+    def frame_shape(self) -> ir.Shape:
+        """Of one sample at one step."""
+        return self.batch.shape[2:] if self.temporal else self.batch.shape[1:]
 
 
 @dataclass(frozen=True)
@@ -71,10 +75,12 @@ def feedings(example: Example, steps: int | None, layout: ir.Layout | None) -> I
 
 
 class PlainRun(NamedTuple):
+    """What an untraced run gave, and what `SpikeProbe` saw of it."""
+
     output: np.ndarray
     results: Mapping[CallNumber, np.ndarray]
     comparisons: int  # how many were made
-    reduced: Mapping[CallNumber, tuple[int, int]]
+    reduced: Mapping[CallNumber, ReducedSizes]
 
 
 def run_batch(

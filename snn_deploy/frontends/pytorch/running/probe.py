@@ -1,24 +1,38 @@
-"""Keep the outputs of the neurons in a plain run of the model."""
+"""Watch an untraced run of the model, and keep the outputs of its neurons."""
 
 import sys
 from collections import Counter
 from collections.abc import Collection, Hashable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from snn_deploy.frontends.pytorch.tracing.aten.arithmetic import COMPARISONS
-from snn_deploy.frontends.pytorch.tracing.program import CallNumber
-
 _NOT_THE_MODEL = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
 
+COMPARISONS = frozenset({"gt", "ge", "lt", "le", "heaviside", "sign"})  # their results may be spikes
 REDUCTIONS = frozenset(
     """sum mean max min amax amin aminmax any all count_nonzero logsumexp var std var_mean std_mean norm
     linalg_vector_norm""".split()  # noqa: SIM905
 )
+
+
+class CallNumber(NamedTuple):
+    """Finds an ATen call again in another run: the `ordinal`-th call of this name from this line."""
+
+    name: str
+    file: str
+    line: int
+    ordinal: int
+
+
+class ReducedSizes(NamedTuple):
+    """How many elements a sum, a mean or the like read and gave."""
+
+    operand: int
+    result: int
 
 
 def call_name(function: Any) -> str:
@@ -27,6 +41,8 @@ def call_name(function: Any) -> str:
 
 
 class CountingMode(TorchDispatchMode):
+    """Numbers calls in the same way for the tracer and for the probe."""
+
     def __init__(self) -> None:
         super().__init__()
         self._counts: Counter[Hashable] = Counter()
@@ -54,18 +70,19 @@ class SpikeProbe(CountingMode):
         super().__init__()
         self.results: dict[CallNumber, np.ndarray] = {}
         self.comparisons = 0
-        self.reduced: dict[CallNumber, tuple[int, int]] = {}  # from how many elements, to how many
+        self.reduced: dict[CallNumber, ReducedSizes] = {}
         self._wanted, self._names = wanted, {number.name for number in wanted} | REDUCTIONS
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         result, name = func(*args, **(kwargs or {})), call_name(func)
-        self.comparisons += name in COMPARISONS
+        if name in COMPARISONS:
+            self.comparisons += 1
         if name in self._names:
             number, first = self.number(name), result[0] if isinstance(result, tuple) else result
             if number in self._wanted:
                 self.results[number] = first.detach().numpy().copy()
             if name in REDUCTIONS:
-                self.reduced[number] = args[0].numel(), first.numel()
+                self.reduced[number] = ReducedSizes(args[0].numel(), first.numel())
         return result

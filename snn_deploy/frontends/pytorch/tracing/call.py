@@ -1,13 +1,16 @@
-"""One ATen call on its way into the program, with the arithmetic that its translations are written in."""
+"""One ATen call that is being translated, and the operations that its translation may emit."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import prod
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
+from snn_deploy.frontends.pytorch.running.probe import CallNumber
 from snn_deploy.frontends.pytorch.tracing.identities import (
     applied,
     is_binary,
@@ -20,17 +23,21 @@ from snn_deploy.frontends.pytorch.tracing.labels import LabelStore, constant
 from snn_deploy.frontends.pytorch.tracing.positions import Positions
 from snn_deploy.frontends.pytorch.tracing.program import (
     ELEMENTWISE,
-    CallNumber,
+    Attributes,
     CallResult,
     OpKind,
     OpSite,
     TracedProgram,
     TracedTensor,
+    latest_move,
 )
 from snn_deploy.ir import Shape
 from snn_deploy.ir.functions import FUNCTIONS
 
 ONE = constant(1.0)
+
+# On constants these leave no operation. A threshold or a norm does, as it may be step 0 of a layer.
+_FOLDED = frozenset({OpKind.SUM, OpKind.PRODUCT, OpKind.FUNCTION})
 
 
 class Unsupported(Exception):
@@ -67,50 +74,51 @@ class AtenCall:
     def emit(
         self,
         kind: OpKind,
-        operands: list[TracedTensor],
+        operands: Sequence[TracedTensor],
+        evaluate: Callable[..., ArrayLike],
+        attributes: Attributes,
         shape: Shape | None = None,
-        value: Any = None,
-        **settings: Any,
     ) -> TracedTensor:
-        """`value` computes the result from the operands' values, should none of them be live."""
+        """Add an operation. `evaluate` gives its result from the operands' values, if none holds data."""
         if shape is None:
             shape = np.broadcast_shapes(*(operand.shape for operand in operands))
         self._emitted += 1
         known = None
         if not any(operand.holds_data for operand in operands):
             with np.errstate(all="ignore"):
-                known = np.asarray(value(*(operand.value for operand in operands)), float)
-            if kind in ELEMENTWISE - {OpKind.STEP, OpKind.NORM} and all(o.labels is None for o in operands):
+                known = np.asarray(evaluate(*(operand.value for operand in operands)), float)
+            if kind in _FOLDED and all(operand.labels is None for operand in operands):
                 return TracedTensor(shape, value=known)
         site = self.site._replace(function=f"{self.site.function}/{self._emitted}")
-        op = self.program.add(kind, shape, operands, site, known, **settings)
-        moves = [
-            operand.moved_by
-            for operand in operands
-            if operand.moved_by and kind in ELEMENTWISE - {OpKind.STEP}
-        ]
-        return TracedTensor(shape, Positions(op.first_label, op.size), known, max(moves, default=None))
+        result = self.program.add(kind, shape, operands, site, known, attributes).result
+        if kind in ELEMENTWISE and kind is not OpKind.THRESHOLD:
+            return replace(result, last_move=latest_move(operand.last_move for operand in operands))
+        return result
 
     def layer(
-        self, kind: OpKind, operands: list[TracedTensor], shape: Shape, **settings: Any
+        self, kind: OpKind, operands: Sequence[TracedTensor], shape: Shape, attributes: Attributes
     ) -> TracedTensor:
-        def recorded(*_: np.ndarray) -> np.ndarray:
+        """An operation whose result, on constants, is what torch has just computed."""
+
+        def computed(*_: np.ndarray) -> np.ndarray:
             return self.result.detach().double().numpy().reshape(shape).copy()
 
-        return self.emit(kind, operands, shape, recorded, **settings)
+        return self.emit(kind, operands, computed, attributes, shape)
 
     def sum(self, *terms: tuple[float, TracedTensor]) -> TracedTensor:
         weights, operands = zip(*terms, strict=True)
         if len(terms) > 1 and (left := left_by_cancelling(self.program, list(terms))):
             return left
 
-        def total(*values: np.ndarray) -> Any:
+        def total(*values: np.ndarray) -> ArrayLike:
             return sum(weight * value for weight, value in zip(weights, values, strict=True))
 
-        return self.emit(OpKind.SUM, list(operands), value=total, weights=weights)
+        return self.emit(OpKind.SUM, operands, total, Attributes(weights=weights))
 
-    def product(self, left: TracedTensor, right: TracedTensor, **settings: Any) -> TracedTensor:
-        return self.emit(OpKind.PRODUCT, [left, right], value=np.multiply, **settings)
+    def product(
+        self, left: TracedTensor, right: TracedTensor, divisor: TracedTensor | None = None
+    ) -> TracedTensor:
+        return self.emit(OpKind.PRODUCT, [left, right], np.multiply, Attributes(divisor=divisor))
 
     def apply(self, function: str, *operands: TracedTensor) -> TracedTensor:
         """One of the element-wise functions that formulas are written in."""
@@ -119,7 +127,7 @@ class AtenCall:
             return FUNCTIONS[function].evaluate(*map(torch.tensor, values)).numpy()
 
         simpler = self._as_spikes(function, *operands)
-        return simpler or self.emit(OpKind.FUNCTION, list(operands), value=evaluate, function=function)
+        return simpler or self.emit(OpKind.FUNCTION, operands, evaluate, Attributes(function=function))
 
     def _as_spikes(self, function: str, x: TracedTensor, *others: TracedTensor) -> TracedTensor | None:
         """Functions that leave spikes as they are, and thresholds that are written without a comparison."""
@@ -130,15 +138,16 @@ class AtenCall:
             return None
         if is_binary(program, x):
             return x
-        if rectifies and (inner := applied(program, x, "sign")):
-            return self.step(inner, False)
+        if rectifies and (inner := applied(program, x, "sign")):  # relu(sign(v))
+            return self.threshold(inner, inclusive=False)
         capped = applied(program, x, "min", 1)
         inner = applied(program, capped or x, "max", 0)
-        if inner and (function == "sign" or (capped and function == "ceil")):
-            return self.step(inner, False)
-        if inner and capped and rounds:
-            half = function == "round"
-            return self.step(self.sum((1, inner), (-1, constant(0.5 if half else 1))), not half)
+        if inner and (function == "sign" or (capped and function == "ceil")):  # sign(relu(v))
+            return self.threshold(inner, inclusive=False)
+        if inner and capped and function == "round":  # round(clamp(v, 0, 1)); a half goes to the even 0
+            return self.threshold(self.sum((1, inner), (-1, constant(0.5))), inclusive=False)
+        if inner and capped and rounds:  # floor(clamp(v, 0, 1))
+            return self.threshold(self.sum((1, inner), (-1, ONE)), inclusive=True)
         return None
 
     def complement(self, binary: TracedTensor) -> TracedTensor:
@@ -149,19 +158,19 @@ class AtenCall:
         return self.sum((1, self.product(share, chosen)), (1, kept))
 
     def choose(self, condition: TracedTensor, chosen: TracedTensor, otherwise: TracedTensor) -> TracedTensor:
-        """It is linear if the condition is fixed."""
+        """`torch.where`. With a constant condition it is linear, and is written as a sum."""
         if condition.labels is not None:
             return self.apply("where", condition, chosen, otherwise)
         return self.blend(condition, _finite(chosen), _finite(otherwise))
 
-    def step(self, excess: TracedTensor, inclusive: bool) -> TracedTensor:
+    def threshold(self, excess: TracedTensor, inclusive: bool) -> TracedTensor:
         if is_minus_infinity(self.program, excess):
             return TracedTensor(excess.shape, value=np.zeros(()))
         compare = np.greater_equal if inclusive else np.greater
-        return self.emit(OpKind.STEP, [excess], value=lambda x: compare(x, 0), inclusive=inclusive)
+        return self.emit(OpKind.THRESHOLD, [excess], lambda x: compare(x, 0), Attributes(inclusive=inclusive))
 
     def gives(self, result: TracedTensor, inverted: bool = False) -> TracedTensor:
-        """Note where a plain run shows `result`, or 1 - `result`, should that be a neuron's output."""
+        """This call gives `result`, or 1 - `result`. If those are spikes, the check reads them here."""
         op = producer(self.program, result)
         # Whether torch makes a clone depends on the batch size.
         if op and self.number and self.number.name != "clone" and op.size == self.result.numel():
@@ -174,14 +183,13 @@ class AtenCall:
         """`operand`, transposed by `axes`, then reshaped."""
         labels, value = operand.labels, operand.value
         axes = axes or tuple(range(len(operand.shape)))
-        if labels is not None and [a for a in axes if operand.shape[a] > 1] != sorted(
-            a for a in axes if operand.shape[a] > 1
-        ):
+        long_axes = [axis for axis in axes if operand.shape[axis] > 1]
+        if labels is not None and long_axes != sorted(long_axes):
             labels = Positions.of(labels.array().reshape(operand.shape).transpose(axes))
         if value is not None and value.size > 1:
             value = np.broadcast_to(value, operand.shape).transpose(axes).reshape(shape)
         assert prod(shape) == prod(operand.shape)
-        return TracedTensor(shape, labels, value, operand.moved_by)
+        return TracedTensor(shape, labels, value, operand.last_move)
 
 
 def _finite(operand: TracedTensor) -> TracedTensor:

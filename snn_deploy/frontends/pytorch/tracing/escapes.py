@@ -1,7 +1,7 @@
 """Follow data that leaves PyTorch, by `.item()`, `.tolist()`, `.numpy()`, `float()` or `if`.
 
 Logging a firing rate is harmless, and must not refuse a model. Anything that steers it is refused, since
-the recording would hold for one sample only.
+the trace would hold for one sample only.
 """
 
 import operator
@@ -37,7 +37,7 @@ _FROM_LISTS = {torch.tensor, torch.as_tensor, Tensor.new_tensor}
 
 
 class TracerHooks(Protocol):
-    """What the recorder does for `Escapes`."""
+    """What `EscapeTracker` needs of the tracer."""
 
     def holds_data(self, value: object) -> bool: ...
     def has_data_dependent_size(self, value: object) -> bool: ...
@@ -63,12 +63,14 @@ class EscapeTracker(TorchFunctionMode):
         first = args[0] if args else None
         if func in _SIZES and self._tracer.has_data_dependent_size(first):
             return self._escape(
-                func(*args, **kwargs), "counts elements that the data picked", func is not Tensor.__len__
+                func(*args, **kwargs),
+                "counts elements that the data picked",
+                can_follow=func is not Tensor.__len__,
             )
         if (how := _FOLLOWED.get(func) or _CONVERSIONS.get(func)) and self._tracer.holds_data(first):
             with self._accounting():
                 value = func(*args, **kwargs)
-            return self._escape(value, f"takes data out of PyTorch with {how}", func in _FOLLOWED)
+            return self._escape(value, f"takes data out of PyTorch with {how}", can_follow=func in _FOLLOWED)
         if func in _PRINTING:
             with self._accounting():
                 return func(*args, **kwargs)
@@ -89,12 +91,15 @@ class EscapeTracker(TorchFunctionMode):
             )
 
     def lose(self, what: str, may_keep: bool) -> None:
-        """A value goes where it cannot be followed."""
+        """A value goes where it cannot be followed, so judge by the statement that takes it there.
+
+        If `may_keep`, a statement that only stores the value is a warning, and no blocker.
+        """
         use, site = current_use(), self._tracer.site("")
         if use is StatementUse.KEEPS and may_keep:
             self.kept.append(site)
         elif use is not StatementUse.REPORTS:
-            self.blockers.append(Blocker(site.path, f"{what}{at(site)}; {_CURE}"))
+            self.blockers.append(Blocker(site.path, f"{what}{site.where}; {_CURE}"))
 
     def _escape(self, value: object, what: str, can_follow: bool) -> object:
         if can_follow and self._following:
@@ -106,6 +111,7 @@ class EscapeTracker(TorchFunctionMode):
         return value
 
     def _returned(self, escaped: "Escaped") -> Tensor:
+        """It comes back into PyTorch, and blocks capture only if the output needs it."""
         return self._tracer.opaque(
             torch.tensor(escaped.value), f"{escaped.what}, and computes with it; keep it a tensor."
         )
@@ -115,16 +121,12 @@ class EscapeTracker(TorchFunctionMode):
 
     @contextmanager
     def _accounting(self) -> Iterator[None]:
+        """The ATen calls inside belong to an escape that is already known."""
         self._accounted = True
         try:
             yield
         finally:
             self._accounted = False
-
-
-def at(site: OpSite) -> str:
-    """A stock layer in an `nn.Sequential` has no line of the user's."""
-    return f" ({site.line})" if site.line else ""
 
 
 class Escaped:
@@ -186,7 +188,7 @@ class Escaped:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Makes torch take it for an operand. `Escapes` then sees the call first."""
+        """Makes torch take it for an operand. `EscapeTracker` then sees the call first."""
         args, kwargs = tree_map_only(Escaped, lambda each: each._lost(each.value), (args, kwargs or {}))
         return func(*args, **kwargs)
 

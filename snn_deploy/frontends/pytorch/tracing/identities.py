@@ -6,7 +6,7 @@ from snn_deploy import ir
 from snn_deploy.frontends.pytorch.tracing.positions import Positions
 from snn_deploy.frontends.pytorch.tracing.program import ELEMENTWISE, Op, OpKind, TracedProgram, TracedTensor
 
-DEPTH = 8  # operations that are looked through
+DEPTH = 8  # how many operations back a proof may look
 
 
 def producer(program: TracedProgram, operand: TracedTensor) -> Op | None:
@@ -23,7 +23,7 @@ def applied(
 ) -> TracedTensor | None:
     """x, if `operand` is function(x, *scalars)."""
     op = producer(program, operand)
-    if op is None or op.kind is not OpKind.FUNCTION or op.settings["function"] != function:
+    if op is None or op.kind is not OpKind.FUNCTION or op.attributes.function != function:
         return None
     x, *others = op.operands
     fits = x.shape == operand.shape and all(map(is_scalar, others, scalars))
@@ -43,28 +43,27 @@ def is_binary(program: TracedProgram, operand: TracedTensor, depth: int = DEPTH)
 def is_count(program: TracedProgram, operand: TracedTensor, depth: int = DEPTH) -> bool:
     """Whether it is a sum of spikes."""
     op = producer(program, operand)
-    if op and depth and op.kind is OpKind.SUM and set(op.settings["weights"]) == {1}:
+    if op and depth and op.kind is OpKind.SUM and set(op.attributes.weights) == {1}:
         return all(is_count(program, x, depth - 1) for x in op.operands)
     return is_binary(program, operand)
 
 
 def _gives_binary(program: TracedProgram, op: Op, depth: int) -> bool:
-    if op.kind is OpKind.SUM:
-        keeps = op.settings["weights"] == (1, -1) and is_scalar(op.operands[0], 1)
-    else:
-        picks = (
-            op.settings.get("function") in ("min", "max", "where") or op.settings.get("node") is ir.MaxPool
-        )
-        keeps = picks or op.kind is OpKind.PRODUCT
-    return op.kind is OpKind.STEP or (keeps and all(is_binary(program, x, depth) for x in op.operands))
+    if op.kind is OpKind.THRESHOLD:
+        return True
+    attributes = op.attributes
+    complements = attributes.weights == (1, -1) and is_scalar(op.operands[0], 1)
+    picks = attributes.function in ("min", "max", "where") or isinstance(attributes.node, ir.MaxPool)
+    keeps_binary = complements or picks or op.kind is OpKind.PRODUCT
+    return keeps_binary and all(is_binary(program, x, depth) for x in op.operands)
 
 
 def is_minus_infinity(program: TracedProgram, operand: TracedTensor, depth: int = 2) -> bool:
-    """As the potential minus an infinite threshold is, by which a readout is kept from firing."""
+    """True of a potential minus an infinite threshold, which is how some models make a readout."""
     op = producer(program, operand)
     if op is None or op.kind is not OpKind.SUM or not depth:
         return False
-    terms = zip(op.settings["weights"], op.operands, strict=True)
+    terms = zip(op.attributes.weights, op.operands, strict=True)
     return any(
         is_scalar(x, -np.inf * weight) or (weight > 0 and is_minus_infinity(program, x, depth - 1))
         for weight, x in terms
@@ -77,7 +76,7 @@ def left_by_cancelling(
     """What the sum comes to, if that is one earlier result or zero: (spike - soft) + soft is the spike."""
     shape, weights = terms[0][1].shape, dict[Op, float]()
     size = int(np.prod(shape))
-    for _ in range(3):
+    for _ in range(3):  # each round opens the latest sum among the terms
         for weight, operand in terms:
             op = producer(program, operand)
             if op is None or not operand.holds_data or operand.shape != terms[0][1].shape or op.size != size:
@@ -93,22 +92,32 @@ def left_by_cancelling(
         if latest is None:
             break
         factor = weights.pop(latest)
-        terms = [(factor * w, x) for w, x in zip(latest.settings["weights"], latest.operands, strict=True)]
+        terms = [(factor * w, x) for w, x in zip(latest.attributes.weights, latest.operands, strict=True)]
     return None
 
 
-def _same_result(program: TracedProgram, left: Op, right: Op, depth: int) -> bool:
-    def same_operand(a: TracedTensor, b: TracedTensor) -> bool:
-        if a.value is not None and b.value is not None:
-            return np.array_equal(a.value, b.value)
-        ours, theirs = producer(program, a), producer(program, b)
-        computed = ours and theirs and _same_result(program, ours, theirs, depth - 1)
-        return a.shape == b.shape and (a.labels == b.labels or bool(computed))
+def same_values(program: TracedProgram, a: TracedTensor, b: TracedTensor, depth: int = DEPTH) -> bool:
+    """Whether they are equal for every input: the same elements, or computed alike from the same elements."""
+    if a.value is not None and b.value is not None:
+        return np.array_equal(a.value, b.value)
+    if a.shape != b.shape or a.labels is None or b.labels is None:
+        return False
+    if a.labels == b.labels:
+        return True
+    ours, theirs = program.sources(a), program.sources(b)
+    if len(ours) != 1 or len(theirs) != 1:
+        return False
+    same_elements = a.labels.moved(-ours[0].first_label) == b.labels.moved(-theirs[0].first_label)
+    return same_elements and _same_result(program, ours[0], theirs[0], depth)
 
-    if left is right or not depth or left.kind not in ELEMENTWISE:
-        return left is right
-    ours, theirs = (
-        (op.kind, op.shape, len(op.operands), *map(op.settings.get, ("weights", "function", "inclusive")))
-        for op in (left, right)
+
+def _same_result(program: TracedProgram, left: Op, right: Op, depth: int) -> bool:
+    if left is right:
+        return True
+    if not depth or left.kind not in ELEMENTWISE | {OpKind.REDUCE}:
+        return False
+    if (left.kind, left.shape, left.attributes) != (right.kind, right.shape, right.attributes):
+        return False
+    return all(
+        same_values(program, a, b, depth - 1) for a, b in zip(left.operands, right.operands, strict=True)
     )
-    return ours == theirs and all(map(same_operand, left.operands, right.operands))

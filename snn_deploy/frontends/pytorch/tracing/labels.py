@@ -9,19 +9,28 @@ from numpy.lib.stride_tricks import as_strided
 from torch import Tensor
 
 from snn_deploy.frontends.pytorch.tracing.positions import Positions
-from snn_deploy.frontends.pytorch.tracing.program import OpKind, OpSite, TracedProgram, TracedTensor
+from snn_deploy.frontends.pytorch.tracing.program import (
+    Attributes,
+    Move,
+    OpKind,
+    OpSite,
+    TracedProgram,
+    TracedTensor,
+    latest_move,
+)
 
 _NOWHERE = OpSite("", "constant", (), "")
 
 
 @dataclass
-class _Shadow:
+class _StorageLabels:
     labels: int | np.ndarray  # the first of consecutive labels, or each one
     holds_data: bool
-    moved_by: tuple[int, str] | None
+    last_move: Move | None
 
 
 def constant(value: Tensor | np.ndarray | float) -> TracedTensor:
+    """If all elements are equal, only one is kept."""
     array = (
         value.detach().to(torch.float64).numpy().copy()
         if isinstance(value, Tensor)
@@ -36,31 +45,31 @@ def constant(value: Tensor | np.ndarray | float) -> TracedTensor:
 class LabelStore:
     def __init__(self, program: TracedProgram) -> None:
         self._program = program
-        self._label_store: WeakKeyDictionary[torch.UntypedStorage, _Shadow] = WeakKeyDictionary()
+        self._stored: WeakKeyDictionary[torch.UntypedStorage, _StorageLabels] = WeakKeyDictionary()
 
     def labelled(self, value: object) -> bool:
         return self._find(value) is not None
 
     def holds_data(self, value: object) -> bool:
-        shadow = self._find(value)
-        return shadow is not None and shadow.holds_data
+        stored = self._find(value)
+        return stored is not None and stored.holds_data
 
     def read(self, tensor: Tensor | float) -> TracedTensor:
-        shadow = self._find(tensor)
-        if shadow is None or not isinstance(tensor, Tensor):
+        stored = self._find(tensor)
+        if stored is None or not isinstance(tensor, Tensor):
             return constant(tensor)
         offset = int(tensor.storage_offset())
-        if isinstance(shadow.labels, np.ndarray):
-            labels = Positions.of(_view(shadow.labels[offset:], tensor))
+        if isinstance(stored.labels, np.ndarray):
+            labels = Positions.of(_view(stored.labels[offset:], tensor))
         elif tensor.is_contiguous():
-            labels = Positions(shadow.labels + offset, tensor.numel())
+            labels = Positions(stored.labels + offset, tensor.numel())
         else:
             steps = (
                 np.arange(size) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
             )
-            labels = Positions.of(np.asarray(sum(np.ix_(*steps), shadow.labels + offset)))
-        value = None if shadow.holds_data else constant(tensor).value
-        return TracedTensor(tuple(tensor.shape), labels, value, shadow.moved_by)
+            labels = Positions.of(np.asarray(sum(np.ix_(*steps), stored.labels + offset)))
+        value = None if stored.holds_data else constant(tensor).value
+        return TracedTensor(tuple(tensor.shape), labels, value, stored.last_move)
 
     def labels_of(self, operand: TracedTensor) -> np.ndarray:
         """One label an element, in the operand's shape. A constant is given labels."""
@@ -69,7 +78,9 @@ class LabelStore:
         assert operand.value is not None
         if not operand.value.any():
             return np.zeros(operand.shape, np.int64)
-        op = self._program.add(OpKind.CONSTANT, operand.value.shape, (), _NOWHERE, operand.value)
+        op = self._program.add(
+            OpKind.CONSTANT, operand.value.shape, (), _NOWHERE, operand.value, Attributes()
+        )
         labels = np.arange(op.first_label, op.first_label + op.size).reshape(op.shape)
         return np.array(np.broadcast_to(np.where(operand.value != 0, labels, 0), operand.shape))
 
@@ -79,31 +90,32 @@ class LabelStore:
         size = storage.nbytes() // tensor.element_size()
         whole = tensor.is_contiguous() and tensor.numel() == size
         if whole and operand.labels is None:
-            self._label_store.pop(storage, None)
+            self._stored.pop(storage, None)
         elif whole and operand.labels is not None:
             labels = (
                 operand.labels.start if operand.labels.scattered is None else operand.labels.scattered.copy()
             )
-            self._label_store[storage] = _Shadow(labels, operand.holds_data, operand.moved_by)
+            self._stored[storage] = _StorageLabels(labels, operand.holds_data, operand.last_move)
         else:
-            shadow = self._label_store.get(storage) or self._blank(tensor, size)
-            if isinstance(shadow.labels, int):
-                shadow.labels = np.arange(shadow.labels, shadow.labels + size)
-            _view(shadow.labels[int(tensor.storage_offset()) :], tensor)[...] = self.labels_of(operand)
-            shadow.holds_data |= operand.holds_data
-            shadow.moved_by = max(filter(None, (shadow.moved_by, operand.moved_by)), default=None)
-            self._label_store[storage] = shadow
+            stored = self._stored.get(storage) or self._blank(tensor, size)
+            if isinstance(stored.labels, int):
+                stored.labels = np.arange(stored.labels, stored.labels + size)
+            _view(stored.labels[int(tensor.storage_offset()) :], tensor)[...] = self.labels_of(operand)
+            stored.holds_data |= operand.holds_data
+            stored.last_move = latest_move([stored.last_move, operand.last_move])
+            self._stored[storage] = stored
 
-    def _blank(self, tensor: Tensor, size: int) -> _Shadow:
+    def _blank(self, tensor: Tensor, size: int) -> _StorageLabels:
+        """Labels for a storage that had none: zero under `tensor`, and constants for the rest."""
         if tensor.numel() == size:
-            return _Shadow(np.zeros(size, np.int64), False, None)
+            return _StorageLabels(np.zeros(size, np.int64), False, None)
         rest = tensor.as_strided((size,), (1,), 0).clone()
         rest.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).zero_()
-        return _Shadow(self.labels_of(constant(rest)), False, None)
+        return _StorageLabels(self.labels_of(constant(rest)), False, None)
 
-    def _find(self, value: object) -> _Shadow | None:
+    def _find(self, value: object) -> _StorageLabels | None:
         if isinstance(value, Tensor) and value.layout is torch.strided and value.numel():
-            return self._label_store.get(value.untyped_storage())
+            return self._stored.get(value.untyped_storage())
         return None
 
 

@@ -1,6 +1,6 @@
 """Elements that the data picks: `v[mask] -= 1`, `v[torch.where(mask)] = 0`.
 
-How many there are differs from sample to sample, and may be none in the recorded one. So while recording, a
+How many there are differs from sample to sample, and may be none in the traced one. So while tracing, a
 mask picks every element, and an assignment through it becomes `where(mask, new, old)`.
 """
 
@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from snn_deploy.frontends.pytorch.tracing.identities import same_values
 from snn_deploy.frontends.pytorch.tracing.labels import LabelStore
-from snn_deploy.frontends.pytorch.tracing.program import TracedProgram, TracedTensor
+from snn_deploy.frontends.pytorch.tracing.program import TracedProgram
 
 MASKED_CALLS = frozenset({"nonzero", "masked_select", "index", "index_put"})
 PICKS = "picks elements by the data; use torch.where(mask, a, b), or a product with the mask."
-_DEEPEST_COMPARISON = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +31,8 @@ class Selection:
 
 
 class MaskTracker:
+    """Knows which tensors are selections. It is false while there are none."""
+
     def __init__(self, program: TracedProgram, label_store: LabelStore) -> None:
         self._program, self._label_store = program, label_store
         self._marked: WeakKeyDictionary[torch.UntypedStorage, Selection] = WeakKeyDictionary()
@@ -53,7 +55,7 @@ class MaskTracker:
         if not isinstance(x, Tensor) or self.of(x):
             return None
         if name == "nonzero" and self._label_store.holds_data(x) and x.ndim:
-            return self.mark(_every_index(x.shape), Selection(x.bool().clone(), indices=True))
+            return self.mark(torch.ones(x.shape).nonzero(), Selection(x.bool().clone(), indices=True))
         indices = [arguments["mask"]] if name == "masked_select" else arguments.get("indices")
         if (mask := self._mask(x, indices or [])) is None:
             return None
@@ -82,6 +84,7 @@ class MaskTracker:
         return picked[0]
 
     def _mask(self, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor | None:
+        """The mask over the first axes of `x` that `indices` are, or that `nonzero` made them from."""
         given = [index for index in indices if index is not None]
         if not given or len(given) < len(indices):
             return None
@@ -101,6 +104,7 @@ class MaskTracker:
         return mask if fits else None
 
     def _spread(self, values: Tensor, x: Tensor, mask: Tensor) -> Tensor | None:
+        """The `values` of `x[mask] = values`, as a tensor that broadcasts to `x`."""
         if self._picks_by(values, mask):
             selection = self._marked.pop(values.untyped_storage())
             whole = values.clone()
@@ -116,35 +120,6 @@ class MaskTracker:
         whole = (
             x.is_contiguous() and x.nbytes == x.untyped_storage().nbytes() and x.shape[:1] == (mask.numel(),)
         )
-        read = self._label_store.read
-        return whole and self._same(read(selection.mask), read(mask), _DEEPEST_COMPARISON)
-
-    def _same(self, a: TracedTensor, b: TracedTensor, depth: int) -> bool:
-        """In `v[v > 1] = v[v > 1] - 1` the masks are two tensors, made alike from the same values."""
-        if a.shape != b.shape or a.holds_data != b.holds_data:
-            return False
-        if a.value is not None and b.value is not None:
-            return np.array_equal(a.value, b.value)
-        assert a.labels is not None and b.labels is not None
-        if np.array_equal(a.labels.array(), b.labels.array()):
-            return True
-        ours, theirs = self._program.sources(a), self._program.sources(b)
-        if not depth or len(ours) != 1 or len(theirs) != 1:
-            return False
-        [p], [q] = ours, theirs
-        return (
-            (p.kind, p.site.function, len(p.operands)) == (q.kind, q.site.function, len(q.operands))
-            and np.array_equal(a.labels.array() - p.first_label, b.labels.array() - q.first_label)
-            and all(
-                _equal(value, q.settings.get(key)) for key, value in p.settings.items() if key != "comparison"
-            )
-            and all(self._same(x, y, depth - 1) for x, y in zip(p.operands, q.operands, strict=True))
-        )
-
-
-def _equal(a: object, b: object) -> bool:
-    return isinstance(a, bool | int | float | str | tuple | None) and a == b
-
-
-def _every_index(shape: Sequence[int]) -> Tensor:
-    return torch.ones(*shape).nonzero()
+        # In `v[v > 1] = v[v > 1] - 1` the masks are two tensors, made alike from the same values.
+        ours, theirs = self._label_store.read(selection.mask), self._label_store.read(mask)
+        return whole and ours.shape == theirs.shape and same_values(self._program, ours, theirs)

@@ -26,7 +26,10 @@ class Positions:
 
     @staticmethod
     def completed(indices: np.ndarray, mask: np.ndarray, size: int) -> "Positions":
-        """Fill what is masked out, with a run if possible: a slice of a frame then counts as that frame."""
+        """`indices` where `mask` is true, and any index below `size` elsewhere.
+
+        A run is chosen if one fits, so that a masked slice of a tensor counts as that tensor.
+        """
         first = int(mask.argmax())
         start = int(indices[first]) - first
         if 0 <= start <= size - mask.size and ((indices - np.arange(mask.size) == start) | ~mask).all():
@@ -45,9 +48,11 @@ class Positions:
         return Positions(self.start + by, self.count, None if self.scattered is None else self.scattered + by)
 
     def take(self, which: "Positions") -> "Positions":
+        """self[which]."""
         return which.moved(self.start) if self.scattered is None else Positions.of(which.pick(self.scattered))
 
     def pick(self, values: np.ndarray) -> np.ndarray:
+        """values[self]."""
         return (
             values[self.start : self.start + self.count] if self.scattered is None else values[self.scattered]
         )

@@ -1,6 +1,8 @@
-"""One run of a model, as a few kinds of operation. Moving data about is no operation: labels hold that.
+"""One run of a model, as a list of operations of a few kinds.
 
-Each element that an operation gives has a label of its own, from 1 up. Label 0 is the constant zero.
+Each element of each operation's result has a *label*: a number of its own, from 1 up. Label 0 is the constant
+zero. An operand lists the labels of its elements, so a view, a `cat` or a slice assignment is no operation:
+it only rearranges labels.
 """
 
 from bisect import bisect_right
@@ -10,89 +12,130 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
 from math import prod
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple, TypedDict
 
 import numpy as np
 
+from snn_deploy import ir
 from snn_deploy.errors import Blocker, DeployError
+from snn_deploy.frontends.pytorch.running.probe import CallNumber
 from snn_deploy.frontends.pytorch.tracing.positions import Positions
 from snn_deploy.ir import Shape
 from snn_deploy.ir.functions import FUNCTIONS
 
 MAX_OPERATIONS = 5_000_000
 
+Reduction = Literal["sum", "mean", "max"]
+
+
+class _NodeIdentity(TypedDict):
+    name: str
+    path: str
+    shape: Shape
+
+
+UNNAMED = _NodeIdentity(name="", path="", shape=())
+"""For a node that so far holds only its parameters. Assembly gives it its name, shape and inputs."""
+
 
 class OpKind(Enum):
     INPUT = auto()
     CONSTANT = auto()
-    SUM = auto()  # of the operands, times `weights`
+    SUM = auto()  # of the operands, each times its weight
     PRODUCT = auto()
-    NORM = auto()  # operands: x, scale, offset
-    STEP = auto()  # operand > 0, or >= 0
+    NORM = auto()  # a batch norm: x * scale + offset
+    THRESHOLD = auto()  # operand > 0, or >= 0
+    FUNCTION = auto()  # any other element-wise function
     CONV = auto()
     LINEAR = auto()
     POOL = auto()
-    REDUCE = auto()  # over the operand's trailing axes
-    MATMUL = auto()
-    LAYER = auto()  # any other stateless `node` with its `fields`; the first `free` axes become one
-    FUNCTION = auto()  # an element-wise `function` of ir/functions.py
+    REDUCE = auto()  # over all axes but the batch axes
+    MATMUL = auto()  # of two operands that hold data
+    LAYER = auto()  # any other stateless node
     UNSUPPORTED = auto()
 
 
 ARITHMETIC = frozenset({OpKind.SUM, OpKind.PRODUCT, OpKind.NORM})
-ELEMENTWISE = ARITHMETIC | {OpKind.STEP, OpKind.FUNCTION}
-NONLINEAR = frozenset({OpKind.STEP, OpKind.FUNCTION, OpKind.PRODUCT})  # but for a product with a constant
+ELEMENTWISE = ARITHMETIC | {OpKind.THRESHOLD, OpKind.FUNCTION}
+NONLINEAR = frozenset({OpKind.THRESHOLD, OpKind.FUNCTION, OpKind.PRODUCT})  # unless a factor is constant
 
 
 class OpSite(NamedTuple):
     """Where an operation was called. The T copies of a layer share a site."""
 
-    path: str
+    path: str  # of the module
     function: str
-    stack: Hashable
-    line: str
+    stack: Hashable  # identifies the chain of Python calls
+    line: str  # the user's file:line, if there is one
 
-
-class CallNumber(NamedTuple):
-    """An ATen call, in a way that finds it again in another run."""
-
-    name: str
-    file: str
-    line: int
-    ordinal: int
+    @property
+    def where(self) -> str:
+        """To follow a phrase in a message. A stock layer in an `nn.Sequential` has no line of the user's."""
+        return f" ({self.line})" if self.line else ""
 
 
 class CallResult(NamedTuple):
-    """Where a plain run shows an operation's result, or 1 minus it. `shape` is for a single sample."""
+    """The ATen call that gives an operation's result in an untraced run. `shape` is for a single sample."""
 
     number: CallNumber
     shape: Shape
-    inverted: bool
+    inverted: bool  # the call gives 1 minus the result
+
+
+class Move(NamedTuple):
+    """A rearrangement of elements. If it turns out to be a shift in time, its node gets this `path`."""
+
+    serial: int  # later moves have higher numbers
+    path: str
+
+
+def latest_move(moves: Iterable[Move | None]) -> Move | None:
+    return max(filter(None, moves), default=None)
 
 
 @dataclass(frozen=True, eq=False)
 class TracedTensor:
-    """`live` means that it depends on the model's input; otherwise its `value` is known."""
+    """A tensor as an operation reads or gives it. `value` is None if it depends on the model's input.
+
+    A constant has `labels` only if a traced operation gave it, as a neuron's first step does with zeros.
+    """
 
     shape: Shape
     labels: Positions | None = None
     value: np.ndarray | None = None
-    moved_by: tuple[int, str] | None = None  # when, and in which module, its elements were last rearranged
+    last_move: Move | None = None
 
     @property
     def holds_data(self) -> bool:
         return self.value is None
 
 
+@dataclass(frozen=True)
+class Attributes:
+    """What an operation takes besides its operands. Each field is for the kinds that are named beside it."""
+
+    weights: tuple[float, ...] = ()  # SUM
+    # PRODUCT with the reciprocal of this constant. A formula divides by it, to round as the model does.
+    divisor: TracedTensor | None = field(default=None, compare=False)
+    inclusive: bool = False  # THRESHOLD
+    function: str = ""  # FUNCTION: a key of ir.functions.FUNCTIONS
+    node: ir.Node | None = None  # CONV, LINEAR, POOL, MATMUL, LAYER
+    reduction: Reduction | None = None  # REDUCE
+    batch_axes: int = 0  # those six: the leading axes that it does not mix. Time may be among them
+    reason: str = ""  # UNSUPPORTED
+
+
 @dataclass(frozen=True, eq=False)
 class Op:
+    """Its elements have the labels from `first_label` on. `value` is None if they depend on the input."""
+
     kind: OpKind
     index: int
     first_label: int
     shape: Shape
     operands: tuple[TracedTensor, ...]
     site: OpSite
-    settings: dict[str, Any] = field(repr=False)
+    attributes: Attributes = field(repr=False)
     value: np.ndarray | None = field(repr=False)
 
     @property
@@ -107,14 +150,26 @@ class Op:
     def data_operands(self) -> tuple[TracedTensor, ...]:
         return tuple(operand for operand in self.operands if operand.holds_data)
 
-    def moved_by(self, default: str) -> str:
-        """The module that last rearranged the elements of an operand."""
-        return max(filter(None, (operand.moved_by for operand in self.operands)), default=(0, default))[1]
+    @property
+    def moved_by(self) -> str:
+        """The module that last rearranged the elements of an operand, or else its own."""
+        move = latest_move(operand.last_move for operand in self.operands)
+        return move.path if move else self.site.path
 
     @property
     def jumps(self) -> bool:
-        function = self.kind is OpKind.FUNCTION and FUNCTIONS[self.settings["function"]].jumps
-        return self.kind is OpKind.STEP or function
+        """Whether it is discontinuous, as a threshold or a rounding is, and so may give spikes."""
+        if self.kind is OpKind.FUNCTION:
+            return FUNCTIONS[self.attributes.function].jumps
+        return self.kind is OpKind.THRESHOLD
+
+    @property
+    def multiplies_data(self) -> bool:
+        return self.kind is OpKind.PRODUCT and len(self.data_operands) > 1
+
+    @property
+    def result(self) -> TracedTensor:
+        return TracedTensor(self.shape, Positions(self.first_label, self.size), self.value)
 
     @cached_property
     def call_site(self) -> Hashable:
@@ -133,21 +188,16 @@ class Elements(NamedTuple):
     positions: Positions
 
 
-class Blocked(Exception):
-    """A part of the model that no graph can hold."""
-
-    def __init__(self, path: str, reason: str, line: str = "") -> None:
-        self.blocker = Blocker(path, f"{reason} ({line})" if line else reason)
-
-
 class TracedProgram:
-    def __init__(self) -> None:
-        self.root = ""  # the path that stands for the model itself
+    """The operations in the order of their calls. `root` is the path that stands for the model itself."""
+
+    def __init__(self, root: str) -> None:
+        self.root = root
         self.ops: list[Op] = []
         self._first_labels: list[int] = []
         self._by_site: dict[Hashable, list[Op]] = defaultdict(list)
         self._data_sites: set[Hashable] = set()
-        self.results: dict[Op, CallResult] = {}
+        self.results: dict[Op, CallResult] = {}  # for the check of spikes against the model
         self._parents: dict[Op, list[Op]] = {}
 
     def add(
@@ -157,14 +207,14 @@ class TracedProgram:
         operands: Iterable[TracedTensor],
         site: OpSite,
         value: np.ndarray | None,
-        **settings: Any,
+        attributes: Attributes,
     ) -> Op:
         if len(self.ops) >= MAX_OPERATIONS:
             raise DeployError(
                 f"the model makes over {MAX_OPERATIONS:,} tensor operations a sample, our limit"
             )
         first_label = self.ops[-1].first_label + self.ops[-1].size if self.ops else 1
-        op = Op(kind, len(self.ops), first_label, shape, tuple(operands), site, settings, value)
+        op = Op(kind, len(self.ops), first_label, shape, tuple(operands), site, attributes, value)
         self.ops.append(op)
         self._first_labels.append(first_label)
         for key in _site_keys(op):
@@ -174,16 +224,19 @@ class TracedProgram:
         return op
 
     def siblings(self, op: Op) -> list[list[Op]]:
-        """The like calls from the same stack; then those of the same module, as step 0 may stand apart."""
+        """Lists of calls like `op`: from the same call stack and, if that is more, from the same module.
+
+        The second list is for a model that writes step 0 apart from its loop.
+        """
         exact, loose = (self._by_site[key] for key in _site_keys(op))
         return [exact] if len(exact) == len(loose) else [exact, loose]
 
     def is_constant(self, op: Op) -> bool:
-        """A call on a fresh state is no constant: it is step 0 of a layer."""
+        """A call on an empty state is not, if its site meets data later: it is step 0 of a layer."""
         return not op.holds_data and op.call_site not in self._data_sites
 
     def joins(self, op: Op) -> bool:
-        """Whether two paths meet in it, as they do at the last step if not at the first."""
+        """Whether it adds two operands that hold data, at this step or at its site's last."""
         last = self._by_site[op.call_site][-1]
         return op.kind is OpKind.SUM and max(len(op.data_operands), len(last.data_operands)) > 1
 
@@ -192,6 +245,10 @@ class TracedProgram:
         """Whether the first weights that met the data were a linear layer's."""
         weighted = (op.kind for op in self.ops if op.holds_data and op.kind in (OpKind.LINEAR, OpKind.CONV))
         return next(weighted, None) is OpKind.LINEAR
+
+    def in_call_order(self, blockers: Iterable[Blocker]) -> list[Blocker]:
+        first_call = {op.site.path: op.index for op in reversed(self.ops)}
+        return sorted(blockers, key=lambda blocker: first_call.get(blocker.path, 0))
 
     def owner(self, label: int) -> Op:
         return self.ops[bisect_right(self._first_labels, label) - 1]
@@ -214,6 +271,7 @@ class TracedProgram:
         return self._parents[op]
 
     def sources(self, operand: TracedTensor) -> list[Op]:
+        """The operations that gave its elements."""
         if operand.labels is None:
             return []
         low, high = operand.labels.bounds()
@@ -233,11 +291,9 @@ class TracedProgram:
         # Only the ends of each run of consecutive labels need to be looked up.
         breaks = np.flatnonzero(np.diff(labels) != 1)
         starts, stops = labels[np.append(0, breaks + 1)], labels[np.append(breaks, -1)]
-        order = np.argsort(starts[stops > 0])
-        starts, reach = (
-            np.maximum(starts[stops > 0][order], 1),
-            np.maximum.accumulate(stops[stops > 0][order]),
-        )
+        starts, stops = np.maximum(starts[stops > 0], 1), stops[stops > 0]
+        order = np.argsort(starts)
+        starts, reach = starts[order], np.maximum.accumulate(stops[order])
         owners, label = [], 1
         while (run := int(np.searchsorted(reach, label))) < len(reach):
             owners.append(self.owner(max(label, int(starts[run]))))

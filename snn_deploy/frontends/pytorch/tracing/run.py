@@ -1,16 +1,20 @@
-"""Record a model from its initial state."""
+"""Trace a model from its initial state, as often as it takes to find that state."""
 
 from contextlib import suppress
+from dataclasses import dataclass
 
 import numpy as np
+from torch import nn
 
-from snn_deploy.errors import DeployError
-from snn_deploy.frontends.pytorch.rolling.steps import TracedRun, count_repeats
+from snn_deploy.errors import Blocker, DeployError
+from snn_deploy.frontends.pytorch.running.copying import modules_of
 from snn_deploy.frontends.pytorch.running.feeding import Feeding, run_batch
 from snn_deploy.frontends.pytorch.running.harness import Harness
 from snn_deploy.frontends.pytorch.running.outputs import NoSuchOutput
-from snn_deploy.frontends.pytorch.tracing.program import TracedProgram
+from snn_deploy.frontends.pytorch.tracing.program import TracedProgram, TracedTensor
 from snn_deploy.frontends.pytorch.tracing.tracer import Tracer
+
+WEIGHTS_CHANGE = "has weights that change as the model runs; switch off learning and decay in eval mode."
 
 
 class ModelCrash(DeployError):
@@ -21,9 +25,22 @@ class ModelCrash(DeployError):
         self.operations, self.opens_with_linear = len(program.ops), program.opens_with_linear
 
 
-def record(harness: Harness, feeding: Feeding, sample: np.ndarray) -> TracedRun:
-    """Stale state, and what else the model needs, shows only in a run. That run is then made again."""
-    following, first_crash, may_learn = True, None, True
+@dataclass(frozen=True)
+class TracedRun:
+    """`keeps_state` if a call of `forward` leaves data behind for the next."""
+
+    tracer: Tracer
+    output: TracedTensor
+    keeps_state: bool
+
+    @property
+    def program(self) -> TracedProgram:
+        return self.tracer.program
+
+
+def trace_model(harness: Harness, feeding: Feeding, sample: np.ndarray) -> TracedRun:
+    """Stale state, and whatever else the model needs, shows only in a run. That run is then made again."""
+    following, first_crash, squeezes_known = True, None, False
     harness.flags_first_step = False
     harness.forget_state()
     while True:
@@ -41,30 +58,38 @@ def record(harness: Harness, feeding: Feeding, sample: np.ndarray) -> TracedRun:
             crash = ModelCrash(str(error), tracer.program)
         state = harness.state_of(model, tracer.holds_data)
         if harness.clear_stale(state):
-            may_learn = True
-            continue
-        if harness.squeezed_blindly and may_learn:
-            may_learn = False
+            squeezes_known = False
+        elif harness.squeezed_blindly and not squeezes_known:
+            squeezes_known = True
             with suppress(DeployError):
                 run_batch(harness, feeding, sample.repeat(2, axis=0))
-            continue
-        if crash is None:
-            result = tracer.label_store.read(output)
-            ends = tracer.step_ends
-            keeps = (
-                _carries(tracer.program, ends[0]) if len(ends) > 1 else bool(state) or harness.returned_state
-            )
-            return TracedRun(tracer, result, keeps, count_repeats(tracer, result))
-        first_crash, may_learn = first_crash or crash, True
-        if tracer.escapes.followed:
-            following = False
-        elif not harness.try_another_start(feeding.layout):
-            raise first_crash
+        elif crash is None:
+            break
+        else:
+            first_crash, squeezes_known = first_crash or crash, False
+            if tracer.escapes.followed:  # the stand-in for an escaped value may be what it failed on
+                following = False
+            elif not harness.try_another_start(feeding.layout):
+                raise first_crash
+    tracer.blockers += _learning(model, tracer)
+    if len(tracer.step_ends) > 1:
+        keeps_state = _carries(tracer.program, tracer.step_ends[0])
+    else:
+        keeps_state = bool(state) or harness.returned_state
+    return TracedRun(tracer, tracer.label_store.read(output), keeps_state)
+
+
+def _learning(model: nn.Module, tracer: Tracer) -> list[Blocker]:
+    """The modules in whose parameters the run has left data, as STDP does, be it by a change of zero."""
+    return [
+        Blocker(path or tracer.program.root, WEIGHTS_CHANGE)
+        for path, module in modules_of(model).items()
+        if any(map(tracer.holds_data, module._parameters.values()))
+    ]
 
 
 def _carries(program: TracedProgram, first_step: int) -> bool:
     """Whether a later call reads what the first computed. A model may reset itself at each call."""
     later = (op for op in program.ops[first_step:] if op.holds_data)
-    return any(
-        0 < source.index < first_step and source.holds_data for op in later for source in program.parents(op)
-    )
+    sources = (source for op in later for source in program.parents(op))
+    return any(0 < source.index < first_step and source.holds_data for source in sources)

@@ -26,6 +26,7 @@ class SiteFinder:
         self._paths: dict[tuple[int, ...], str] = {}
 
     def here(self, function: str) -> OpSite:
+        """Read off the Python stack, since hooks miss a module whose `forward` is called directly."""
         stack: list[object] = []
         owners: list[int] = []
         line, nearest = "", 0
@@ -55,6 +56,6 @@ class SiteFinder:
                 self._paths[owners] = min(below, key=lambda path: path.count("."))
             elif owners[0] in owners[1:] or module._parameters or module._buffers or module._modules:
                 self._paths[owners] = aliases[0]
-            else:  # a mere function, such as a spike function that the model lends to every neuron
+            else:  # it holds nothing, as with a spike function that the model lends to every neuron
                 self._paths[owners] = caller
         return self._paths[owners]

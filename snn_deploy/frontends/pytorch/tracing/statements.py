@@ -22,7 +22,7 @@ class StatementUse(Enum):
 
 
 def current_use() -> StatementUse:
-    """Of the statement that is running outside torch and this package."""
+    """What the innermost running statement outside torch and this package does with its values."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and not nearness_to_user(frame.f_code.co_filename):
         frame = frame.f_back

@@ -1,11 +1,11 @@
-"""Watch a model's ATen calls, and write them down as a program."""
+"""Intercept a model's ATen calls, and write them down as a program."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,14 +13,14 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from snn_deploy.errors import Blocker
-from snn_deploy.frontends.pytorch.running.probe import REDUCTIONS, CountingMode, call_name
+from snn_deploy.frontends.pytorch.running.probe import REDUCTIONS, CallNumber, CountingMode, call_name
 from snn_deploy.frontends.pytorch.tracing.aten.decompositions import (
     DECOMPOSITIONS,
     FUNCTION_DECOMPOSITIONS,
     matrix_by_matrix,
 )
 from snn_deploy.frontends.pytorch.tracing.aten.translations import (
-    Translation,
+    Translator,
     is_elementwise,
     is_random,
     may_start_a_layer,
@@ -28,12 +28,13 @@ from snn_deploy.frontends.pytorch.tracing.aten.translations import (
     translation,
 )
 from snn_deploy.frontends.pytorch.tracing.call import AtenCall, Unsupported
-from snn_deploy.frontends.pytorch.tracing.escapes import EscapeTracker, at
+from snn_deploy.frontends.pytorch.tracing.escapes import EscapeTracker
 from snn_deploy.frontends.pytorch.tracing.labels import LabelStore, constant
 from snn_deploy.frontends.pytorch.tracing.masks import MASKED_CALLS, PICKS, MaskTracker, Selection
 from snn_deploy.frontends.pytorch.tracing.positions import Positions
 from snn_deploy.frontends.pytorch.tracing.program import (
-    CallNumber,
+    Attributes,
+    Move,
     OpKind,
     OpSite,
     TracedProgram,
@@ -45,33 +46,42 @@ from snn_deploy.ir import Shape
 _VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")  # that their schemas do not declare
 
 
-class Tracer(CountingMode):
-    """Unless `following`, data that leaves PyTorch is not followed, and so is refused at once."""
+class RandomDraw(NamedTuple):
+    site: OpSite
+    shape: Shape
 
-    def __init__(self, model: nn.Module, sample: Tensor, following: bool = True) -> None:
+
+class TracedReduction(NamedTuple):
+    """A sum, a mean or the like. The check looks for those that reach across the samples of a batch."""
+
+    operand_size: int
+    result: TracedTensor
+
+
+class Tracer(CountingMode):
+    """Run the model on `sample` under this mode and under its `escapes`, and `program` fills.
+
+    Unless `following`, data that leaves PyTorch is not followed, and so is refused at once.
+    """
+
+    def __init__(self, model: nn.Module, sample: Tensor, following: bool) -> None:
         super().__init__()
-        self.program = TracedProgram()
+        self._sites = SiteFinder(model)
+        self.program = TracedProgram(self._sites.root)
         self.label_store = LabelStore(self.program)
         self.escapes = EscapeTracker(self, following)
-        self.draws: list[tuple[OpSite, Shape]] = []  # of random numbers
+        self.blockers = self.escapes.blockers  # these hold whether or not the output needs the call
+        self.draws: list[RandomDraw] = []
         self.step_ends: list[int] = []  # how many operations there were after each call of one step
-        self.reductions: dict[
-            CallNumber, tuple[int, TracedTensor]
-        ] = {}  # of so many elements, with their results
+        self.reductions: dict[CallNumber, TracedReduction] = {}
         self._masks = MaskTracker(self.program, self.label_store)
-        self._sites = SiteFinder(model)
         self._calls = 0
-        self._ours = False  # calls are being made in place of the model's own
+        self._decomposing = False  # calls are being made in place of the model's own
         self._function = ""  # of torch's, as the model called it
         self._calls_in_function = Counter[str]()
-        self.program.root = self._sites.root
-        op = self.program.add(OpKind.INPUT, tuple(sample.shape), (), OpSite("input", "input", (), ""), None)
-        self._input = TracedTensor(op.shape, Positions(op.first_label, op.size))
+        site = OpSite("input", "input", (), "")
+        self._input = self.program.add(OpKind.INPUT, tuple(sample.shape), (), site, None, Attributes()).result
         self.label_store.write(sample, self._input)
-
-    @property
-    def branches(self) -> list[Blocker]:
-        return self.escapes.blockers
 
     def end_step(self) -> None:
         self.step_ends.append(len(self.program.ops))
@@ -93,19 +103,19 @@ class Tracer(CountingMode):
     def opaque(self, tensor: Tensor, reason: str) -> Tensor:
         """`tensor` depends on the data in a way that no graph holds."""
         site = self.site("opaque")
-        op = self.program.add(
-            OpKind.UNSUPPORTED, tuple(tensor.shape), [self._input], site, None, reason=_located(reason, site)
-        )
+        attributes = Attributes(reason=_located(reason, site))
+        op = self.program.add(OpKind.UNSUPPORTED, tuple(tensor.shape), [self._input], site, None, attributes)
         if op.size:
-            self.label_store.write(tensor, TracedTensor(op.shape, Positions(op.first_label, op.size)))
+            self.label_store.write(tensor, op.result)
         return tensor
 
     def function_call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Make a call of torch's Python API, which `escapes` has seen first."""
         self._function = getattr(func, "__name__", "")
         self._calls_in_function.clear()
         result = func(*args, **kwargs)
         if (simpler := FUNCTION_DECOMPOSITIONS.get(func)) and self.holds_data(result):
-            with self._in_its_place():
+            with self._decomposition():
                 plain = simpler(*args, **kwargs)
             return result if plain is None else plain
         return result
@@ -115,10 +125,10 @@ class Tracer(CountingMode):
     ) -> Any:
         with torch._C.DisableTorchFunction():
             name = call_name(func)
-            number = None if self._ours else self.number(name)
+            number = None if self._decomposing else self.number(name)
             outputs = self._dispatch(func, args, kwargs or {}, number)
             if number and name in REDUCTIONS and self.holds_data(first := tree_leaves(outputs)[0]):
-                self.reductions[number] = args[0].numel(), self.label_store.read(first)
+                self.reductions[number] = TracedReduction(args[0].numel(), self.label_store.read(first))
             return outputs
 
     def _dispatch(
@@ -135,7 +145,7 @@ class Tracer(CountingMode):
         elif not labelled and not picked and not may_start_a_layer(name, args):
             outputs = func(*args, **kwargs)
             if is_random(func) and isinstance(outputs, Tensor):
-                self.draws.append((self.site(name), tuple(outputs.shape)))
+                self.draws.append(RandomDraw(self.site(name), tuple(outputs.shape)))
             return outputs
         if _is_composite(func):  # they arrive whole under inference_mode
             with self:
@@ -150,54 +160,54 @@ class Tracer(CountingMode):
         call = AtenCall(self.program, self.label_store, self.site(name), arguments, number)
         translate, selection = translation(func, call, self._function, self._calls), None
         if is_random(func) and "self" in arguments:
-            self.draws.append((call.site, tuple(arguments["self"].shape)))
+            self.draws.append(RandomDraw(call.site, tuple(arguments["self"].shape)))
         if picked or self._masks.sized_by_data(func, name, arguments):
             if picked and is_elementwise(func):
                 selection = self._masks.through(given)
             if selection is None:
                 translate, selection = refusing(PICKS), Selection()
-        return self._run(func, args, kwargs, call, translate, selection)
+        run = partial(func, *args, **kwargs)
+        if func._schema.is_mutable and "batch_norm" not in name:  # in eval mode a batch norm writes nothing
+            call.result = arguments.get("out", args[0])
+            return self._trace_in_place(run, call, translate, selection)
+        return self._trace_result(run(), call, translate, selection)
 
-    def _run(
-        self,
-        func: Any,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        call: AtenCall,
-        translate: Translation,
-        selection: Selection | None,
+    def _trace_in_place(
+        self, run: Callable[[], Any], call: AtenCall, translate: Translator, selection: Selection | None
     ) -> Any:
-        if func._schema.is_mutable and "batch_norm" not in call.site.function:
-            call.result = call.arguments.get("out", args[0])
-            if not isinstance(call.result, Tensor) or not _is_plain(call.result):
-                return self._beyond_labels(func(*args, **kwargs), call)
-            if "out" in call.arguments and not call.result.numel():  # the call gives it its shape
-                func(*args, **kwargs)
-            meaning = self._meaning(translate, call)
-            if selection is None or selection.mask is not None:
-                outputs = func(*args, **kwargs)
-            else:  # the sizes of its operands, as recorded, need not fit each other
-                outputs = call.result
-                if self._masks.of(outputs):
-                    self._masks.mark(outputs, selection)
-        else:
-            outputs = func(*args, **kwargs)
-            tensors = [leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)]
-            if not all(map(_is_plain, tensors)):
-                return self._beyond_labels(outputs, call)
-            for tensor in tensors:
-                if selection and tensor.ndim:
-                    self._masks.mark(tensor, selection)
-            if not tensors and outputs is not None and (selection or _reads_data(call)):
-                self.escapes.number_taken(outputs)
-            if not (tensors := [tensor for tensor in tensors if tensor.numel()]):
-                return outputs
-            call.result, *others = tensors
-            meaning = self._meaning(translate, call)
-            if meaning and meaning.holds_data:
+        """It is translated before it runs, while its operands still have their values."""
+        if not isinstance(call.result, Tensor) or not _is_plain(call.result):
+            return self._refuse_exotic(run(), call)
+        if "out" in call.arguments and not call.result.numel():  # the call gives it its shape
+            run()
+        traced = self._translated(translate, call)
+        if selection is None or selection.mask is not None:
+            outputs = run()
+        else:  # the sizes of its operands, as traced, need not fit each other
+            outputs = call.result
+            if self._masks.of(outputs):
+                self._masks.mark(outputs, selection)
+        self._store(call, traced)
+        return outputs
+
+    def _trace_result(
+        self, outputs: Any, call: AtenCall, translate: Translator, selection: Selection | None
+    ) -> Any:
+        tensors = [leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)]
+        if not all(map(_is_plain, tensors)):
+            return self._refuse_exotic(outputs, call)
+        for tensor in tensors:
+            if selection and tensor.ndim:
+                self._masks.mark(tensor, selection)
+        if not tensors and outputs is not None and (selection or _reads_data(call)):
+            self.escapes.number_taken(outputs)
+        if filled := [tensor for tensor in tensors if tensor.numel()]:
+            call.result, *others = filled
+            traced = self._translated(translate, call)
+            if traced and traced.holds_data:
                 for other in others:
-                    self.opaque(other, self._other_result(call, meaning))
-        self._store(call, meaning)
+                    self.opaque(other, self._other_result(call, traced))
+            self._store(call, traced)
         return outputs
 
     def _view(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], labelled: bool) -> Any:
@@ -209,11 +219,11 @@ class Tracer(CountingMode):
             return copy
         return view
 
-    def _beyond_labels(self, outputs: Any, call: AtenCall) -> Any:
-        """Nothing can follow the data from here on, so the model is refused even if it never uses it."""
+    def _refuse_exotic(self, outputs: Any, call: AtenCall) -> Any:
+        """Labels cannot follow data into such tensors, so the model is refused even if it never uses them."""
         if _reads_data(call):
             reason = f"calls {self._function} with complex, sparse or quantised tensors; use float32."
-            self.branches.append(Blocker(call.site.path, _located(reason, call.site)))
+            self.blockers.append(Blocker(call.site.path, _located(reason, call.site)))
         return outputs
 
     def _in_simpler_calls(self, func: Any, name: str, arguments: dict[str, Any]) -> Any:
@@ -228,26 +238,27 @@ class Tracer(CountingMode):
             )
         if simpler is None:
             return None
-        with self, self._in_its_place():
+        with self, self._decomposition():
             result = simpler(arguments)
             in_place = result is not None and func.overloadpacket.__name__.endswith("_")
             return arguments["self"].copy_(result) if in_place else result
 
     @contextmanager
-    def _in_its_place(self) -> Iterator[None]:
-        earlier, self._ours = self._ours, True
+    def _decomposition(self) -> Iterator[None]:
+        earlier, self._decomposing = self._decomposing, True
         try:
             yield
         finally:
-            self._ours = earlier
+            self._decomposing = earlier
 
     def _other_result(self, call: AtenCall, first: TracedTensor) -> str:
+        """Why a call's further results, such as the indices of a maximum, have no operation."""
         [op, *_] = self.program.sources(first)
         if op.kind is OpKind.UNSUPPORTED:
-            return str(op.settings["reason"])
+            return op.attributes.reason
         return f"uses the indices that {self._function or call.site.function} gives; {PICKS}"
 
-    def _meaning(self, translate: Translation, call: AtenCall) -> TracedTensor | None:
+    def _translated(self, translate: Translator, call: AtenCall) -> TracedTensor | None:
         try:
             return translate(call) if call.result.numel() else None
         except Unsupported as reason:
@@ -258,21 +269,19 @@ class Tracer(CountingMode):
         operands = [self.label_store.read(leaf) for leaf in given if self.holds_data(leaf)]
         if not operands and not any(map(self._masks.of, given)):
             return constant(call.result)
-        shape = tuple(call.result.shape)
-        return call.emit(
-            OpKind.UNSUPPORTED, operands or [self._input], shape, reason=_located(reason, call.site)
-        )
+        attributes = Attributes(reason=_located(reason, call.site))
+        return call.layer(OpKind.UNSUPPORTED, operands or [self._input], tuple(call.result.shape), attributes)
 
-    def _store(self, call: AtenCall, meaning: TracedTensor | None) -> None:
+    def _store(self, call: AtenCall, traced: TracedTensor | None) -> None:
         tensor = call.result
-        if meaning is not None and meaning.labels is not None:
-            call.gives(meaning)
-            if meaning.labels.count != tensor.numel():
-                labels = np.broadcast_to(self.label_store.labels_of(meaning), tuple(tensor.shape))
-                meaning = replace(meaning, labels=Positions.of(labels))
+        if traced is not None and traced.labels is not None:
+            call.gives(traced)
+            if traced.labels.count != tensor.numel():
+                labels = np.broadcast_to(self.label_store.labels_of(traced), tuple(tensor.shape))
+                traced = replace(traced, labels=Positions.of(labels))
             if tensor.nbytes < tensor.untyped_storage().nbytes():  # an assignment to a slice
-                meaning = replace(meaning, moved_by=(self._calls, call.site.path))
-            self.label_store.write(tensor, replace(meaning, shape=tuple(tensor.shape)))
+                traced = replace(traced, last_move=Move(self._calls, call.site.path))
+            self.label_store.write(tensor, replace(traced, shape=tuple(tensor.shape)))
         elif self.label_store.labelled(tensor):
             self.label_store.write(tensor, constant(tensor))
 
@@ -287,10 +296,10 @@ def _is_plain(tensor: Tensor) -> bool:
 
 def _located(reason: str, site: OpSite) -> str:
     """The line goes after the cause, and before the cure."""
-    if at(site) in reason:
+    if site.where in reason:
         return reason
     cause, _, cure = reason.partition(";")
-    return f"{cause}{at(site)};{cure}" if cure else f"{cause.removesuffix('.')}{at(site)}."
+    return f"{cause}{site.where};{cure}" if cure else f"{cause.removesuffix('.')}{site.where}."
 
 
 @cache

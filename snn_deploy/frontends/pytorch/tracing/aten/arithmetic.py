@@ -1,4 +1,4 @@
-"""Element-wise ATen calls, as sums, products and steps."""
+"""Element-wise ATen calls that are sums, products or thresholds."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,11 +10,11 @@ from snn_deploy.frontends.pytorch.tracing.aten.functions import FUNCTION_CALLS
 from snn_deploy.frontends.pytorch.tracing.call import ONE, AtenCall, Unsupported
 from snn_deploy.frontends.pytorch.tracing.identities import is_binary, is_count
 from snn_deploy.frontends.pytorch.tracing.labels import constant
-from snn_deploy.frontends.pytorch.tracing.program import OpKind, TracedTensor
+from snn_deploy.frontends.pytorch.tracing.program import Attributes, OpKind, TracedTensor
 
 ZERO = constant(0.0)
-COMPARISONS = frozenset({"gt", "ge", "lt", "le", "heaviside", "sign"})
-"""The calls whose results may be spikes. They are recorded even on a fresh state."""
+_TESTS = {"gt": np.greater, "ge": np.greater_equal, "lt": np.less, "le": np.less_equal}
+_MIRRORED = {"gt": "lt", "ge": "le", "lt": "gt", "le": "ge"}
 
 
 def _add(sign: int, call: AtenCall) -> TracedTensor:
@@ -42,25 +42,28 @@ def _test_of_spikes(
     if other.value is None or other.value.size > 1 or x.labels is None or not is_binary(call.program, x):
         return None
     silent, firing = test([0, 1], other.value.item())
-    return None if silent == firing else x if firing else call.complement(x)
+    if silent == firing:
+        return None
+    return x if firing else call.complement(x)
 
 
-def _compare(greater: bool, inclusive: bool, call: AtenCall) -> TracedTensor:
+def _compare(test: str, call: AtenCall) -> TracedTensor:
     left, right = call["self"], call["other"]
     if right.holds_data and not left.holds_data:
-        left, right, greater = right, left, not greater
-    test = [[np.less, np.less_equal], [np.greater, np.greater_equal]][greater][inclusive]
-    if spikes := _test_of_spikes(call, left, right, test):
+        left, right, test = right, left, _MIRRORED[test]
+    if spikes := _test_of_spikes(call, left, right, _TESTS[test]):
         return spikes
-    # "Below the threshold" is recorded as "does not fire".
-    fires = call.step(call.sum((1, left), (-1, right)), inclusive == greater)
-    return fires if greater else call.complement(call.gives(fires, inverted=True))
+    fires = call.threshold(call.sum((1, left), (-1, right)), inclusive=test in ("ge", "lt"))
+    if test in ("gt", "ge"):
+        return fires
+    # "Below the threshold" is traced as "does not fire".
+    return call.complement(call.gives(fires, inverted=True))
 
 
 def _heaviside(call: AtenCall) -> TracedTensor:
     x, at_zero = call["self"], call["values"]
     if at_zero.value is not None and at_zero.value.size == 1 and at_zero.value.item() in (0, 1):
-        return call.step(x, bool(at_zero.value))
+        return call.threshold(x, inclusive=bool(at_zero.value))
     return call.apply("where", call.apply("eq", x, ZERO), at_zero, call.apply("gt", x, ZERO))
 
 
@@ -73,11 +76,12 @@ def _differ(call: AtenCall, left: TracedTensor, right: TracedTensor) -> TracedTe
     return spikes or call.apply("sub", ONE, call.apply("eq", left, right))
 
 
-def truth(call: AtenCall, name: str) -> TracedTensor:
+def _truth(call: AtenCall, name: str) -> TracedTensor:
+    """Whether each element of the argument `name` is other than zero."""
     x = call[name]
     if call.arguments[name].dtype is torch.bool or is_binary(call.program, x):
         return x
-    return call.step(x if is_count(call.program, x) else call.apply("abs", x), False)
+    return call.threshold(x if is_count(call.program, x) else call.apply("abs", x), inclusive=False)
 
 
 def cast(call: AtenCall, source: str) -> TracedTensor:
@@ -86,30 +90,30 @@ def cast(call: AtenCall, source: str) -> TracedTensor:
     if not call.label_store.labelled(given):
         return call[source]
     if wanted is torch.bool:
-        return truth(call, source)
+        return _truth(call, source)
     if given.is_floating_point() and not wanted.is_floating_point:
         return call.apply("trunc", call[source])
     return call[source]
 
 
 def _either(call: AtenCall) -> TracedTensor:
-    return call.step(call.sum((1, truth(call, "self")), (1, truth(call, "other"))), False)
+    return call.threshold(call.sum((1, _truth(call, "self")), (1, _truth(call, "other"))), inclusive=False)
 
 
 def _on_booleans(translate: Callable[[AtenCall], TracedTensor]) -> Callable[[AtenCall], TracedTensor]:
-    return lambda call: translate(call) if call.result.dtype is torch.bool else nonlinear(call)
+    return lambda call: translate(call) if call.result.dtype is torch.bool else unknown_function(call)
 
 
 def _both(call: AtenCall) -> TracedTensor:
-    return call.product(truth(call, "self"), truth(call, "other"))
+    return call.product(_truth(call, "self"), _truth(call, "other"))
 
 
 def _one_of_two(call: AtenCall) -> TracedTensor:
-    return _differ(call, truth(call, "self"), truth(call, "other"))
+    return _differ(call, _truth(call, "self"), _truth(call, "other"))
 
 
 def _negation(call: AtenCall) -> TracedTensor:
-    return call.complement(truth(call, "self"))
+    return call.complement(_truth(call, "self"))
 
 
 def _batch_norm(call: AtenCall) -> TracedTensor:
@@ -124,10 +128,10 @@ def _batch_norm(call: AtenCall) -> TracedTensor:
     scale = weight / np.sqrt(np.float32(variance + call.arguments["eps"])).astype(float)
     per_channel = (-1, *[1] * (len(x.shape) - 2))
     operands = [x, constant(scale.reshape(per_channel)), constant((bias - mean * scale).reshape(per_channel))]
-    return call.emit(OpKind.NORM, operands, value=lambda x, scale, offset: x * scale + offset)
+    return call.emit(OpKind.NORM, operands, lambda x, scale, offset: x * scale + offset, Attributes())
 
 
-def nonlinear(call: AtenCall) -> TracedTensor:
+def unknown_function(call: AtenCall) -> TracedTensor:
     raise Unsupported(f"applies {call.site.function.strip('_')}, which no graph can compute.")
 
 
@@ -145,10 +149,7 @@ ARITHMETIC_CALLS: dict[str, Callable[[AtenCall], TracedTensor]] = {
     "lerp": lambda call: call.blend(call["weight"], call["end"], call["self"]),
     "where": lambda call: call.choose(call["condition"], call["self"], call["other"]),
     "masked_fill": lambda call: call.choose(call["mask"], call["value"], call["self"]),
-    "gt": partial(_compare, True, False),
-    "ge": partial(_compare, True, True),
-    "lt": partial(_compare, False, False),
-    "le": partial(_compare, False, True),
+    **{test: partial(_compare, test) for test in _TESTS},
     "eq": lambda call: _equal(call, call["self"], call["other"]),
     "ne": lambda call: _differ(call, call["self"], call["other"]),
     "heaviside": _heaviside,

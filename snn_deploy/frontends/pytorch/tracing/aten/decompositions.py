@@ -1,4 +1,4 @@
-"""ATen calls written in simpler ones, which the recorder then sees in their place.
+"""ATen calls written in simpler ones, which the tracer then sees in their place.
 
 Each takes the call's arguments by name, and gives None to leave the call as it is. The values that they
 compute need only be close: nothing that is captured rests on them.
@@ -7,7 +7,7 @@ compute need only be close: nothing that is captured rests on them.
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from math import inf, prod, sqrt
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,8 +18,9 @@ Arguments = dict[str, Any]
 aten = torch.ops.aten
 
 
-def _each_axis(values: Sequence[int], rank: int) -> list[int]:
-    return list(values) * (rank // len(values))
+def each_axis(values: Sequence[int], rank: int) -> tuple[int, ...]:
+    """ATen lets one value stand for all axes."""
+    return tuple(values) * (rank // len(values))
 
 
 def _transposed_convolution(a: Arguments) -> Tensor | None:
@@ -28,7 +29,7 @@ def _transposed_convolution(a: Arguments) -> Tensor | None:
         return None
     x, weight, groups, rank = a["input"], a["weight"], a["groups"], a["weight"].ndim - 2
     stride, padding, dilation, extra = (
-        _each_axis(a[name], rank) for name in ("stride", "padding", "dilation", "output_padding")
+        each_axis(a[name], rank) for name in ("stride", "padding", "dilation", "output_padding")
     )
     spread = x.new_zeros(*x.shape[:2], *((n - 1) * s + 1 for n, s in zip(x.shape[2:], stride, strict=True)))
     spread[(..., *(slice(None, None, s) for s in stride))] = x
@@ -148,7 +149,7 @@ def _taps(x: Tensor, axis: int, matrix: Tensor) -> list[tuple[Tensor, Tensor]]:
 
 
 def _along(x: Tensor, axis: int, line: Callable[[Tensor], Tensor], maximum: bool = False) -> Tensor:
-    """`line` works on the last axis of [rows, 1, length]. Its weights are read from what it does to ones."""
+    """`line` works on the last axis of [rows, 1, length]. Its weights are its response to an identity."""
     matrix = line(torch.eye(x.shape[axis])[:, None])[:, 0].T
     taps = _taps(x, axis, matrix)
     if maximum:
@@ -169,15 +170,26 @@ def _interpolation(plane: Any, a: Arguments) -> Tensor:
     return x
 
 
-def _windows(a: Arguments, rank: int) -> list[tuple[int, int, int, int]]:
+class _AxisWindow(NamedTuple):
+    kernel: int
+    stride: int
+    padding: int
+    dilation: int
+
+    @property
+    def is_identity(self) -> bool:
+        return self.kernel == self.stride == 1
+
+
+def _windows(a: Arguments, rank: int) -> list[_AxisWindow]:
     names = ("kernel_size", "stride" if a["stride"] else "kernel_size", "padding", "dilation")
-    return list(zip(*(_each_axis(a.get(name, [1]), rank) for name in names), strict=True))
+    return list(map(_AxisWindow, *(each_axis(a.get(name, [1]), rank) for name in names)))
 
 
 def _max_pool(rank: int, a: Arguments) -> tuple[Tensor, Tensor] | None:
     """The graph's own pooling is over two axes, without dilation."""
     windows, x = _windows(a, rank), a["self"]
-    if all(window[3] == 1 for window in windows) and (rank == 2 or windows[0][:2] == (1, 1)):
+    if all(window.dilation == 1 for window in windows) and (rank == 2 or windows[0].is_identity):
         return None
     for axis, (kernel, stride, padding, dilation) in enumerate(windows, -rank):
         line = partial(F.max_pool1d, kernel_size=kernel, stride=stride, padding=padding, dilation=dilation)
@@ -187,16 +199,16 @@ def _max_pool(rank: int, a: Arguments) -> tuple[Tensor, Tensor] | None:
 
 def _average_pool_3d(a: Arguments) -> Tensor | None:
     (depth, *plane), x = _windows(a, 3), a["self"]
-    if depth[:2] == (1, 1):
+    if depth.is_identity:
         return None
     kernel, stride, padding, _ = zip(*plane, strict=True)
     counting, divisor = (a["ceil_mode"], a["count_include_pad"]), a["divisor_override"]
     y = F.avg_pool2d(x.flatten(0, -4), kernel, stride, padding, *counting, divisor).unflatten(0, x.shape[:-3])
-    window = ((1, depth[0]), (1, depth[1]), (0, depth[2]), *counting, 1 if divisor else None)
+    window = ((1, depth.kernel), (1, depth.stride), (0, depth.padding), *counting, 1 if divisor else None)
     return _along(y, -3, lambda rows: F.avg_pool2d(rows, *window))
 
 
-def _adaptive_pool_3d(maximum: bool, a: Arguments) -> object:
+def _adaptive_pool_3d(a: Arguments, maximum: bool = False) -> object:
     x, (depth, *plane) = a["self"], a["output_size"]
     pool = F.adaptive_max_pool2d if maximum else F.adaptive_avg_pool2d
     y = pool(x.flatten(0, -4), plane).unflatten(0, x.shape[:-3])
@@ -240,8 +252,8 @@ DECOMPOSITIONS: dict[str, Callable[[Arguments], object]] = {
     "max_pool2d_with_indices": partial(_max_pool, 2),
     "max_pool3d_with_indices": partial(_max_pool, 3),
     "avg_pool3d": _average_pool_3d,
-    "_adaptive_avg_pool3d": partial(_adaptive_pool_3d, False),
-    "adaptive_max_pool3d": partial(_adaptive_pool_3d, True),
+    "_adaptive_avg_pool3d": _adaptive_pool_3d,
+    "adaptive_max_pool3d": partial(_adaptive_pool_3d, maximum=True),
 }
 
 

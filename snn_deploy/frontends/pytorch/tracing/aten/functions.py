@@ -17,7 +17,7 @@ from snn_deploy.frontends.pytorch.tracing.program import OpKind, TracedTensor
 
 @dataclass(frozen=True)
 class Symbol:
-    """An operand with operators. `x("max", 0)` applies a function."""
+    """A traced tensor with operators, each of which emits an operation. `x("max", 0)` applies a function."""
 
     call: AtenCall
     operand: TracedTensor
@@ -109,14 +109,17 @@ def _shift_right(x: Symbol, bits: Symbol) -> Symbol:
     factors = [x.operand]
     for _ in range(2):
         factors = [part for factor in factors for part in _factors(call, factor)]
-    holds_data, fixed = (
-        [Symbol(call, f) for f in factors if f.holds_data == wanted] for wanted in (True, False)
-    )
-    if not holds_data or not fixed:
+    varying = [Symbol(call, factor) for factor in factors if factor.holds_data]
+    fixed = [Symbol(call, factor) for factor in factors if not factor.holds_data]
+    if not varying or not fixed:
         return (x / unit)("floor")
-    v, decay = reduce(Symbol.__mul__, holds_data), reduce(Symbol.__mul__, fixed)
+    v, decay = reduce(Symbol.__mul__, varying), reduce(Symbol.__mul__, fixed)
     high = (v / unit)("floor")
     return high * decay + ((v - high * unit) * decay / unit)("floor")
+
+
+def _shift_left(x: Symbol, bits: Symbol) -> Symbol:
+    return x * Symbol(x.call, constant(2.0))("pow", bits)
 
 
 def _factors(call: AtenCall, x: TracedTensor) -> tuple[TracedTensor, ...]:
@@ -141,8 +144,8 @@ DEFINITIONS: dict[str, Callable[..., Symbol]] = {
     "fmod": lambda x, y: x - (x / y)("trunc") * y,
     "__rshift_": _shift_right,
     "bitwise_right_shift": _shift_right,
-    "__lshift_": lambda x, bits: x * Symbol(x.call, constant(2.0))("pow", bits),
-    "bitwise_left_shift": lambda x, bits: x * Symbol(x.call, constant(2.0))("pow", bits),
+    "__lshift_": _shift_left,
+    "bitwise_left_shift": _shift_left,
     "fake_quantize_per_tensor_affine_cachemask": _fake_quantise,
     "maximum": lambda x, y: x("max", y),
     "minimum": lambda x, y: x("min", y),

@@ -1,7 +1,7 @@
 """ATen calls that connect elements: convolution, matrix products, pooling and reductions.
 
-Each becomes an operation whose first `free` axes are independent of each other, in its operands and in its
-result. Time, if the call covers all steps, is somewhere among those.
+Each becomes an operation that does not mix the first `batch_axes` axes of its operands. If the call covers
+all time steps at once, time is somewhere among those.
 """
 
 from collections.abc import Callable
@@ -14,14 +14,11 @@ import torch.nn.functional as F
 
 from snn_deploy import ir
 from snn_deploy.frontends.pytorch.tracing.aten.arithmetic import cast
+from snn_deploy.frontends.pytorch.tracing.aten.decompositions import each_axis
 from snn_deploy.frontends.pytorch.tracing.call import AtenCall
 from snn_deploy.frontends.pytorch.tracing.labels import constant
 from snn_deploy.frontends.pytorch.tracing.positions import Positions
-from snn_deploy.frontends.pytorch.tracing.program import OpKind, TracedTensor
-
-
-def _each_axis(values: list[int], rank: int) -> ir.Shape:
-    return tuple(values) * (rank // len(values))
+from snn_deploy.frontends.pytorch.tracing.program import UNNAMED, Attributes, OpKind, Reduction, TracedTensor
 
 
 def _convolution(call: AtenCall) -> TracedTensor:
@@ -29,46 +26,44 @@ def _convolution(call: AtenCall) -> TracedTensor:
     assert weight is not None
     x, shape, rank = call["input"], tuple(call.result.shape), weight.ndim - 2
     stride, padding, dilation = (
-        _each_axis(call.arguments[k], rank) for k in ("stride", "padding", "dilation")
+        each_axis(call.arguments[k], rank) for k in ("stride", "padding", "dilation")
     )
-    fields = {
-        "weight": weight,
-        "bias": call.parameter("bias"),
-        "stride": stride,
-        "padding": tuple((width, width) for width in padding),
-        "dilation": dilation,
-        "groups": call.arguments["groups"],
-    }
-    node = ir.Conv3d if rank == 3 else ir.Conv
-    return call.layer(OpKind.CONV, [x], shape, free=1, node=node, fields=fields)
+    node = (ir.Conv3d if rank == 3 else ir.Conv)(
+        **UNNAMED,
+        weight=weight,
+        bias=call.parameter("bias"),
+        stride=stride,
+        padding=tuple((width, width) for width in padding),
+        dilation=dilation,
+        groups=call.arguments["groups"],
+    )
+    return call.layer(OpKind.CONV, [x], shape, Attributes(node=node, batch_axes=1))
 
 
 def _matrix_product(left: str, right: str, call: AtenCall, bias: np.ndarray | None = None) -> TracedTensor:
-    holds_data = call.label_store.holds_data
-    shape = tuple(call.result.shape)
-    if holds_data(call.arguments[left]) and holds_data(call.arguments[right]):
-        operands = [call.arranged(x, (prod(x.shape[:-2]), *x.shape[-2:])) for x in (call[left], call[right])]
-        return call.layer(
-            OpKind.MATMUL, operands, (prod(shape[:-2]), *shape[-2:]), free=1, node=ir.MatMul, fields={}
-        )
+    """`left` and `right` name the arguments. With one of them fixed, it is a linear layer."""
+    holds_data, shape = call.label_store.holds_data, tuple(call.result.shape)
     if not holds_data(call.arguments[right]):
         return _linear(call, call[left], call.arguments[right].mT, shape, bias)
+    if holds_data(call.arguments[left]):
+        operands = [call.arranged(x, (prod(x.shape[:-2]), *x.shape[-2:])) for x in (call[left], call[right])]
+        attributes = Attributes(node=ir.MatMul(**UNNAMED), batch_axes=1)
+        return call.layer(OpKind.MATMUL, operands, (prod(shape[:-2]), *shape[-2:]), attributes)
+    # W x is the transpose of a linear layer on the transpose of x.
     axes = (*range(len(shape) - 2), len(shape) - 1, len(shape) - 2)
     x = call[right]
     x = call.arranged(x, tuple(x.shape[axis] for axis in axes), axes)
-    flipped = tuple(shape[axis] for axis in axes)
-    return call.arranged(
-        call.arranged(_linear(call, x, call.arguments[left], flipped, None), flipped), shape, axes
-    )
+    transposed = _linear(call, x, call.arguments[left], tuple(shape[axis] for axis in axes), None)
+    return call.arranged(transposed, shape, axes)
 
 
 def _linear(
     call: AtenCall, x: TracedTensor, weight: torch.Tensor, shape: ir.Shape, bias: np.ndarray | None
 ) -> TracedTensor:
-    if weight.ndim == 3:  # all alike: different ones were taken apart
+    if weight.ndim == 3:  # the matrices are equal, or `matrix_by_matrix` would have taken the call apart
         weight = weight[0]
-    fields = {"weight": weight.detach().float().numpy(), "bias": bias}
-    return call.layer(OpKind.LINEAR, [x], shape, free=len(shape) - 1, node=ir.Linear, fields=fields)
+    node = ir.Linear(**UNNAMED, weight=weight.detach().float().numpy(), bias=bias)
+    return call.layer(OpKind.LINEAR, [x], shape, Attributes(node=node, batch_axes=len(shape) - 1))
 
 
 def _addmm(call: AtenCall) -> TracedTensor:
@@ -79,24 +74,34 @@ def _addmm(call: AtenCall) -> TracedTensor:
     return call.sum((beta, call["self"]), (alpha, _matrix_product("mat1", "mat2", call)))
 
 
-def _pool(node: type[ir.Pool], rank: int, call: AtenCall) -> TracedTensor:
+def _pool(kind: type[ir.Pool], rank: int, call: AtenCall) -> TracedTensor:
     x, shape, arguments = call["self"], tuple(call.result.shape), call.arguments
-    kernel, padding = _each_axis(arguments["kernel_size"], rank), _each_axis(arguments["padding"], rank)
-    stride = _each_axis(arguments["stride"] or arguments["kernel_size"], rank)
+    kernel, padding = each_axis(arguments["kernel_size"], rank), each_axis(arguments["padding"], rank)
+    stride = each_axis(arguments["stride"] or arguments["kernel_size"], rank)
     kernel, stride, padding = kernel[-2:], stride[-2:], padding[-2:]
     axes = zip(x.shape[-2:], shape[-2:], kernel, stride, padding, strict=True)
     # With ceil_mode the last window may hang over the end.
     padded = tuple((pad, max((out - 1) * step + k - size - pad, 0)) for size, out, k, step, pad in axes)
-    fields: dict[str, object] = {"kernel": kernel, "stride": stride, "padding": padded}
-    if node is ir.AvgPool:
+    divisor = None
+    if kind is ir.AvgPool:  # torch's rule for the borders is read off a map of ones
         window = (kernel, stride, padding, arguments["ceil_mode"], arguments["count_include_pad"])
         average = partial(F.avg_pool2d, torch.ones(1, *x.shape[-2:], dtype=torch.float64), *window)
-        divisor = (average(1) / average(arguments["divisor_override"])).round().numpy()
-        fields["divisor"] = ir.per_element(divisor, divisor.shape)
-    return call.layer(OpKind.POOL, [x], shape, free=len(shape) - 2, node=node, fields=fields)
+        counts = (average(1) / average(arguments["divisor_override"])).round().numpy()
+        divisor = ir.per_element(counts, counts.shape)
+    node = pool_node(kernel, stride, padded, divisor)
+    return call.layer(OpKind.POOL, [x], shape, Attributes(node=node, batch_axes=len(shape) - 2))
 
 
-def _adaptive_pool(node: type[ir.Pool], call: AtenCall) -> TracedTensor:
+def pool_node(
+    kernel: ir.Shape, stride: ir.Shape, padding: tuple[tuple[int, int], ...], divisor: np.ndarray | None
+) -> ir.Pool:
+    """The sum of each window over `divisor`; without one, its maximum."""
+    if divisor is None:
+        return ir.MaxPool(**UNNAMED, kernel=kernel, stride=stride, padding=padding)
+    return ir.AvgPool(**UNNAMED, kernel=kernel, stride=stride, padding=padding, divisor=divisor)
+
+
+def _adaptive_pool(kind: type[ir.Pool], call: AtenCall) -> TracedTensor:
     """Each window is gathered whole, since they may overlap and differ in size."""
     x, shape = call["self"], tuple(call.result.shape)
     labels, kernel, counts = call.label_store.labels_of(x), [], []
@@ -107,55 +112,48 @@ def _adaptive_pool(node: type[ir.Pool], call: AtenCall) -> TracedTensor:
         counts.append(stops - starts)
         wanted = starts[:, None] + np.arange(kernel[-1])
         labels = labels.take(np.minimum(wanted, stops[:, None] - 1).ravel(), axis)
-        if node is ir.AvgPool:  # a repeated element would count twice
+        if kind is ir.AvgPool:  # a repeated element would count twice
             labels = labels * (wanted < stops[:, None]).reshape(-1, *[1] * (-1 - axis))
-    fields: dict[str, object] = {
-        "kernel": tuple(kernel),
-        "stride": tuple(kernel),
-        "padding": ((0, 0), (0, 0)),
-    }
-    if node is ir.AvgPool:
-        fields["divisor"] = ir.per_element(np.outer(*counts), (1, *shape[-2:]))
-    windows = TracedTensor(labels.shape, Positions.of(labels), None, x.moved_by)
-    return call.layer(OpKind.POOL, [windows], shape, free=len(shape) - 2, node=node, fields=fields)
+    divisor = ir.per_element(np.outer(*counts), (1, *shape[-2:])) if kind is ir.AvgPool else None
+    node = pool_node(tuple(kernel), tuple(kernel), ((0, 0), (0, 0)), divisor)
+    windows = TracedTensor(labels.shape, Positions.of(labels), None, x.last_move)
+    return call.layer(OpKind.POOL, [windows], shape, Attributes(node=node, batch_axes=len(shape) - 2))
 
 
-def _reduce(how: str, call: AtenCall) -> TracedTensor:
-    x, dims = cast(call, "self") if call.arguments.get("dtype") else call["self"], call.arguments.get("dim")
+def _reduce(reduction: Reduction, call: AtenCall, negated: bool = False) -> TracedTensor:
+    """The reduced axes are moved to the end. A minimum is the `negated` maximum of the negated values."""
+    x = cast(call, "self") if call.arguments.get("dtype") else call["self"]
+    dims = call.arguments.get("dim")
     listed = [dims] if isinstance(dims, int) else dims or range(len(x.shape))
     reduced = sorted({axis % len(x.shape) for axis in listed if x.shape})
     kept = [axis for axis in range(len(x.shape)) if axis not in reduced]
     x = call.arranged(x, tuple(x.shape[axis] for axis in kept + reduced), tuple(kept + reduced))
-    if how != "min":
-        return call.layer(OpKind.REDUCE, [x], x.shape[: len(kept)], free=len(kept), how=how)
-    negated = call.sum((-1, x))
-    return call.sum(
-        (-1, call.layer(OpKind.REDUCE, [negated], x.shape[: len(kept)], free=len(kept), how="max"))
-    )
+    shape, attributes = x.shape[: len(kept)], Attributes(reduction=reduction, batch_axes=len(kept))
+    if not negated:
+        return call.layer(OpKind.REDUCE, [x], shape, attributes)
+    x = call.sum((-1, x))
+    axes = tuple(range(len(kept), len(x.shape)))
+    top = call.emit(OpKind.REDUCE, [x], lambda v: np.broadcast_to(v, x.shape).max(axes), attributes, shape)
+    return call.sum((-1, top))
 
 
-def _softmax(log: bool, call: AtenCall) -> TracedTensor:
+def _softmax(call: AtenCall, log: bool = False) -> TracedTensor:
+    """Its axis is moved to the end, and back."""
     x = call["self"]
     if not x.shape:
         return constant(0.0 if log else 1.0)
     last, axis = len(x.shape) - 1, call.arguments["dim"] % len(x.shape)
-    axes = [*range(axis), *range(axis + 1, last + 1), axis]
-    moved = tuple(x.shape[each] for each in axes)
-    y = call.layer(
-        OpKind.LAYER,
-        [call.arranged(x, moved, tuple(axes))],
-        moved,
-        free=last,
-        node=ir.Softmax,
-        fields={"log": log},
-    )
+    axes = (*range(axis), *range(axis + 1, last + 1), axis)
+    moved = call.arranged(x, tuple(x.shape[each] for each in axes), axes)
+    attributes = Attributes(node=ir.Softmax(**UNNAMED, log=log), batch_axes=last)
+    y = call.layer(OpKind.LAYER, [moved], moved.shape, attributes)
     return call.arranged(y, x.shape, tuple(map(axes.index, range(last + 1))))
 
 
 def _normalise(call: AtenCall) -> TracedTensor:
-    """Over the last axis, without weights. The other forms were written in this one."""
-    x, fields = call["input"], {"epsilon": call.arguments["eps"]}
-    return call.layer(OpKind.LAYER, [x], x.shape, free=len(x.shape) - 1, node=ir.Normalise, fields=fields)
+    """Over the last axis, without weights. `decompositions` writes the other norms as this one."""
+    x, node = call["input"], ir.Normalise(**UNNAMED, epsilon=call.arguments["eps"])
+    return call.layer(OpKind.LAYER, [x], x.shape, Attributes(node=node, batch_axes=len(x.shape) - 1))
 
 
 LAYER_CALLS: dict[str, Callable[[AtenCall], TracedTensor]] = {
@@ -174,14 +172,14 @@ LAYER_CALLS: dict[str, Callable[[AtenCall], TracedTensor]] = {
     "sum": partial(_reduce, "sum"),
     "amax": partial(_reduce, "max"),
     "max": partial(_reduce, "max"),
-    "amin": partial(_reduce, "min"),
-    "min": partial(_reduce, "min"),
-    "_softmax": partial(_softmax, False),
-    "_safe_softmax": partial(_softmax, False),
-    "_log_softmax": partial(_softmax, True),
+    "amin": partial(_reduce, "max", negated=True),
+    "min": partial(_reduce, "max", negated=True),
+    "_softmax": _softmax,
+    "_safe_softmax": _softmax,
+    "_log_softmax": partial(_softmax, log=True),
     "native_layer_norm": _normalise,
 }
 STARTS_A_LAYER = frozenset(
     name for name in LAYER_CALLS if "conv" in name or "pool" in name or "mm" in name or "norm" in name
 )
-"""Those that are a layer's step 0 when they meet a fresh state, and so no data yet."""
+"""These are traced on zeros too, since that may be step 0 of a layer that reads a neuron's state."""

@@ -9,21 +9,20 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from snn_deploy.frontends.pytorch.running.probe import call_name
+from snn_deploy.frontends.pytorch.running.probe import COMPARISONS, call_name
 from snn_deploy.frontends.pytorch.tracing.aten.arithmetic import (
     ARITHMETIC_CALLS,
-    COMPARISONS,
     cast,
-    nonlinear,
+    unknown_function,
 )
 from snn_deploy.frontends.pytorch.tracing.aten.layers import LAYER_CALLS, STARTS_A_LAYER
 from snn_deploy.frontends.pytorch.tracing.call import ONE, AtenCall, Unsupported
 from snn_deploy.frontends.pytorch.tracing.identities import is_count
 from snn_deploy.frontends.pytorch.tracing.masks import PICKS
 from snn_deploy.frontends.pytorch.tracing.positions import Positions
-from snn_deploy.frontends.pytorch.tracing.program import TracedTensor
+from snn_deploy.frontends.pytorch.tracing.program import Move, TracedTensor
 
-Translation = Callable[[AtenCall], TracedTensor | None]  # None for a result that holds no data
+Translator = Callable[[AtenCall], TracedTensor | None]  # None for a result that holds no data
 
 RANDOM = "draws random numbers that follow the data; draw them outside, and give them with --temporal."
 # Calls that only copy elements, so they can be run on the labels. Views need nothing at all.
@@ -39,7 +38,7 @@ FILLS = frozenset({"zero", "new_zeros", "new_ones", "new_full", "new_empty", "ne
 _INDEX_ARGUMENTS = ("index", "indices")
 
 
-def translation(func: Any, call: AtenCall, called_as: str, serial: int) -> Translation:
+def translation(func: Any, call: AtenCall, called_as: str, serial: int) -> Translator:
     """`called_as` is the function of torch's that the model called, and `serial` counts the calls so far."""
     name, holds_data = call_name(func), call.label_store.holds_data
     if is_random(func):
@@ -57,11 +56,11 @@ def translation(func: Any, call: AtenCall, called_as: str, serial: int) -> Trans
     if translate := LAYER_CALLS.get(name):
         return translate
     if torch.Tag.pointwise in func.tags:
-        return nonlinear
+        return unknown_function
     return refusing(f"calls torch's {called_as or name.lstrip('_')}, for which the graph has no operation.")
 
 
-def refusing(reason: str) -> Translation:
+def refusing(reason: str) -> Translator:
     def refuse(call: AtenCall) -> TracedTensor:
         raise Unsupported(reason)
 
@@ -82,7 +81,7 @@ def is_elementwise(func: Any) -> bool:
 
 
 def may_start_a_layer(name: str, args: Sequence[Any]) -> bool:
-    """A layer that meets a fresh state at step 0 sees no data yet, but it is still that layer's step 0."""
+    """A layer that reads an empty state sees no data yet, but the call is still that layer's step 0."""
     if name in STARTS_A_LAYER:
         return not args[1 if name == "addmm" else 0].any()
     return name in COMPARISONS or (name in ARITHMETIC_CALLS and "batch_norm" in name)
@@ -118,6 +117,7 @@ def _narrowed(call: AtenCall, operand: TracedTensor) -> TracedTensor:
 
 
 def _move(func: Any, serial: int, call: AtenCall) -> TracedTensor:
+    """Make the same call on the labels."""
     label_store = call.label_store
 
     def labels(value: Tensor | float) -> Tensor:
@@ -134,5 +134,5 @@ def _move(func: Any, serial: int, call: AtenCall) -> TracedTensor:
     moved = Positions.of(func(**arguments).contiguous().long().numpy())
     holds_data = any(map(label_store.holds_data, tree_leaves(call.arguments)))
     return TracedTensor(
-        tuple(call.result.shape), moved, None if holds_data else np.zeros(()), (serial, call.site.path)
+        tuple(call.result.shape), moved, None if holds_data else np.zeros(()), Move(serial, call.site.path)
     )
