@@ -104,6 +104,9 @@ class Target(ABC):
     holds_head = False
     """Whether the artefact computes `graph.head`. If not, it gets a graph without, and the host does that."""
 
+    stores_original = False
+    """Whether the artefact holds `job.original`. That then has the hints which make it count as the model."""
+
     bounded_input = False
     """Whether it relies on `graph.input.levels`, which are then those of the data, and are enforced."""
 

@@ -4,7 +4,7 @@ import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import nn
 
 from snn_deploy import ir
 from snn_deploy.api.arguments import graph_of
+from snn_deploy.api.profiling import counting_hints
 from snn_deploy.api.showing import Shown
 from snn_deploy.data import Samples, open_samples
 from snn_deploy.data.feeding import checked_batches
@@ -98,6 +99,9 @@ def export(
         graph = graph_of(graph, samples)
         scales = None if calibration is None else open_samples(calibration)
         prepared = prepare(graph, samples, request, scales)
+        if writer.stores_original:
+            original = replace(prepared.exact, hints=counting_hints(graph, samples))
+            prepared = replace(prepared, job=replace(prepared.job, original=original))
         model_check = ModelCheck(graph, verify, FEWEST if prepared.job.fixed else FLOAT_SAMPLES)
         try:
             with atomic_output(path) as draft:

@@ -1,11 +1,10 @@
 """Count on the running model: over data that we feed it, or inside the user's own loop."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from math import ceil
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -13,22 +12,21 @@ from torch import nn
 
 from snn_deploy import distributed, ir
 from snn_deploy.api.capturing import choice
-from snn_deploy.api.pricing import Pricing, checked_counts
-from snn_deploy.data import Samples
+from snn_deploy.api.pricing import Pricing, ProfileRequest
 from snn_deploy.data.scoring import Scorer
 from snn_deploy.diagnostics import collecting, warn
 from snn_deploy.errors import DeployError
-from snn_deploy.frontends.pytorch.running.feeding import Example, Feeding
 from snn_deploy.frontends.pytorch.running.harness import Harness
 from snn_deploy.ir.validity import check_steps
 from snn_deploy.profiler.live.batch_run import BatchRun
-from snn_deploy.profiler.live.hooks import InputSpec, ModelHooks
+from snn_deploy.profiler.live.hooks import ModelHooks
+from snn_deploy.profiler.live.inputs import InputSpec
 from snn_deploy.profiler.live.records import ModelCall
-from snn_deploy.profiler.live.runner import FirstRun, find_way
+from snn_deploy.profiler.live.runner import FirstRun, Way, find_way
 from snn_deploy.profiler.live.totals import LiveTotals
 from snn_deploy.profiler.result import Profile
 from snn_deploy.profiler.weights import ModelSize
-from snn_deploy.progress import track
+from snn_deploy.progress import log
 from snn_energy import DEFAULT_TABLE, CostTable
 
 _NOT_BY_STEP = (
@@ -38,28 +36,24 @@ _NOT_BY_STEP = (
 
 
 def count_live(
-    harness: Harness,
-    readings: Iterable[tuple[Example, Feeding]],
-    samples: Samples,
-    pricing: Pricing,
-    batch_size: int | None,
-    device: torch.device,
-    why: str | None,
+    harness: Harness, ways: Sequence[Way], request: ProfileRequest, why: str | None = None
 ) -> Profile:
-    """`readings` are the ways that the model may take the data; `why` is the reason for using no graph."""
-    probe, seed = find_way(harness, readings), harness.seed
-    runner, ledger, scorer = probe.runner, LiveTotals(), Scorer()
-    example, size = runner.example, probe.batch_size if batch_size is None else batch_size
-    returned = probe.sample_first(probe.output, probe.run.samples)
-    batches = samples.batches(
+    """`ways` are those in which the model may take the data; `why` is the reason for using no graph."""
+    if why:
+        log.warning("note: Counting on the running model, since %s.", why)
+    first, seed, device = find_way(harness, ways), harness.seed, request.device
+    runner, totals, scorer = first.runner, LiveTotals(), Scorer()
+    example = runner.example
+    size = first.batch_size if request.batch_size is None else request.batch_size
+    returned = first.sample_first(first.output, first.run.samples)
+    batches = request.samples.batches(
         size, temporal=example.temporal, shape=example.batch.shape[1:], outputs=returned[0].size
     )
-    total = ceil(samples.count / size) if samples.count and size > 0 else None
-    batches = checked_counts(track(batches, "Profiling", total), example.signal)
+    batches = request.tracked(batches, size, example.signal)
     notes = [
         f"Counted on the running model, since {why}." if why else "Counted on the running model.",
         _NOT_BY_STEP,
-        *_guesses(probe, seed, size),
+        *_guesses(first, seed, size),
     ]
     try:
         harness.pristine.to(device)
@@ -69,26 +63,26 @@ def count_live(
                 if device.type == "cuda":
                     torch.cuda.manual_seed(harness.seed)
                 run, output = runner.run(batch.x, device)
-            ledger.add(run)
+            totals.add(run)
             if batch.y is not None:
-                output_first = probe.sample_first(output, len(batch.x))
+                output_first = first.sample_first(output, len(batch.x))
                 scorer.add(*_scored(output_first, batch.y, run.steps, runner.feeding.layout))
     finally:
         harness.seed = seed
         harness.pristine.cpu()
-    outline, tally = ledger.over_all_ranks().outline_and_tally(None, notes)
+    outline, tally = totals.over_all_ranks().outline_and_tally(None, notes)
     tally.scorer = Scorer.merged(distributed.gather(scorer))
-    result = pricing.profile(outline, tally, ModelSize.of_model(harness.users_model))
+    result = request.pricing.profile(outline, tally, ModelSize.of_model(harness.users_model))
     return replace(result, model=type(harness.users_model).__name__, live_because=why)
 
 
-def _guesses(probe: FirstRun, seed: int, size: int) -> Iterable[str]:
-    feeding, run = probe.runner.feeding, probe.run
+def _guesses(first: FirstRun, seed: int, size: int) -> Iterable[str]:
+    feeding, run = first.runner.feeding, first.run
     if feeding.steps is None and run.fires:
         yield f"The model shows {run.steps} time steps; --steps corrects that."
     if feeding.layout is not ir.Layout.BATCH:
         yield f"The model was called with layout {feeding.layout}; --layout changes that."
-    if probe.runner.harness.draw is not None:
+    if first.runner.harness.draw is not None:
         yield f"The model draws random numbers. Batch k of {size} samples drew them from seed {seed} + k."
     if size > 1 and any(call.branches for call in run.calls):
         warn(
@@ -131,34 +125,34 @@ class Profiler:
             raise DeployError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
         if steps is not None:
             check_steps(steps)
-        self._model, self._ledger, self._calls = model, LiveTotals(), list[ModelCall]()
-        self._calling = InputSpec(
+        self._model, self._totals, self._calls = model, LiveTotals(), list[ModelCall]()
+        self._spec = InputSpec(
             layout=choice(ir.Layout, layout, "layout"),
             steps=steps,
             signal=choice(ir.Signal, input_kind, "input kind"),
         )
-        if self._calling.layout in (ir.Layout.MERGED, ir.Layout.BATCH_MERGED) and steps is None:
+        if self._spec.layout in (ir.Layout.MERGED, ir.Layout.BATCH_MERGED) and steps is None:
             raise DeployError(f"with layout {layout}, give steps")
-        self._watcher: ModelHooks | None = None
+        self._hooks: ModelHooks | None = None
         self._called_in_parts, self._size_before = False, ModelSize.of_model(model)
 
     def __enter__(self) -> Self:
-        if self._watcher:
+        if self._hooks:
             raise DeployError("this Profiler is already counting; make another, or leave its block first")
-        self._watcher, self._stack = ModelHooks(self._calling, self._receive), ExitStack()
-        self._stack.enter_context(self._watcher.watch(self._model))
+        self._hooks, self._stack = ModelHooks(self._spec, self._receive), ExitStack()
+        self._stack.enter_context(self._hooks.on(self._model))
         return self
 
     def __exit__(self, *_: object) -> None:
-        assert self._watcher
+        assert self._hooks
         self._stack.close()
-        self._called_in_parts |= self._watcher.called_in_parts
-        self._watcher = None
+        self._called_in_parts |= self._hooks.called_in_parts
+        self._hooks = None
         self._close_run()
 
     def _receive(self, call: ModelCall) -> None:
-        assert self._watcher
-        whole = not self._watcher.called_in_parts
+        assert self._hooks
+        whole = not self._hooks.called_in_parts
         if self._calls and not (
             call.reads_state and (call.samples[:1] == self._calls[0].samples[:1] or not whole)
         ):
@@ -167,7 +161,7 @@ class Profiler:
 
     def _close_run(self) -> None:
         if self._calls:
-            self._ledger.add(BatchRun(self._calls, self._calling))
+            self._totals.add(BatchRun(self._calls, self._spec))
         self._calls = []
 
     def result(
@@ -176,7 +170,7 @@ class Profiler:
         *,
         convention: str = "events",
         tech: str | Path | CostTable = DEFAULT_TABLE,
-        step_time: Any = None,
+        step_time: str | float | None = None,
     ) -> Profile:
         """The profile of this process's calls so far. `samples` is how many they ran, if that is known."""
         pricing = Pricing(convention, tech, step_time)
@@ -184,15 +178,15 @@ class Profiler:
             raise DeployError(f"samples must be a whole number from 1 up, not {samples!r}")
         self._close_run()
         with collecting() as warnings:
-            if self._called_in_parts or (self._watcher and self._watcher.called_in_parts):
+            if self._called_in_parts or (self._hooks and self._hooks.called_in_parts):
                 warn(
                     "Layers ran outside the model's own call, and what ran between them is not counted. "
                     "Call model(x), not model.forward(x) or another method."
                 )
             notes = ["Counted on the running model, in the caller's loop.", _NOT_BY_STEP]
-            if self._calling.steps is None:
+            if self._spec.steps is None:
                 notes.append("T is worked out from what the model does; Profiler(steps=...) corrects it.")
-            outline, tally = self._ledger.outline_and_tally(samples and int(samples), notes)
+            outline, tally = self._totals.outline_and_tally(samples and int(samples), notes)
         size = ModelSize.of_model(self._model)
         if size.parameters == self._size_before.parameters:  # buffers of state grow with the batch
             size = replace(size, footprint_bytes=self._size_before.footprint_bytes)

@@ -1,14 +1,17 @@
 """What counting on a graph and counting live share: the request, and the figures that it adds."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
+from math import ceil
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from snn_deploy import ir
-from snn_deploy.data import Batch
+from snn_deploy.data import Batch, Samples
 from snn_deploy.data.events.binning import bin_microseconds
+from snn_deploy.deployment.model_check import Verify
 from snn_deploy.errors import DeployError
 from snn_deploy.profiler.outline import Outline
 from snn_deploy.profiler.result import Profile
@@ -16,6 +19,7 @@ from snn_deploy.profiler.structure import Structure
 from snn_deploy.profiler.summary import Summary
 from snn_deploy.profiler.tally import CONVENTIONS, Tally
 from snn_deploy.profiler.weights import ModelSize
+from snn_deploy.progress import track
 from snn_energy import CostTable, TableError, load_table
 
 MAX_EVENT_COUNT = 65_535
@@ -29,7 +33,7 @@ def cost_table(tech: str | Path | CostTable) -> CostTable:
 
 
 class Pricing:
-    """A request, checked before any work. `step_time` is seconds, or text such as "1ms"."""
+    """How counts become energy and time. `step_time` is seconds, or text such as "1ms"."""
 
     def __init__(self, convention: str, tech: str | Path | CostTable, step_time: str | float | None) -> None:
         if convention not in CONVENTIONS:
@@ -51,7 +55,21 @@ class Pricing:
         return replace(result, step_time_s=self._step_time, latency_s=latency, mean_power_w=power)
 
 
-def checked_counts(batches: Iterable[Batch], signal: ir.Signal) -> Iterator[Batch]:
+@dataclass(frozen=True)
+class ProfileRequest:
+    samples: Samples
+    pricing: Pricing
+    batch_size: int | None
+    device: torch.device
+    verify: Verify
+
+    def tracked(self, batches: Iterable[Batch], size: int, signal: ir.Signal) -> Iterator[Batch]:
+        """`batches` of `size` samples, under a progress bar."""
+        total = ceil(self.samples.count / size) if self.samples.count and size > 0 else None
+        return _checked_counts(track(batches, "Profiling", total), signal)
+
+
+def _checked_counts(batches: Iterable[Batch], signal: ir.Signal) -> Iterator[Batch]:
     """Every rank checks every batch, so that all stop with the same error."""
     done = 0
     for batch in batches:

@@ -1,9 +1,8 @@
-"""Count a network's operations on data, and estimate its energy."""
+"""Count a network's operations on data, and estimate its energy: on its graph if that can be trusted."""
 
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from math import ceil
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from snn_deploy import distributed, ir
-from snn_deploy.api.capturing import capture, choice, readings
+from snn_deploy.api.capturing import CaptureOptions
 from snn_deploy.api.live_profiling import count_live
-from snn_deploy.api.pricing import Pricing, checked_counts, cost_table
+from snn_deploy.api.pricing import Pricing, ProfileRequest, cost_table
 from snn_deploy.data import Samples, open_samples
 from snn_deploy.data.feeding import checked_batches
 from snn_deploy.deployment.model_check import ModelCheck, Verify
@@ -24,23 +23,20 @@ from snn_deploy.engine.kernels.engine import KernelEngine
 from snn_deploy.engine.sequence import SequenceEngine, choose_device
 from snn_deploy.errors import DeployError, Refusal, VerificationError
 from snn_deploy.frontends.pytorch.attempt import Uncaptured
-from snn_deploy.frontends.pytorch.running.feeding import Example, Feeding, feedings
+from snn_deploy.frontends.pytorch.running.feeding import Example
 from snn_deploy.frontends.pytorch.running.fixed_batch import InBatches
 from snn_deploy.frontends.pytorch.running.harness import Harness
 from snn_deploy.frontends.pytorch.source import TorchSource
 from snn_deploy.profiler.live.audit import GraphAudit
-from snn_deploy.profiler.live.runner import find_way
+from snn_deploy.profiler.live.runner import Way, find_way
 from snn_deploy.profiler.meter import Meter
 from snn_deploy.profiler.result import Profile
 from snn_deploy.profiler.structure import Structure
-from snn_deploy.profiler.tally import COLUMNS
+from snn_deploy.profiler.tally import COLUMNS, Tally
 from snn_deploy.profiler.weights import ModelSize
-from snn_deploy.progress import log, track
 from snn_energy import DEFAULT_TABLE, CostTable
 
-__all__ = ["cost_table", "profile"]
-
-Way = tuple[Example, Feeding]
+__all__ = ["cost_table", "counting_hints", "profile"]
 
 
 def profile(
@@ -69,162 +65,151 @@ def profile(
     latency and power. From `steps` on, the options are those of `capture`, for a model. Under torchrun each
     rank takes a share, and all return the whole result.
     """
+    if not isinstance(graph, ir.Graph | nn.Module):
+        raise DeployError(
+            f"give a torch.nn.Module or a graph, not {type(graph).__name__}; load() opens a file"
+        )
     pricing = Pricing(convention, tech, step_time)
-    job = _Job(open_samples(data), pricing, batch_size, choose_device(device), verify)
+    request = ProfileRequest(open_samples(data), pricing, batch_size, choose_device(device), verify)
+    options = CaptureOptions(
+        steps=steps, layout=layout, temporal=temporal, input_kind=input_kind, seed=seed, output=output
+    )
     with collecting(graph.warnings if isinstance(graph, ir.Graph) else ()) as warnings:
-        if isinstance(graph, nn.Module):
-            result = job.model(graph, live, steps, layout, temporal, input_kind, seed, output)
-        elif not isinstance(graph, ir.Graph):
-            raise DeployError(
-                f"give a torch.nn.Module or a graph, not {type(graph).__name__}; load() opens a file"
-            )
-        elif any(option is not None for option in (steps, layout, temporal, input_kind, output)):
+        if isinstance(graph, nn.Module) and live:
+            result = count_live(options.harness(graph), options.ways(request.samples), request)
+        elif isinstance(graph, nn.Module):
+            result = _count_model(graph, options, request)
+        elif options != CaptureOptions(seed=seed):
             raise DeployError(
                 "steps, layout, temporal, input_kind and output are for a model; a graph has its own"
             )
+        elif live:
+            result = _count_source(graph, request)
         else:
-            result = job.source(graph, None) if live else job.graph(graph)
+            result = _count_graph(graph, request)
     return replace(result, warnings=warnings, data=str(data) if isinstance(data, str | os.PathLike) else None)
 
 
-class _Job:
-    def __init__(
-        self, samples: Samples, pricing: Pricing, batch_size: int | None, device: torch.device, verify: Verify
-    ) -> None:
-        self._samples, self._pricing, self._batch_size = samples, pricing, batch_size
-        self._device, self._verify = device, verify
-
-    def model(
-        self,
-        model: nn.Module,
-        live: bool,
-        steps: int | None,
-        layout: str | None,
-        temporal: bool | None,
-        input_kind: str | None,
-        seed: int,
-        output: int | str | None,
-    ) -> Profile:
-        examples, given = (
-            list(readings(self._samples, steps, temporal, input_kind)),
-            choice(ir.Layout, layout, "layout"),
-        )
-        ways = [(example, feeding) for example in examples for feeding in feedings(example, steps, given)]
-        if live:
-            return self._live(Harness(model, seed, output), ways, None)
-        try:
-            graph = capture(
-                model,
-                self._samples,
-                steps,
-                layout=layout,
-                temporal=temporal,
-                input_kind=input_kind,
-                seed=seed,
-                output=output,
-            )
-        except DeployError as error:
-            failure = error
-        else:
-            reshaped = graph.sample_shape != self._samples.sample_shape
-            if reshaped and (own := self._as_stored(graph, Harness(model, seed, output), ways)):
-                return own
-            return self.graph(graph, ways if graph.head and not graph.temporal else [])
-        harness = Harness(model, seed, output)
-        if isinstance(failure, Uncaptured):
-            harness.fixed_batch, found = failure.harness.fixed_batch, failure.feeding
-            ways.sort(key=lambda way: way[1] != found)
-        try:
-            run = find_way(harness, ways).run
-        except DeployError:
-            raise failure from None
-        if not isinstance(failure, Refusal) and run.shown_steps not in (1, run.steps):
-            raise failure
-        return self._live(harness, ways, f"it has no graph: {_cause(failure)}")
-
-    def _as_stored(self, graph: ir.Graph, harness: Harness, ways: Sequence[Way]) -> Profile | None:
-        """A model may have a graph for samples with a further axis, and none for them as they are."""
-        shapes = [example.batch.shape[1:] for example, _ in ways]
-        earlier = ways[: shapes.index(graph.sample_shape)] if graph.sample_shape in shapes else []
-        stored = [way for way in earlier if way[0].batch.shape[1:] == self._samples.sample_shape]
-        stored = [
-            way for way in stored if way[0].temporal == graph.temporal and way[1].layout is graph.layout
-        ]
-        try:
-            if not stored or not find_way(harness, stored).shows_time:
-                return None
-        except DeployError:
-            return None
-        return self._live(harness, stored, "it has no graph for samples in the shape that they are stored in")
-
-    def graph(self, graph: ir.Graph, ways: Sequence[Way] = ()) -> Profile:
-        """`ways` are for a graph that may have misread the data, should the model be counted instead."""
-        model_check, source = ModelCheck(graph, self._verify), _model_of(graph)
-        trial = GraphAudit(graph, source, self._example(graph)) if source else None
-        structure = Structure(graph, trial.self_weights() if trial else None)
-        if trial and (why := trial.objection(structure)):
-            return self._live(trial.harness, ways, why) if ways else self.source(graph, why)
-        meter = Meter(
-            structure, _engine(structure.folded, self._device), trial.stepped(structure) if trial else ()
-        )
-        size = default_batch_size(graph) if self._batch_size is None else self._batch_size
-        total = ceil(self._samples.count / size) if self._samples.count and size > 0 else None
-        batches = track(checked_batches(graph, self._samples, size), "Profiling", total)
-        for batch in distributed.shard(checked_counts(batches, graph.input.signal)):
-            outputs, tally = meter.count(batch.x), meter.tally
-            model_check.see(batch.x, tally.by_sample[-1][COLUMNS.index("spikes")])
-            if batch.y is not None:
-                tally.scorer.add(graph.read_out(outputs).cpu().numpy(), batch.y, graph)
-                if len(tally.correct) and batch.y.dtype.kind != "f":
-                    tally.correct += _right_answers(graph, outputs, batch.y)
-        try:
-            checked = model_check.finish()
-        except VerificationError as error:
-            if source is None:
-                raise
-            warn(f"The graph is not the model, so the model was counted live in its place: {error}")
-            return self.source(graph, "its graph differs from it on this data")
-        model = source.harness.users_model if source else None
-        weights = ModelSize.of_graph(graph) if model is None else ModelSize.of_model(model)
-        result = self._pricing.profile(structure, meter.tally.over_all_ranks(), weights)
-        if trial:
-            trial.warn_of_differences(structure)
-            result = replace(result, assumptions=[*result.assumptions, *trial.notes(structure)])
-        name = None if model is None else type(model).__name__
-        return replace(result, model=name, checked_samples=checked.samples if graph.source else 0)
-
-    def source(self, graph: ir.Graph, why: str | None) -> Profile:
-        """Count the model that `graph` was captured from."""
-        if (source := _model_of(graph)) is None:
-            raise DeployError("only a PyTorch model can be counted live, and this network came from a file")
-        feeding = replace(source.feeding, steps=graph.steps)
-        return self._live(source.harness, [(self._example(graph), feeding)], why)
-
-    def _live(self, harness: Harness, ways: Sequence[Way], why: str | None) -> Profile:
-        if why:
-            log.warning("note: Counting on the running model, since %s.", why)
-        return count_live(harness, ways, self._samples, self._pricing, self._batch_size, self._device, why)
-
-    def _example(self, graph: ir.Graph) -> Example:
-        return Example(next(checked_batches(graph, self._samples, 2)).x, graph.temporal, graph.input.signal)
+def counting_hints(graph: ir.Graph, samples: Samples) -> ir.CountingHints:
+    """What only the model shows about the cost of `graph`, so that a file counts as the model does."""
+    if (audit := _audit(graph, samples)) is None:
+        return graph.hints
+    warnings: tuple[str, ...] = ()
+    if why := audit.reason_to_count_live():
+        warnings = (f"These are the counts of the graph. The model's own differ, since {why}.",)
+    elif difference := audit.difference():
+        warnings = (f"{difference} These are the counts of the graph.",)
+    return replace(audit.structure.hints, warnings=warnings)
 
 
-def _model_of(graph: ir.Graph) -> TorchSource | None:
-    source = graph.source.source if isinstance(graph.source, InBatches) else graph.source
-    return source if isinstance(source, TorchSource) else None
+def _count_model(model: nn.Module, options: CaptureOptions, request: ProfileRequest) -> Profile:
+    ways = options.ways(request.samples)
+    try:
+        graph = options.capture(model, request.samples)
+    except DeployError as error:
+        failure = error
+    else:
+        if stored := _ways_as_stored(graph, ways, request.samples):
+            harness = options.harness(model)
+            if _runs_over_time(harness, stored):
+                why = "it has no graph for samples in the shape that they are stored in"
+                return count_live(harness, stored, request, why)
+        # A static graph with a head may have taken the time axis of the data for channels.
+        return _count_graph(graph, request, ways if graph.head and not graph.temporal else ())
+    return _count_uncaptured(options.harness(model), ways, request, failure)
 
 
-def _engine(graph: ir.Graph, device: torch.device) -> SequenceEngine:
-    return KernelEngine(graph) if device.type == "cpu" else SequenceEngine(graph, device)
+def _ways_as_stored(graph: ir.Graph, ways: Sequence[Way], samples: Samples) -> list[Way]:
+    """Those that capture passed over, if it found a graph only by giving the samples another shape."""
+    shapes = [example.batch.shape[1:] for example, _ in ways]
+    if graph.sample_shape == samples.sample_shape or graph.sample_shape not in shapes:
+        return []
+    return [
+        (example, feeding)
+        for example, feeding in ways[: shapes.index(graph.sample_shape)]
+        if example.batch.shape[1:] == samples.sample_shape
+        and (example.temporal, feeding.layout) == (graph.temporal, graph.layout)
+    ]
+
+
+def _runs_over_time(harness: Harness, ways: Sequence[Way]) -> bool:
+    try:
+        return find_way(harness, ways).shows_time
+    except DeployError:
+        return False
+
+
+def _count_uncaptured(
+    harness: Harness, ways: Sequence[Way], request: ProfileRequest, failure: DeployError
+) -> Profile:
+    """Capture's `failure` is the better message where the model does not run, or contradicts `steps`."""
+    if isinstance(failure, Uncaptured):
+        harness.fixed_batch, found = failure.harness.fixed_batch, failure.feeding
+        ways = sorted(ways, key=lambda way: way[1] != found)
+    try:
+        run = find_way(harness, ways).run
+    except DeployError:
+        raise failure from None
+    if not isinstance(failure, Refusal) and run.shown_steps not in (1, run.steps):
+        raise failure
+    return count_live(harness, ways, request, f"it has no graph: {_cause(failure)}")
 
 
 def _cause(failure: DeployError) -> str:
     if not isinstance(failure, Refusal):
         return str(failure).splitlines()[0].rstrip(".")
     first, others = failure.blockers[0], len({blocker.path for blocker in failure.blockers}) - 1
-    return f"{first.path} {first.reason.rstrip('.')}" + (
-        f" (and {others} more; check lists them)" if others else ""
+    cause = f"{first.path} {first.reason.rstrip('.')}"
+    return f"{cause} (and {others} more; check lists them)" if others else cause
+
+
+def _count_graph(graph: ir.Graph, request: ProfileRequest, ways: Sequence[Way] = ()) -> Profile:
+    """Falls back on the model, which is then fed in one of `ways`, or else as the graph is."""
+    model_check, audit = ModelCheck(graph, request.verify), _audit(graph, request.samples)
+    if audit and (why := audit.reason_to_count_live()):
+        return _count_source(graph, request, why, ways)
+    structure = audit.structure if audit else Structure(graph)
+    tally = _run(graph, structure, request, model_check)
+    source = _source_of(graph)
+    try:
+        checked = model_check.finish()
+    except VerificationError as error:
+        if source is None:
+            raise
+        warn(f"The graph is not the model, so the model was counted live in its place: {error}")
+        return _count_source(graph, request, "its graph differs from it on this data")
+    if source is None or audit is None:
+        for warning in graph.hints.warnings:
+            warn(warning)
+        result = request.pricing.profile(structure, tally.over_all_ranks(), ModelSize.of_graph(graph))
+        return replace(result, checked_samples=checked.samples if graph.source else 0)
+    if difference := audit.difference():
+        warn(f"{difference} These are the counts of the graph; --live gives the model's.")
+    model = source.harness.users_model
+    result = request.pricing.profile(structure, tally.over_all_ranks(), ModelSize.of_model(model))
+    return replace(
+        result,
+        model=type(model).__name__,
+        checked_samples=checked.samples,
+        assumptions=[*result.assumptions, *audit.notes()],
     )
+
+
+def _run(graph: ir.Graph, structure: Structure, request: ProfileRequest, model_check: ModelCheck) -> Tally:
+    """Count and score this rank's share of the data."""
+    folded, device = structure.folded, request.device
+    meter = Meter(structure, KernelEngine(folded) if device.type == "cpu" else SequenceEngine(folded, device))
+    size = default_batch_size(graph) if request.batch_size is None else request.batch_size
+    batches = request.tracked(checked_batches(graph, request.samples, size), size, graph.input.signal)
+    tally = meter.tally
+    for batch in distributed.shard(batches):
+        outputs = meter.count(batch.x)
+        model_check.see(batch.x, tally.by_sample[-1][COLUMNS.index("spikes")])
+        if batch.y is not None:
+            tally.scorer.add(graph.read_out(outputs).cpu().numpy(), batch.y, graph)
+            if len(tally.correct) and batch.y.dtype.kind != "f":
+                tally.correct += _right_answers(graph, outputs, batch.y)
+    return tally
 
 
 def _right_answers(graph: ir.Graph, outputs: Tensor, labels: np.ndarray) -> np.ndarray:
@@ -233,3 +218,27 @@ def _right_answers(graph: ir.Graph, outputs: Tensor, labels: np.ndarray) -> np.n
     if graph.readout is not ir.Readout.LAST:
         scores = scores.cumsum(0, dtype=np.float64)
     return (scores.argmax(2) == labels).sum(1)
+
+
+def _count_source(
+    graph: ir.Graph, request: ProfileRequest, why: str | None = None, ways: Sequence[Way] = ()
+) -> Profile:
+    """Count the model that `graph` was captured from."""
+    if (source := _source_of(graph)) is None:
+        raise DeployError("only a PyTorch model can be counted live, and this network came from a file")
+    as_captured = _example(graph, request.samples), replace(source.feeding, steps=graph.steps)
+    return count_live(source.harness, ways or [as_captured], request, why)
+
+
+def _audit(graph: ir.Graph, samples: Samples) -> GraphAudit | None:
+    source = _source_of(graph)
+    return GraphAudit(graph, source, _example(graph, samples)) if source else None
+
+
+def _source_of(graph: ir.Graph) -> TorchSource | None:
+    source = graph.source.source if isinstance(graph.source, InBatches) else graph.source
+    return source if isinstance(source, TorchSource) else None
+
+
+def _example(graph: ir.Graph, samples: Samples) -> Example:
+    return Example(next(checked_batches(graph, samples, 2)).x, graph.temporal, graph.input.signal)

@@ -42,6 +42,17 @@ class Readout(StrEnum):
     LAST = "last"
     STEPS = "steps"
 
+    def over_time(self, steps: Values) -> Values:
+        """Of [T, B, ...]."""
+        match self:
+            case Readout.MEAN:
+                return steps.mean(0)
+            case Readout.SUM:
+                return steps.sum(0)
+            case Readout.LAST:
+                return steps[-1]
+        return steps
+
 
 @dataclass(frozen=True)
 class Trace:
@@ -216,13 +227,8 @@ class Graph:
         return cast(Values, result.numpy() if isinstance(readout, np.ndarray) else result)
 
     def _over_time(self, steps: Values) -> Values:
-        match self.readout:
-            case Readout.MEAN:
-                return steps.mean(0)
-            case Readout.SUM:
-                return steps.sum(0)
-            case Readout.LAST:
-                return steps[-1]
+        if self.readout is not Readout.STEPS:
+            return self.readout.over_time(steps)
         for axis in range(steps.ndim - 1 if self.output_layout is Layout.TIME_LAST else 1):
             steps = steps.swapaxes(axis, axis + 1)
         return steps

@@ -34,41 +34,38 @@ class Addends:
 
     def __init__(self, unit_engine: SequenceEngine) -> None:
         self._engine = unit_engine
-        self._held: dict[str, Tensor] = {}
+        self.held: dict[str, Tensor] = {}
         self._reads_left = Counter(name for node in unit_engine.graph.nodes for name in node.inputs)
-
-    def __getitem__(self, name: str) -> Tensor:
-        return self._held[name]
 
     def follow(self, stage: Sequence[ir.Node], values: Mapping[str, Tensor]) -> None:
         signals, bounds = self._engine.graph.signals, self._engine.graph.bounds
         for node in stage:
             if signals[node.name] is ir.Signal.SPIKES:
                 spikes = values[node.name]
-                self._held[node.name] = spikes.abs() if bounds[node.name].low < 0 else spikes
+                self.held[node.name] = spikes.abs() if bounds[node.name].low < 0 else spikes
         sums = [node for node in stage if signals[node.name] is ir.Signal.SPIKE_SUM]
         if len(stage) > 1:
             self._settle(sums, values)
         elif sums:
-            self._held[sums[0].name] = self._compute(sums[0])
+            self.held[sums[0].name] = self._compute(sums[0])
 
     def release(self, stage: Sequence[ir.Node]) -> None:
         for name in (name for node in stage for name in node.inputs):
             self._reads_left[name] -= 1
             if not self._reads_left[name]:
-                self._held.pop(name, None)
+                self.held.pop(name, None)
 
     def _compute(self, node: ir.Node) -> Tensor:
-        return self._engine.compute(node, [self._held[name] for name in node.inputs], heaviside)
+        return self._engine.compute(node, [self.held[name] for name in node.inputs], heaviside)
 
     def _settle(self, sums: Sequence[ir.Node], values: Mapping[str, Tensor]) -> None:
         """In a loop a delay reads a later node. Each round makes at least one more step right."""
-        self._held |= {node.name: torch.zeros_like(values[node.name]) for node in sums}
+        self.held |= {node.name: torch.zeros_like(values[node.name]) for node in sums}
         for _ in range(self._engine.duration):
-            before = dict(self._held)
+            before = dict(self.held)
             for node in sums:
-                self._held[node.name] = self._compute(node)
-            if all(torch.equal(before[node.name], self._held[node.name]) for node in sums):
+                self.held[node.name] = self._compute(node)
+            if all(torch.equal(before[node.name], self.held[node.name]) for node in sums):
                 return
 
 

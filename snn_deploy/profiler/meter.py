@@ -1,6 +1,6 @@
 """Runs batches through a graph, and counts them under all three conventions at once."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import prod
 
@@ -22,21 +22,20 @@ from snn_deploy.profiler.tally import COLUMNS, Tally
 
 RASTER_NEURONS = 24  # of each layer, evenly spaced
 
+Values = Mapping[str, Tensor]
+
 
 class Meter:
-    """Adds each batch that it is given to `tally`. `engine` runs `structure.folded`.
+    """Adds each batch that it is given to `tally`. `engine` runs `structure.folded`."""
 
-    `stepped` are the modules that the model calls once for each step, in a loop of its own.
-    """
-
-    def __init__(self, structure: Structure, engine: SequenceEngine, stepped: Collection[str] = ()) -> None:
+    def __init__(self, structure: Structure, engine: SequenceEngine) -> None:
         self.tally = _empty_tally(structure)
         self._structure, self._engine, self._graph = structure, engine, structure.folded
         self._census = compiled_census if isinstance(engine, KernelEngine) else torch_census
         self._unit_engine = with_unit_weights(engine)
         self._stage_ending_at = {stage[-1].name: stage for stage in engine.stages}
         self._first_step = (np.arange(structure.duration) == 0)[:, None]
-        all_stepped = structure.captured.layout is ir.Layout.STEP
+        all_stepped, stepped = structure.captured.layout is ir.Layout.STEP, structure.hints.stepped
         self._stepped = {node.name for node in self._graph.nodes if all_stepped or node.path in stepped}
         self._fixed = _fixed_counts(structure)
         self._chances = np.array([layer.neurons for layer in structure.outline.layers]) * structure.duration
@@ -73,7 +72,10 @@ class Meter:
             if stage := self._stage_ending_at.get(node.name):
                 addends.follow(stage, values)
                 for member in stage:
-                    self._record(member, self._counts(member, values, addends))
+                    if member.name in self._structure.hints.after_readout:
+                        self._record(member, self._counts_after_readout(member, values, addends.held))
+                    else:
+                        self._record(member, self._counts(member, values, addends.held))
                 addends.release(stage)
                 values.clear()
 
@@ -99,7 +101,20 @@ class Meter:
             self.tally.by_step[COLUMNS.index(column), self._structure.rows[node.name]] += frames.sum(1)
             by_sample[COLUMNS.index(column)] += frames.sum(0)
 
-    def _counts(self, node: ir.Node, values: dict[str, Tensor], addends: Addends) -> Counts:
+    def _counts_after_readout(self, node: ir.Node, values: Values, addends: Values) -> Counts:
+        """The model gives this layer its readout over time, once, where the graph gives it each step."""
+        readout, duration = self._graph.readout, self._structure.duration
+        summed = readout if readout is ir.Readout.LAST else ir.Readout.SUM
+
+        def once(given: Values, kind: ir.Readout) -> Values:
+            steps = {name: given[name].float() for name in (node.name, *node.inputs) if name in given}
+            return {name: kind.over_time(x.expand(duration, *x.shape[1:]))[None] for name, x in steps.items()}
+
+        last_step = self._structure.steps_of(node)[:, None]
+        for column, found in self._counts(node, once(values, readout), once(addends, summed)):
+            yield column, found if column.startswith("paper") else found * last_step
+
+    def _counts(self, node: ir.Node, values: Values, addends: Values) -> Counts:
         structure = self._structure
         if node.name in self._delayed:
             yield "delay_events", self._look(values[node.name], self._delayed[node.name]).reached
@@ -131,16 +146,16 @@ class Meter:
             self.tally.activations += values[node.name].numel()
             self.tally.active += int(torch.count_nonzero(values[node.name]))
 
-    def _synapses(self, node: Weighted, x: Tensor, addends: Addends) -> Counts:
+    def _synapses(self, node: Weighted, x: Tensor, addends: Values) -> Counts:
         [source], fan_out = node.inputs, self._fan_outs[node.name]
         seen = self._look(x, fan_out)
         operands = [self._operand(self._structure.given_to(node), seen)]
         match self._graph.signals[source]:
             case ir.Signal.ANALOG:
                 products = seen.reached
-            case ir.Signal.SPIKES:
+            case ir.Signal.SPIKES if node.name not in self._structure.hints.after_readout:
                 products = seen.weighted
-            case ir.Signal.SPIKE_SUM:
+            case _:
                 products = self._look(addends[source], fan_out).weighted
         yield from rules.events(operands, self._once_if_static(node, products))
         yield from rules.paper(
@@ -150,7 +165,7 @@ class Meter:
             seen = self._look(x, self._unfolded_fan_outs[node.name])
         yield from rules.neurobench(operands, seen.reached, node.name in self._stepped)
 
-    def _attention(self, node: ir.MatMul, values: dict[str, Tensor], addends: Addends) -> Counts:
+    def _attention(self, node: ir.MatMul, values: Values, addends: Values) -> Counts:
         """Each operand serves as the other's weights."""
         operands = [self._operand(name, self._look(values[name])) for name in node.inputs]
         nonzero = {name: (values[name] != 0).float() for name in node.inputs}
@@ -221,9 +236,11 @@ def _fixed_counts(structure: Structure) -> np.ndarray:
     """[column, layer, step]: what every sample costs, whatever it holds."""
     fixed = np.zeros((len(COLUMNS), len(structure.outline.layers), structure.duration), np.int64)
     for row, node in enumerate(structure.captured.nodes):
-        steps = 1 if node.name in structure.captured.static else None
+        steps = structure.steps_of(node)
+        if node.name in structure.captured.static:
+            steps[1:] = 0
         for column, count in structure.each_step(node.name).items():
-            fixed[COLUMNS.index(column), row, :steps] = count
+            fixed[COLUMNS.index(column), row] = count * steps
         if node.name in structure.firing:
             fixed[COLUMNS.index("paper_ac"), row] = structure.dense_operations(node)
         elif node.name not in structure.runs:

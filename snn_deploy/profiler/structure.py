@@ -1,8 +1,8 @@
 """What can be counted from the graph alone, before any data is seen."""
 
+import copy
 import re
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from math import prod
@@ -24,13 +24,10 @@ Summing = ir.Add | ir.AvgPool | ir.Affine | ir.Shift | ir.Reduce
 class Structure:
     """The network as `captured`, as it is run once `folded`, and `lowered` to delay lines.
 
-    The layers of its `head` follow its own in the outline. `self_weights` says, for the module of a neuron
-    that capture has folded one-to-one recurrence into, which of those weights are not zero.
+    The layers of its `head` follow its own in the outline.
     """
 
-    def __init__(
-        self, captured: ir.Graph, self_weights: Mapping[str, np.ndarray] | None = None, readout_steps: int = 0
-    ) -> None:
+    def __init__(self, captured: ir.Graph, readout_steps: int = 0) -> None:
         if unknown := [node for node in captured.nodes if type(node) not in OPERATIONS]:
             reason = "is a {}, for which there is no counting rule."
             raise Refusal("be counted", (Blocker(n.path, reason.format(type(n).__name__)) for n in unknown))
@@ -41,7 +38,7 @@ class Structure:
         self.runs = {node.name for node in self.folded.nodes}
         self.buffer_bits = buffer_bits(self.lowered)
         self.firing = {node.name for node in self.folded.spiking if self.carries_spikes(node.name)}
-        self._self_weights, self._readout_steps = self_weights or {}, readout_steps
+        self.hints, self._readout_steps = captured.hints, readout_steps
         self.head = None
         if captured.head:
             counts = captured.signals[captured.output] is ir.Signal.SPIKES
@@ -50,6 +47,21 @@ class Structure:
             )
             steps = captured.steps if captured.readout is ir.Readout.STEPS else 0
             self.head = Structure(captured.head.with_input(signal=signal), readout_steps=steps)
+
+    def with_hints(self, hints: ir.CountingHints) -> "Structure":
+        """It shares the forms of the graph, which take long to make."""
+        twin = copy.copy(self)
+        twin.hints = hints
+        for derived in ("outline", "self_synapses", "delayed"):
+            vars(twin).pop(derived, None)
+        return twin
+
+    def steps_of(self, node: ir.Node) -> np.ndarray:
+        """At which steps a layer runs. One that the model applies to its readout runs at the last."""
+        steps = np.ones(self.duration, np.int64)
+        if node.name in self.hints.after_readout:
+            steps[:-1] = 0
+        return steps
 
     @cached_property
     def outline(self) -> Outline:
@@ -78,7 +90,8 @@ class Structure:
         )
 
     def _layer(self, node: ir.Node, steps_ahead: int) -> LayerOutline:
-        graph, passes = self.captured, self.captured.steps if self.captured.temporal else 1
+        graph = self.captured
+        passes = graph.steps if graph.temporal and node.name not in self.hints.after_readout else 1
         read = node.inputs if isinstance(node, Weighted) else (node.name,)
         return LayerOutline(
             name=node.name,
@@ -90,7 +103,7 @@ class Structure:
             takes_spikes=any(graph.signals[name] is not ir.Signal.ANALOG for name in node.inputs),
             takes_events=not self._holding_events.isdisjoint(read),
             dense=int(self.dense_operations(node).sum()),
-            connections=self._connections(node) * self.duration,
+            connections=self._connections(node) * int(self.steps_of(node).sum()),
             without_spikes={action: n * passes for action, n in self._without_spikes(node).items()},
             steps_ahead=steps_ahead,
         )
@@ -140,17 +153,18 @@ class Structure:
     @cached_property
     def self_synapses(self) -> dict[str, np.ndarray]:
         """The weights by which neurons hear their own last spikes. They count as a diagonal matrix."""
-        neurons = (node for node in self.folded.spiking if node.path in self._self_weights)
+        neurons = (node for node in self.folded.spiking if node.path in self.hints.self_weights)
         return {
-            node.name: (np.ones((1, *node.shape), bool) & self._self_weights[node.path])[0]
+            node.name: (np.ones((1, *node.shape), bool) & self.hints.self_weights[node.path])[0]
             for node in neurons
         }
 
     def dense_operations(self, node: ir.Node) -> np.ndarray:
         """What the `paper` convention charges a layer at each step, before any firing rate."""
-        dense = np.full(self.duration, self._dense_step(node))
+        steps = self.steps_of(node)
+        dense = steps * self._dense_step(node)
         if isinstance(node, ir.Linear) and node.bias is not None:
-            dense[0] += len(node.bias)  # syops counts a linear layer's bias once a call
+            dense[steps.argmax()] += len(node.bias)  # syops counts a linear layer's bias once a call
         return dense
 
     def _dense_step(self, node: ir.Node) -> int:

@@ -61,7 +61,14 @@ class ModelSize:
         )
 
 
+def nonzero_count(weights: Tensor) -> int:
+    values = weights.detach().to_dense()
+    if values.is_cpu and values.dtype is torch.float32:  # NumPy is several times as fast as torch here
+        return int(np.count_nonzero(values.numpy() != 0))
+    return int(torch.count_nonzero(values))
+
+
 def _share_of_zeros(weights: Iterable[Tensor]) -> float | None:
-    counts = [(int(torch.count_nonzero(each.detach().to_dense())), each.numel()) for each in weights]
+    counts = [(nonzero_count(each), each.numel()) for each in weights]
     total = sum(size for _, size in counts)
     return (total - sum(nonzero for nonzero, _ in counts)) / total if total else None

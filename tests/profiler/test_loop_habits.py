@@ -133,7 +133,12 @@ def test_weights_by_broadcasting():
 
 def test_what_went_through_numpy_is_named():
     model = Net(lambda net, x: net.last(torch.tensor(net.first(x).numpy().tolist())))
-    assert "weights of last met values" in counted(model, PICTURES).warnings[0]
+    result = counted(model, PICTURES)
+    assert [(each.path, each.operation, each.elements) for each in result.unpriced] == [
+        ("Net", "NumPy", 6),
+        ("last", "linear", 6),
+    ]
+    assert "to NumPy" in result.warnings[0] and "weights of last met values" in result.warnings[1]
 
 
 @pytest.mark.parametrize("samples", [3, 8])
@@ -144,11 +149,3 @@ def test_samples_that_the_calls_contradict(samples):
 
 def test_whole_numbers_taken_as_analog():
     assert "input_kind" in counted(Net(static), EVENTS[:, 0]).warnings[0]
-
-
-@pytest.mark.parametrize("readout", [lambda spikes: spikes.mean(0), lambda spikes: spikes[-1]])
-def test_a_graph_says_where_it_works_more_than_the_model(readout):
-    model = Net(lambda net, x: net.last(readout(net.fire([net.first(x)] * 4))))
-    graph, live = (profile(model, PICTURES, live=live) for live in (False, True))
-    assert [each.dense_synaptic_operations for each in (graph, live)] == [4 * 48 + 4 * 18, 4 * 48 + 18]
-    assert "different amounts of work in last" in graph.warnings[0]

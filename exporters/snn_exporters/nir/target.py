@@ -28,6 +28,7 @@ class NirTarget(Target):
     operations = (*Target.operations, ir.Cell, ir.Elementwise, ir.Reduce, ir.Conv3d)
     passes = PASSES
     bounded_input = True
+    stores_original = True
 
     def blockers(self, graph: ir.Graph) -> list[Blocker]:
         try:

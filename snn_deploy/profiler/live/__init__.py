@@ -1,6 +1,10 @@
-"""Counting on the running model, with no graph.
+"""Counting on the running model, with no graph. It is taint tracking over PyTorch's ATen calls.
 
-`watcher` sees each module call and ATen call. `flow` and `arithmetic` keep a tag on every tensor that
-depends on the data. `synapses` and `layers` measure what is charged. `run` applies the conventions once a
-batch has run all its steps, and `ledger` adds the batches up.
+1. `hooks` follows the module calls, and tags the model's inputs.
+2. `dispatch` hands each ATen call to a rule, which tags the result as spikes, a sum of spikes or analog
+   (`tags`). The rules are in `arithmetic`, `moves`, `layers`, `synapses`, `broadcasts` and `fused`.
+3. A rule for a layer that costs something measures its input, and leaves a `LayerRecord`.
+4. Once a batch has run all its steps, `batch_run` infers the batch axis and T from those records, and
+   `layer_counts` applies the conventions to them.
+5. `totals` adds the batches up.
 """

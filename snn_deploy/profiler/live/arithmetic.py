@@ -12,9 +12,17 @@ from torch import Tensor
 from snn_deploy.ir import Signal
 from snn_deploy.profiler.live import measuring, spike_sums
 from snn_deploy.profiler.live.batch_axis import BatchDim, shifted
-from snn_deploy.profiler.live.records import CountRow, LayerRecord
-from snn_deploy.profiler.live.tags import StraightThrough, TaggedTensor, TensorTag, analog, mixture
-from snn_deploy.profiler.live.tracker import TaggedCall
+from snn_deploy.profiler.live.records import LayerRecord
+from snn_deploy.profiler.live.tagged_call import TaggedCall
+from snn_deploy.profiler.live.tags import (
+    Decays,
+    Feedback,
+    StraightThrough,
+    TaggedTensor,
+    TensorTag,
+    analog,
+    mixture,
+)
 
 DECAYS_OF_A_STATE = 2  # a sum that one module scales and adds to this often is a trace, not a sum of spikes
 GLANCE = 16  # values that are compared before all are
@@ -44,25 +52,26 @@ class ConstantRange(NamedTuple):
 
 
 def copy(call: TaggedCall, source: TaggedTensor | None = None) -> None:
-    if (source := source or call.value(call.args[call.name in ("copy", "fill")])) is None:
-        return call.tracker.tags.forget(call.result)
+    source = source or call.value(call.args[1 if call.name in ("copy", "fill") else 0])
+    if source is None:
+        return call.tracker.tags.overwritten_by_constants(call.result)
     old, dtype = source.tag, call.result.dtype
     to_whole = source.tensor.is_floating_point() and not dtype.is_floating_point and not dtype.is_complex
     if not old.binary and (dtype is torch.bool or (to_whole and not old.whole)):
         return call.store_firing(binary=dtype is torch.bool)
     terms = source.terms(counted=False) if old.spiking else []
     batch_dims = shifted(source.batch_dims, call.result.ndim - source.tensor.ndim)
-    return call.store(replace(old, overwritten=None, pads=None), terms, batch_dims)
+    return call.store(replace(old, overwritten=None, padded=None), terms, batch_dims)
 
 
 def compare(call: TaggedCall) -> None:
     encodes = call.tracker.call.drew_noise and all(value.tag.is_data for value in call.values)
-    falling = (call.name in ("lt", "le")) == (call.values[0].tensor is call.args[0])
+    below_threshold = (call.name in ("lt", "le")) == (call.values[0].tensor is call.args[0])
     binary = call.name in COMPARISONS
     if call.name == "heaviside" and not ConstantRange.of(call.args[1]).selects:
         call.store_analog()
     else:
-        call.store_firing(binary, falling and binary, encodes)
+        call.store_firing(binary, below_threshold and binary, encodes)
 
 
 def encode(call: TaggedCall) -> None:
@@ -83,32 +92,34 @@ def add(call: TaggedCall) -> None:
             return _scale(call, value, 1 if left else factor)
         if right and factor == -1 and offset.all(1):
             return _complement(call, right)
-    elif left and left.tag.made_by and factor == 1 and _is_bias(left.tag.made_by, second, call.result):
-        left.tag.made_by.bias_once = len(second)
-        left.tag.made_by.bias_adds = call.result.numel() // len(second) * int(torch.count_nonzero(second))
+    elif left and factor == 1 and (layer := _takes_as_bias(left.tag, second, call.result)):
+        layer.linear_bias = len(second)
+        layer.bias_adds = call.result.numel() // len(second) * int(torch.count_nonzero(second))
         return copy(call, left)
     return _analog_sum(call, [(value, sign) for value, sign in ((left, 1), (right, factor)) if value])
 
 
-def _is_bias(record: LayerRecord, added: Any, result: Tensor) -> bool:
+def _takes_as_bias(tag: TensorTag, added: Any, result: Tensor) -> LayerRecord | None:
     """A linear layer adds its bias in a call of its own where its input is not contiguous."""
-    fits = isinstance(added, Tensor) and added.ndim == 1 and added.shape == result.shape[-1:]
-    return fits and record.site.kind == "linear" and not record.bias_once
+    if tag.weighted_output is None or not isinstance(added, Tensor) or added.shape != result.shape[-1:]:
+        return None
+    layer = tag.weighted_output.record
+    return layer if added.ndim and layer.site.kind == "linear" and not layer.linear_bias else None
 
 
 def _sum(call: TaggedCall, left: TaggedTensor, right: TaggedTensor, factor: float) -> None:
     tags, path = [left.tag, right.tag], call.tracker.paths[-1]
     if call.result.dtype is torch.bool or (factor == -1 and all(map(_is_fresh, tags))):
         return _whole(call)  # an OR, or a ternary spike
-    decays = max((each.decays[1] if each.decays[0] == path else 0) + each.scaled for each in tags)
+    decays = max((each.decays.times if each.decays.path == path else 0) + each.scaled for each in tags)
     if decays >= DECAYS_OF_A_STATE:
         call.store_analog().is_state = True
         return None
     first, second = left.terms(), right.terms()
     tag = mixture(tags)
-    tag.signal, tag.binary, tag.decays = Signal.SPIKE_SUM, False, (path, decays)
+    tag.signal, tag.binary, tag.decays = Signal.SPIKE_SUM, False, Decays(path, decays)
     tag.whole &= float(factor).is_integer()
-    tag.counts_itself &= factor == 1 and all(a.sources.isdisjoint(b.sources) for a in first for b in second)
+    tag.counts_itself &= factor == 1 and all(a.trains.isdisjoint(b.trains) for a in first for b in second)
     return call.store(tag, spike_sums.joined(first, second, call.result))
 
 
@@ -117,20 +128,22 @@ def _analog_sum(call: TaggedCall, parts: list[tuple[TaggedTensor, float]]) -> No
     hidden, result = None, call.result
     for value, sign in parts:
         tag = value.tag
-        if tag.feeds_back and tag.feeds_back[0] == call.tracker.paths[-1]:
-            tag.feeds_back[1]()
+        if tag.feedback and tag.feedback.path == call.tracker.paths[-1]:
+            tag.feedback.record()
         if len(parts) < 2 or abs(sign) != 1 or value.tensor.shape != result.shape:
             continue
-        if tag.hidden and tag.hidden.sums_left:
-            hidden = StraightThrough(*tag.hidden[:2], tag.hidden.sign * int(sign), tag.hidden.sums_left - 1)
+        if (earlier := tag.straight_through) and earlier.sums_left:
+            hidden = earlier._replace(sign=earlier.sign * int(sign), sums_left=earlier.sums_left - 1)
         elif tag.signal is Signal.SPIKES:
             hidden = StraightThrough(value.held, tag, int(sign), 1)
             if call.name == "add" and sign == 1 and tag.binary:
                 call.tracker.confirm_spikes(tag)
     if hidden and hidden.sign == 1 and _agree(result, hidden.spikes):
-        call.store(mixture([hidden.tag]))
+        recovered = mixture([hidden.tag])
+        recovered.inexact = True
+        call.store(recovered)
     else:
-        call.store_analog().hidden = hidden
+        call.store_analog().straight_through = hidden
 
 
 def _agree(found: Tensor, spikes: Tensor) -> bool:
@@ -143,7 +156,7 @@ def _agree(found: Tensor, spikes: Tensor) -> bool:
 
 
 def _complement(call: TaggedCall, value: TaggedTensor) -> None:
-    if _is_fresh(value.tag) and all(firing.falling for firing in value.tag.origins):
+    if _is_fresh(value.tag) and all(each.below_threshold for each in value.tag.origins):
         return call.store_firing(binary=True)
     tag = analog([value.tag])
     tag.negates = value.tag
@@ -160,13 +173,13 @@ def invert(call: TaggedCall) -> None:
 
 def multiply(call: TaggedCall) -> None:
     if len(call.values) == 2:
-        return _whole(call) if call.name != "div" else _to_analog(call)
+        return _to_analog(call) if call.name == "div" else _whole(call)
     [value] = call.values
     if not value.tag.spiking:
         return _to_analog(call)
     if call.name == "neg":
         return _scale(call, value, -1)
-    other = call.constant(call.args[value.tensor is call.args[0]])
+    other = call.constant(call.other_operand(value))
     if call.name != "div":
         return _scale(call, value, other)
     if call.kwargs.get("rounding_mode") or value.tensor is not call.args[0]:
@@ -186,8 +199,10 @@ def _scale(call: TaggedCall, value: TaggedTensor, factor: Any) -> None:
         terms = [spike_sums.mapped(partial(torch.mul, other=factor != 0), term) for term in terms]
     elif scale.all(0):
         terms = [spike_sums.zeros(call.result)]
-    if isinstance(factor, Tensor) and len(paths) > 1 and any(f.site.path == paths[-2] for f in old.origins):
-        tag.feeds_back = paths[-2], _self_synapse(call, value, factor)
+    if isinstance(factor, Tensor) and len(paths) > 1:
+        parent = paths[-2]
+        if any(each.record.site.path == parent for each in old.origins):
+            tag.feedback = Feedback(parent, _self_synapse(call, value, factor))
     call.store(tag, terms)
 
 
@@ -195,14 +210,16 @@ def _self_synapse(call: TaggedCall, value: TaggedTensor, weights: Tensor) -> Cal
     """A neuron's child module scales its spikes. Added to its potential, that is recurrence."""
     tracker, site = call.tracker, call.tracker.site("self_synapse")
 
-    def measure(batch_dim: BatchDim, counts: np.ndarray) -> None:
-        counts[CountRow.PRODUCTS] = measuring.totals(value.addends() * (weights != 0), batch_dim)
+    def measure(batch: BatchDim) -> np.ndarray:
+        counts = measuring.nothing(batch)
+        counts[0, measuring.WEIGHTED] = measuring.sums(value.addends() * (weights != 0), batch)
+        return counts
 
     def count() -> None:
-        if any(firing.heard for firing in value.tag.origins):
+        if any(each.fed_back for each in value.tag.origins):
             return  # a neuron may work out its potential twice
-        for firing in value.tag.origins:
-            firing.heard = True
+        for each in value.tag.origins:
+            each.fed_back = True
         record = LayerRecord(site, measuring.for_each_candidate(value.batch_dims, measure), (value.facts(),))
         record.synapses = int(torch.count_nonzero(weights)) * value.tensor.numel() // weights.numel()
         tracker.add(record)
@@ -213,7 +230,7 @@ def _self_synapse(call: TaggedCall, value: TaggedTensor, weights: Tensor) -> Cal
 
 def _is_fresh(tag: TensorTag) -> bool:
     """Whether it is a comparison's result that has gone nowhere yet, and so may be only part of a spike."""
-    return tag.signal is Signal.SPIKES and bool(tag.origins) and all(f.record is None for f in tag.origins)
+    return tag.signal is Signal.SPIKES and bool(tag.origins) and not any(o.confirmed for o in tag.origins)
 
 
 def _whole(call: TaggedCall, binary: bool = True) -> None:

@@ -1,98 +1,129 @@
-"""What a graph does not show of its model, found by running the model on one sample."""
+"""Runs a model on one sample, to learn what its graph does not show about its cost.
+
+A graph computes what its model does, but not always by the same operations: capture moves linear layers in
+front of a mean over time, splits a convolution along time, and folds one-to-one recurrence into the neuron.
+"""
 
 from collections import Counter
 from dataclasses import replace
-from functools import cached_property
-
-import numpy as np
-from torch import nn
 
 from snn_deploy import ir
-from snn_deploy.diagnostics import warn
 from snn_deploy.errors import DeployError
 from snn_deploy.frontends.pytorch.running.feeding import Example
 from snn_deploy.frontends.pytorch.source import TorchSource
 from snn_deploy.ir.functions import FUNCTIONS
-from snn_deploy.profiler.live.batch_run import WEIGHTED, BatchRun
-from snn_deploy.profiler.live.records import ModelCall
+from snn_deploy.profiler.live.layer_counts import count_layers
 from snn_deploy.profiler.live.runner import LiveRunner
+from snn_deploy.profiler.outline import LayerOutline
 from snn_deploy.profiler.structure import Structure, Weighted
 
 
 class GraphAudit:
+    """`structure` is that of the graph, with the hints that make it count as the model does."""
+
     def __init__(self, graph: ir.Graph, source: TorchSource, example: Example) -> None:
-        self.harness, self._feeding = source.harness, source.feeding
-        self._graph, self._example = graph, example
-
-    @cached_property
-    def _run(self) -> BatchRun:
-        feeding = replace(self._feeding, steps=self._graph.steps)
-        return LiveRunner(self.harness, self._example, feeding).run(self._example.batch[:1])[0]
-
-    @cached_property
-    def _calls(self) -> list[ModelCall]:
+        self.structure = Structure(graph)
+        runner = LiveRunner(source.harness, example, replace(source.feeding, steps=graph.steps))
         try:
-            return self._run.calls
+            run, _ = runner.run(example.batch[:1])
         except DeployError:  # a model may take only batches of one size
-            return []
+            self._run, self._model_layers = None, []
+            return
+        self._run = run
+        self._model_layers = [layer.outline(run.samples) for layer in count_layers(run)]
+        hints = ir.CountingHints(
+            self_weights={path: used for call in run.calls for path, used in call.self_weights.items()},
+            stepped=frozenset(run.stepped),
+            after_readout=self._after_readout(),
+        )
+        self.structure = self.structure.with_hints(hints)
 
-    def self_weights(self) -> dict[str, np.ndarray]:
-        """Capture folds one-to-one recurrence into the neuron."""
-        paths = {node.path for node in self._graph.spiking}
-        neurons = (module for path, module in self.harness.pristine.named_modules() if path in paths)
-        children = (child for module in neurons for child in module.children())
-        scales = (child for child in children if not isinstance(child, nn.Linear | nn.modules.conv._ConvNd))
-        if not any([*child.parameters(), *child.buffers()] for child in scales):
-            return {}
-        return {path: used for call in self._run.calls for path, used in call.self_weights.items()}
+    def _after_readout(self) -> frozenset[str]:
+        """The last layers of the graph, as far back as it charges them more than the model does."""
+        graph = self.structure.captured
+        if graph.readout is ir.Readout.STEPS or graph.latency:
+            return frozenset()
+        excess, found = Counter[str](), set[str]()
+        for layer in self.structure.outline.layers:
+            excess[layer.path] += layer.dense
+        for layer in self._model_layers:
+            excess[layer.path] -= layer.dense
+        last_layers = _behind_all_state(graph)
+        for node in reversed(last_layers):
+            saving = self.structure.dense_operations(node)[1:].sum()
+            if 0 < saving <= excess[node.path]:
+                excess[node.path] -= saving
+                found.add(node.name)
+        for node in last_layers:
+            if not found.isdisjoint(node.inputs):
+                found.add(node.name)
+        return frozenset(found)
 
-    def stepped(self, structure: Structure) -> set[str]:
-        """The modules that are called for each step. It matters where only some steps hold plain spikes."""
-        graph = structure.folded
-        weighted = (node for node in graph.nodes if isinstance(node, Weighted | ir.MatMul))
-        doubtful = (structure.made_of_spikes | structure.made_of_data) - graph.static
-        read = (name for node in weighted for name in node.inputs if name in doubtful)
-        if graph.layout is ir.Layout.STEP or all(graph.bounds[name].binary for name in read):
-            return set()
-        return self._run.stepped
-
-    def objection(self, structure: Structure) -> str | None:
-        """Why the graph, although it computes what the model does, would not count as the model does."""
-        for node in self._graph.head.nodes if self._graph.head else ():
-            functions = node.formula.instructions if isinstance(node, ir.Elementwise) else ()
-            if isinstance(node, Weighted | ir.MatMul) or any(FUNCTIONS[f.function].jumps for f in functions):
+    def reason_to_count_live(self) -> str | None:
+        """Why no count on the graph could equal the model's."""
+        graph = self.structure.captured
+        for node in graph.head.nodes if graph.head else ():
+            if isinstance(node, Weighted | ir.MatMul) or _thresholds(node):
                 return f"{node.path} works on all time steps at once"
-        if paths := [path for call in self._calls for path in sorted(call.broadcast_weights)]:
-            return (
-                f"{paths[0]} has weights that it multiplies and sums, which the graph holds as element-wise"
-            )
-        shifts = {node.path for node in self._graph.nodes if isinstance(node, ir.Shift)}
-        for record in (record for call in self._run.calls for record in call.records) if shifts else ():
-            if record.connections and record.site.path in shifts:
-                own = sum(layer.connections for layer in structure.outline.layers) * self._run.samples
-                if own < sum(each.connections for call in self._run.calls for each in call.records):
-                    return f"{record.site.path} has weights across time, which the graph holds as free delays"
+        for call in self._run.calls if self._run else ():
+            if call.broadcast_weights:
+                path = min(call.broadcast_weights)
+                return (
+                    f"{path} has weights that it multiplies and sums, which the graph holds as element-wise"
+                )
+        shifts = {node.path for node in graph.nodes if isinstance(node, ir.Shift)}
+        for path in self._differing():
+            if path in shifts:
+                return f"{path} has weights across time, which the graph holds as delays"
         return None
 
-    def warn_of_differences(self, structure: Structure) -> None:
-        """The graph runs each layer at every step, and leaves out what does not reach its output."""
-        if not self._calls or self._graph.latency:
-            return
-        in_graph, in_model = Counter[str](), Counter[str]()
-        for layer in (layer for layer in structure.outline.layers if layer.weighted):
-            in_graph[layer.path] += layer.dense + layer.connections
-        for charge in (charge for charge in self._run.charges() if charge.kind in WEIGHTED):
-            in_model[charge.path] += charge.sums["dense"] + charge.sums["connections"]
-        if in_graph.total() != in_model.total():
-            paths = ", ".join(path for path in in_graph | in_model if in_graph[path] != in_model[path])
-            warn(
-                f"The graph and the model as written do different amounts of work in {paths}, as for weights "
-                "behind a readout over time, or for a second output. These are the graph's counts; "
-                "--live gives the model's."
-            )
+    def difference(self) -> str | None:
+        """A sentence on the weighted layers that the graph still counts otherwise than the model."""
+        if not (paths := self._differing()):
+            return None
+        in_graph, in_model = _work(self.structure.outline.layers), _work(self._model_layers)
+        if all(in_graph[path] == 0 for path in paths):
+            return f"The model also runs {', '.join(paths)}, but the output does not depend on that work."
+        more = "more" if in_graph.total() > in_model.total() else "less"
+        where = ", ".join(paths)
+        return f"The graph runs each layer once a step, which is {more} than the model does in {where}."
 
-    def notes(self, structure: Structure) -> list[str]:
-        records = (record for call in self._calls for record in call.records if record.site.kind == "neuron")
-        firing = {layer.path for layer in structure.outline.layers if layer.neurons}
-        unread = dict.fromkeys(v.site.path for v in records if not v.used and v.site.path not in firing)
-        return [f"Activation sparsity leaves out {path}, whose spikes nothing reads." for path in unread]
+    def _differing(self) -> list[str]:
+        """Only if the totals differ too: the two may book the same work to different modules."""
+        in_graph, in_model = _work(self.structure.outline.layers), _work(self._model_layers)
+        if self._run is None or self.structure.captured.latency or in_graph.total() == in_model.total():
+            return []
+        return [path for path in in_graph | in_model if in_graph[path] != in_model[path]]
+
+    def notes(self) -> list[str]:
+        firing = {layer.path for layer in self.structure.outline.layers if layer.neurons}
+        unread = self._run.unread_neurons if self._run else []
+        return [
+            f"Activation sparsity leaves out {path}, whose spikes nothing reads."
+            for path in unread
+            if path not in firing
+        ]
+
+
+def _behind_all_state(graph: ir.Graph) -> list[ir.Node]:
+    """The nodes that change from step to step, and from which no state or delay lies on the way out."""
+    found: dict[str, ir.Node] = {}
+    for node in reversed(graph.nodes):
+        stateless = node.inputs and not node.varies_in_time and node.name not in graph.static
+        if stateless and all(reader.name in found for reader in graph.readers[node.name]):
+            found[node.name] = node
+    return list(reversed(found.values()))
+
+
+def _thresholds(node: ir.Node) -> bool:
+    instructions = node.formula.instructions if isinstance(node, ir.Elementwise) else ()
+    return any(FUNCTIONS[each.function].jumps for each in instructions)
+
+
+def _work(layers: list[LayerOutline]) -> Counter[str]:
+    """The dense operations of each module's weights, as `paper` and `neurobench` count them together."""
+    work = Counter[str]()
+    for layer in layers:
+        if layer.weighted:
+            work[layer.path] += layer.dense + layer.connections
+    return work

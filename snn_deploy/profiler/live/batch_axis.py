@@ -1,7 +1,8 @@
 """Which sample each element of a tensor belongs to.
 
-That is kept as a stride in the tensor's memory, so that no view changes it. Until a model has shown which
-axis of its input is the batch, two candidates are followed.
+A tag keeps the batch axis as a stride in memory, so that no view, such as a transpose, changes it. Until a
+model has shown whether the batch is axis 0 or axis 1 of its input, both candidates are followed. A candidate
+becomes None where an operation mixes its samples.
 """
 
 from functools import lru_cache
@@ -33,60 +34,53 @@ class BatchDim(NamedTuple):
 
 BatchStrides = tuple[BatchStride | None, ...]
 BatchDims = tuple[BatchDim | None, ...]
-Found = TypeVar("Found", BatchStride, BatchDim)
+Candidate = TypeVar("Candidate", BatchStride, BatchDim)
 LOST = (None,) * CANDIDATES
-POOLED = BatchDim(0, 1, 1)  # the whole batch as one
+WHOLE_BATCH = BatchDim(0, 1, 1)
 
 
 @lru_cache(maxsize=4096)
-def dims_of(shape: tuple[int, ...], strides: tuple[int, ...], batch_strides: BatchStrides) -> BatchDims:
-    def find(axis: BatchStride) -> BatchDim | None:
+def dims_of(shape: tuple[int, ...], strides: tuple[int, ...], candidates: BatchStrides) -> BatchDims:
+    def find(batch: BatchStride) -> BatchDim | None:
         for dim, (size, stride) in enumerate(zip(shape, strides, strict=True)):
-            if stride and axis.stride % stride == 0 and size % (axis.stride // stride * axis.samples) == 0:
-                return BatchDim(dim, axis.stride // stride, axis.samples)
+            if stride and batch.stride % stride == 0 and size % (batch.stride // stride * batch.samples) == 0:
+                return BatchDim(dim, batch.stride // stride, batch.samples)
         return None
 
-    return tuple(axis and find(axis) for axis in batch_strides)
+    return tuple(batch and find(batch) for batch in candidates)
 
 
 @lru_cache(maxsize=4096)
-def strides_of(shape: tuple[int, ...], strides: tuple[int, ...], batch_dims: BatchDims) -> BatchStrides:
-    def fits(batch_dim: BatchDim) -> bool:
-        inside = 0 <= batch_dim.dim < len(shape)
-        return (
-            inside
-            and strides[batch_dim.dim] > 0
-            and shape[batch_dim.dim] % (batch_dim.inner * batch_dim.samples) == 0
-        )
+def strides_of(shape: tuple[int, ...], strides: tuple[int, ...], candidates: BatchDims) -> BatchStrides:
+    def find(batch: BatchDim) -> BatchStride | None:
+        if not 0 <= batch.dim < len(shape) or strides[batch.dim] <= 0:
+            return None
+        if shape[batch.dim] % (batch.inner * batch.samples):
+            return None
+        return BatchStride(strides[batch.dim] * batch.inner, batch.samples)
 
-    return tuple(
-        BatchStride(strides[p.dim] * p.inner, p.samples) if p and fits(p) else None for p in batch_dims
-    )
+    return tuple(batch and find(batch) for batch in candidates)
 
 
 @lru_cache(maxsize=4096)
-def shifted(batch_dims: BatchDims, by: int, start: int = 0) -> BatchDims:
+def shifted(candidates: BatchDims, by: int, start: int = 0) -> BatchDims:
     """After `by` axes are put in before axis `start`."""
-    return tuple(
-        batch_dim.at(batch_dim.dim + by) if batch_dim and batch_dim.dim >= start else batch_dim
-        for batch_dim in batch_dims
-    )
+    return tuple(batch.at(batch.dim + by) if batch and batch.dim >= start else batch for batch in candidates)
 
 
-def before(batch_dims: BatchDims, dim: int) -> BatchDims:
+def before(candidates: BatchDims, dim: int) -> BatchDims:
     """After an operation that mixes everything from axis `dim` on."""
-    return tuple(batch_dim if batch_dim and batch_dim.dim < dim else None for batch_dim in batch_dims)
+    return tuple(batch if batch and batch.dim < dim else None for batch in candidates)
 
 
-def either(first: tuple[Found | None, ...], second: tuple[Found | None, ...]) -> tuple[Found | None, ...]:
+def either(
+    first: tuple[Candidate | None, ...], second: tuple[Candidate | None, ...]
+) -> tuple[Candidate | None, ...]:
     return first if first == second else tuple(a or b for a, b in zip(first, second, strict=True))
 
 
-def by_sample(x: Tensor, batch_dim: BatchDim, width: int = 1) -> Tensor:
-    """`x` as [outer, samples, inner, width]."""
-    inner = (
-        batch_dim.inner * prod(x.shape[batch_dim.dim + 1 :]) // width
-        if batch_dim.samples > 1
-        else x.numel() // width
-    )
-    return x.reshape(-1, batch_dim.samples, inner, width)
+def by_sample(x: Tensor, batch: BatchDim) -> Tensor:
+    """`x` as [outer, samples, inner]."""
+    if batch.samples == 1:
+        return x.reshape(1, 1, -1)
+    return x.reshape(-1, batch.samples, batch.inner * prod(x.shape[batch.dim + 1 :]))

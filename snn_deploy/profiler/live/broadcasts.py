@@ -5,9 +5,10 @@ from torch import Tensor
 
 from snn_deploy.profiler.live import arithmetic, layers
 from snn_deploy.profiler.live.batch_axis import shifted
-from snn_deploy.profiler.live.synapses import FanOut, record_synapses
-from snn_deploy.profiler.live.tags import TensorTag
-from snn_deploy.profiler.live.tracker import TaggedCall
+from snn_deploy.profiler.live.fan_outs import FanOut
+from snn_deploy.profiler.live.synapses import WeightedInput
+from snn_deploy.profiler.live.tagged_call import TaggedCall
+from snn_deploy.profiler.live.tags import BroadcastProduct, TensorTag
 
 
 def multiply(call: TaggedCall) -> None:
@@ -15,15 +16,15 @@ def multiply(call: TaggedCall) -> None:
     value = call.values[0]
     spread = len(call.values) == 1 and call.result.numel() > value.tensor.numel()
     if spread and (product := call.tracker.tags.read(call.result)):
-        product.tag.factors = value, call.args[value.tensor is call.args[0]]
+        product.tag.product = BroadcastProduct(value, call.other_operand(value))
 
 
 def add_up(call: TaggedCall) -> None:
     product = call.values[0]
     shape, (dims, batch_dims) = product.tensor.shape, layers.reduced(call)
-    if product.tag.factors is None:
+    if product.tag.product is None:
         return layers.reduce(call)
-    value, weight = product.tag.factors
+    value, weight = product.tag.product
     if torch.broadcast_shapes(value.tensor.shape, weight.shape) != shape:
         return layers.reduce(call)
 
@@ -38,7 +39,7 @@ def add_up(call: TaggedCall) -> None:
     fan_out = used.sum([dim + 1 for dim in spread], keepdim=True).double()
     own = shifted(value.batch_dims, len(given) - value.tensor.ndim)
     site = call.tracker.site("linear")
-    record, _ = record_synapses(call, site, value, arranged, own, FanOut(fan_out, 0))
+    record = WeightedInput(call, site, value, own, FanOut(fan_out, 0), arranged).record
     record.dense = record.connections = product.tensor.numel()
     record.synapses = int(fan_out.expand(given).sum())
     call.tracker.call.broadcast_weights.add(site.path)

@@ -16,32 +16,34 @@ from snn_deploy.profiler.live.broadcasts import BROADCASTS
 from snn_deploy.profiler.live.fused import FUSED
 from snn_deploy.profiler.live.moves import MOVES, note_copies
 from snn_deploy.profiler.live.synapses import SYNAPSES
-from snn_deploy.profiler.live.tags import TaggedTensor, TensorTag
-from snn_deploy.profiler.live.tracker import TaggedCall, TagTracker
+from snn_deploy.profiler.live.tagged_call import TaggedCall
+from snn_deploy.profiler.live.tags import TaggedTensor, TensorTag, has_storage
+from snn_deploy.profiler.live.tracker import TagTracker
+
+THROUGH_NUMPY = "NumPy"  # the name of that work under `unpriced`
 
 _RULES = ARITHMETIC | MOVES | SYNAPSES | layers.LAYERS | BROADCASTS
 _NOISE = frozenset({"rand", "rand_like", "uniform", "randn", "randn_like", "normal"})
+_OVERWRITES = frozenset({"copy", "fill"})
+_TO_PYTHON = frozenset({"_local_scalar_dense", "equal", "allclose"})
 _UNSAFE_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"})
+_TELLING_VIEWS = frozenset({"expand", "detach", "lift_fresh"})
 _COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
 
 
 class OpHandling(NamedTuple):
-    """A call without a `rule` gives a view, or values that do not depend on the data."""
-
     name: str
-    rule: Callable[[TaggedCall], object] | None
+    rule: Callable[[TaggedCall], object] | None  # None for a view, or values that do not depend on the data
     in_place: bool
-    composite: bool
-    unseen: bool
+    composite: bool  # it is defined by other ATen calls
+    ignored: bool
 
 
 @cache
 def _handling(func: Any) -> OpHandling:
     name = str(func.overloadpacket.__name__).removesuffix("_")
-    composite = (
-        torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd")
-        if func.namespace == "aten"
-        else False
+    composite = func.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(
+        func.name(), "CompositeImplicitAutograd"
     )
     view = func.is_view or name in _UNSAFE_VIEWS or torch.Tag.inplace_view in func.tags
     in_place = func._schema.is_mutable and not view and "batch_norm" not in name
@@ -51,109 +53,121 @@ def _handling(func: Any) -> OpHandling:
         rule = None
     elif name not in _RULES and torch.Tag.pointwise in func.tags:
         rule = TaggedCall.store_analog
-    return OpHandling(name, rule, in_place, composite, view and name != "expand" and not composite)
+    ignored = view and not composite and name not in _TELLING_VIEWS
+    return OpHandling(name, rule, in_place, composite, ignored)
 
 
 class CountingMode(TorchDispatchMode):
     def __init__(self, tracker: TagTracker) -> None:
         super().__init__()
-        self._tracker = tracker
         self.paused = False
+        self._tracker = tracker
+        self._last_detached: tuple[Tensor, str] | None = None  # with the path of the module that did it
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # nothing here is compiled, and importing Dynamo takes seconds
 
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        if not self._tracker.paths:
+            self._last_detached = None
+
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         handling, kwargs, tracker = _handling(func), kwargs or {}, self._tracker
-        if (
-            handling.name == "_to_copy"
-            and (owner := tracker.owner(args[0]))
-            and not tracker.tags.read(args[0])
-        ):
-            cast = func(*args, **kwargs)  # also when paused: autocast keeps it for later calls
+        name = handling.name
+        if name == "_to_copy" and (owner := tracker.owner(args[0])) and not tracker.tags.read(args[0]):
+            cast = func(*args, **kwargs)  # noted even when paused, since autocast keeps it for later calls
             tracker.casts[cast.untyped_storage()] = owner
             return cast
-        if handling.unseen or self.paused:
+        if handling.ignored or self.paused:
             return func(*args, **kwargs)
-        if handling.composite:  # they arrive whole under inference_mode
+        if handling.composite:  # under inference_mode these arrive whole
             with self:
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
-        if handling.rule is None:
-            return self._without_rule(handling, func(*args, **kwargs), args)
-        values = self._read(args)
-        if not values and handling.name not in SYNAPSES:
+        values = self._tagged(args) if handling.rule else []
+        if not values and name not in SYNAPSES:  # weights are recorded even if they meet a constant
             outputs = func(*args, **kwargs)
-            return (
-                self._without_rule(handling, outputs, args)
-                if handling.name in (*_NOISE, "copy", "fill")
-                else outputs
-            )
-        call = TaggedCall(tracker, func, handling.name, args, kwargs, values)
+            self._note(handling, args, outputs)
+            return outputs
+        call = TaggedCall(tracker, func, name, args, kwargs, values, handling.in_place)
         if handling.in_place:
-            _hold(call)
+            _keep_target(call)
         outputs = call.outputs = func(*args, **kwargs)
         result = outputs[0] if isinstance(outputs, tuple | list) and outputs else outputs
         if not isinstance(result, Tensor):
-            tracker.call.branches |= handling.name in ("_local_scalar_dense", "equal", "allclose")
+            tracker.call.branches |= name in _TO_PYTHON
         elif result.numel():
             call.result = result
             try:
                 self._apply(handling, call)
             except (RuntimeError, ValueError, TypeError, IndexError):
-                layers.unpriced(
-                    call
-                )  # a form of the call that its rule does not know must not stop the model
+                # A form of the call that its rule does not know must not stop the user's model.
+                layers.unpriced(call)
         return outputs
 
     def _apply(self, handling: OpHandling, call: TaggedCall) -> None:
         assert handling.rule
-        if handling.name in FUSED and not call.result.is_nested:
+        if not has_storage(call.result):
+            layers.unpriced(call)
+        elif call.name in FUSED:
             named = {each.name: call.argument(each.name) for each in call.func._schema.arguments}
             with self:
-                plain = self._tracker.tags.read(FUSED[handling.name](named))
-            call.store(
-                TensorTag(before_neurons=bool(plain and plain.tag.before_neurons)),
-                batch_dims=plain.batch_dims if plain else LOST,
-            )
-        elif call.result.is_nested or call.result.layout is not torch.strided:
-            layers.unpriced(call)
+                plain = self._tracker.tags.read(FUSED[call.name](named))
+            tag = TensorTag(before_neurons=plain is not None and plain.tag.before_neurons)
+            call.store(tag, batch_dims=plain.batch_dims if plain else LOST)
         else:
             handling.rule(call)
 
-    def _read(self, args: Sequence[Any]) -> list[TaggedTensor]:
+    def _tagged(self, args: Sequence[Any]) -> list[TaggedTensor]:
+        """The arguments that depend on the data. Reading them shows which are spikes, and which are state."""
         tracker, values = self._tracker, []
         for argument in args:
             for each in argument if isinstance(argument, list | tuple) else (argument,):
                 if (value := tracker.tags.read(each)) and value.tensor.numel():
                     values.append(value)
-                    if value.tag.left_module:
-                        tracker.confirm_spikes(value.tag)
-                    if value.tag.call != tracker.call.number and (
-                        any(value.tag.batch_strides) or 1 in tracker.call.samples
+                    tag = value.tag
+                    if tag.unread:
+                        tracker.confirm_spikes(tag)
+                    # A tensor that has lost its batch axis is a statistic, such as a running mean.
+                    if tag.call != tracker.call.number and (
+                        any(tag.batch_strides) or 1 in tracker.call.samples
                     ):
                         tracker.call.reads_state = True
         return values
 
-    def _without_rule(self, handling: OpHandling, result: Any, args: Sequence[Any]) -> Any:
-        tracker = self._tracker
-        tracker.call.drew_noise |= handling.name in _NOISE
-        if handling.in_place:
-            tracker.tags.forget(result)
-        elif handling.name == "expand" and (value := tracker.tags.read(args[0])):
+    def _note(self, handling: OpHandling, args: Sequence[Any], result: Any) -> None:
+        """What a view, or a call on constants, says about the model."""
+        tracker, name = self._tracker, handling.name
+        tracker.call.drew_noise |= name in _NOISE
+        if handling.in_place and (handling.rule is None or name in _OVERWRITES):
+            tracker.tags.overwritten_by_constants(result)
+        elif name == "expand" and (value := tracker.tags.read(args[0])):
             note_copies(tracker.call, value, result)
-        return result
+        elif name == "detach" and tracker.tags.read(args[0]):
+            self._last_detached = args[0], tracker.paths[-1]
+        elif name == "lift_fresh" and self._last_detached and result.ndim:
+            self._note_numpy(*self._last_detached)
+
+    def _note_numpy(self, detached: Tensor, path: str) -> None:
+        """A tensor has just been made from an array or a list. Did data leave for NumPy before that?
+
+        No ATen call says so, but `Tensor.numpy` detaches its tensor, and makes the storage unresizable.
+        """
+        if not detached.untyped_storage().resizable():
+            self._tracker.call.unpriced[path, THROUGH_NUMPY] += detached.numel()
+            self._last_detached = None
 
 
-def _hold(call: TaggedCall) -> None:
-    """Keep what an in-place call is about to overwrite, where its rule may need that."""
-    call.in_place, target = True, call.args[0]
-    if call.name in ("copy", "fill") or "out" in call.kwargs or not isinstance(target, Tensor):
+def _keep_target(call: TaggedCall) -> None:
+    """Copy what an in-place call is about to overwrite, where its rule may need that."""
+    target = call.args[0]
+    if call.name in _OVERWRITES or "out" in call.kwargs or not isinstance(target, Tensor):
         return
     if (value := call.value(target)) is None:
-        call.before = target.clone()
+        call.old_target = target.clone()
     elif value.tag.signal is Signal.SPIKES or value.tag.counts_itself:
         held = target.clone()
         for each in call.values:

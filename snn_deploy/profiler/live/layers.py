@@ -12,8 +12,8 @@ from snn_deploy.ir import Signal
 from snn_deploy.profiler.live import measuring, spike_sums
 from snn_deploy.profiler.live.batch_axis import BatchDim, BatchDims, before
 from snn_deploy.profiler.live.records import LayerRecord
+from snn_deploy.profiler.live.tagged_call import TaggedCall
 from snn_deploy.profiler.live.tags import TaggedTensor, TensorTag, analog, mixture
-from snn_deploy.profiler.live.tracker import TaggedCall
 
 # Element-wise operations for each value that they read, as the graph's like operations state them.
 _ACROSS_ELEMENTS = {
@@ -31,7 +31,7 @@ def _charge(
 ) -> LayerRecord:
     """`paper` charges `each` operations for every element that it reads."""
     call.tracker.confirm_spikes(value.tag)
-    measure = partial(measuring.census, value) if value.tag.made_of_spikes else lambda *_: None
+    measure = partial(measuring.layer_input, value) if value.tag.made_of_spikes else measuring.nothing
     record = LayerRecord(
         call.tracker.site(kind), measuring.for_each_candidate(batch_dims, measure), (value.facts(),)
     )
@@ -97,16 +97,14 @@ def reduced(call: TaggedCall) -> tuple[list[int], BatchDims]:
         {dim % max(x.ndim, 1) for dim in ([given] if isinstance(given, int) else given or range(x.ndim))}
     )
 
-    def kept(batch_dim: BatchDim) -> BatchDim | None:
-        if batch_dim.dim in dims:
+    def kept(batch: BatchDim) -> BatchDim | None:
+        if batch.dim in dims:
             return None
-        return (
-            batch_dim
-            if call.result.ndim == x.ndim
-            else batch_dim.at(batch_dim.dim - sum(d < batch_dim.dim for d in dims))
-        )
+        if call.result.ndim == x.ndim:
+            return batch
+        return batch.at(batch.dim - sum(dim < batch.dim for dim in dims))
 
-    return dims, tuple(batch_dim and kept(batch_dim) for batch_dim in value.batch_dims)
+    return dims, tuple(batch and kept(batch) for batch in value.batch_dims)
 
 
 def reduce(call: TaggedCall) -> None:
@@ -115,7 +113,7 @@ def reduce(call: TaggedCall) -> None:
     measured = tuple(after and own for own, after in zip(value.batch_dims, batch_dims, strict=True))
     if call.result.numel() > 1 or call.result.ndim:  # one number for a whole batch is a statistic
         record = _charge(call, "reduce", value, measured)
-        record.reduces = x.shape[dims[0]] if len(dims) == 1 else 0
+        record.reduced_length = x.shape[dims[0]] if len(dims) == 1 else 0
         record.elementwise = 0 if value.tag.spiking else x.numel()
     if call.name in ("sum", "mean"):
         _store_sums(call, value, batch_dims, call.name == "mean", lambda addends: addends.sum(dims))
@@ -128,8 +126,8 @@ def batch_norm(call: TaggedCall) -> None:
     if call.argument("training") and call.argument("running_mean") is None:
         return across_elements(call, _ACROSS_ELEMENTS["native_layer_norm"])
     record = _charge(call, "batch_norm", value, value.batch_dims, each=2)
-    if value.tag.prune:
-        value.tag.prune(torch.ones(1, dtype=torch.bool) if scale is None else scale != 0)
+    if value.tag.weighted_output:
+        value.tag.weighted_output.fold_norm(torch.ones(1, dtype=torch.bool) if scale is None else scale != 0)
     else:
         record.elementwise = value.tensor.numel()
     return call.store(analog([value.tag]), batch_dims=value.batch_dims)

@@ -1,78 +1,98 @@
-"""Counts for each sample, in a few passes of torch on the model's own device."""
+"""Counts the values of a tensor for each sample, on the model's own device."""
 
 from collections.abc import Callable
+from functools import lru_cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from snn_deploy.profiler.live.batch_axis import POOLED, BatchDim, BatchDims, by_sample
-from snn_deploy.profiler.live.records import CountRow
+from snn_deploy.engine.kernels.census import Census, compiled_census, torch_census
+from snn_deploy.ir import Signal
+from snn_deploy.profiler.live.batch_axis import WHOLE_BATCH, BatchDim, BatchDims, by_sample
+from snn_deploy.profiler.live.records import Measurement
 from snn_deploy.profiler.live.tags import TaggedTensor
 
-ROWS = max(CountRow) + 1
-EXACT = 2**24  # float32 holds every whole number up to here
-LONG_ROW = 1024  # from here on, NumPy's count of one row at a time beats torch's sum
-ROUNDING = 1e-6  # a straight-through estimator leaves spikes a rounding error away from 1
+NONZERO, REACHED, WEIGHTED, GRADED, NEGATIVE = map(
+    Census._fields.index, ("nonzero", "reached", "weighted", "graded", "negative")
+)
+LONG_ROW = 1024  # from here on, NumPy counts booleans fastest one row at a time
+ROUNDING = 1e-6  # how far from 1 a straight-through estimator may leave a spike
+
+Arrangement = Callable[[Tensor], Tensor]
 
 
-def for_each_candidate(
-    batch_dims: BatchDims, measure: Callable[[BatchDim, np.ndarray], None]
-) -> list[np.ndarray | None]:
-    """The `counts` of a visit. `measure` fills in [row, sample]."""
-
-    def measured(batch_dim: BatchDim) -> np.ndarray:
-        counts = np.zeros((ROWS, batch_dim.samples), np.int64)
-        measure(batch_dim, counts)
-        return counts
-
-    found = [batch_dim and measured(batch_dim) for batch_dim in batch_dims]
-    known = [counts for counts in found if counts is not None]
-    return [*found, known[0].sum(1, keepdims=True) if known else measured(POOLED)]
+def for_each_candidate(batch_dims: BatchDims, measure: Callable[[BatchDim], np.ndarray]) -> Measurement:
+    """`measure` gives [input, field, sample]."""
+    found = tuple([batch and measure(batch) for batch in batch_dims])
+    for counts in found:
+        if counts is not None:
+            return Measurement(found, counts)
+    return Measurement(found, measure(WHOLE_BATCH))
 
 
-def totals(x: Tensor, batch_dim: BatchDim) -> np.ndarray:
-    """The sum of each sample's whole numbers."""
-    rows = by_sample(x, batch_dim)
-    if x.dtype is torch.bool and x.is_cpu and rows.shape[2] >= LONG_ROW:
-        return np.array([[np.count_nonzero(row) for row in each] for each in rows.numpy()]).sum(0)
-    if x.dtype is torch.bool and rows.shape[2] < 2**31:
-        sums = rows.view(torch.uint8).sum((2, 3), dtype=torch.int32)
-    elif x.dtype is torch.float32 and rows.shape[2] < EXACT // 256:
-        sums = rows.sum((2, 3))
+def nothing(batch: BatchDim) -> np.ndarray:
+    return np.zeros((1, len(Census._fields), batch.samples), np.int64)
+
+
+def spikes(x: Tensor, batch: BatchDim) -> np.ndarray:
+    """For the output of neurons."""
+    if x.dtype is not torch.bool or not x.is_cpu:
+        return _census(x, batch, None)[None]
+    rows, counts = by_sample(x, batch).numpy(), nothing(batch)
+    if rows.shape[2] < LONG_ROW:
+        fired = rows.sum((0, 2))
     else:
-        sums = rows.sum((2, 3), dtype=torch.float64)
-    return np.rint(sums.cpu().numpy()).sum(0, dtype=np.int64)
+        fired = np.array([[np.count_nonzero(row) for row in each] for each in rows]).sum(0)
+    counts[0, NONZERO] = counts[0, WEIGHTED] = fired
+    return counts
 
 
-def weighed(x: Tensor, batch_dim: BatchDim, fan_out: Tensor) -> np.ndarray:
-    """[2, sample]: the sum of `x`, and its sum with each element counted by its fan-out.
+def layer_input(
+    value: TaggedTensor,
+    batch: BatchDim,
+    fan_out: Tensor | None = None,
+    arranged: Arrangement = lambda x: x,
+) -> np.ndarray:
+    """For the input of a layer. `weighted` counts each addend of spikes, and each non-zero analog value.
 
-    `fan_out` is [elements, 2], ones beside the fan-out of each element of the last axes; or, where that
-    differs between the matrices of a batch, it broadcasts to `x`.
+    `fan_out` is int32 for the elements of the last axes of the `arranged` input, flattened. If it has more
+    than one axis, it broadcasts to that input instead.
     """
-    if fan_out.ndim > 2:
-        return np.stack([totals(x, batch_dim), totals(x * fan_out, batch_dim)])
-    rows = by_sample(x, batch_dim, len(fan_out))
-    sums = rows.sum((0, 2), dtype=torch.float32).round_().double() @ fan_out
-    return sums.cpu().numpy().T.astype(np.int64)
-
-
-def nonzero(value: TaggedTensor, x: Tensor) -> Tensor:
-    return x if value.tag.binary else x != 0
-
-
-def grade(value: TaggedTensor, x: Tensor, batch_dim: BatchDim, census: np.ndarray) -> None:
-    """Fill in the rest of a census that has its non-zero values. `x` is the value's tensor, in some order."""
-    tag = value.tag
+    tag, x = value.tag, value.held
+    if tag.inexact and not tag.binary:
+        rounded = x.round()
+        x = rounded if tag.whole else torch.where((x - rounded).abs() <= ROUNDING, rounded, x)
+    counts = _census(arranged(x), batch, fan_out)
     if tag.binary:
-        return
-    census[CountRow.GRADED] = census[CountRow.NONZERO]
-    if tag.made_of_spikes or tag.is_data:
-        census[CountRow.GRADED] -= totals(x.float().abs().sub_(1).abs_() <= ROUNDING, batch_dim)
-        census[CountRow.NEGATIVE] = 0 if tag.counts_itself else totals(x < 0, batch_dim)
+        counts[GRADED] = 0
+    if tag.binary or not tag.spiking:
+        counts[WEIGHTED] = counts[REACHED]
+    elif fan_out is not None and tag.signal is Signal.SPIKE_SUM and not tag.counts_itself:
+        counts[WEIGHTED] = _census(arranged(value.addends().round()), batch, fan_out)[WEIGHTED]
+    return counts[None]
 
 
-def census(value: TaggedTensor, batch_dim: BatchDim, counts: np.ndarray) -> None:
-    counts[CountRow.NONZERO] = totals(nonzero(value, value.held), batch_dim)
-    grade(value, value.held, batch_dim, counts)
+def sums(x: Tensor, batch: BatchDim) -> np.ndarray:
+    """The sum of each sample's whole numbers."""
+    return by_sample(x, batch).sum((0, 2), dtype=torch.float64).round().long().cpu().numpy()
+
+
+def _census(x: Tensor, batch: BatchDim, fan_out: Tensor | None) -> np.ndarray:
+    """[field, sample], from one pass over `x`."""
+    if fan_out is not None and fan_out.ndim > 1:
+        counts = _census(x, batch, None)
+        counts[REACHED], counts[WEIGHTED] = sums((x != 0) * fan_out, batch), sums(x.abs() * fan_out, batch)
+        return counts
+    rows = by_sample(x.detach().float(), batch)
+    if fan_out is None:
+        fan_out = _ones(rows.shape[2], x.device)
+    elif len(fan_out) < rows.shape[2]:
+        fan_out = fan_out.repeat(rows.shape[2] // len(fan_out))
+    census = compiled_census if x.is_cpu else torch_census
+    return np.array(census(rows, fan_out)).sum(1)
+
+
+@lru_cache(maxsize=16)
+def _ones(size: int, device: torch.device) -> Tensor:
+    return torch.ones(size, dtype=torch.int32, device=device)

@@ -10,8 +10,8 @@ from snn_deploy.ir import Signal
 from snn_deploy.profiler.live import arithmetic, spike_sums
 from snn_deploy.profiler.live.batch_axis import LOST, BatchDims, either, shifted
 from snn_deploy.profiler.live.records import ModelCall
-from snn_deploy.profiler.live.tags import TaggedTensor, analog, mixture
-from snn_deploy.profiler.live.tracker import TaggedCall
+from snn_deploy.profiler.live.tagged_call import TaggedCall
+from snn_deploy.profiler.live.tags import Padded, TaggedTensor, analog, mixture
 
 # Each takes the values first, as a tensor or a list; a number is the position of a second source.
 _SOURCES = dict.fromkeys(
@@ -36,7 +36,7 @@ def move(call: TaggedCall) -> None:
     tagged = [value for value in values if value]
     if not tagged:  # the data chooses from a table
         return call.store(
-            analog(value.tag for value in call.values), batch_dims=call.kept_batch_dims(call.result)
+            analog([value.tag for value in call.values]), batch_dims=call.kept_batch_dims(call.result)
         )
     for value in tagged:
         call.tracker.confirm_spikes(value.tag)
@@ -51,7 +51,7 @@ def move(call: TaggedCall) -> None:
     if fills:
         tag = analog([tag])
     elif call.name == "constant_pad_nd" and min(args[1], default=0) >= 0:
-        tag.pads = tagged[0], args[1]
+        tag.padded = Padded(tagged[0], args[1])
     if not tag.spiking:
         return call.store(tag, batch_dims=batch_dims)
     counted = tag.signal is Signal.SPIKE_SUM
@@ -66,18 +66,17 @@ def move(call: TaggedCall) -> None:
 
 def _replay(call: TaggedCall, second: int) -> Callable[..., Tensor]:
     """The same move on other values. It keeps none of the data alive."""
-    many, in_place, func, kwargs = (
-        isinstance(call.args[0], list | tuple),
-        call.in_place,
-        call.func,
-        call.kwargs,
-    )
+    takes_list = isinstance(call.args[0], list | tuple)
+    in_place, func, kwargs = call.in_place, call.func, call.kwargs
     rest = [None if position in (0, second) else each for position, each in enumerate(call.args)]
 
     def replay(*sources: Tensor) -> Any:
         args = list(rest)
         args[second] = sources[-1]
-        args[0] = list(sources) if many else sources[0].clone() if in_place else sources[0]
+        if takes_list:
+            args[0] = list(sources)
+        else:
+            args[0] = sources[0].clone() if in_place else sources[0]
         return func(*args, **(kwargs | {"out": sources[0].new_empty(0)} if "out" in kwargs else kwargs))
 
     return replay

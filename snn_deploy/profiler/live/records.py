@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
@@ -11,88 +10,97 @@ from torch import Tensor
 from snn_deploy.ir import Signal
 from snn_deploy.profiler.live.batch_axis import BatchDims
 
+WEIGHTED = ("conv", "linear", "mat_mul")
+
 
 class LayerSite(NamedTuple):
-    """A layer. `code` sets it apart in its module: its weights' address, and where each caller stands."""
+    """Identifies a layer. One module may hold several, which `call_stack` tells apart."""
 
     path: str
     kind: str
-    code: tuple[int, ...]
-
-
-class CountRow(IntEnum):
-    """Of a visit's counts. The first three are a census of one operand; a second's starts at `SECOND`."""
-
-    NONZERO = 0
-    GRADED = 1
-    NEGATIVE = 2
-    SECOND = 3
-    REACHED = 6  # products of non-zero values
-    PRODUCTS = 7  # products of addends; for neurons, their spikes
+    call_stack: tuple[int, ...]  # the address of its weights, then each caller's position in its source
 
 
 class InputFacts(NamedTuple):
-    """An operand, as the `Tag` of the same names describes it. `elements` are those of the whole batch."""
+    """What outlives the `TensorTag` of a layer's input. `elements` are those of the whole batch."""
 
     signal: Signal
     elements: int
-    made_of_spikes: bool = False
-    is_data: bool = False
-    before_neurons: bool = False
-    holds_events: bool = False
-    is_state: bool = False
-    repeated: bool = False
+    made_of_spikes: bool
+    is_data: bool
+    before_neurons: bool
+    holds_events: bool
+    is_state: bool
+    repeated: bool
 
 
 class RowHashes(NamedTuple):
-    """A number for each row of a layer's input. Those of equal rows differ by a rounding error of `scale`."""
+    """A number for each row of a layer's input, to find out later whether the steps repeat one frame.
+
+    The numbers of equal rows differ at most by the rounding error of a number of size `scale`.
+    """
 
     numbers: Tensor
     batch_dims: BatchDims
     scale: float
 
 
+class Measurement(NamedTuple):
+    """Integers [input, field of `Census`, sample], for each candidate batch axis that reaches a layer.
+
+    The `reached` and `weighted` of the first input are the products of the whole layer. For a layer of
+    neurons, `weighted` is the number of spikes.
+    """
+
+    by_candidate: tuple[np.ndarray | None, ...]
+    any_split: np.ndarray  # one of those, or else the batch as a single sample
+
+    def under(self, candidate: int | None) -> np.ndarray | None:
+        """Without a `candidate`, the batch counts as a single sample."""
+        return self.any_split.sum(2, keepdims=True) if candidate is None else self.by_candidate[candidate]
+
+
 @dataclass(slots=True)
 class LayerRecord:
     """One execution of a layer. Integers are for the whole batch.
 
-    `counts` has [row, sample] for each candidate of the batch axis that reaches it, then the pooled batch.
-    It has no `readings` if its input was a constant, such as a state before the first step.
+    Nothing is `measured`, and there are no `inputs`, if it read a constant, such as an initial state.
     """
 
     site: LayerSite
-    counts: list[np.ndarray | None]
+    measured: Measurement | None = None
     inputs: tuple[InputFacts, ...] = ()
-    dense: int = 0
-    bias_once: int = 0  # what `paper` adds for each sample
+    row_hashes: RowHashes | None = None
+    rows: int = 0  # the vectors or images that the weights were applied to
+    dense: int = 0  # what `paper` charges before any firing rate
+    linear_bias: int = 0  # the length of a linear layer's bias, which `paper` charges once for each sample
     connections: int = 0
     synapses: int = 0  # the connections whose weight is not zero
     bias_adds: int = 0
     elementwise: int = 0
-    reduces: int = 0  # the length of the one axis that it sums over, which may be time
-    used: bool = True  # spikes that nothing reads are activations, but no traffic
-    unfollowed: bool = False  # it read values that are not zero, and that no PyTorch call made from the data
-    frames: RowHashes | None = None
+    reduced_length: int = 0  # of the one axis that a reduction runs over, which may be time
+    used: bool = True  # spikes that nothing reads count as activations, but not as spikes
+    untraced: int = 0  # the values that it read, if they are not zero and no PyTorch call made them from data
 
 
 @dataclass
 class ModelCall:
-    """`samples` is the length of each candidate of the batch axis, or 0."""
+    """One call of the model."""
 
     number: int
-    samples: tuple[int, ...] = ()
+    samples: tuple[int, ...] = ()  # the length of each candidate batch axis, or 0
     input_shape: tuple[int, ...] = ()
     spiking_input: bool = False
-    inputs: int = 0  # the tensors of data that it was given, but for those that are all zero
+    inputs: int = 0  # the first tensor that it was given, and each further batch that is not all zero
     records: list[LayerRecord] = field(default_factory=list)
     elementwise: Counter[str] = field(default_factory=Counter)  # by module
     unpriced: Counter[tuple[str, str]] = field(default_factory=Counter)  # by module and operation
-    self_weights: dict[str, np.ndarray] = field(default_factory=dict)  # by neuron: which are not zero
-    activations: int = 0
-    active: int = 0
+    self_weights: dict[str, np.ndarray] = field(default_factory=dict)  # as in `ir.CountingHints`
+    activations: int = 0  # the outputs of ReLUs and sigmoids
+    active: int = 0  # those that were not zero
     broadcast_weights: set[str] = field(default_factory=set)  # modules that multiply and then sum
-    copies: int = 0  # how often the input was first repeated
-    copies_channels: bool = False  # along an axis that it had, as when grey becomes RGB
-    reads_state: bool = False  # of an earlier call, so it is a further step of the same samples
+    copies: int = 0  # how often the input was first repeated, which may be T
+    copies_channels: bool = False  # it was repeated along an axis that it had, as when grey becomes RGB
+    reads_state: bool = False  # it read a tensor of an earlier call, so it is a further step of those samples
     branches: bool = False  # Python saw a value that depends on the data
     drew_noise: bool = False

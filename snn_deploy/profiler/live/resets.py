@@ -1,4 +1,4 @@
-"""A reset in place, such as `v.zero_()` between two calls, happens where no counting sees it."""
+"""Notices a reset in place between two calls, such as `v.zero_()`, which no dispatch mode sees."""
 
 from torch import Tensor, nn
 
@@ -6,20 +6,22 @@ from snn_deploy.profiler.live.tags import TagTable
 
 
 class HeldState:
-    """The tensors that a model keeps from a call, as that call left them."""
+    """The tagged tensors that a model's modules hold after a call, with a checksum of each."""
 
     def __init__(self, model: nn.Module, tags: TagTable) -> None:
-        owners = (each for module in model.modules() for each in (vars(module), module._buffers))
-        held = (each for owner in owners for each in owner.values())
-        flat = (x for each in held for x in (each if isinstance(each, list | tuple) else (each,)))
         self._tags = tags
-        self._sums = [(x, _checksum(x)) for x in flat if isinstance(x, Tensor) and tags.read(x)]
+        self._checksums: list[tuple[Tensor, str]] = []
+        for module in model.modules():
+            for attribute in (*vars(module).values(), *module._buffers.values()):
+                for x in attribute if isinstance(attribute, list | tuple) else (attribute,):
+                    if tags.read(x):
+                        self._checksums.append((x, _checksum(x)))
 
     def forget_if_reset(self) -> None:
-        """What was zero already is reset with the rest."""
-        changed = [_checksum(x) != before for x, before in self._sums]
+        """Untag what has changed since. A state that was already zero goes with the rest."""
+        changed = [_checksum(x) != before for x, before in self._checksums]
         if any(changed):
-            for (x, _), differs in zip(self._sums, changed, strict=True):
+            for (x, _), differs in zip(self._checksums, changed, strict=True):
                 if differs or not x.any():
                     self._tags.drop(x)
 

@@ -1,8 +1,8 @@
-"""The addends of a sum of spike trains, worked out only when weights or another sum ask for them.
+"""How many spikes make up each value of a sum of spike trains, worked out only when weights ask for it.
 
-A sum is a few terms. Each holds, for every element, a number of spikes and the identity of the value that
-they came from. The identity finds the same spike in two terms, as in `x + alpha * shift(x)` on the channels
-that stay in place: that is one addend, with a factor of 1 + alpha.
+A sum is a few terms. For every element, a term has a number of spikes, and an identity that says which
+element of which train they are. The identity finds the same spike in two terms, as in `x + alpha * shift(x)`
+on the channels that the shift leaves in place: that is one addend, with a factor of 1 + alpha.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,52 +15,55 @@ from torch import Tensor
 
 MOST_TERMS = 32  # more are added up, and lose their identities
 _IDENTITIES = 2**24 - 3  # float32 holds them; a prime, so that no usual stride is a multiple
-_serials = count()
+_SPACING = 7_368_787  # between the first identities of successive trains; a prime too
+_trains = count()
 
-StorageView = tuple[Sequence[int], Sequence[int], int]
+
+class StorageView(NamedTuple):
+    shape: Sequence[int]
+    strides: Sequence[int]
+    offset: int
 
 
 class SumTerm(NamedTuple):
-    """A term in the shape of a tensor. `values(True)` gives identities, and `values(False)` counts."""
+    """A term in the shape of a tensor. `values(True)` gives its identities, `values(False)` its counts."""
 
-    sources: frozenset[int]
+    trains: frozenset[int]  # those that it copies from; terms that share none share no spike
     values: Callable[[bool], Tensor]
 
 
 class StoredTerm:
-    """A term laid out like a storage: zero, but for the pieces that were written into it."""
+    """A term laid out like a storage, so that any view can read it. It is zero where nothing was written."""
 
-    __slots__ = ("_flat", "_writes", "sources")
+    __slots__ = ("_flat", "_trains", "_writes")
 
-    def __init__(self, sources: frozenset[int], writes: tuple[tuple[StorageView, SumTerm], ...]) -> None:
-        self.sources, self._writes = sources, writes
+    def __init__(self, trains: frozenset[int], writes: tuple[tuple[StorageView, SumTerm], ...]) -> None:
+        self._trains, self._writes = trains, writes
         self._flat: dict[bool, Tensor] = {}
 
     def written(self, x: Tensor, term: SumTerm) -> "StoredTerm":
-        return StoredTerm(self.sources | term.sources, (*self._writes, (storage_view(x), term)))
+        return StoredTerm(self._trains | term.trains, (*self._writes, (storage_view(x), term)))
 
     def read(self, x: Tensor) -> SumTerm:
-        view = storage_view(x)
+        view, size, device = storage_view(x), storage_size(x), x.device
         if len(self._writes) == 1 and self._writes[0][0] == view:
             return self._writes[0][1]
-        size, device = storage_size(x), x.device
-        return SumTerm(
-            self.sources, lambda identities: self._laid_out(identities, size, device).as_strided(*view)
-        )
 
-    def _laid_out(self, identities: bool, size: int, device: torch.device) -> Tensor:
-        if identities not in self._flat:
-            flat = self._flat[identities] = torch.zeros(size, dtype=torch.float32, device=device)
-            for view, term in self._writes:
-                flat.as_strided(*view).copy_(term.values(identities))
-        return self._flat[identities]
+        def values(identities: bool) -> Tensor:
+            if identities not in self._flat:
+                flat = self._flat[identities] = torch.zeros(size, dtype=torch.float32, device=device)
+                for part, term in self._writes:
+                    flat.as_strided(*part).copy_(term.values(identities))
+            return self._flat[identities].as_strided(*view)
+
+        return SumTerm(self._trains, values)
 
 
 EMPTY = StoredTerm(frozenset(), ())
 
 
 def storage_view(x: Tensor) -> StorageView:
-    return x.shape, x.stride(), int(x.storage_offset())
+    return StorageView(x.shape, x.stride(), int(x.storage_offset()))
 
 
 def storage_size(x: Tensor) -> int:
@@ -68,29 +71,33 @@ def storage_size(x: Tensor) -> int:
 
 
 def fresh(like: Tensor, counts: Tensor | None = None) -> SumTerm:
-    """Values that are no copies of earlier ones. Plain spikes need no `counts`: they are their own."""
-    serial, shape, device = next(_serials), like.shape, like.device
+    """A new spike train. Plain spikes need no `counts`, since their values are those."""
+    train, shape, device = next(_trains), like.shape, like.device
 
     def values(identities: bool) -> Tensor:
         if not identities:
             assert counts is not None
             return counts
         numbers = torch.arange(shape.numel(), dtype=torch.int32, device=device)
-        return (
-            numbers.add_(serial * 7_368_787 % _IDENTITIES).remainder_(_IDENTITIES).add_(1).float().view(shape)
-        )
+        numbers.add_(train * _SPACING % _IDENTITIES).remainder_(_IDENTITIES)
+        return numbers.add_(1).float().view(shape)  # 0 is the identity of padding
 
-    return SumTerm(frozenset((serial,)), values)
+    return SumTerm(frozenset((train,)), values)
 
 
 def with_counts(term: SumTerm, counts: Tensor) -> SumTerm:
-    return SumTerm(term.sources, lambda identities: term.values(True) if identities else counts)
+    return SumTerm(term.trains, lambda identities: term.values(True) if identities else counts)
+
+
+def expanded(term: SumTerm, like: Tensor) -> SumTerm:
+    shape = like.shape
+    return SumTerm(term.trains, lambda identities: term.values(identities).expand(shape))
 
 
 def mapped(function: Callable[..., Tensor], *terms: SumTerm) -> SumTerm:
     """`function` only moves or masks elements, so it serves counts and identities alike."""
-    sources = frozenset().union(*(term.sources for term in terms))
-    return SumTerm(sources, cache(lambda identities: function(*(term.values(identities) for term in terms))))
+    trains = frozenset().union(*(term.trains for term in terms))
+    return SumTerm(trains, cache(lambda identities: function(*(term.values(identities) for term in terms))))
 
 
 def zeros(like: Tensor) -> SumTerm:
@@ -99,10 +106,10 @@ def zeros(like: Tensor) -> SumTerm:
 
 
 def joined(first: list[SumTerm], second: list[SumTerm], like: Tensor) -> list[SumTerm]:
-    """The terms of a sum of both. What `second` shares with `first` stays only there."""
+    """The terms of a sum of both. A spike that is in both stays only in `first`."""
     terms = list(first)
     for term in second:
-        related = [other for other in first if not other.sources.isdisjoint(term.sources)]
+        related = [other for other in first if not other.trains.isdisjoint(term.trains)]
         terms.append(_without(term, related) if related else term)
     return terms if len(terms) <= MOST_TERMS else [fresh(like, total(terms, like))]
 
@@ -113,7 +120,7 @@ def _without(term: SumTerm, others: list[SumTerm]) -> SumTerm:
         own = term.values(True)
         return reduce(torch.logical_and, (own != other.values(True) for other in others))
 
-    return SumTerm(term.sources, cache(lambda identities: term.values(identities) * unshared()))
+    return SumTerm(term.trains, cache(lambda identities: term.values(identities) * unshared()))
 
 
 def total(terms: list[SumTerm], like: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
-"""What is known of each tensor that depends on the data, judged by what produced it."""
+"""What is known of each tensor that depends on the data, judged by what produced it and not by its values."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -12,24 +12,22 @@ from snn_deploy.ir import Signal
 from snn_deploy.ir.nodes.base import widest
 from snn_deploy.profiler.live import spike_sums
 from snn_deploy.profiler.live.batch_axis import LOST, BatchDims, BatchStrides, dims_of, either, strides_of
-from snn_deploy.profiler.live.records import InputFacts, LayerRecord, LayerSite
-from snn_deploy.profiler.live.spike_sums import StorageView, StoredTerm, SumTerm
+from snn_deploy.profiler.live.records import InputFacts, LayerRecord
+from snn_deploy.profiler.live.spike_sums import StorageView, StoredTerm, SumTerm, storage_size, storage_view
 
 
 @dataclass(slots=True, eq=False)
 class SpikeCandidate:
-    """The result of a comparison. It is a layer's spikes only if it travels: resets compare too."""
+    """The result of a comparison or a rounding. Resets compare too, so it is not yet known to be spikes."""
 
-    site: LayerSite
-    spikes: Tensor | None
-    batch_dims: BatchDims
-    falling: bool = False  # true below the threshold, so its complement may be the spikes
-    heard: bool = False  # by the same neurons, through one-to-one weights
-    record: LayerRecord | None = None
+    record: LayerRecord
+    below_threshold: bool = False  # it is true below the threshold, so its complement may be the spikes
+    confirmed: bool = False  # it reached a layer or left its module, and `record` is among the call's
+    fed_back: bool = False  # its one-to-one recurrence has been counted
 
 
 class StraightThrough(NamedTuple):
-    """Spikes that went into a sum with analog values, which the next sum may take out again."""
+    """Spikes that were added to analog values, as in `(s - p).detach() + p`, and may come out again."""
 
     spikes: Tensor
     tag: "TensorTag"
@@ -37,35 +35,75 @@ class StraightThrough(NamedTuple):
     sums_left: int
 
 
+class Decays(NamedTuple):
+    """How often one module has scaled a sum of spikes and then added to it."""
+
+    path: str = ""
+    times: int = 0
+
+
+NO_DECAYS = Decays()
+
+
+class Feedback(NamedTuple):
+    """Scaled spikes. If the module at `path`, which fired them, adds them to a potential, `record` that."""
+
+    path: str
+    record: Callable[[], None]
+
+
+class WeightedOutput(NamedTuple):
+    """The layer that made a tensor. A bias or a batch norm that comes next still belongs to it."""
+
+    record: LayerRecord
+    fold_norm: Callable[[Tensor], None]  # takes which channels have a scale other than zero
+
+
+class Padded(NamedTuple):
+    source: "TaggedTensor"
+    widths: list[int]  # of zeros, as `F.pad` takes them
+
+
+class BroadcastProduct(NamedTuple):
+    source: "TaggedTensor"
+    weights: Tensor
+
+
 @dataclass(slots=True, eq=False)
 class TensorTag:
-    """It holds for a whole storage."""
+    """It holds for a whole storage, and so for all its views."""
 
     signal: Signal = Signal.ANALOG
-    made_of_spikes: bool = False
+    batch_strides: BatchStrides = LOST
+    call: int = 0  # the number of the model call that made it
+
+    # Where it comes from
+    made_of_spikes: bool = False  # no weights, potentials or analog data stand between it and spikes
     is_data: bool = False  # no weights or neurons stand between it and the input
-    before_neurons: bool = False  # nor anything random: if the input is static, it may be
-    repeated: bool = False  # and has been copied for each step
-    holds_events: bool = False  # some of its spikes are the input's
+    before_neurons: bool = False  # no neuron or noise does, so it is static if the input is
+    repeated: bool = False  # it is before the neurons, and has been copied, perhaps for each step
+    is_state: bool = False  # it is a trace or a potential that spikes drive
+    inexact: bool = False  # a straight-through estimator may have left rounding errors in it
+
+    # For spikes and their sums
+    binary: bool = False
     whole: bool = False
     counts_itself: bool = False  # each value is its own number of addends
-    binary: bool = False
+    holds_events: bool = False  # some of its spikes are the input's
     origins: frozenset[SpikeCandidate] = frozenset()
     stored_terms: tuple[StoredTerm, ...] = ()
-    batch_strides: BatchStrides = LOST
-    call: int = 0
-    left_module: bool = False
+    unread: bool = False  # a module has returned it, and nothing has read it since
     scaled: bool = False
-    decays: tuple[str, int] = ("", 0)  # a module, and how often it scaled this sum and added to it
-    is_state: bool = False  # a trace or a potential that spikes drive
-    negates: "TensorTag | None" = None  # it is 1 - s
-    hidden: StraightThrough | None = None
-    feeds_back: tuple[str, Callable[[], None]] | None = None  # in which module a sum makes it a synapse
-    made_by: LayerRecord | None = None  # weights, to which a bias or a batch norm may still belong
-    prune: Callable[[Tensor], None] | None = None  # tells those which outputs a batch norm keeps
-    pads: "tuple[TaggedTensor, list[int]] | None" = None  # it is that value, with zeros as `F.pad` adds them
-    factors: "tuple[TaggedTensor, Tensor] | None" = None  # it is that value, broadcast over those constants
-    overwritten: dict[StorageView, "TensorTag"] | None = field(default=None, repr=False)
+    decays: Decays = NO_DECAYS
+
+    # The first half of a pattern, which a later call may complete
+    negates: "TensorTag | None" = None  # it is 1 - s, for the spikes s with this tag
+    straight_through: StraightThrough | None = None
+    feedback: Feedback | None = None
+    weighted_output: WeightedOutput | None = None
+    padded: Padded | None = None
+    product: BroadcastProduct | None = None
+    overwritten: dict[StorageView, "TensorTag"] | None = field(default=None, repr=False)  # slices, by spikes
 
     @property
     def spiking(self) -> bool:
@@ -73,7 +111,7 @@ class TensorTag:
 
 
 class TaggedTensor:
-    """A tagged tensor as one operation reads it. `held` has its values from before an in-place call."""
+    """A tensor as one operation reads it. `held` has its values from before an in-place call."""
 
     __slots__ = ("held", "tag", "tensor")
 
@@ -87,21 +125,19 @@ class TaggedTensor:
 
     @property
     def repeated(self) -> bool:
-        shape, strides = self.tensor.shape, self.tensor.stride()
-        return self.tag.repeated or any(
-            n > 1 and not stride for n, stride in zip(shape, strides, strict=True)
-        )
+        sizes_and_strides = zip(self.tensor.shape, self.tensor.stride(), strict=True)
+        return self.tag.repeated or any(size > 1 and not stride for size, stride in sizes_and_strides)
 
     def terms(self, counted: bool = True) -> list[SumTerm]:
-        """Its terms. Spikes that stay spikes need not be `counted`, which copies them."""
-        found = [stored.read(self.tensor) for stored in self.tag.stored_terms] or [
-            spike_sums.fresh(self.tensor)
-        ]
+        """The terms of its sum. Spikes that stay spikes need not be `counted`, which copies them."""
+        found = [stored.read(self.tensor) for stored in self.tag.stored_terms]
+        found = found or [spike_sums.fresh(self.tensor)]
         if counted and self.tag.signal is Signal.SPIKES:
             return [spike_sums.with_counts(found[0], self.held.float().abs())]
         return found
 
     def addends(self) -> Tensor:
+        """How many spikes make up each element."""
         if self.tag.counts_itself:
             return self.held
         if self.tag.signal is Signal.SPIKES:
@@ -111,31 +147,32 @@ class TaggedTensor:
     def facts(self) -> InputFacts:
         tag = self.tag
         return InputFacts(
-            tag.signal,
-            self.tensor.numel(),
-            tag.made_of_spikes,
-            tag.is_data,
-            tag.before_neurons,
-            tag.holds_events,
-            tag.is_state,
-            tag.before_neurons and self.repeated,
+            signal=tag.signal,
+            elements=self.tensor.numel(),
+            made_of_spikes=tag.made_of_spikes,
+            is_data=tag.is_data,
+            before_neurons=tag.before_neurons,
+            holds_events=tag.holds_events,
+            is_state=tag.is_state,
+            repeated=tag.before_neurons and self.repeated,
         )
 
 
 def analog(tags: Iterable[TensorTag]) -> TensorTag:
-    """A per-element function of these."""
-    result = TensorTag(Signal.ANALOG, True, True, True)
+    """The tag of any per-element function of tensors with these tags."""
+    result = TensorTag(made_of_spikes=True, is_data=True, before_neurons=True)
     for tag in tags:
         result.made_of_spikes &= tag.made_of_spikes
         result.is_data &= tag.is_data
         result.before_neurons &= tag.before_neurons
         result.is_state |= tag.is_state
         result.repeated |= tag.repeated
+        result.inexact |= tag.inexact
     return result
 
 
 def mixture(tags: list[TensorTag]) -> TensorTag:
-    """Each element is one of theirs, or zero."""
+    """The tag of a tensor whose every element is zero, or comes from a tensor with one of these tags."""
     result = analog(tags)
     result.signal = widest(*(tag.signal for tag in tags))
     if result.spiking:
@@ -147,24 +184,27 @@ def mixture(tags: list[TensorTag]) -> TensorTag:
     return result
 
 
+def has_storage(x: Tensor) -> bool:
+    """Sparse and nested tensors have no single one, and so no tag."""
+    return x.layout is torch.strided and not x.is_nested
+
+
 class TagTable:
-    """TensorTags go when their storage does."""
+    """The tag of each storage. A tag goes when its storage does."""
 
     def __init__(self) -> None:
-        self._by_storage: WeakKeyDictionary[Any, TensorTag] = WeakKeyDictionary()
+        self._by_storage: WeakKeyDictionary[torch.UntypedStorage, TensorTag] = WeakKeyDictionary()
 
     def read(self, x: object) -> TaggedTensor | None:
-        if not isinstance(x, Tensor) or x.layout is not torch.strided or x.is_nested:
+        if not isinstance(x, Tensor) or not has_storage(x):
             return None
         tag = self._by_storage.get(x.untyped_storage())
         if tag is None:
             return None
-        return TaggedTensor(
-            x, tag.overwritten.get(spike_sums.storage_view(x), tag) if tag.overwritten else tag
-        )
+        return TaggedTensor(x, tag.overwritten.get(storage_view(x), tag) if tag.overwritten else tag)
 
-    def forget(self, x: Tensor) -> None:
-        if x.layout is torch.strided and x.numel() == spike_sums.storage_size(x):
+    def overwritten_by_constants(self, x: Tensor) -> None:
+        if has_storage(x) and x.numel() == storage_size(x):
             self.drop(x)
 
     def drop(self, x: Tensor) -> None:
@@ -172,44 +212,53 @@ class TagTable:
 
     def put(self, x: Tensor, tag: TensorTag, batch_dims: BatchDims, terms: Iterable[SumTerm] = ()) -> None:
         """`tag` then holds for all of `x`'s storage."""
-        if x.layout is torch.strided and not x.is_nested:
+        if has_storage(x):
             tag.batch_strides = strides_of(x.shape, x.stride(), batch_dims)
-            tag.stored_terms = tuple(spike_sums.EMPTY.written(x, term) for term in terms)
+            tag.stored_terms = tuple([spike_sums.EMPTY.written(x, term) for term in terms])
             self._by_storage[x.untyped_storage()] = tag
 
     def put_part(self, x: Tensor, tag: TensorTag, batch_dims: BatchDims, terms: list[SumTerm]) -> None:
-        """After a write to the slice `x`. What the rest of a storage without a tag holds is taken as zero."""
+        """After a write to the slice `x`. The rest of a storage without a tag is taken to hold zeros."""
         storage = x.untyped_storage()
-        old, tag.batch_strides = self._by_storage.get(storage), strides_of(x.shape, x.stride(), batch_dims)
-        merged = mixture([tag] if old is None else [old, tag])
-        merged.batch_strides, merged.call = (
-            tag.batch_strides if old is None else either(old.batch_strides, tag.batch_strides),
-            tag.call,
-        )
+        old = self._by_storage.get(storage)
+        tag.batch_strides = strides_of(x.shape, x.stride(), batch_dims)
+        merged = mixture([old, tag] if old else [tag])
+        merged.batch_strides = either(old.batch_strides, tag.batch_strides) if old else tag.batch_strides
+        merged.call = tag.call
         merged.repeated |= old is not None and merged.before_neurons
         if merged.spiking:
-            earlier = list(old.stored_terms) if old else []
-            if old and old.signal is Signal.SPIKES and merged.signal is Signal.SPIKE_SUM:
-                everything = x.as_strided((spike_sums.storage_size(x),), (1,), 0)
-                earlier = [spike_sums.EMPTY.written(everything, TaggedTensor(everything, old).terms()[0])]
-            if tag.signal is Signal.SPIKES and merged.signal is Signal.SPIKE_SUM:
-                terms = [spike_sums.with_counts(terms[0], x.float().abs())]
-            earlier += [spike_sums.EMPTY] * (len(terms) - len(earlier))
-            terms = terms + [spike_sums.zeros(x)] * (len(earlier) - len(terms))
-            merged.stored_terms = tuple(
-                stored.written(x, term) for stored, term in zip(earlier, terms, strict=True)
-            )
+            merged.stored_terms = _terms_after_write(x, old, tag, merged.signal, terms)
         elif old and tag.signal is Signal.SPIKES:
-            merged = self._overwrite(x, old, tag, merged)
+            merged = _spikes_over_analog(x, old, tag, merged)
         self._by_storage[storage] = merged
 
-    def _overwrite(self, x: Tensor, old: TensorTag, tag: TensorTag, merged: TensorTag) -> TensorTag:
-        """A neuron may put each step's spikes where its currents were."""
-        view = spike_sums.storage_view(x)
-        parts = {other: part for other, part in (old.overwritten or {}).items() if other[:2] == view[:2]}
-        merged.overwritten = parts | {view: tag}
-        if len(merged.overwritten) * x.numel() != spike_sums.storage_size(x):
-            return merged
-        spikes = mixture(list(merged.overwritten.values()))
-        spikes.batch_strides, spikes.call = tag.batch_strides, tag.call
-        return spikes
+
+def _terms_after_write(
+    x: Tensor, old: TensorTag | None, new: TensorTag, signal: Signal, terms: list[SumTerm]
+) -> tuple[StoredTerm, ...]:
+    """Plain spikes store no counts, so they get them here if the storage as a whole becomes a sum."""
+    earlier = list(old.stored_terms) if old else []
+    if signal is Signal.SPIKE_SUM and old and old.signal is Signal.SPIKES:
+        everything = x.as_strided((storage_size(x),), (1,), 0)
+        earlier = [spike_sums.EMPTY.written(everything, TaggedTensor(everything, old).terms()[0])]
+    if signal is Signal.SPIKE_SUM and new.signal is Signal.SPIKES:
+        terms = [spike_sums.with_counts(terms[0], x.float().abs())]
+    earlier += [spike_sums.EMPTY] * (len(terms) - len(earlier))
+    terms = terms + [spike_sums.zeros(x)] * (len(earlier) - len(terms))
+    return tuple(stored.written(x, term) for stored, term in zip(earlier, terms, strict=True))
+
+
+def _spikes_over_analog(x: Tensor, old: TensorTag, new: TensorTag, merged: TensorTag) -> TensorTag:
+    """A neuron may put each step's spikes where its currents were. After the last step, all are spikes."""
+    view = storage_view(x)
+    alike = {
+        other: tag
+        for other, tag in (old.overwritten or {}).items()
+        if (other.shape, other.strides) == (view.shape, view.strides)
+    }
+    merged.overwritten = alike | {view: new}
+    if len(merged.overwritten) * x.numel() != storage_size(x):
+        return merged
+    spikes = mixture(list(merged.overwritten.values()))
+    spikes.batch_strides, spikes.call = new.batch_strides, new.call
+    return spikes

@@ -1,6 +1,7 @@
-"""Adds up the runs of a model, and gives them the form that a summary takes."""
+"""Adds up the batches of a live count, and warns of what makes the sums doubtful."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -8,173 +9,170 @@ import numpy as np
 from snn_deploy import distributed, ir
 from snn_deploy.diagnostics import warn
 from snn_deploy.errors import DeployError
-from snn_deploy.profiler.live.batch_run import WEIGHTED, BatchRun
-from snn_deploy.profiler.live.records import CountRow
-from snn_deploy.profiler.outline import LayerOutline, Outline
+from snn_deploy.profiler.live.batch_run import BatchRun
+from snn_deploy.profiler.live.dispatch import THROUGH_NUMPY
+from snn_deploy.profiler.live.layer_counts import LayerCounts, count_layers
+from snn_deploy.profiler.live.measuring import NONZERO
+from snn_deploy.profiler.outline import Outline
 from snn_deploy.profiler.result import Unpriced
 from snn_deploy.profiler.tally import COLUMNS, Tally
 
-Key = tuple[str, str, int]
-"""A module, a kind of layer, and which of its layers of that kind."""
+LayerKey = tuple[str, str, int]
+"""A module, a kind of layer, and which of the module's layers of that kind it is."""
 
 
 @dataclass
 class LiveTotals:
-    """Sums over samples. `by_sample` is [column, sample] for each run; one that was pooled has one sample."""
+    """Sums over samples, except for `by_sample`, which has [column, sample] for each batch."""
 
-    columns: dict[Key, np.ndarray] = field(default_factory=dict)
-    sums: dict[Key, Counter[str]] = field(default_factory=dict)
-    unpriced: Counter[tuple[str, str]] = field(default_factory=Counter)
-    totals: Counter[str] = field(default_factory=Counter)
-    unfollowed: set[str] = field(default_factory=set)
-    lengths: set[int] = field(default_factory=set)  # the numbers of steps that runs had
+    layers: dict[LayerKey, LayerCounts] = field(default_factory=dict)
     by_sample: list[np.ndarray] = field(default_factory=list)
+    samples_by_steps: Counter[int] = field(default_factory=Counter)
+    unpriced: Counter[tuple[str, str]] = field(default_factory=Counter)  # as in `ModelCall`
+    untraced: Counter[tuple[str, str]] = field(default_factory=Counter)  # as in `BatchRun`
+    activations: int = 0
+    active: int = 0
+    spiking_input: bool = False
+    mixed_samples: bool = False  # those of some batch could not be told apart
+    carried_state: bool = False  # some batch took several calls
 
     def add(self, run: BatchRun) -> None:
-        seen, whole = Counter[tuple[str, str]](), np.zeros((len(COLUMNS), 1), np.int64)
-        for charge in run.charges():
-            self._book(
-                (charge.path, charge.kind, seen[charge.path, charge.kind]), charge.columns.sum(1), charge.sums
-            )
-            seen[charge.path, charge.kind] += 1
-            whole = whole + charge.columns
-        self.by_sample.append(
-            whole if run.axis is None else np.broadcast_to(whole, (len(whole), run.samples))
-        )
-        self.totals.update(
-            samples=run.samples,
-            steps=run.steps * run.samples,
-            pooled=run.axis is None,
-            spiking=run.spiking_input,
-            chained=len(run.calls) > 1,
-        )
-        self.unfollowed |= run.unfollowed
-        self.lengths.add(run.steps)
+        earlier, by_sample = Counter[tuple[str, str]](), np.zeros((len(COLUMNS), 1), np.int64)
+        for layer in count_layers(run):
+            by_sample = by_sample + layer.columns
+            self._add_layer((layer.path, layer.kind, earlier[layer.path, layer.kind]), layer)
+            earlier[layer.path, layer.kind] += 1
+        self.by_sample.append(np.broadcast_to(by_sample, (len(COLUMNS), run.samples)))
+        self.samples_by_steps[run.steps] += run.samples
+        self.untraced += run.untraced
+        self.spiking_input |= run.spiking_input
+        self.mixed_samples |= run.axis is None
+        self.carried_state |= len(run.calls) > 1
         for call in run.calls:
             self.unpriced += call.unpriced
-            self.totals.update(activations=call.activations, active=call.active)
-            for record in (record for record in call.records if record.site.kind == "neuron"):
-                pooled = record.counts[-1]
-                assert pooled is not None
-                self.totals.update(activations=record.dense, active=int(pooled[CountRow.NONZERO, 0]))
+            self.activations += call.activations
+            self.active += call.active
+        for record in run.records:
+            if record.site.kind == "neuron" and record.measured:
+                self.activations += record.dense
+                self.active += int(record.measured.any_split[0, NONZERO].sum())
 
-    def _book(self, key: Key, columns: np.ndarray, sums: Counter[str]) -> None:
-        self.columns[key] = self.columns.get(key, 0) + columns
-        self.sums.setdefault(key, Counter()).update(sums)
+    def _add_layer(self, key: LayerKey, layer: LayerCounts) -> None:
+        if key not in self.layers:
+            self.layers[key] = LayerCounts(layer.path, layer.kind, np.zeros((len(COLUMNS), 1), np.int64))
+        self.layers[key].add(layer)
 
     def over_all_ranks(self) -> "LiveTotals":
         merged = LiveTotals(by_sample=distributed.unshard(self.by_sample))
         for shard in distributed.gather(replace(self, by_sample=[])):
-            for key, columns in shard.columns.items():
-                merged._book(key, columns, shard.sums[key])
+            for key, layer in shard.layers.items():
+                merged._add_layer(key, layer)
+            merged.samples_by_steps += shard.samples_by_steps
             merged.unpriced += shard.unpriced
-            merged.totals.update(shard.totals)
-            merged.unfollowed |= shard.unfollowed
-            merged.lengths |= shard.lengths
+            merged.untraced += shard.untraced
+            merged.activations += shard.activations
+            merged.active += shard.active
+            merged.spiking_input |= shard.spiking_input
+            merged.mixed_samples |= shard.mixed_samples
+            merged.carried_state |= shard.carried_state
         return merged
 
     def outline_and_tally(self, samples: int | None, notes: list[str]) -> tuple[Outline, Tally]:
         """`samples`, if given, overrides the number that the model's inputs showed."""
-        totals, seen = self.totals, self.totals["samples"]
-        if not seen:
+        if not (seen := self.samples_by_steps.total()):
             raise DeployError(
                 "the model was never called, so there is nothing to count; call model(x), not forward"
             )
-        samples = samples or seen
-        # Without a state, each step looks like a sample; without a reset, each sample looks like more steps.
-        unreset = seen < samples and totals["chained"] > 0 and totals["steps"] % samples == 0
-        stepped = unreset or (seen % samples == 0 and totals["steps"] == seen)
-        names, alone = ir.Names(), Counter(path for path, _, _ in self.columns)
-        layers = [
-            _outline(names.fresh(path if alone[path] == 1 else f"{path}.{kind}"), path, kind, sums, samples)
-            for (path, kind, _), sums in self.sums.items()
-        ]
+        samples, layers = samples or seen, list(self.layers.values())
+        names, in_module = ir.Names(), Counter(layer.path for layer in layers)
+        wanted = [each.path if in_module[each.path] == 1 else f"{each.path}.{each.kind}" for each in layers]
         outline = Outline(
-            layers=layers,
-            steps=max(round(totals["steps"] / (samples if stepped else seen)), 1),
+            layers=[
+                each.outline(samples, names.fresh(name)) for each, name in zip(layers, wanted, strict=True)
+            ],
+            steps=self._steps(samples),
             counted_on="model",
-            spiking_input=totals["spiking"] > 0,
+            spiking_input=self.spiking_input,
             notes=tuple(notes),
             unpriced=[
-                Unpriced(path=p, operation=name, elements=n / samples)
-                for (p, name), n in self.unpriced.items()
+                Unpriced(path=path, operation=operation, elements=elements / samples)
+                for (path, operation), elements in (self.unpriced + self.untraced).items()
             ],
         )
-        columns = np.array(list(self.columns.values()), np.int64).reshape(-1, len(COLUMNS))
+        columns = np.array([layer.columns[:, 0] for layer in layers], np.int64).reshape(-1, len(COLUMNS))
         tally = Tally(
             by_step=columns.T[:, :, None],
-            chances=np.array([sums["chances"] for sums in self.sums.values()], np.int64),
+            chances=np.array([layer.neuron_steps for layer in layers], np.int64),
             correct=np.zeros(0, np.int64),
             samples=samples,
-            activations=totals["activations"],
-            active=totals["active"],
-            by_sample=self.by_sample if samples == seen and not totals["pooled"] else [],
+            activations=self.activations,
+            active=self.active,
+            by_sample=self.by_sample if samples == seen and not self.mixed_samples else [],
         )
-        self._warn(outline, tally)
+        self._warn_of_samples(samples, outline.steps)
+        self._warn_of_layers(outline)
+        self._warn_of_unpriced(samples)
         return outline, tally
 
-    def _warn(self, outline: Outline, tally: Tally) -> None:
-        if (seen := self.totals["samples"]) != tally.samples:
+    def _steps(self, samples: int) -> int:
+        """T. The caller's number of `samples` may show that the calls were misread."""
+        seen = self.samples_by_steps.total()
+        sample_steps = sum(steps * count for steps, count in self.samples_by_steps.items())
+        # Without a reset, each sample looks like more steps; without a state, each step like a sample.
+        never_reset = seen < samples and self.carried_state and sample_steps % samples == 0
+        stateless = seen % samples == 0 and sample_steps == seen
+        return max(round(sample_steps / (samples if never_reset or stateless else seen)), 1)
+
+    def _warn_of_samples(self, samples: int, steps: int) -> None:
+        lengths = self.samples_by_steps
+        if (seen := lengths.total()) != samples:
             warn(
-                f"The calls showed {seen:,} samples, not {tally.samples:,}. All their work is divided by "
-                f"{tally.samples:,}, with T taken as {outline.steps}. That is wrong if the loop dropped "
-                "a batch or ran several epochs. If calls were steps, a static first layer is counted at each."
+                f"The calls showed {seen:,} samples, not {samples:,}. All their work is divided by "
+                f"{samples:,}, with T taken as {steps}. That is wrong if the loop dropped a batch or ran "
+                "several epochs. If calls were steps, a static first layer is counted at each."
             )
-        elif len(self.lengths) > 1:
-            warn(f"The batches ran {min(self.lengths)} to {max(self.lengths)} steps; T is their mean.")
-        if self.unfollowed:
-            warn(
-                f"The weights of {', '.join(sorted(self.unfollowed))} met values that no PyTorch call "
-                "made from the data, and are in no total. That is right for constants, and too low after "
-                "NumPy or a custom kernel, such as a neuron's CuPy backend."
-            )
-        if paths := [path for (path, _, _), sums in self.sums.items() if sums["whole_as_analog"]]:
-            warn(
-                f"The input of {', '.join(dict.fromkeys(paths))} holds only whole numbers, but showed no "
-                "time steps, and so counts as analog; input_kind says which it is."
-            )
-        if self.totals["pooled"]:
+        elif len(lengths) > 1:
+            warn(f"The batches ran {min(lengths)} to {max(lengths)} steps; T is their mean.")
+        if self.mixed_samples:
             warn(
                 "The samples of a batch could not be told apart in every layer, so there is no spread, "
                 "and paper and neurobench judge each batch as a whole. "
                 "Give the layout and steps, or a batch size of 1."
             )
+
+    def _warn_of_layers(self, outline: Outline) -> None:
+        layers = self.layers.values()
+        if paths := _paths(layer for layer in layers if layer.whole_as_analog):
+            warn(
+                f"The input of {paths} holds only whole numbers, but showed no time steps, and so counts "
+                "as analog; input_kind says which it is."
+            )
         if not any(layer.weighted for layer in outline.layers):
             warn("No convolution or matrix product met the data. What runs outside PyTorch is not counted.")
-        spikes = tally.by_step[COLUMNS.index("spikes"), :, 0]
-        for text, holds in (
-            ("No neuron of {} fired. Check the weights and the scale of the input.", spikes == 0),
-            (
-                "Every neuron of {} fired at every step. Check the scale of the input.",
-                spikes == tally.chances,
-            ),
-        ):
-            if paths := [
-                layer.path
-                for layer, true in zip(outline.layers, holds, strict=True)
-                if true and layer.neurons
-            ]:
-                warn(text.format(", ".join(dict.fromkeys(paths))))
-        for each in outline.unpriced:
+        fired = [(layer, layer.columns[COLUMNS.index("spikes"), 0]) for layer in layers if layer.neurons]
+        if paths := _paths(layer for layer, spikes in fired if spikes == 0):
+            warn(f"No neuron of {paths} fired. Check the weights and the scale of the input.")
+        if paths := _paths(layer for layer, spikes in fired if spikes == layer.neuron_steps):
+            warn(f"Every neuron of {paths} fired at every step. Check the scale of the input.")
+
+    def _warn_of_unpriced(self, samples: int) -> None:
+        for (path, operation), elements in self.unpriced.items():
+            size = f"{elements / samples:,.0f} values a sample"
+            if operation == THROUGH_NUMPY:
+                warn(f"{path} hands {size} to NumPy. What is computed there is in no total.")
+            else:
+                warn(
+                    f"{path} calls {operation} on {size}. "
+                    "There is no counting rule for it, so it is in no total."
+                )
+        if self.untraced:
+            paths = ", ".join(dict.fromkeys(path for path, _ in self.untraced))
             warn(
-                f"{each.path} calls {each.operation} on {each.elements:,.0f} values a sample. "
-                "There is no counting rule for it, so it is in no total."
+                f"The weights of {paths} met values that "
+                "no PyTorch call made from the data, and are in no total. That is right for constants, and "
+                "too low after NumPy or a custom kernel, such as a neuron's CuPy backend."
             )
 
 
-def _outline(name: str, path: str, kind: str, sums: Counter[str], samples: int) -> LayerOutline:
-    return LayerOutline(
-        name=name,
-        path=path,
-        kind=kind,
-        neurons=round(sums["neurons"] / samples),
-        weighted=kind in WEIGHTED,
-        static=sums["static"] > 0,
-        takes_spikes=sums["takes_spikes"] > 0,
-        takes_events=sums["takes_events"] > 0,
-        dense=round(sums["dense"] / samples),
-        connections=round(sums["connections"] / samples),
-        without_spikes={
-            each: sums[f"rival_{each}"] / samples for each in ("mac", "bias_adds", "elementwise")
-        },
-    )
+def _paths(layers: Iterable[LayerCounts]) -> str:
+    return ", ".join(dict.fromkeys(layer.path for layer in layers))

@@ -57,7 +57,7 @@ def check(graph, path, again=True):
     assert_same(found, expected)
     assert all(found.spikes[name].shape == spikes.shape for name, spikes in expected.spikes.items())
     back = read_nir(path)
-    assert [type(node) for node in back.nodes] == [type(node) for node in FOLD.run(graph).nodes]
+    assert [type(node) for node in back.nodes] == [type(node) for node in graph.nodes]
     assert_same(SequenceEngine(back).trace(job.examples, record=True), expected)
     if again:
         TARGET.write(job := replace(job, graph=back), path)

@@ -1,0 +1,90 @@
+"""Tags the tensors that a model is called with: spikes or analog, and where the batch axis may be."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from snn_deploy.ir import Layout, Signal
+from snn_deploy.profiler.live import spike_sums
+from snn_deploy.profiler.live.batch_axis import BatchDim, BatchDims
+from snn_deploy.profiler.live.tags import TensorTag, has_storage
+from snn_deploy.profiler.live.tracker import TagTracker
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputSpec:
+    """What is known of the model's input. What is None is inferred from what the model does."""
+
+    layout: Layout | None = None
+    steps: int | None = None
+    temporal: bool | None = None
+    signal: Signal | None = None
+
+    def batch_dims(self, x: Tensor) -> BatchDims:
+        """The candidates for the batch axis of the first input."""
+        match self.layout:
+            case None:
+                second = BatchDim(1, 1, x.shape[1]) if x.ndim > 2 else None
+                return BatchDim(0, 1, len(x) if x.ndim > 1 else 1), second
+            case Layout.MERGED | Layout.BATCH_MERGED:
+                steps = self.steps or 1
+                inner = steps if self.layout is Layout.BATCH_MERGED else 1
+                return BatchDim(0, inner, max(len(x) // steps, 1)), None
+            case Layout.TIME_BATCH if x.ndim > 1:
+                return BatchDim(1, 1, x.shape[1]), None
+        return BatchDim(0, 1, len(x)), None
+
+
+class InputTagger:
+    """For one call of the model. Its first input sets the candidates for the batch axis of all."""
+
+    def __init__(self, tracker: TagTracker, spec: InputSpec) -> None:
+        self._tracker, self._spec = tracker, spec
+        self._batch_dims: BatchDims = ()
+
+    def tag(self, arguments: object) -> None:
+        tensors = [x.detach() for x in tree_leaves(arguments) if isinstance(x, Tensor) and x.ndim]
+        for x in sorted(tensors, key=lambda each: each.ndim == 1):  # lengths or labels are never the first
+            if has_storage(x) and x.numel():
+                self._tag(x)
+
+    def _tag(self, x: Tensor) -> None:
+        tags, call = self._tracker.tags, self._tracker.call
+        first = not self._batch_dims
+        if first:
+            self._batch_dims = self._spec.batch_dims(x)
+            call.samples = tuple(batch.samples if batch else 0 for batch in self._batch_dims)
+            call.input_shape = tuple(x.shape)
+        known = tags.read(x)
+        if known and not known.tag.is_data:
+            return  # a state that the caller hands back
+        tag = TensorTag(call=call.number, is_data=True, before_neurons=not self._spec.temporal)
+        if first or (x.ndim > 1 and x.any()):
+            call.inputs += 1
+        # Two inputs may be slices of one storage, which has one tag.
+        beside_analog = known is not None and known.tag.call == call.number and not known.tag.spiking
+        if not (beside_analog or x.is_complex() or (first and self._spec.signal is Signal.ANALOG)):
+            self._mark_if_spikes(x, tag)
+        call.spiking_input |= first and tag.spiking
+        batch_dims = tuple(batch and _matched(batch, x) for batch in self._batch_dims)
+        tags.put(x, tag, batch_dims, [spike_sums.fresh(x)] if tag.spiking else [])
+
+    def _mark_if_spikes(self, x: Tensor, tag: TensorTag) -> None:
+        """Whole numbers may be events. Whether they come over time shows only once the model has run."""
+        if x.is_floating_point() and x.frac().any():
+            return
+        low, high = map(float, x.float().aminmax())
+        if low >= 0 or self._spec.signal is Signal.SPIKES:
+            tag.signal = Signal.SPIKES
+            tag.made_of_spikes = tag.holds_events = tag.whole = True
+            tag.counts_itself, tag.binary = low >= 0, low >= 0 and high <= 1
+
+
+def _matched(batch: BatchDim, x: Tensor) -> BatchDim | None:
+    """Where a candidate for the batch axis lies in any of the inputs. One sample needs no following."""
+    if batch.samples == 1:
+        return None
+    if batch.dim < x.ndim and x.shape[batch.dim] % (batch.samples * batch.inner) == 0:
+        return batch
+    return BatchDim(x.shape.index(batch.samples), 1, batch.samples) if batch.samples in x.shape else None

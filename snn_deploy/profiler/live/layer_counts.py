@@ -1,0 +1,249 @@
+"""Applies the three conventions to the records of a batch, layer by layer."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from snn_deploy.engine.kernels.census import Census
+from snn_deploy.ir import Signal
+from snn_deploy.ir.nodes.base import widest
+from snn_deploy.profiler import rules
+from snn_deploy.profiler.live.batch_run import BatchRun, Records
+from snn_deploy.profiler.live.records import WEIGHTED, LayerRecord, LayerSite
+from snn_deploy.profiler.outline import LayerOutline
+from snn_deploy.profiler.tally import COLUMNS
+
+
+@dataclass
+class LayerCounts:
+    """What a layer cost. `columns` is [column, sample]; the rest is as in `LayerOutline`, for all samples."""
+
+    path: str
+    kind: str
+    columns: np.ndarray
+    neurons: int = 0
+    neuron_steps: int = 0
+    dense: int = 0
+    connections: int = 0
+    without_spikes: Counter[str] = field(default_factory=Counter)
+    static: bool = False
+    takes_spikes: bool = False
+    takes_events: bool = False
+    whole_as_analog: bool = False  # its input is whole numbers that showed no time steps
+
+    def add(self, other: "LayerCounts") -> None:
+        """Take in the same layer's counts for further samples. `columns` then has one sum for all."""
+        self.columns = self.columns.sum(1, keepdims=True) + other.columns.sum(1, keepdims=True)
+        self.neurons += other.neurons
+        self.neuron_steps += other.neuron_steps
+        self.dense += other.dense
+        self.connections += other.connections
+        self.without_spikes = self.without_spikes + other.without_spikes
+        self.static |= other.static
+        self.takes_spikes |= other.takes_spikes
+        self.takes_events |= other.takes_events
+        self.whole_as_analog |= other.whole_as_analog
+
+    def outline(self, samples: int, name: str = "") -> LayerOutline:
+        return LayerOutline(
+            name=name or self.path,
+            path=self.path,
+            kind=self.kind,
+            neurons=round(self.neurons / samples),
+            weighted=self.kind in WEIGHTED,
+            static=self.static,
+            takes_spikes=self.takes_spikes,
+            takes_events=self.takes_events,
+            dense=round(self.dense / samples),
+            connections=round(self.connections / samples),
+            without_spikes={action: count / samples for action, count in self.without_spikes.items()},
+        )
+
+
+def count_layers(run: BatchRun) -> Iterator[LayerCounts]:
+    sites = list(run.layers)
+    last_firing = max((index for index, site in enumerate(sites) if site.kind == "neuron"), default=0)
+    for index, (site, records) in enumerate(run.layers.items()):
+        behind_neurons = index >= last_firing
+        is_readout = behind_neurons and records[0].reduced_length == run.steps
+        if site.kind == "neuron":
+            yield _neurons(run, site, records)
+        elif not is_readout and all(_own(run, record) is not None for record in records if record.measured):
+            for group in _by_signal(records):
+                yield _LayerCounter(run, site, group, behind_neurons).counts()
+    yield from _elementwise(run)
+
+
+def _told_apart(run: BatchRun) -> int:
+    """The number of samples that have counts of their own."""
+    return 1 if run.axis is None else run.samples
+
+
+def _own(run: BatchRun, record: LayerRecord) -> np.ndarray | None:
+    assert record.measured
+    return record.measured.under(None if run.samples == 1 else run.axis)
+
+
+def _censuses(run: BatchRun, records: Records, times: int = 1) -> list[Census]:
+    """One for each input of a layer, with integers [execution, sample]."""
+    measured = (_own(run, record) for record in records if record.measured)
+    stacked = np.stack([counts for counts in measured if counts is not None], axis=2) * times
+    return [Census(*fields) for fields in stacked]
+
+
+def _columns(run: BatchRun, **batch_totals: int) -> np.ndarray:
+    """[column, sample], with each total shared out evenly."""
+    columns = np.zeros((len(COLUMNS), _told_apart(run)), np.int64)
+    for column, total in batch_totals.items():
+        columns[COLUMNS.index(column)] = total // _told_apart(run)
+    return columns
+
+
+def _neurons(run: BatchRun, site: LayerSite, records: Records) -> LayerCounts:
+    updates, missing = sum(record.dense for record in records), run.steps - len(records)
+    siblings = (
+        len(each)
+        for other, each in run.layers.items()
+        if other != site and other[:2] == (site.path, site.kind)
+    )
+    # Its first steps saw no data yet, unless another line of the module ran those.
+    if 0 < missing < run.steps / 2 and missing not in siblings:
+        updates = updates * run.steps // len(records)
+    columns = _columns(run, neuron_updates=updates, paper_ac=updates)
+    columns[COLUMNS.index("spikes")] = _censuses(run, records)[0].weighted.sum(0)
+    return LayerCounts(
+        site.path, site.kind, columns, neurons=updates // run.steps, neuron_steps=updates, dense=updates
+    )
+
+
+def _elementwise(run: BatchRun) -> Iterator[LayerCounts]:
+    """The per-element arithmetic of each module. In one that fires, it is the neurons' update instead."""
+    neurons = {site.path for site in run.layers if site.kind in ("neuron", "self_synapse")}
+    neurons.update(run.unread_neurons)
+    for path, size in sum((call.elementwise for call in run.calls), Counter[str]()).items():
+        if path not in neurons:
+            one_pass = Counter(elementwise=size if run.temporal else size // run.steps)
+            yield LayerCounts(path, "elementwise", _columns(run, elementwise=size), without_spikes=one_pass)
+
+
+def _by_signal(records: Records) -> Iterable[Records]:
+    """One line of code may give its weights the input, and later spikes: those are counted as two layers.
+
+    A trace is spikes only at its first step, and stays one layer.
+    """
+    if any(facts.is_state for record in records for facts in record.inputs):
+        return [records]
+
+    def source(record: LayerRecord) -> str:
+        if all(facts.is_data for facts in record.inputs):
+            return "data"
+        return "analog" if all(facts.signal is Signal.ANALOG for facts in record.inputs) else "spikes"
+
+    groups: dict[str, Records] = {}
+    first = next(record for record in records if record.inputs)
+    for record in records:
+        groups.setdefault(source(record if record.inputs else first), []).append(record)
+    return groups.values()
+
+
+class _LayerCounter:
+    """Counts a layer other than neurons.
+
+    A layer whose input is the same at every step costs `events` one step, and the other conventions every
+    step, whether the model runs it `once` or repeats it. So the measurements are scaled up by `_times` to
+    cover all steps, and the work that was done is `_share` times that of `events`.
+    """
+
+    def __init__(self, run: BatchRun, site: LayerSite, records: Records, behind_neurons: bool) -> None:
+        self._run, self._site, self._records, self._behind_neurons = run, site, records, behind_neurons
+        self._measured = [record for record in records if record.inputs]
+        self._facts = [facts for record in self._measured for facts in record.inputs]
+        self._temporal = run.is_temporal(records)
+        static = not self._temporal and all(facts.before_neurons for facts in self._facts)
+        self._once = static and run.fires and len(records) == 1 and run.reads_one_frame(records[0])
+        repeated = (
+            static and not self._once and (site.kind not in ("conv", "linear") or run.repeats_frames(records))
+        )
+        self._times = run.steps if self._once else 1
+        self._share = run.steps if repeated and (run.fires or run.spec.steps) else 1
+
+    def counts(self) -> LayerCounts:
+        run, records = self._run, self._records
+        bias_adds = sum(record.bias_adds for record in records)
+        elementwise = sum(record.elementwise for record in records)
+        synapses = sum(record.synapses for record in records)
+        if self._site.kind == "self_synapse":  # at the first step it has no spikes to read, and does not run
+            synapses = self._measured[0].synapses * run.steps
+        columns = _columns(run, bias_adds=bias_adds // self._share, elementwise=elementwise // self._share)
+        for column, values in self._under_each_convention():
+            columns[COLUMNS.index(column)] += values.sum(0)
+        whole_data = any(facts.is_data and facts.signal is not Signal.ANALOG for facts in self._facts)
+        passes = self._passes()
+        return LayerCounts(
+            self._site.path,
+            self._site.kind,
+            columns,
+            dense=self._dense * _told_apart(run),
+            connections=sum(record.connections for record in records) * self._times,
+            without_spikes=Counter(
+                mac=synapses // passes, bias_adds=bias_adds // passes, elementwise=elementwise // passes
+            ),
+            static=self._once or self._share > 1,
+            takes_spikes=any(each.spiking for each in self._inputs),
+            takes_events=any(facts.holds_events for facts in self._facts),
+            whole_as_analog=whole_data and run.spec.signal is None and not run.may_be_events(self._temporal),
+        )
+
+    def _under_each_convention(self) -> rules.Counts:
+        kind, inputs = self._site.kind, self._inputs
+        seen = inputs[0].seen
+        if kind != "self_synapse":
+            dense = np.zeros(len(self._measured), np.int64)
+            dense[0] = self._dense
+            yield from rules.paper(inputs, dense)
+        if kind in (*WEIGHTED, "self_synapse"):
+            # Whole numbers that were measured as spikes may have turned out to be analog.
+            products = seen.weighted if any(each.spiking for each in inputs) else seen.reached
+            if all(facts.signal is Signal.ANALOG for facts in self._facts):
+                products = seen.weighted  # the same, but for what batch norm prunes
+            yield from rules.events(inputs, products.sum(0, keepdims=True) // (self._times * self._share))
+        if kind in WEIGHTED:
+            yield from rules.neurobench(inputs, seen.reached, each_step=True)
+
+    @cached_property
+    def _dense(self) -> int:
+        """What `paper` charges each of the samples that are told apart."""
+        run, dense = self._run, sum(record.dense for record in self._records)
+        return (dense * self._times + self._measured[0].linear_bias * run.samples) // _told_apart(run)
+
+    def _passes(self) -> int:
+        """How many times the work that was done exceeds that of a network without spikes."""
+        run, rows = self._run, sum(record.rows for record in self._records)
+        after_readout = self._behind_neurons and rows % (run.steps * run.samples) != 0
+        if self._once or self._temporal or after_readout:
+            return 1
+        return run.steps if run.fires or self._share > 1 else 1
+
+    @cached_property
+    def _inputs(self) -> list[rules.LayerInput]:
+        run, inputs = self._run, []
+        for position, seen in enumerate(_censuses(run, self._records, self._times)):
+            facts = [record.inputs[position] for record in self._measured]
+            is_data = all(each.is_data for each in facts)
+            analog = is_data and not run.may_be_events(self._temporal)
+            # An execution on an initial state was not measured, and has as many elements as the others.
+            elements = sum(each.elements for each in facts) * len(self._records) // len(self._measured)
+            inputs.append(
+                rules.LayerInput(
+                    signal=Signal.ANALOG if analog else widest(*(each.signal for each in facts)),
+                    seen=seen,
+                    elements=elements * self._times // _told_apart(run),
+                    made_of_spikes=not analog and all(f.made_of_spikes and not f.is_state for f in facts),
+                    is_data=is_data,
+                    static=not self._temporal,
+                )
+            )
+        return inputs
