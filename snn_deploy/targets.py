@@ -58,6 +58,12 @@ class Job:
         """What the host must still do to the artefact's output, if the target does not compute the head."""
         return self.original.head_words if self.original and not self.graph.head else ()
 
+    @property
+    def for_the_host(self) -> dict[str, Any]:
+        """`preprocessing` and `host_readout` as JSON, for an artefact's metadata."""
+        preprocessing = self.preprocessing.to_dict() if self.preprocessing else None
+        return {"preprocessing": preprocessing, "host_readout": list(self.host_readout)}
+
 
 @dataclass(frozen=True)
 class Written:

@@ -268,6 +268,9 @@ CONSTRUCTIONS = {
     "subtract, growing": subtracting(decay=1.5, synapse_decay=-0.5),
     "restless": firing(threshold=-0.125, reset_value=-1),
     "restless, current based": firing(threshold=-0.125, reset_value=-1, synapse_decay=0.5),
+    "shift of potentials": lambda net, x: net.neuron(
+        net.shift(integrator(net, net.conv(x, 4), decay=0.5, gain=1))
+    ),
     "analog shift": lambda net, x: net.neuron(net.shift(net.norm(net.conv(x, 4)))),
     "two analog shifts": lambda net, x: subtracting()(net, net.shift(net.conv(net.shift(net.conv(x, 4)), 4))),
     "scale per step": scale_per_step,
@@ -335,10 +338,6 @@ BEYOND_NIR = {
     "growing": (firing(decay=1.5), "decay"),
     "analog max": (lambda net, x: net.neuron(net.pool(net.conv(x, 4), kind=ir.MaxPool)), "--approximate"),
     "analog product": (lambda net, x: net.neuron(net.node(ir.Product, [net.conv(x, 4), x])), "multiplies"),
-    "shift of potentials": (
-        lambda net, x: net.neuron(net.shift(integrator(net, net.conv(x, 4), decay=0.5, gain=1))),
-        "switched off",
-    ),
 }
 
 

@@ -50,8 +50,10 @@ def samples_to_store(examples: np.ndarray) -> np.ndarray:
 def write_network(folder: Path, code: NetworkCode, job: Job, scales: InterfaceScales | None) -> None:
     """The two files that firmware needs."""
     folder.mkdir(exist_ok=True)
+    preprocessing = job.preprocessing.instructions() if job.preprocessing else []
+    values = {"graph": job.graph, "examples": job.examples, "scales": scales, "preprocessing": preprocessing}
     for suffix in ("h", "c"):
-        text = render(f"network.{suffix}", code, graph=job.graph, examples=job.examples, scales=scales)
+        text = render(f"network.{suffix}", code, **values)
         _write(folder / f"{code.prefix}.{suffix}", text)
 
 

@@ -16,7 +16,7 @@ from snn_exporters.synapses import maps
 VERSION = 1
 
 
-def write_netx(network: FixedNetwork, path: Path) -> Entry:
+def write_netx(network: FixedNetwork, for_the_host: Entry, path: Path) -> Entry:
     """Gives the arguments that the loader needs, which NetX has no place for."""
     circuit, keys = network.circuit, layer_keys(network.circuit)
     loader = {
@@ -28,7 +28,8 @@ def write_netx(network: FixedNetwork, path: Path) -> Entry:
         keys[population.name]: {"path": population.path, "role": str(population.role), "start": start}
         for start, population in enumerate(circuit.populations, start=1)
     }
-    manifest = {"version": VERSION, "steps": circuit.steps, "loader": loader, "interface": interface(network)}
+    ports = interface(network) | for_the_host
+    manifest = {"version": VERSION, "steps": circuit.steps, "loader": loader, "interface": ports}
     first = circuit.populations[0].projections[0]
     layers: list[Entry] = [{"type": b"input", "shape": first.input_shape}]
     for population, convolves in layers_of(circuit):

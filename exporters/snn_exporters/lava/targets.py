@@ -100,7 +100,9 @@ class Loihi2Target(LavaTarget):
             "latency_steps": circuit[circuit.output].start,
             "fit_estimate": [asdict(layer) for layer in layers],
         }
-        write_network(manifest | {"interface": interface(network), "fit": fit}, path, compress=True)
+        write_network(
+            manifest | {"interface": interface(network) | job.for_the_host, "fit": fit}, path, compress=True
+        )
         write_kit(network, job.examples, doubts, path)
         notes = [NOT_ON_SILICON, *_input_notes(circuit, network)]
         notes += [f"It does not fit: {problem}." for problem in problems]
@@ -125,7 +127,7 @@ class NetxTarget(LavaTarget):
         if blockers := self.blockers(job.graph):
             raise Refusal("be written as NetX", blockers)
         network = _fixed(job)
-        loader = write_netx(network, path)
+        loader = write_netx(network, job.for_the_host, path)
         arguments = ", ".join(f"{name}={value}" for name, value in loader.items())
         notes = (
             NOT_ON_SILICON,

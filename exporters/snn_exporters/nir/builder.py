@@ -16,7 +16,7 @@ from snn_deploy.frontends.nir_reader.hdf5 import MAX_ARRAY_ELEMENTS, MAX_BYTES
 from snn_deploy.frontends.nir_reader.metadata import INPUT, OUTPUT, VALID, NodeOrigin, NodeRole
 from snn_deploy.ir.validity import MAX_NODES
 
-OTHER_TARGETS = "Use --target onnx or c."  # the way out of every refusal
+OTHER_TARGETS = "Use --target c or onnx."  # the way out of every refusal
 
 _MOST_TERMS = 8  # a longer sum gets a node of its own, so that edges grow in step with depth
 

@@ -16,7 +16,7 @@ VERSION = 1
 OPSET, IR_VERSION = 17, 8
 
 
-def streaming_model(graph: ir.Graph) -> onnx.ModelProto:
+def streaming_model(graph: ir.Graph, **facts: object) -> onnx.ModelProto:
     builder = OnnxBuilder()
     step = StepBuilder(graph, builder)
     step.feed(INPUT)
@@ -27,10 +27,10 @@ def streaming_model(graph: ir.Graph) -> onnx.ModelProto:
     outputs.insert(0, port(OUTPUT, (BATCH, *graph[graph.output].shape)))
     body = helper.make_graph(builder.take_operators(), "step", inputs, outputs, builder.constants)
     state = {state.name: state.next_name for state in step.states}
-    return _model(body, graph, step, streaming=True, state=state)
+    return _model(body, graph, step, streaming=True, state=state, **facts)
 
 
-def sequence_model(graph: ir.Graph) -> onnx.ModelProto:
+def sequence_model(graph: ir.Graph, **facts: object) -> onnx.ModelProto:
     builder, layout = OnnxBuilder(), _input_layout(graph)
     step, shape = StepBuilder(graph, builder), graph[graph.output].shape
     once = graph.static if layout is ir.Layout.BATCH and not reads_valid(graph) else frozenset()
@@ -55,7 +55,9 @@ def sequence_model(graph: ir.Graph) -> onnx.ModelProto:
     outputs = [port(OUTPUT, _laid_out(_output_layout(graph), graph.steps, shape))]
     operators = [*before, *builder.take_operators()]
     whole = helper.make_graph(operators, "sample", inputs, outputs, builder.constants)
-    return _model(whole, graph, step, streaming=False, layout=layout, output_layout=_output_layout(graph))
+    return _model(
+        whole, graph, step, streaming=False, layout=layout, output_layout=_output_layout(graph), **facts
+    )
 
 
 def _scan_body(

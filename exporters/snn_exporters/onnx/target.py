@@ -30,7 +30,10 @@ class OnnxTarget(Target):
 
     def write(self, job: Job, path: Path) -> Written:
         graph = _lowered(job.graph)
-        model = streaming_model(graph) if job.streaming else sequence_model(graph)
+        if job.streaming:
+            model = streaming_model(graph, **job.for_the_host | {"host_readout": graph.head_words})
+        else:
+            model = sequence_model(graph, **job.for_the_host)
         path.write_bytes(model.SerializeToString())
         ports = {
             "inputs": [given.name for given in model.graph.input],

@@ -4,7 +4,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, JsonValue, ValidationError
 
 from snn_deploy import ir
 from snn_deploy.errors import DeployError
@@ -59,6 +59,8 @@ class ExportMetadata(_Versioned):
     output_shape: ir.Shape | None = None
     layout: ir.Layout | None = None
     output_layout: ir.Layout = ir.Layout.BATCH_TIME
+    preprocessing: JsonValue = None
+    host_readout: list[str] = []
     nodes: dict[str, NodeOrigin] = {}
 
 

@@ -13,7 +13,6 @@ from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.errors import DeployError, Refusal
 from snn_deploy.frontends.nir_reader import read_nir
 from snn_deploy.passes.lower_shifts import buffer_bits, lower_shifts
-from snn_deploy.passes.pipeline import FOLD
 from snn_deploy.targets import Job
 from snn_exporters.nir import NirTarget
 from tests.exporters import networks
@@ -124,7 +123,7 @@ def test_what_nir_cannot_hold_is_refused_with_a_way_out(path, name):
     graph = networks.around_shifts(block)
     blockers = TARGET.blockers(graph)
     assert blockers
-    assert all(word in blocker.reason and "--target onnx" in blocker.reason for blocker in blockers)
+    assert all(word in blocker.reason and "c or onnx" in blocker.reason for blocker in blockers)
     with pytest.raises(Refusal) as refusal:
         exported(TARGET, graph, path)
     assert list(refusal.value.blockers) == blockers
@@ -174,12 +173,14 @@ def test_layer_names_stay_text(path):
 
 
 def test_notes_name_the_importers_that_would_misread(path):
-    def notes(graph):
-        return TARGET.write(Job(graph=graph, examples=batch_for(graph)), path).notes
+    def verdict(graph, importer):
+        note = TARGET.write(Job(graph=graph, examples=batch_for(graph)), path).notes[-1]
+        return next(clause for clause in note.split(";") if importer in clause)
 
-    assert any("Delay" in note and "Norse" in note for note in notes(shift_network()))
-    assert any("a loop" in note and "snnTorch" in note for note in notes(stack(ENDS["recurrent"])))
-    assert not any("Norse" in note for note in notes(stack(MAPS["lif"])))
+    assert "wrong results" in verdict(shift_network(), "Norse")
+    assert "an error" in verdict(shift_network(), "snnTorch")
+    assert "(on a loop)" in verdict(stack(ENDS["recurrent"]), "SpikingJelly")
+    assert "the same results" in verdict(stack(MAPS["lif"]), "Norse")
 
 
 def on_the_input(block, events=True, signal=None, levels=None):
@@ -218,7 +219,7 @@ def test_a_file_that_is_read_back_refuses_counts_that_its_nodes_get_wrong(path, 
 
 def test_counts_need_a_bound_only_where_thresholds_stand_for_them(path):
     [blocker] = TARGET.blockers(on_the_input(MAPS["max pool"]))
-    assert "no known bound" in blocker.reason
+    assert "analog or unbounded" in blocker.reason
     exported(TARGET, on_the_input(MAPS["lif"], levels=(0, 3)), path)
     assert read_nir(path).input.levels is None
 
@@ -249,12 +250,12 @@ def test_a_shift_or_a_scale_on_analog_data(path, events, block):
 def test_analog_data_that_changes_by_step_cannot_be_gated(block):
     blockers = TARGET.blockers(on_the_input(block, True, ir.Signal.ANALOG))
     assert blockers
-    assert all("--target onnx" in blocker.reason for blocker in blockers)
+    assert all("c or onnx" in blocker.reason for blocker in blockers)
 
 
 @pytest.mark.parametrize(
     ("text", "word"),
-    [("s max x 0", "no staircase"), ("s floor x", "no staircase"), ("s mul x x", "multiplies")],
+    [("s max x 0", "only step functions"), ("s floor x", "only step functions"), ("s mul x x", "multiplies")],
 )
 def test_formulas_beyond_thresholds_are_refused(text, word):
     [blocker] = TARGET.blockers(stack(networks.cell(text)))
