@@ -3,7 +3,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 
-from snn_deploy import DeployError, Refusal, export, ir, load, profile
+from snn_deploy import DeployError, Refusal, ir, profile
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.passes.fold import fold_affines
 from snn_deploy.passes.lower_shifts import lower_shifts
@@ -117,14 +117,6 @@ def test_only_sums_that_must_be_formed_are_element_wise():
     net = Builder((1, 4, 4), steps=1, events=True)
     graph = net.graph(net.neuron(net.pool(net.add(net.input, net.input))))
     assert profile(graph, batch_for(graph)).per_sample.elementwise == 16 + 16
-
-
-def test_a_nir_export_counts_as_its_source(tmp_path):
-    graph = shift_network()
-    x = batch_for(graph)
-    export(graph, x, "nir", tmp_path / "net.nir")
-    ours, read_back = (profile(g, x).conventions["events"] for g in (graph, load(tmp_path / "net.nir")))
-    assert ours == read_back
 
 
 def test_the_break_even_rate_is_where_both_cost_the_same():

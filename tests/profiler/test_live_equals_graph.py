@@ -3,11 +3,12 @@
 import os
 
 import pytest
+from torch import nn
 
 import snn_deploy
 from snn_deploy.nn import zoo
 from tests.frontends.pytorch.styles import RandomNetwork
-from tests.support.models import events, exact, images
+from tests.support.models import Apply, conv_block, events, exact, images
 
 SLOW = bool(os.environ.get("SNN_DEPLOY_SLOW_TESTS"))
 NETWORKS = zoo.NAMES if SLOW else ("demo", "resnet20", "sew-resnet19", "spikformer")
@@ -55,3 +56,17 @@ def test_on_random_networks_in_random_styles():
         )
         fired += 0 < result.firing_rate < 1
     assert fired > 0.85 * len(SEEDS)
+
+
+READOUTS = {"mean": lambda x: x.mean(0), "sum": lambda x: x.sum(0), "last": lambda x: x[-1]}
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+@pytest.mark.parametrize("readout", READOUTS)
+def test_layers_behind_the_readout_count_once(readout, pooled):
+    head = [nn.AvgPool2d(2), nn.Flatten(), nn.Linear(16, 3)] if pooled else [nn.Flatten(), nn.Linear(64, 3)]
+    repeat = Apply(lambda x: x.expand(4, *x.shape))
+    model = exact(nn.Sequential(repeat, conv_block(2, 4), Apply(READOUTS[readout]), *head))
+    result = assert_equal_counts(model, images(2, 4, 4))
+    assert result.dense_synaptic_operations == 4 * 100 * 2 * 4 + head[-1].weight.numel()
+    assert 0 < result.firing_rate < 1 and not result.warnings

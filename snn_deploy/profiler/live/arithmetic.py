@@ -223,7 +223,7 @@ def _self_synapse(call: TaggedCall, value: TaggedTensor, weights: Tensor) -> Cal
         record = LayerRecord(site, measuring.for_each_candidate(value.batch_dims, measure), (value.facts(),))
         record.synapses = int(torch.count_nonzero(weights)) * value.tensor.numel() // weights.numel()
         tracker.add(record)
-        tracker.call.self_weights[tracker.paths[-1]] = (weights != 0).cpu().numpy()
+        tracker.call.self_weights[tracker.paths[-1]] = torch.atleast_1d(weights != 0).cpu().numpy()
 
     return count
 
