@@ -179,7 +179,7 @@ def test_notes_name_the_importers_that_would_misread(path):
 
     assert "wrong results" in verdict(shift_network(), "Norse")
     assert "an error" in verdict(shift_network(), "snnTorch")
-    assert "(on a loop)" in verdict(stack(ENDS["recurrent"]), "SpikingJelly")
+    assert "(on a loop)" in verdict(stack(ENDS["recurrent"]), "snnTorch")
     assert "the same results" in verdict(stack(MAPS["lif"]), "Norse")
 
 
