@@ -18,7 +18,7 @@ from snn_deploy.data import Samples, open_samples
 from snn_deploy.data.feeding import checked_batches
 from snn_deploy.deployment.model_check import ModelCheck, Verify
 from snn_deploy.diagnostics import collecting, warn
-from snn_deploy.engine.batching import default_batch_size
+from snn_deploy.engine.batching import default_batch_size, kernel_batch_size
 from snn_deploy.engine.kernels.engine import KernelEngine
 from snn_deploy.engine.sequence import SequenceEngine, choose_device
 from snn_deploy.errors import DeployError, Refusal, VerificationError
@@ -198,8 +198,12 @@ def _count_graph(graph: ir.Graph, request: ProfileRequest, ways: Sequence[Way] =
 def _run(graph: ir.Graph, structure: Structure, request: ProfileRequest, model_check: ModelCheck) -> Tally:
     """Count and score this rank's share of the data."""
     folded, device = structure.folded, request.device
-    meter = Meter(structure, KernelEngine(folded) if device.type == "cpu" else SequenceEngine(folded, device))
-    size = default_batch_size(graph) if request.batch_size is None else request.batch_size
+    if device.type == "cpu":
+        meter, size = Meter(structure, KernelEngine(folded)), kernel_batch_size(graph)
+    else:
+        meter, size = Meter(structure, SequenceEngine(folded, device)), default_batch_size(graph)
+    if request.batch_size is not None:
+        size = request.batch_size
     batches = request.tracked(checked_batches(graph, request.samples, size), size, graph.input.signal)
     tally = meter.tally
     for batch in distributed.shard(batches):

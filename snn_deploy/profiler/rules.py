@@ -61,6 +61,8 @@ def paper(operands: list[LayerInput], dense: np.ndarray) -> Counts:
     """`dense` operations at each step, as ACs at the firing rate of the first binary operand."""
     spiking, as_ac = np.False_, np.zeros((), np.int64)
     for operand in reversed(operands):
+        if not operand.made_of_spikes:
+            continue
         spikes = np.broadcast_to(operand.seen.nonzero, (len(dense), operand.seen.nonzero.shape[1]))
         # Rounded once for each sample, and shared out between its steps.
         so_far = np.rint(spikes.cumsum(0) / operand.elements * dense.sum()).astype(np.int64)

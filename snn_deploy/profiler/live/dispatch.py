@@ -28,6 +28,7 @@ _OVERWRITES = frozenset({"copy", "fill"})
 _TO_PYTHON = frozenset({"_local_scalar_dense", "equal", "allclose"})
 _UNSAFE_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"})
 _TELLING_VIEWS = frozenset({"expand", "detach", "lift_fresh"})
+_SEQUENCES = (list, tuple)
 _COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
 
 
@@ -96,7 +97,7 @@ class CountingMode(TorchDispatchMode):
         if handling.in_place:
             _keep_target(call)
         outputs = call.outputs = func(*args, **kwargs)
-        result = outputs[0] if isinstance(outputs, tuple | list) and outputs else outputs
+        result = outputs[0] if isinstance(outputs, _SEQUENCES) and outputs else outputs
         if not isinstance(result, Tensor):
             tracker.call.branches |= name in _TO_PYTHON
         elif result.numel():
@@ -125,7 +126,7 @@ class CountingMode(TorchDispatchMode):
         """The arguments that depend on the data. Reading them shows which are spikes, and which are state."""
         tracker, values = self._tracker, []
         for argument in args:
-            for each in argument if isinstance(argument, list | tuple) else (argument,):
+            for each in argument if isinstance(argument, _SEQUENCES) else (argument,):
                 if (value := tracker.tags.read(each)) and value.tensor.numel():
                     values.append(value)
                     tag = value.tag

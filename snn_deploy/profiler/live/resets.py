@@ -4,18 +4,17 @@ from torch import Tensor, nn
 
 from snn_deploy.profiler.live.tags import TagTable
 
+_SEQUENCES = (list, tuple)
+
 
 class HeldState:
     """The tagged tensors that a model's modules hold after a call, with a checksum of each."""
 
     def __init__(self, model: nn.Module, tags: TagTable) -> None:
         self._tags = tags
-        self._checksums: list[tuple[Tensor, str]] = []
-        for module in model.modules():
-            for attribute in (*vars(module).values(), *module._buffers.values()):
-                for x in attribute if isinstance(attribute, list | tuple) else (attribute,):
-                    if tags.read(x):
-                        self._checksums.append((x, _checksum(x)))
+        held = [x for module in model.modules() for x in (*vars(module).values(), *module._buffers.values())]
+        held += [x for each in held if isinstance(each, _SEQUENCES) for x in each]
+        self._checksums = [(x, _checksum(x)) for x in held if isinstance(x, Tensor) and tags.read(x)]
 
     def forget_if_reset(self) -> None:
         """Untag what has changed since. A state that was already zero goes with the rest."""

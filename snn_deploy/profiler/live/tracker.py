@@ -55,22 +55,26 @@ class TagTracker:
         return self._derived[key]
 
     def site(self, kind: str, weights: Tensor | None = None) -> LayerSite:
-        """The layer that is running. Our own frames are left out, except those that stand in for a kernel."""
+        """The layer that is running."""
         stack, frame = [0 if weights is None else self.owner(weights)], sys._getframe(1).f_back
-        while frame is not None and frame is not self.outermost:
-            if frame.f_globals.get("__package__") != __package__ or frame.f_globals is vars(fused):
-                stack.append(self._source_position(frame))
+        known, outermost = self._source_positions, self.outermost
+        while frame is not None and frame is not outermost:
+            _, positions = known.get(id(frame.f_code)) or self._read_source_positions(frame)
+            if positions:
+                stack.append(positions[frame.f_lasti // 2])
             frame = frame.f_back
         return LayerSite(self.paths[-1], kind, tuple(stack))
 
-    def _source_position(self, frame: FrameType) -> int:
-        """Not `f_lasti` alone: a call moves to another instruction once Python has specialised it."""
-        code = frame.f_code
-        if id(code) not in self._source_positions:
-            first: dict[object, int] = {}
-            positions = [first.setdefault(each, index) for index, each in enumerate(code.co_positions())]
-            self._source_positions[id(code)] = code, positions  # holding the code keeps its id its own
-        return self._source_positions[id(code)][1][frame.f_lasti // 2]
+    def _read_source_positions(self, frame: FrameType) -> tuple[CodeType, list[int]]:
+        """Not `f_lasti` alone: a call moves to another instruction once Python has specialised it.
+
+        Our own frames have none, except those that stand in for a kernel.
+        """
+        code, first = frame.f_code, dict[object, int]()
+        ours = frame.f_globals.get("__package__") == __package__ and frame.f_globals is not vars(fused)
+        positions = [] if ours else [first.setdefault(at, i) for i, at in enumerate(code.co_positions())]
+        self._source_positions[id(code)] = code, positions  # holding the code keeps its id its own
+        return code, positions
 
     def add(self, record: LayerRecord) -> LayerRecord:
         self.call.records.append(record)
