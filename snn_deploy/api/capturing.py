@@ -141,7 +141,7 @@ def load(
         checkpoint = load_checkpoint(model)
         if steps not in (None, checkpoint.steps):
             raise DeployError(f"{model} was trained with {checkpoint.steps} steps; leave out --steps")
-        shape = (checkpoint.steps,) * checkpoint.temporal + checkpoint.input_shape
+        shape = (checkpoint.steps, *checkpoint.input_shape) if checkpoint.temporal else checkpoint.input_shape
         example = _example(samples, shape, checkpoint.temporal, signal)
         taken = ir.Layout.BATCH_TIME if checkpoint.temporal else ir.Layout.BATCH
         return _announced(capture_graph(Harness(checkpoint.model, seed), [example], checkpoint.steps, taken))
@@ -215,9 +215,14 @@ def readings(
     """The ways in which the data may be meant: static or with time, and in each likely shape."""
     signal, temporal = choice(ir.Signal, input_kind, "input kind"), samples.temporal or temporal
     length = samples.sample_shape[0] if len(samples.sample_shape) > 1 else 0
-    may_be_time = length > 1 and steps in (None, length)
+    if temporal is not None:
+        possible = [temporal]
+    elif length > 1 and steps in (None, length):
+        possible = [False, True]
+    else:
+        possible = [False]
     examples, errors = [], []
-    for with_time in [temporal] if temporal is not None else [False, True][: 1 + may_be_time]:
+    for with_time in possible:
         kind = signal or _usual_signal(samples, with_time)
         for shape in samples.likely_shapes(with_time):
             try:

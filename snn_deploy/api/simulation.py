@@ -213,7 +213,8 @@ class _Sweep:
         is_reference = backend == "reference" and job.graph is graph and not job.fixed
         self._reference = None if is_reference else fastest_engine(graph, device)
         self._judged = backend != "reference" or not job.fixed  # the kernels are a form of their own
-        passes = target.passes if target else TO_STREAM if backend == "stream" else ()
+        own_passes = TO_STREAM if backend == "stream" else ()
+        passes = target.passes if target else own_passes
         self._chain = Chain(prepared, passes, f"{backend} run" if self._judged else None)
 
     def parts(self, samples: Samples, batch_size: int | None, spikes: int) -> Iterator[_Part]:

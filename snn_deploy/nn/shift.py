@@ -63,13 +63,13 @@ class TemporalShift(nn.Module):
         first, second = (max(1, point * x.shape[2] // self.folds) for point in sorted(split.tolist()))
         channels = slice(0, first), slice(first, second), slice(second, None)
         bands = [_Band(band, OFFSETS[letter]) for band, letter in zip(channels, self.order, strict=True)]
-        return x + self.alpha * _Move.apply(x, bands)
+        return x + self.alpha * _MoveBands.apply(x, bands)
 
     def extra_repr(self) -> str:
         return f"folds={self.folds}, order={self.order!r}"
 
 
-class _Move(torch.autograd.Function):
+class _MoveBands(torch.autograd.Function):
     """Moves each band in time. Its gradient is the opposite move, which is cheaper than autograd's slices."""
 
     @staticmethod
@@ -87,4 +87,4 @@ class _Move(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _Move.apply(gradient, [_Band(channels, -offset) for channels, offset in ctx.bands]), None
+        return _MoveBands.apply(gradient, [_Band(channels, -offset) for channels, offset in ctx.bands]), None

@@ -71,7 +71,7 @@ def _straight_line(node: ir.Elementwise, given: ir.Bounds) -> ir.Affine | None:
     )
 
 
-class _Value(NamedTuple):
+class _KnownValue(NamedTuple):
     bounds: ir.Bounds
     is_input: bool = False
 
@@ -79,7 +79,7 @@ class _Value(NamedTuple):
 def _never_acts(formula: ir.Formula, given: ir.Bounds) -> bool:
     """Whether it only clamps or rounds, at limits that the input cannot pass."""
 
-    def apply(function: str, operands: list[_Value]) -> _Value:
+    def apply(function: str, operands: list[_KnownValue]) -> _KnownValue:
         x, other = sorted((operands[0], operands[-1]), key=lambda value: not value.is_input)
         passes = {
             "max": x.bounds.low >= other.bounds.high,
@@ -88,7 +88,9 @@ def _never_acts(formula: ir.Formula, given: ir.Bounds) -> bool:
         } | dict.fromkeys(("floor", "ceil", "trunc", "round"), x.bounds.whole)
         if x.is_input and passes.get(function):
             return x
-        return _Value(FUNCTIONS[function].bounds(*(value.bounds for value in operands)))
+        return _KnownValue(FUNCTIONS[function].bounds(*(value.bounds for value in operands)))
 
-    known = {name: _Value(ir.Bounds.of(values)) for name, values in formula.constants.items()}
-    return formula.run(known | {formula.arguments[0]: _Value(given, True)}, apply)[formula.result].is_input
+    known = {name: _KnownValue(ir.Bounds.of(values)) for name, values in formula.constants.items()}
+    return formula.run(known | {formula.arguments[0]: _KnownValue(given, True)}, apply)[
+        formula.result
+    ].is_input

@@ -68,14 +68,20 @@ class Structure:
         graph = self.captured
         layers = [self._layer(*each) for each in zip(graph.nodes, self._steps_ahead(), strict=True)]
         names = ir.Names(self.rows)
-        for layer in self.head.outline.layers if self.head else ():
-            name = names.fresh("readout" if layer.kind == "input" else layer.name)
-            kind = "readout" if layer.kind == "input" else layer.kind
-            layers.append(
-                replace(
-                    layer, name=name, kind=kind, static=False, takes_events=False, steps_ahead=self.duration
+        if self.head:
+            for layer in self.head.outline.layers:
+                name = names.fresh("readout" if layer.kind == "input" else layer.name)
+                kind = "readout" if layer.kind == "input" else layer.kind
+                layers.append(
+                    replace(
+                        layer,
+                        name=name,
+                        kind=kind,
+                        static=False,
+                        takes_events=False,
+                        steps_ahead=self.duration,
+                    )
                 )
-            )
         notes = graph.notes
         if graph.latency:
             notes = (f"The network is already on delay lines; all {self.duration} steps count.", *notes)

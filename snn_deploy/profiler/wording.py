@@ -43,7 +43,12 @@ def difference(outline: Outline, by_layer: np.ndarray, table: CostTable) -> str:
         for layer, gap, mac in zip(outline.layers, theirs - ours, macs, strict=True):
             causes[_cause(layer, outline.steps, convention, gap > 0, mac > 0)] += abs(gap)
         [(cause, size)] = causes.most_common(1) or [("", 0)]
-        ratio = f"{theirs.sum() / ours.sum():.2f}x" if ours.sum() else "more" if size else "the same"
+        if ours.sum():
+            ratio = f"{theirs.sum() / ours.sum():.2f}x"
+        elif size:
+            ratio = "more"
+        else:
+            ratio = "the same"
         by_cause.setdefault(f", mostly by {cause}" if size else "", []).append(f"{convention} gives {ratio}")
     return "Against events, " + "; ".join(" and ".join(who) + why for why, who in by_cause.items()) + "."
 

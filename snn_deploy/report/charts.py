@@ -124,8 +124,9 @@ def spike_raster(profile: Profile) -> Axes:
     bands = [profile.raster[name].T * (1 + index % 2) for index, name in enumerate(names)]
     ends, axes = np.cumsum([len(band) for band in bands]) - 0.5, new_axes()
     _show_steps(axes, np.concatenate(bands), cmap=ListedColormap(["white", BLUE, ORANGE]), vmin=0, vmax=2)
-    for step in range(len(profile.steps) + 1) if len(profile.steps) <= MAX_LABELS else ():
-        axes.axvspan(step + 0.15, step + 0.85, color="white")  # parts the spikes of successive steps
+    if len(profile.steps) <= MAX_LABELS:
+        for step in range(len(profile.steps) + 1):
+            axes.axvspan(step + 0.15, step + 0.85, color="white")  # parts the spikes of successive steps
     for end in ends[:-1]:
         axes.axhline(end, color=GREY, linewidth=0.6)
     _name_rows(axes, ends - [len(band) / 2 for band in bands], names)

@@ -9,7 +9,7 @@ from snn_deploy.report.stored import Amounts, StoredProfile, prices, read_profil
 
 
 @dataclass(frozen=True)
-class Change:
+class LayerChange:
     """A layer that only one of the two networks has is None in the other."""
 
     name: str
@@ -19,8 +19,8 @@ class Change:
 
 @dataclass(frozen=True)
 class Comparison:
-    per_sample: Change
-    layers: list[Change]
+    per_sample: LayerChange
+    layers: list[LayerChange]
     warnings: list[str]
 
 
@@ -44,19 +44,21 @@ def compare(earlier: StoredProfile, profile: Profile) -> Comparison:
             f"The earlier run was counted on the {earlier.counted_on}, so its layers may have other names."
         )
     return Comparison(
-        Change("Total", _arithmetic(earlier.per_sample), _arithmetic(profile.per_sample)),
-        [Change(name, before.get(name), after.get(name)) for name in after | before],
+        LayerChange("Total", _arithmetic(earlier.per_sample), _arithmetic(profile.per_sample)),
+        [LayerChange(name, before.get(name), after.get(name)) for name in after | before],
         warnings,
     )
 
 
 def comparison_grid(comparison: Comparison) -> Grid:
     costly = [c for c in comparison.layers if any(side and side.energy_j for side in (c.before, c.after))]
-    columns = ("Layer", "AC change", "MAC change", "Before", "After", "Change")
-    return Grid("Change from the earlier run", columns, [_row(c) for c in (*costly, comparison.per_sample)])
+    columns = ("Layer", "AC change", "MAC change", "Before", "After", "LayerChange")
+    return Grid(
+        "LayerChange from the earlier run", columns, [_row(c) for c in (*costly, comparison.per_sample)]
+    )
 
 
-def _row(change: Change) -> tuple[str, ...]:
+def _row(change: LayerChange) -> tuple[str, ...]:
     nothing = Arithmetic(ac=0, mac=0, energy_j=0)
     before, after = change.before or nothing, change.after or nothing
     if change.after is None:

@@ -92,12 +92,16 @@ class Value:
         if element == self.element:
             return self
         whole = isinstance(element, llvm.IntType)
-        if self.is_float:
-            cast = "fptosi" if whole else "fpext" if element == DOUBLE else "fptrunc"
+        if self.is_float and whole:
+            cast = "fptosi"
+        elif self.is_float:
+            cast = "fpext" if element == DOUBLE else "fptrunc"
+        elif not whole:
+            cast = "sitofp" if signed and self.element.width > 1 else "uitofp"
+        elif element.width > self.element.width:
+            cast = "sext" if signed and self.element.width > 1 else "zext"
         else:
-            signed = signed and self.element.width > 1
-            longer, real = ("sext", "sitofp") if signed else ("zext", "uitofp")
-            cast = real if not whole else longer if element.width > self.element.width else "trunc"
+            cast = "trunc"
         return Value(self.builder, getattr(self.builder, cast)(self.raw, _vector(element, self.width)))
 
     def bits_as(self, element: Any, width: int) -> "Value":

@@ -178,10 +178,11 @@ class _ForcedCell(_ForcedRun):
         for comparison, equal in enumerate(self._equal):
             self._ties[comparison] += int(equal.expand_as(given).sum())
             self._note_wrong_ties(step, comparison, equal & differs)
-        for other, following in self._nudged(step, known) if differs.any() else ():
-            explained = differs & ((other - given).abs() <= allowed)
-            states = {name: following[name].where(explained, values) for name, values in states.items()}
-            differs &= ~explained
+        if differs.any():
+            for other, following in self._nudged(step, known):
+                explained = differs & ((other - given).abs() <= allowed)
+                states = {name: following[name].where(explained, values) for name, values in states.items()}
+                differs &= ~explained
         self._note_wrong_spikes(step, differs)
         self.states = states
         return given

@@ -156,7 +156,7 @@ class Attempt:
         if self.example.temporal:
             cure = (
                 "if forward crops, pads or bins time, do that to the data instead; if axis 1 of the data is "
-                "not its time, leave out --temporal"
+                "not its time, move time there or leave out --temporal"
             )
         else:
             cure = "leave out --steps"

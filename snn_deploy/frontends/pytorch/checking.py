@@ -140,6 +140,10 @@ class GraphCheck:
 
     def _diagnosis(self, mismatch: Mismatch, right_alone: bool, steps_known: bool) -> Blocker:
         ask = "" if steps_known else f" {ASK_FOR_STEPS}"
+        if (draws := self._traced.tracer.draws) and not self.draw:
+            site = draws[0].site
+            reason = f"draws random numbers from a generator of its own{site.where}"
+            return Blocker(site.path, f"{reason}; draw them outside, as --temporal data.")
         if right_alone and (reductions := self._reductions_over_the_batch()):
             path, reason = next(iter(reductions.items()))
             return Blocker(path, f"{reason} Reduce each sample alone.{ask}")

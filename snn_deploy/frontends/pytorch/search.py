@@ -34,14 +34,16 @@ def capture_graph(
         search = _LayoutSearch(harness, readings, layout is not None)
         if graph := search.graph():
             return graph
-        for fixed_batch in () if search.refusals else _fixed_batches(harness, readings, search):
+        if search.refusals:
+            raise search.refusals[0]
+        for fixed_batch in _fixed_batches(harness, readings, search):
             harness.fixed_batch = fixed_batch
             fixed = _LayoutSearch(harness, readings, layout is not None)
             if graph := fixed.graph():
                 return graph
             if fixed.refusals:
                 raise fixed.refusals[0]
-    if errors := search.refusals or search.unbatched or search.empty:
+    if errors := search.unbatched or search.empty:
         raise errors[0]
     # The reading that got furthest is the likeliest.
     (example, feeding), crash = max(search.crashes, key=lambda pair: pair[1].operations)
@@ -53,6 +55,17 @@ def _may_swap_time_and_space(graph: ir.Graph) -> bool:
     masked = (node for node in graph.nodes if isinstance(node, ir.Affine) and node.per_step)
     ambiguous = graph.temporal and graph.steps in graph.input.shape
     return ambiguous and any(isinstance(graph[node.inputs[0]], ir.Shift) for node in masked)
+
+
+def _if_time_may_be_stored_last(graph: ir.Graph) -> ir.Graph:
+    """Data that is stored as such a model takes it has time last, and must not be transposed."""
+    if not graph.temporal or graph.layout is not Layout.TIME_LAST or graph.input.shape[-1] != graph.steps:
+        return graph
+    doubt = (
+        "The model takes time last, so axis 1 of the data is moved there. The data's last axis is as long: "
+        "if that one is time, store it as axis 1; if not, confirm with --layout last."
+    )
+    return replace(graph, warnings=(*graph.warnings, doubt))
 
 
 class _LayoutSearch:
@@ -74,6 +87,7 @@ class _LayoutSearch:
                 continue
             try:
                 graph = self._with_doubts(self._if_reshaped(attempt.graph(), attempt), attempt)
+                graph = graph if self._layout_given else _if_time_may_be_stored_last(graph)
                 if self._layout_given or not _may_swap_time_and_space(graph):
                     return graph if tangled is None or len(graph.nodes) < len(tangled.nodes) else tangled
                 tangled = tangled or graph

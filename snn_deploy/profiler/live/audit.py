@@ -62,15 +62,12 @@ class GraphAudit:
     def reason_to_count_live(self) -> str | None:
         """Why no count on the graph could equal the model's."""
         graph = self.structure.captured
-        for node in graph.head.nodes if graph.head else ():
-            if isinstance(node, Weighted | ir.MatMul) or _thresholds(node):
-                return f"{node.path} works on all time steps at once"
-        for call in self._run.calls if self._run else ():
-            if call.broadcast_weights:
-                path = min(call.broadcast_weights)
-                return (
-                    f"{path} has weights that it multiplies and sums, which the graph holds as element-wise"
-                )
+        if graph.head:
+            for node in graph.head.nodes:
+                if isinstance(node, Weighted | ir.MatMul) or _thresholds(node):
+                    return f"{node.path} works on all time steps at once"
+        if self._run and (paths := [path for call in self._run.calls for path in call.broadcast_weights]):
+            return f"{min(paths)} multiplies by weights and then sums, which the graph holds as element-wise"
         shifts = {node.path for node in graph.nodes if isinstance(node, ir.Shift)}
         for path in self._differing():
             if path in shifts:

@@ -58,7 +58,7 @@ def _handling(func: Any) -> OpHandling:
     return OpHandling(name, rule, in_place, composite, ignored)
 
 
-class CountingMode(TorchDispatchMode):
+class TaggingMode(TorchDispatchMode):
     def __init__(self, tracker: TagTracker) -> None:
         super().__init__()
         self.paused = False

@@ -12,7 +12,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from snn_deploy.profiler.live.dispatch import CountingMode
+from snn_deploy.profiler.live.dispatch import TaggingMode
 from snn_deploy.profiler.live.inputs import InputSpec, InputTagger
 from snn_deploy.profiler.live.records import ModelCall
 from snn_deploy.profiler.live.resets import HeldState
@@ -33,7 +33,7 @@ class ModelHooks:
         self.tracker = TagTracker()
         self.called_in_parts = False  # a layer ran outside the model's own call
         self._spec, self._receive, self._private = spec, receive, private
-        self._mode = CountingMode(self.tracker)
+        self._mode = TaggingMode(self.tracker)
         self._running: list[nn.Module] = []
         self._held: HeldState | None = None
 

@@ -3,12 +3,23 @@
 from collections import deque
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
 import snn_deploy
 from snn_deploy import ir
-from tests.support.models import Apply, Lif, events, exact
+from tests.support.models import (
+    Apply,
+    Classifier,
+    EachStep,
+    Lif,
+    conv_block,
+    events,
+    exact,
+    images,
+    sliced_shift,
+)
 
 STEPS = 6
 DATA = events(STEPS, 8, samples=5) * 2
@@ -124,3 +135,46 @@ def test_a_scale_for_each_step_does_not_cut_nine_steps_into_three():
     graph = snn_deploy.capture(model, DATA[:, 0])
     assert graph.steps == 9
     same_as(graph, DATA[:, 0], model(DATA[:, 0]))
+
+
+def test_square_data_for_a_model_with_time_last_is_doubted():
+    model = exact(nn.Sequential(Apply(lambda x: x.movedim(-1, 0)), nn.Linear(8, 5), Lif(), Apply(sum)))
+    assert not snn_deploy.capture(model, DATA, temporal=True).warnings
+    [doubt] = snn_deploy.capture(model, events(8, 8), temporal=True).warnings
+    assert "last axis is as long" in doubt
+    assert not snn_deploy.capture(model, events(8, 8), temporal=True, layout="last").warnings
+
+
+@pytest.mark.parametrize("steps", [3, 4, 8])
+def test_a_neuron_behind_a_shift_of_currents_is_a_lif(steps):
+    currents = EachStep(nn.Conv2d(4, 4, 3)), Apply(sliced_shift)
+    model, x = exact(Classifier(conv_block(2, 4), *currents, Lif(), steps=steps)), images(2, 6, 6)
+    graph = snn_deploy.capture(model, x)
+    assert [neuron.decay.item() for neuron in graph.neurons] == [0.5, 0.5]
+    same_as(graph, x, model(x))
+
+
+class OwnGenerator(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.generator = torch.Generator().manual_seed(0)
+
+    def forward(self, x):
+        return (torch.rand(x.shape, generator=self.generator) < x).float()
+
+
+class Hebbian(nn.Linear):
+    def forward(self, x):
+        y = super().forward(x)
+        self.weight.data += 0.01 * y.flatten(0, 1).T @ x.flatten(0, 1)
+        return y
+
+
+@pytest.mark.parametrize(
+    ("first", "cause"),
+    [(OwnGenerator, "a generator of its own"), (lambda: Hebbian(8, 8), "weights that change")],
+)
+def test_the_true_cause_is_named(first, cause):
+    with pytest.raises(snn_deploy.Refusal) as refusal:
+        snn_deploy.capture(exact(Classifier(first(), nn.Linear(8, 5), Lif())), images(8))
+    assert any(each.path == "layers.0" and cause in each.reason for each in refusal.value.blockers)

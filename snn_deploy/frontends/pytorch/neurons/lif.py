@@ -228,12 +228,8 @@ class _RuleSearch:
             a - b for a, b in list(zip(self._after_spike_at(step), quiet, strict=True))[step + 1 :]
         )
         if change.terms:
-            before = quiet[step]
-            overlap = sum(
-                change.terms.get(elements, 0.0) * weight for elements, weight in before.terms.items()
-            )
-            decay = ratio(-overlap, sum(weight * weight for weight in before.terms.values()))
-            value = ratio(plus(change.constant, decay * plus(before.constant, threshold)), decay)
+            decay = self._decay_of_what_is_reset(step, change)
+            value = ratio(plus(change.constant, decay * plus(quiet[step].constant, threshold)), decay)
             return LifRule(decay=decay, threshold=threshold, reset=Reset.TO_VALUE, reset_value=value)
         if is_zero(change.constant):
             return LifRule(threshold=threshold)
@@ -241,6 +237,17 @@ class _RuleSearch:
         return LifRule(
             decay=decay, threshold=threshold, reset=Reset.SUBTRACT_NEXT, reset_value=-change.constant
         )
+
+    def _decay_of_what_is_reset(self, step: int, change: LinearSum) -> Weight:
+        """A hard reset at `step` makes this `change` to the next. Behind a delay, input comes only later."""
+        before = self._quiet[step].terms
+        overlap = sum(change.terms.get(elements, 0.0) * weight for elements, weight in before.items())
+        size = sum(weight * weight for weight in before.values())
+        decay = ratio(-overlap, size)
+        if np.all(size) or step + 2 >= len(self._quiet):
+            return decay
+        change = self._after_spike_at(step + 1)[step + 2] - self._quiet[step + 2]
+        return simplest(np.where(size, decay, self._decay_of_what_is_reset(step + 1, change)))
 
     def _responses(self) -> Iterator[tuple[Weight, Weight]]:
         """What is left of an input one and two steps on, if it came once, and if it comes at each step."""

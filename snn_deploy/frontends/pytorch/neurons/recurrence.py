@@ -149,11 +149,12 @@ class _Matcher:
         if value.known is not None and (idle := self._idle(variable)) and _equal(idle, value):
             return True
         self._unbind(mark)
-        for side in (0, 1) if value.known is not None and variable.function in INVERSES else ():
-            if self._solves(variable, side, value):
-                self._bound[variable] = value
-                return True
-            self._unbind(mark)
+        if value.known is not None and variable.function in INVERSES:
+            for side in (0, 1):
+                if self._solves(variable, side, value):
+                    self._bound[variable] = value
+                    return True
+                self._unbind(mark)
         self._failed.add((variable, value))
         return False
 

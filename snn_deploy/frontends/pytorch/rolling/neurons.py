@@ -46,10 +46,11 @@ class LifGuesses:
     def repeated_at_once(self, op: Op, split: TimeSplit) -> Placements | None:
         """Some code keeps the potentials of its loop, and tests them all against the threshold again."""
         group = [self._same_test(Elements(op, split.step(op.size, step))) for step in range(split.steps)]
-        for calls, _ in groups(self._placer.program, group[0], split.steps) if group[0] else ():
-            same_tests = all(call is found for call, found in zip(calls, group, strict=True))
-            if same_tests and self._fit(calls):
-                return {op: Placement(self._placer.place(calls[0]).layer, split)}
+        if group[0]:
+            for calls, _ in groups(self._placer.program, group[0], split.steps):
+                same_tests = all(call is found for call, found in zip(calls, group, strict=True))
+                if same_tests and self._fit(calls):
+                    return {op: Placement(self._placer.place(calls[0]).layer, split)}
         return None
 
     def _same_test(self, test: Elements) -> Op | None:

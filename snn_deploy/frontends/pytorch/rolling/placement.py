@@ -33,7 +33,8 @@ class TimeSplit:
 
     def without_time(self, shape: ir.Shape) -> ir.Shape:
         rest = shape[self.axis] // self.steps
-        return (*shape[: self.axis], *[rest] * (rest > 1), *shape[self.axis + 1 :])
+        before, after = shape[: self.axis], shape[self.axis + 1 :]
+        return (*before, rest, *after) if rest > 1 else (*before, *after)
 
 
 @dataclass(frozen=True)
@@ -88,11 +89,11 @@ def groups(program: TracedProgram, op: Op, length: int) -> Iterator[tuple[list[O
     seen = []
     for siblings in program.siblings(op):
         layers, remainder = divmod(len(siblings), length)
+        if remainder:
+            continue
         place = siblings.index(op)
         block = place - place % length
-        for group in (
-            () if remainder else (siblings[block : block + length], siblings[place % layers :: layers])
-        ):
+        for group in (siblings[block : block + length], siblings[place % layers :: layers]):
             if group not in seen and all(_alike(op, other) for other in group):
                 seen.append(group)
                 yield group, layers == 1 or length == 1

@@ -95,8 +95,9 @@ class Roller(Placer):
         if op.kind is OpKind.REDUCE:
             for split in splits(op.operands[0].shape, self.steps, start=len(free)):
                 yield [op], partial(self._reduces_time, op, split)
-        for axis in time_axes(op) if op.holds_data and self.steps > 1 else ():
-            yield [op], partial(self._along_time, op, axis)
+        if op.holds_data and self.steps > 1:
+            for axis in time_axes(op):
+                yield [op], partial(self._along_time, op, axis)
 
     def _called_in_turn(
         self, op: Op, length: int, skipped: int, several_images: bool = False
