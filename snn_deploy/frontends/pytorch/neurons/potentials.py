@@ -123,14 +123,14 @@ def membrane_of(program: TracedProgram, op: Op) -> Op | None:
     return last if len(last.data_operands) > 1 else None
 
 
-def depends_on(program: TracedProgram, op: Op, earlier: set[Op]) -> bool:
-    """Whether element-wise operations alone lead from one of `earlier` to `op`."""
+def depends_on(program: TracedProgram, op: Op, earlier: set[Op], through: frozenset[OpKind] = ELEMENTWISE) -> bool:
+    """Whether operations of these kinds alone lead from one of `earlier` to `op`."""
     oldest = min((found.index for found in earlier), default=op.index)
     seen, waiting = {op}, [op]
     while waiting:
         if (found := waiting.pop()) in earlier:
             return True
-        if found.kind in ELEMENTWISE and found.index > oldest:
+        if found.kind in through and found.index > oldest:
             new = set(program.parents(found)) - seen
             seen |= new
             waiting.extend(new)

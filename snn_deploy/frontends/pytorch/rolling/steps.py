@@ -1,14 +1,15 @@
 """How many time steps a traced run of a model shows."""
 
 from collections import Counter
-from itertools import islice
+from itertools import islice, pairwise
 
 from snn_deploy.frontends.pytorch.failures import NotRepeated
 from snn_deploy.frontends.pytorch.neurons.dataflow import Dataflow
 from snn_deploy.frontends.pytorch.neurons.formulas import lift
 from snn_deploy.frontends.pytorch.neurons.lif import fit_dynamics
+from snn_deploy.frontends.pytorch.neurons.potentials import depends_on, membrane_of
 from snn_deploy.frontends.pytorch.rolling.placement import groups
-from snn_deploy.frontends.pytorch.tracing.program import Op, OpKind, TracedTensor
+from snn_deploy.frontends.pytorch.tracing.program import ARITHMETIC, Op, OpKind, TracedTensor
 from snn_deploy.frontends.pytorch.tracing.run import TracedRun
 
 
@@ -47,12 +48,25 @@ class RunOverTime:
             )
             tried = dict.fromkeys([ops[0], *islice(filter(self.flow.loop, ops), 2)])
             for group, _ in (found for op in tried for found in groups(program, op, steps)):
+                if self._cuts_a_longer_chain(group):
+                    continue
                 remembers, apart = self._evidence(group)
                 if remembers and apart:
                     return steps
                 if not surely and (remembers or (apart and not self.keeps_state)):
                     possible.append(steps)
         return max(possible, key=lambda steps: (votes[steps] + counts[steps - 1], steps), default=None)
+
+    def _cuts_a_longer_chain(self, group: list[Op]) -> bool:
+        """Whether a potential goes on from that of a call which is not in `group`. To fit those is slow."""
+        program, members = self.tracer.program, set(group)
+        calls = program.siblings(group[-1])[0]
+        for earlier, later in pairwise(calls):
+            if later in members and earlier not in members:
+                before, after = membrane_of(program, earlier), membrane_of(program, later)
+                if before and after and before is not after and depends_on(program, after, {before}, ARITHMETIC):
+                    return True
+        return False
 
     def _evidence(self, group: list[Op]) -> tuple[bool, bool]:
         """Whether the calls pass on a state, and whether nothing suggests that they are successive layers."""
