@@ -226,7 +226,8 @@ def readings(
         kind = signal or _usual_signal(samples, with_time)
         for shape in samples.likely_shapes(with_time):
             try:
-                examples.append(_example(samples, shape, with_time, kind))
+                example = _example(samples, shape, with_time, kind)
+                examples.append(replace(example, signal_given=signal is not None))
             except DeployError as error:  # a mean for each channel fits only some of the readings
                 errors.append(error)
     if not examples:

@@ -29,6 +29,10 @@ from snn_deploy.profiler.weights import ModelSize
 from snn_deploy.progress import log
 from snn_energy import DEFAULT_TABLE, CostTable
 
+NO_STEPS_SHOWN = (
+    "The model fires but shows no time steps, so T is taken as 1, and its input as static. If it works on "
+    "all steps at once, give their number as steps, or temporal if axis 1 of the data is time."
+)
 _NOT_BY_STEP = (
     "A live count has no breakdown by step and no delay lines, and takes the per-element arithmetic of a "
     "module that fires as its neuron updates."
@@ -78,7 +82,9 @@ def count_live(
 
 def _guesses(first: FirstRun, seed: int, size: int) -> Iterable[str]:
     feeding, run = first.runner.feeding, first.run
-    if feeding.steps is None and run.fires:
+    if feeding.steps is None and run.fires and run.steps == 1:
+        warn(NO_STEPS_SHOWN)
+    elif feeding.steps is None and run.fires:
         yield f"The model shows {run.steps} time steps; --steps corrects that."
     if feeding.layout is not ir.Layout.BATCH:
         yield f"The model was called with layout {feeding.layout}; --layout changes that."
@@ -187,6 +193,12 @@ class Profiler:
             if self._spec.steps is None:
                 notes.append("T is worked out from what the model does; Profiler(steps=...) corrects it.")
             outline, tally = self._totals.outline_and_tally(samples and int(samples), notes)
+            if (
+                self._spec.steps is None
+                and outline.steps == 1
+                and any(each.neurons for each in outline.layers)
+            ):
+                warn("The model fires but shows no time steps, so T is 1; Profiler(steps=...) sets it.")
         size = ModelSize.of_model(self._model)
         if size.parameters == self._size_before.parameters:  # buffers of state grow with the batch
             size = replace(size, footprint_bytes=self._size_before.footprint_bytes)

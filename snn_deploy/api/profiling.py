@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from snn_deploy import distributed, ir
 from snn_deploy.api.capturing import CaptureOptions
-from snn_deploy.api.live_profiling import count_live
+from snn_deploy.api.live_profiling import NO_STEPS_SHOWN, count_live
 from snn_deploy.api.pricing import Pricing, ProfileRequest, cost_table
 from snn_deploy.data import Samples, open_samples
 from snn_deploy.data.feeding import checked_batches
@@ -183,6 +183,8 @@ def _count_graph(graph: ir.Graph, request: ProfileRequest, ways: Sequence[Way] =
             warn(warning)
         result = request.pricing.profile(structure, tally.over_all_ranks(), ModelSize.of_graph(graph))
         return replace(result, checked_samples=checked.samples if graph.source else 0)
+    if graph.steps == 1 and source.feeding.steps is None and graph.spiking:
+        warn(NO_STEPS_SHOWN)
     if difference := audit.difference():
         warn(f"{difference} These are the counts of the graph; --live gives the model's.")
     model = source.harness.users_model
@@ -230,7 +232,8 @@ def _count_source(
     """Count the model that `graph` was captured from."""
     if (source := _source_of(graph)) is None:
         raise DeployError("only a PyTorch model can be counted live, and this network came from a file")
-    as_captured = _example(graph, request.samples), replace(source.feeding, steps=graph.steps)
+    feeding = replace(source.feeding, steps=graph.steps) if graph.steps > 1 else source.feeding
+    as_captured = _example(graph, request.samples), feeding
     return count_live(source.harness, ways or [as_captured], request, why)
 
 

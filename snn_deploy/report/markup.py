@@ -8,6 +8,7 @@ import unicodedata
 from snn_deploy.report.figures import Grid
 from snn_deploy.report.spreadsheet import inert
 
+COLUMNS_ON_A_PAGE = 7
 _LATEX = {
     **{sign: f"\\{sign}" for sign in "#$%&_{}"},
     **{sign: f"{{{sign}}}" for sign in "[]*"},  # after \\ they would be its arguments
@@ -42,9 +43,12 @@ def as_markdown(grid: Grid) -> str:
 
 
 def as_latex(grid: Grid) -> str:
-    """It needs no package."""
-    head, *body = (" & ".join(map(_latex, cells)) + r" \\" for cells in (grid.columns, *grid.rows))
-    alignment = "".join("l" if index < grid.labels else "r" for index in range(len(grid.columns)))
+    """It needs no package. A grid that is too wide for a page is transposed, if that makes it narrower."""
+    rows = [tuple(row) for row in (grid.columns, *grid.rows)]
+    if grid.labels == 1 and len(grid.columns) > max(COLUMNS_ON_A_PAGE, len(rows)):
+        rows = list(zip(*rows, strict=True))
+    head, *body = (" & ".join(map(_latex, cells)) + r" \\" for cells in rows)
+    alignment = "".join("l" if index < grid.labels else "r" for index in range(len(rows[0])))
     lines = [
         r"\begin{table}",
         r"\centering",

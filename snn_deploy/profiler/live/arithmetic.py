@@ -92,11 +92,27 @@ def add(call: TaggedCall) -> None:
             return _scale(call, value, 1 if left else factor)
         if right and factor == -1 and offset.all(1):
             return _complement(call, right)
+        if _lifts_a_sign(value, offset if factor == 1 else None):
+            return _store_lifted_sign(call)
     elif left and factor == 1 and (layer := _takes_as_bias(left.tag, second, call.result)):
         layer.linear_bias = len(second)
         layer.bias_adds = call.result.numel() // len(second) * int(torch.count_nonzero(second))
         return copy(call, left)
     return _analog_sum(call, [(value, sign) for value, sign in ((left, 1), (right, factor)) if value])
+
+
+def _lifts_a_sign(value: TaggedTensor, added: ConstantRange | None) -> bool:
+    """Whether the sum is a step function, as in `(sign(v) + 1) / 2` or `0.5 * sign(v) + 0.5`."""
+    origins = value.tag.origins
+    if added is None or not origins or not all(each.is_sign and not each.confirmed for each in origins):
+        return False
+    return added.all(float(value.held.abs().max()))
+
+
+def _store_lifted_sign(call: TaggedCall) -> None:
+    fired = call.result != 0
+    tag = TensorTag(Signal.SPIKE_SUM, made_of_spikes=True, origins=call.spike_candidate(fired))
+    call.store(tag, [spike_sums.fresh(call.result, fired.float())])
 
 
 def _takes_as_bias(tag: TensorTag, added: Any, result: Tensor) -> LayerRecord | None:
@@ -156,7 +172,7 @@ def _agree(found: Tensor, spikes: Tensor) -> bool:
 
 
 def _complement(call: TaggedCall, value: TaggedTensor) -> None:
-    if _is_fresh(value.tag) and all(each.below_threshold for each in value.tag.origins):
+    if _is_fresh(value.tag) and all(each.record.below_threshold for each in value.tag.origins):
         return call.store_firing(binary=True)
     tag = analog([value.tag])
     tag.negates = value.tag
@@ -172,6 +188,8 @@ def invert(call: TaggedCall) -> None:
 
 
 def multiply(call: TaggedCall) -> None:
+    if call.kwargs.get("rounding_mode"):
+        return call.store_firing(binary=False)
     if len(call.values) == 2:
         return _to_analog(call) if call.name == "div" else _whole(call)
     [value] = call.values
@@ -182,7 +200,7 @@ def multiply(call: TaggedCall) -> None:
     other = call.constant(call.other_operand(value))
     if call.name != "div":
         return _scale(call, value, other)
-    if call.kwargs.get("rounding_mode") or value.tensor is not call.args[0]:
+    if value.tensor is not call.args[0]:
         return _to_analog(call)
     return _scale(call, value, 1 / other)
 

@@ -12,6 +12,7 @@ from snn_deploy.errors import DeployError
 from snn_deploy.frontends.pytorch.running.feeding import Example
 from snn_deploy.frontends.pytorch.source import TorchSource
 from snn_deploy.ir.functions import FUNCTIONS
+from snn_deploy.profiler.live.arithmetic import DECAYS_OF_A_STATE
 from snn_deploy.profiler.live.layer_counts import count_layers
 from snn_deploy.profiler.live.runner import LiveRunner
 from snn_deploy.profiler.outline import LayerOutline
@@ -22,7 +23,7 @@ class GraphAudit:
     """`structure` is that of the graph, with the hints that make it count as the model does."""
 
     def __init__(self, graph: ir.Graph, source: TorchSource, example: Example) -> None:
-        self.structure = Structure(graph)
+        self.structure, self._steps_given = Structure(graph), source.feeding.steps is not None
         runner = LiveRunner(source.harness, example, replace(source.feeding, steps=graph.steps))
         try:
             run, _ = runner.run(example.batch[:1])
@@ -66,6 +67,10 @@ class GraphAudit:
             for node in graph.head.nodes:
                 if isinstance(node, Weighted | ir.MatMul) or _thresholds(node):
                     return f"{node.path} works on all time steps at once"
+        if self._run and graph.steps == 1 < self._run.shown_steps and not self._steps_given:
+            return f"it works on all its {self._run.shown_steps} time steps at once"
+        if path := self._spikes_held_as_analog():
+            return f"the graph holds the spikes that reach {path} as analog values"
         if self._run and (paths := [path for call in self._run.calls for path in call.broadcast_weights]):
             return f"{min(paths)} multiplies by weights and then sums, which the graph holds as element-wise"
         shifts = {node.path for node in graph.nodes if isinstance(node, ir.Shift)}
@@ -74,13 +79,23 @@ class GraphAudit:
                 return f"{path} has weights across time, which the graph holds as delays"
         return None
 
+    def _spikes_held_as_analog(self) -> str | None:
+        """Over two steps, a trace of spikes has not yet shown that it is one."""
+        layers = self.structure.outline.layers
+        if self.structure.captured.steps <= DECAYS_OF_A_STATE:
+            return None
+        analog = {layer.path for layer in layers if layer.weighted}
+        analog -= {layer.path for layer in layers if layer.weighted and layer.takes_spikes}
+        spiking = (layer.path for layer in self._model_layers if layer.weighted and layer.takes_spikes)
+        return next((path for path in spiking if path in analog), None)
+
     def difference(self) -> str | None:
         """A sentence on the weighted layers that the graph still counts otherwise than the model."""
         if not (paths := self._differing()):
             return None
         in_graph, in_model = _work(self.structure.outline.layers), _work(self._model_layers)
         if all(in_graph[path] == 0 for path in paths):
-            return f"The model also runs {', '.join(paths)}, but the output does not depend on that work."
+            return f"The model also runs {', '.join(paths)}, for which the graph needs no layer."
         more = "more" if in_graph.total() > in_model.total() else "less"
         where = ", ".join(paths)
         return f"The graph runs each layer once a step, which is {more} than the model does in {where}."
@@ -118,9 +133,9 @@ def _thresholds(node: ir.Node) -> bool:
 
 
 def _work(layers: list[LayerOutline]) -> Counter[str]:
-    """The dense operations of each module's weights, as `paper` and `neurobench` count them together."""
+    """The dense operations of each module's weights and batch norm, under `paper` and `neurobench`."""
     work = Counter[str]()
     for layer in layers:
-        if layer.weighted:
+        if layer.weighted or layer.kind == "batch_norm":
             work[layer.path] += layer.dense + layer.connections
     return work

@@ -83,12 +83,40 @@ class BatchRun:
         counts = self._firings_in_a_row() or {len(records) for records in layers} - {1}
         if not counts:
             return 1
+        # A convolution along time leaves later neurons other numbers of steps. Step 0 may be written apart.
+        if self.runs_layer_by_layer and (sliced := counts & {self._slices, self._slices + 1}):
+            return max(sliced)
         # A neuron that fires before it integrates sees no data at step 0, so counts may be T and T - 1.
         return gcd(*counts) if gcd(*counts) > 1 else max(n for n in counts if n < 2 * min(counts))
 
+    @cached_property
+    def _slices(self) -> int:
+        """The most slices that one line of code read of the data, or of what layers made of it."""
+        return max(map(len, self.calls[0].slices.values()), default=0)
+
+    @property
+    def steps_over_data(self) -> bool:
+        """Whether each step reads its own slice, so that the layers before have covered all steps."""
+        return len(self.calls) == 1 and self._slices >= max(self.steps - 1, 2) and self.steps > 1
+
+    @property
+    def runs_layer_by_layer(self) -> bool:
+        return all(len(records) == 1 for records in self._weighted.values())
+
+    @cached_property
+    def further_thresholds(self) -> dict[LayerSite, LayerSite]:
+        """Those that look at the potentials of an earlier one at every step, each with that one."""
+        first: dict[object, LayerSite] = {}
+        neurons = {site: records for site, records in self.layers.items() if site.kind == "neuron"}
+        owners = {
+            site: first.setdefault((site.path, *(record.potential for record in records)), site)
+            for site, records in neurons.items()
+        }
+        return {site: owner for site, owner in owners.items() if owner != site}
+
     def _firings_in_a_row(self) -> set[int]:
         """T, where each layer runs all its steps before the next: one line of code may fire for several."""
-        if any(len(records) > 1 for records in self._weighted.values()):
+        if not self.runs_layer_by_layer:
             return set()
         records = (record for record in self.records if record.site in self.layers)
         counts: set[int] = set()
@@ -110,7 +138,9 @@ class BatchRun:
             return repeats
         if call.copies > 1 and (repeats in (1, call.copies - 1) or repeats % call.copies == 0):
             return call.copies
-        return shape[0] if self.axis == 1 else repeats
+        if self.axis == 1:
+            return shape[0]
+        return call.mixed_steps if repeats == 1 and call.mixed_steps else repeats
 
     @cached_property
     def steps(self) -> int:
@@ -119,6 +149,8 @@ class BatchRun:
     @cached_property
     def _given_time(self) -> bool:
         """Whether the model was given every step, as opposed to one static sample."""
+        if self.steps_over_data and self.steps in self.calls[0].input_shape:
+            return True
         if self.spec.layout is not None:
             return self.spec.layout is not Layout.BATCH or bool(self.spec.temporal)
         if len(self.calls) > 1 or self.axis != 0:
@@ -184,4 +216,7 @@ class BatchRun:
         """Whether a static layer that ran once was given no copy of its input for each step."""
         if record.row_hashes and (self.calls[0].inputs > 1 or self.calls[0].copies_channels):
             return not self.repeats_frames([record])
-        return not self._given_time and not record.inputs[0].repeated
+        given = record.inputs[0]
+        if given.broadcast and record.rows % (self.steps * self.samples) == 0 and record.rows:
+            return False
+        return not (self._given_time or self.steps_over_data or given.repeated)

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from snn_deploy.ir import Signal
 from snn_deploy.profiler.live import layers
-from snn_deploy.profiler.live.arithmetic import ARITHMETIC
+from snn_deploy.profiler.live.arithmetic import ARITHMETIC, COMPARISONS
 from snn_deploy.profiler.live.batch_axis import LOST
 from snn_deploy.profiler.live.broadcasts import BROADCASTS
 from snn_deploy.profiler.live.fused import FUSED
@@ -125,11 +125,14 @@ class TaggingMode(TorchDispatchMode):
     def _tagged(self, args: Sequence[Any]) -> list[TaggedTensor]:
         """The arguments that depend on the data. Reading them shows which are spikes, and which are state."""
         tracker, values = self._tracker, []
-        for argument in args:
-            for each in argument if isinstance(argument, _SEQUENCES) else (argument,):
+        for position, argument in enumerate(args):
+            for entry, each in enumerate(argument if isinstance(argument, _SEQUENCES) else (argument,)):
                 if (value := tracker.tags.read(each)) and value.tensor.numel():
                     values.append(value)
                     tag = value.tag
+                    if value.may_hold_steps and value.is_slice:
+                        reader = tracker.site("slice"), position, entry, each.untyped_storage().data_ptr()
+                        tracker.call.slices[reader].add(each.storage_offset())
                     if tag.unread:
                         tracker.confirm_spikes(tag)
                     # A tensor that has lost its batch axis is a statistic, such as a running mean.
@@ -143,6 +146,8 @@ class TaggingMode(TorchDispatchMode):
         """What a view, or a call on constants, says about the model."""
         tracker, name = self._tracker, handling.name
         tracker.call.drew_noise |= name in _NOISE
+        if name in COMPARISONS:
+            tracker.call.idle_thresholds.add(tracker.paths[-1])
         if handling.in_place and (handling.rule is None or name in _OVERWRITES):
             tracker.tags.overwritten_by_constants(result)
         elif name == "expand" and (value := tracker.tags.read(args[0])):

@@ -69,6 +69,8 @@ def count_layers(run: BatchRun) -> Iterator[LayerCounts]:
     for index, (site, records) in enumerate(run.layers.items()):
         behind_neurons = index >= last_firing
         is_readout = behind_neurons and records[0].reduced_length == run.steps
+        if site in run.further_thresholds:
+            continue
         if site.kind == "neuron":
             yield _neurons(run, site, records)
         elif not is_readout and all(_own(run, record) is not None for record in records if record.measured):
@@ -110,10 +112,13 @@ def _neurons(run: BatchRun, site: LayerSite, records: Records) -> LayerCounts:
         if other != site and other[:2] == (site.path, site.kind)
     )
     # Its first steps saw no data yet, unless another line of the module ran those.
-    if 0 < missing < run.steps / 2 and missing not in siblings:
+    began_idle = not run.runs_layer_by_layer or any(site.path in call.idle_thresholds for call in run.calls)
+    if 0 < missing < run.steps / 2 and missing not in siblings and began_idle:
         updates = updates * run.steps // len(records)
     columns = _columns(run, neuron_updates=updates, paper_ac=updates)
-    columns[COLUMNS.index("spikes")] = _censuses(run, records)[0].weighted.sum(0)
+    further = [run.layers[other] for other, owner in run.further_thresholds.items() if owner == site]
+    for each in (records, *further):
+        columns[COLUMNS.index("spikes")] += _censuses(run, each)[0].weighted.sum(0)
     return LayerCounts(
         site.path, site.kind, columns, neurons=updates // run.steps, neuron_steps=updates, dense=updates
     )
@@ -222,8 +227,9 @@ class _LayerCounter:
     def _passes(self) -> int:
         """How many times the work that was done exceeds that of a network without spikes."""
         run, rows = self._run, sum(record.rows for record in self._records)
-        after_readout = self._behind_neurons and rows % (run.steps * run.samples) != 0
-        if self._once or self._temporal or after_readout:
+        in_front = run.steps_over_data and all(facts.before_neurons for facts in self._facts)
+        outside_the_loop = (self._behind_neurons or in_front) and rows % (run.steps * run.samples) != 0
+        if self._once or self._temporal or outside_the_loop:
             return 1
         return run.steps if run.fires or self._share > 1 else 1
 

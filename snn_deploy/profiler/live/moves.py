@@ -41,8 +41,9 @@ def move(call: TaggedCall) -> None:
     for value in tagged:
         call.tracker.confirm_spikes(value.tag)
     tag, batch_dims = mixture([value.tag for value in tagged]), _batch_dims(call, tagged)
-    if call.name in ("cat", "stack", "repeat") and len({value.tensor.data_ptr() for value in tagged}) == 1:
-        tag.repeated |= call.name == "repeat" or len(tagged) > 1
+    joins_itself = len(tagged) > 1 and len({value.tensor.data_ptr() for value in tagged}) == 1
+    if call.name == "repeat" or (call.name in ("cat", "stack") and joins_itself):
+        tag.repeated = True
         note_copies(call.tracker.call, tagged[0], call.result)
     others = [call.constant(source) for source, value in zip(sources, values, strict=True) if not value]
     fills = (

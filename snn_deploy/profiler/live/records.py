@@ -1,6 +1,7 @@
 """What one call of the model leaves behind: measurements, before any convention is applied to them."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,7 +19,9 @@ class LayerSite(NamedTuple):
 
     path: str
     kind: str
-    call_stack: tuple[int, ...]  # the address of its weights, then each caller's position in its source
+    call_stack: tuple[
+        int, ...
+    ]  # the address of its weights or its callers, then each caller's position in its source
 
 
 class InputFacts(NamedTuple):
@@ -32,6 +35,7 @@ class InputFacts(NamedTuple):
     holds_events: bool
     is_state: bool
     repeated: bool
+    broadcast: bool
 
 
 class RowHashes(NamedTuple):
@@ -79,6 +83,8 @@ class LayerRecord:
     bias_adds: int = 0
     elementwise: int = 0
     reduced_length: int = 0  # of the one axis that a reduction runs over, which may be time
+    potential: Hashable = None  # what a threshold looked at; two thresholds of one neuron share it
+    below_threshold: bool = False  # it is true below the threshold, so its complement may be the spikes
     used: bool = True  # spikes that nothing reads count as activations, but not as spikes
     untraced: int = 0  # the values that it read, if they are not zero and no PyTorch call made them from data
 
@@ -101,6 +107,12 @@ class ModelCall:
     broadcast_weights: set[str] = field(default_factory=set)  # modules that multiply and then sum
     copies: int = 0  # how often the input was first repeated, which may be T
     copies_channels: bool = False  # it was repeated along an axis that it had, as when grey becomes RGB
+    # By line of code and operand, the offsets of the slices that it read of data that was not repeated
+    slices: dict[Hashable, set[int]] = field(default_factory=lambda: defaultdict(set))
+    mixed_steps: int = (
+        0  # the size of a square matrix that mixed an axis in front of the batch, which may be T
+    )
+    idle_thresholds: set[str] = field(default_factory=set)  # modules that compared a state without data
     reads_state: bool = False  # it read a tensor of an earlier call, so it is a further step of those samples
     branches: bool = False  # Python saw a value that depends on the data
     drew_noise: bool = False

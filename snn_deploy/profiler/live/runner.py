@@ -1,7 +1,7 @@
 """Counts batches on a private copy of a model, and finds out how the model takes its data."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -42,7 +42,7 @@ class LiveRunner:
 
     def first_run(self, samples: int) -> "FirstRun":
         """It is made again until no state that earlier calls left in the model is stale."""
-        harness, tags, first_crash = self.harness, self._hooks.tracker.tags, None
+        harness, first_crash = self.harness, None
         batch = self.example.batch[np.arange(samples) % len(self.example.batch)]
         harness.forget_state()
         harness.flags_first_step &= self.feeding.layout is Layout.STEP
@@ -51,14 +51,23 @@ class LiveRunner:
                 (run, output), crash = self.run(batch), None
             except DeployError as error:
                 crash = error
-            state = harness.state_of(self._model, lambda x: tags.read(x) is not None)
+            state = harness.state_of(self._model, lambda x: self._hooks.tracker.tags.read(x) is not None)
             if harness.clear_stale(state):
+                continue
+            if crash is None and self._finds_time_in_a_static_sample(run):
+                signal = self.example.signal if self.example.signal_given else None
+                self._spec = replace(self._spec, temporal=None, signal=signal)
+                self._hooks = ModelHooks(self._spec, self._calls.append, private=True)
                 continue
             if crash is None:
                 return FirstRun(self, run, output, keeps_state=bool(state))
             first_crash = first_crash or crash
             if not harness.try_another_start(self.feeding.layout):
                 raise first_crash
+
+    def _finds_time_in_a_static_sample(self, run: BatchRun) -> bool:
+        """As in the rows of an image, or in data that is stored with time last."""
+        return self._spec.temporal is False and self._spec.layout is Layout.BATCH and run.steps_over_data
 
 
 @dataclass(frozen=True)

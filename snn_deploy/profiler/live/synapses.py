@@ -185,6 +185,8 @@ def _linear(call: TaggedCall, x: Tensor, weight: Tensor, weights_first: bool) ->
             _transposed(batch_dims, x.ndim, call.result.ndim) if transposed else batch_dims, pruned
         )
         record = measured.record
+        if transposed and x.ndim == 2 and weight.shape == (len(x), len(x)):
+            _note_mixed_steps(call, site, value)
     else:
         may_be_data = min(weight.ndim, x.ndim) > 1 and tracker.owner(weight) != 0
         record = _record_constant_input(call, site, x, may_be_data)
@@ -199,6 +201,15 @@ def _linear(call: TaggedCall, x: Tensor, weight: Tensor, weights_first: bool) ->
         record.linear_bias, record.bias_adds = len(added), len(call.result) * _nonzero_biases(call, added)
     else:
         record.elementwise = call.result.numel()
+
+
+def _note_mixed_steps(call: TaggedCall, site: LayerSite, value: TaggedTensor) -> None:
+    """A parallel neuron multiplies [T, batch * neurons] by a T x T matrix. A column is no sample."""
+    model_call, (steps, columns) = call.tracker.call, value.tensor.shape
+    if columns not in model_call.samples and not model_call.mixed_steps:
+        model_call.mixed_steps = steps
+        if value.may_hold_steps:
+            model_call.slices[site].update(range(steps))
 
 
 def _transposed(batch_dims: BatchDims, rank: int, new_rank: int | None = None) -> BatchDims:

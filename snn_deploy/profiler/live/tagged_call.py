@@ -80,10 +80,12 @@ class TaggedCall:
         """Tag the result. Spikes without `terms` are new ones. By default, the batch axis broadcasts."""
         tracker, result = self.tracker, self.result
         tag.call = tracker.call.number
+        if tag.before_neurons:
+            grew = batch_dims is None and all(value.tensor.numel() < result.numel() for value in self.values)
+            tag.repeated |= any(value.repeated for value in self.values)
+            tag.broadcast |= grew or any(value.tag.broadcast for value in self.values)
         if batch_dims is None:
             batch_dims = self.broadcast_batch_dims()
-        if tag.before_neurons:
-            tag.repeated |= any(value.repeated for value in self.values)
         if tag.spiking:
             terms = [spike_sums.expanded(term, result) for term in terms] or [spike_sums.fresh(result)]
         if self.in_place and result.numel() < spike_sums.storage_size(result):
@@ -95,17 +97,24 @@ class TaggedCall:
     def store_analog(self) -> TensorTag:
         """The result is some per-element function of the arguments."""
         self.tracker.call.elementwise[self.tracker.paths[-1]] += self.result.numel()
-        self.store(tag := analog([value.tag for value in self.values]))
+        tag = analog([value.tag for value in self.values])
+        if len(self.values) == 1:
+            tag.potential = self.values[0].potential()
+        self.store(tag)
         return tag
 
     def store_firing(self, binary: bool, below_threshold: bool = False, encodes: bool = False) -> None:
         """The result is whole numbers from a threshold. If it `encodes` the data, they count as the input."""
         tag = TensorTag(Signal.SPIKES, made_of_spikes=True, whole=True, counts_itself=binary, binary=binary)
-        batch_dims = self.broadcast_batch_dims()
         if encodes:
             tag.holds_events = True
         else:
-            fired = measuring.for_each_candidate(batch_dims, partial(measuring.spikes, self.result))
-            record = LayerRecord(self.tracker.site("neuron"), fired, dense=self.result.numel(), used=False)
-            tag.origins = frozenset([SpikeCandidate(record, below_threshold)])
-        self.store(tag, batch_dims=batch_dims)
+            tag.origins = self.spike_candidate(self.result, below_threshold)
+        self.store(tag)
+
+    def spike_candidate(self, spikes: Tensor, below_threshold: bool = False) -> frozenset[SpikeCandidate]:
+        """The `origins` of new `spikes`, which have the result's shape."""
+        fired = measuring.for_each_candidate(self.broadcast_batch_dims(), partial(measuring.spikes, spikes))
+        record = LayerRecord(self.tracker.site("neuron"), fired, dense=spikes.numel(), used=False)
+        record.potential, record.below_threshold = self.values[0].potential(), below_threshold
+        return frozenset([SpikeCandidate(record, is_sign=self.name in ("sign", "sgn"))])

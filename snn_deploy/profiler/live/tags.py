@@ -1,6 +1,6 @@
 """What is known of each tensor that depends on the data, judged by what produced it and not by its values."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -21,7 +21,7 @@ class SpikeCandidate:
     """The result of a comparison or a rounding. Resets compare too, so it is not yet known to be spikes."""
 
     record: LayerRecord
-    below_threshold: bool = False  # it is true below the threshold, so its complement may be the spikes
+    is_sign: bool = False  # it is -1 below the threshold, which adding 1 turns into no spike
     confirmed: bool = False  # it reached a layer or left its module, and `record` is among the call's
     fed_back: bool = False  # its one-to-one recurrence has been counted
 
@@ -82,6 +82,10 @@ class TensorTag:
     is_data: bool = False  # no weights or neurons stand between it and the input
     before_neurons: bool = False  # no neuron or noise does, so it is static if the input is
     repeated: bool = False  # it is before the neurons, and has been copied, perhaps for each step
+    broadcast: bool = (
+        False  # it is before the neurons, and a larger constant has spread it, perhaps over time
+    )
+    potential: Hashable = None  # stands for the tensor of which this is a scaling or an offset
     is_state: bool = False  # it is a trace or a potential that spikes drive
     inexact: bool = False  # a straight-through estimator may have left rounding errors in it
 
@@ -128,6 +132,21 @@ class TaggedTensor:
         sizes_and_strides = zip(self.tensor.shape, self.tensor.stride(), strict=True)
         return self.tag.repeated or any(size > 1 and not stride for size, stride in sizes_and_strides)
 
+    @property
+    def may_hold_steps(self) -> bool:
+        """Whether any time axis that it has is the data's own, and no copy of a static sample."""
+        return self.tag.before_neurons and not (self.tag.broadcast or self.repeated)
+
+    @property
+    def is_slice(self) -> bool:
+        return self.tensor.numel() < storage_size(self.tensor)
+
+    def potential(self) -> Hashable:
+        """The same for all tensors that differ only by a constant's scaling or offset."""
+        if self.tag.potential is None:
+            self.tag.potential = object()
+        return (self.tag.potential, self.tensor.storage_offset()) if self.is_slice else self.tag.potential
+
     def terms(self, counted: bool = True) -> list[SumTerm]:
         """The terms of its sum. Spikes that stay spikes need not be `counted`, which copies them."""
         found = [stored.read(self.tensor) for stored in self.tag.stored_terms]
@@ -155,6 +174,7 @@ class TaggedTensor:
             holds_events=tag.holds_events,
             is_state=tag.is_state,
             repeated=tag.before_neurons and self.repeated,
+            broadcast=tag.broadcast,
         )
 
 

@@ -52,10 +52,19 @@ class LiveTotals:
             self.unpriced += call.unpriced
             self.activations += call.activations
             self.active += call.active
-        for record in run.records:
+        self._add_activations(run)
+
+    def _add_activations(self, run: BatchRun) -> None:
+        """Of a neuron's thresholds on one side, the one that is passed most often includes the others."""
+        active = Counter[object]()
+        for index, record in enumerate(run.records):
             if record.site.kind == "neuron" and record.measured:
-                self.activations += record.dense
-                self.active += int(record.measured.any_split[0, NONZERO].sum())
+                further = run.further_thresholds
+                shared = record.site in further or record.site in further.values()
+                side = (record.potential, record.below_threshold) if shared else index
+                active[side] = max(active[side], int(record.measured.any_split[0, NONZERO].sum()))
+                self.activations += 0 if record.site in further else record.dense
+        self.active += active.total()
 
     def _add_layer(self, key: LayerKey, layer: LayerCounts) -> None:
         if key not in self.layers:

@@ -57,6 +57,8 @@ class TagTracker:
     def site(self, kind: str, weights: Tensor | None = None) -> LayerSite:
         """The layer that is running."""
         stack, frame = [0 if weights is None else self.owner(weights)], sys._getframe(1).f_back
+        if kind == "neuron":  # one spike function may serve the neurons of every layer
+            stack.append(hash(tuple(self.paths)))
         known, outermost = self._source_positions, self.outermost
         while frame is not None and frame is not outermost:
             _, positions = known.get(id(frame.f_code)) or self._read_source_positions(frame)

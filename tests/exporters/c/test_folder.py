@@ -87,7 +87,9 @@ def test_libm_on_a_cortex_m4(tmp_path):
 def test_the_header_says_what_an_input_is(tmp_path):
     graph = shift_network(events=True)
     write_sources(job_for(graph, batch=np.sign(batch_for(graph)) * 7), tmp_path)
-    assert re.search("(?s)model itself is given.*whole numbers.*from 0 to 7", (tmp_path / "snn.h").read_text())
+    assert re.search(
+        "(?s)model itself is given.*whole numbers.*from 0 to 7", (tmp_path / "snn.h").read_text()
+    )
 
 
 @needs("gcc", "make")

@@ -9,6 +9,7 @@ from torch import nn
 
 import snn_deploy
 from snn_deploy import ir
+from snn_deploy.frontends.pytorch.rolling import steps as counting_steps
 from tests.support.models import (
     Apply,
     Classifier,
@@ -178,3 +179,26 @@ def test_the_true_cause_is_named(first, cause):
     with pytest.raises(snn_deploy.Refusal) as refusal:
         snn_deploy.capture(exact(Classifier(first(), nn.Linear(8, 5), Lif())), images(8))
     assert any(each.path == "layers.0" and cause in each.reason for each in refusal.value.blockers)
+
+
+class RecurrentAdaptive(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.forth, self.back = nn.Linear(8, 5), nn.Linear(5, 5)
+
+    def forward(self, x):
+        v = adaptation = spikes = total = torch.zeros(len(x), 5)
+        for current in self.forth(x).unbind(1):
+            adaptation = 0.5 * adaptation + 0.25 * v + spikes
+            v = 0.5 * (v - spikes) + current + self.back(spikes) - adaptation
+            total = total + (spikes := (v > 1).float())
+        return total
+
+
+def test_no_neuron_is_fitted_to_a_part_of_its_steps(monkeypatch):
+    lengths, fit = set(), counting_steps.fit_dynamics
+    monkeypatch.setattr(
+        counting_steps, "fit_dynamics", lambda program, ops: lengths.add(len(ops)) or fit(program, ops)
+    )
+    assert snn_deploy.capture(exact(RecurrentAdaptive()), events(12, 8)).steps == 12
+    assert lengths == {12}

@@ -123,7 +123,9 @@ def membrane_of(program: TracedProgram, op: Op) -> Op | None:
     return last if len(last.data_operands) > 1 else None
 
 
-def depends_on(program: TracedProgram, op: Op, earlier: set[Op], through: frozenset[OpKind] = ELEMENTWISE) -> bool:
+def depends_on(
+    program: TracedProgram, op: Op, earlier: set[Op], through: frozenset[OpKind] = ELEMENTWISE
+) -> bool:
     """Whether operations of these kinds alone lead from one of `earlier` to `op`."""
     oldest = min((found.index for found in earlier), default=op.index)
     seen, waiting = {op}, [op]

@@ -64,7 +64,12 @@ class RunOverTime:
         for earlier, later in pairwise(calls):
             if later in members and earlier not in members:
                 before, after = membrane_of(program, earlier), membrane_of(program, later)
-                if before and after and before is not after and depends_on(program, after, {before}, ARITHMETIC):
+                if (
+                    before
+                    and after
+                    and before is not after
+                    and depends_on(program, after, {before}, ARITHMETIC)
+                ):
                     return True
         return False
 

@@ -32,6 +32,7 @@ class Example:
     batch: np.ndarray
     temporal: bool
     signal: ir.Signal
+    signal_given: bool = False  # by the user, and not just the usual one for such data
 
     @property
     def frame_shape(self) -> ir.Shape:

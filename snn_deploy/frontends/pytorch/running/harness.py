@@ -43,15 +43,17 @@ class Harness:
         self.draw: object = None  # the state of the generators after the last run, if that changed it
         self.returned_state = False
         self.squeezed_blindly = False  # a single sample, before a larger batch showed which axes to keep
-        self._squeezed: dict[
-            object, list[Axes]
-        ] = {}  # by a batch of several samples, for each way of calling
+        self._squeezed: dict[object, list[Axes]] = {}  # by several samples, for each way of calling
         self._weights = self._weight_versions()
         self._copier = Copier()
         model = getattr(model, "_orig_mod", model)
         wrapped = isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel)
         with running("copy the model"):
             self.pristine = self._copier.whole(model.module if wrapped else model)  # type: ignore[arg-type]
+            if any(
+                each.dtype in (torch.float16, torch.bfloat16) for each in nn.Module.parameters(self.pristine)
+            ):
+                warn("The model is in half precision, and is run in float32. Some of its spikes will differ.")
             nn.Module.float(nn.Module.cpu(self.pristine))
             _to_eval_mode(self.pristine)
         set_attributes(self.pristine, settings or {})
