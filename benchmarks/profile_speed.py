@@ -4,12 +4,13 @@ recurrent MLP at T=200.
     python benchmarks/profile_speed.py cifar10_test.npz
 
 The weights are untrained; each layer's threshold is set to give the firing rate. A profile's time includes
-its set-up, summary and check against the model, but not capture.
- All use the same threads.
+its set-up, summary and check against the model, but not capture. All use the same threads, and each figure is
+the best of its repeats. The first line is the cost of compiling the kernels, which each process pays once.
 """
 
 import argparse
 import time
+from importlib.resources import files
 
 import numpy as np
 import torch
@@ -86,6 +87,15 @@ class RecurrentMlp(torch.nn.Module):
         return total
 
 
+def first_job():
+    graph = snn_deploy.load(files("snn_deploy") / "demo_files/demo.safetensors")
+    images = np.load(files("snn_deploy") / "demo_files/images.npz")["x"][:16]
+    for which in ("first", "second"):
+        start = time.perf_counter()
+        snn_deploy.profile(graph, images)
+        print(f"The {which} profile of 16 images on the demo network: {time.perf_counter() - start:.2f} s")
+
+
 def compare(title, model, data, options, **capturing):
     graph = snn_deploy.capture(model, data[:4], **capturing)
     few = data[: max(BATCH, min(len(data) // 4, 4 * BATCH))]  # the others have next to no set-up to spread
@@ -96,7 +106,7 @@ def compare(title, model, data, options, **capturing):
         "SpikingJelly AC and MAC counters": (spikingjelly, model, few),
         "NeuroBench synaptic operations": (neurobench, model, few),
     }
-    rate = snn_deploy.profile(graph, data[:2], verify=1).firing_rate
+    rate = snn_deploy.profile(graph, few, verify=1).firing_rate
     print(f"\n{title}, {rate:.1%} firing, {torch.get_num_threads()} threads")
     in_own_loop(model, data[:2])
     clock = time.process_time if options.cpu_time else time.perf_counter
@@ -116,12 +126,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", help="an .npz file whose x holds uint8 CIFAR-10 images [N, 3, 32, 32]")
     parser.add_argument("--samples", type=int, default=1024)
-    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--rates", type=float, nargs="*", default=[0.17])
     parser.add_argument("--shift", choices=["none", "paper"], default="none")
     parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
     options = parser.parse_args()
     images = torch.tensor(np.load(options.data)["x"][: options.samples]) / 255
+    first_job()
     torch.manual_seed(0)
     events = (torch.rand(min(options.samples, 256), 200, 700) < 0.05).float()
     compare("Recurrent MLP", RecurrentMlp().eval(), events, options, temporal=True)

@@ -105,7 +105,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", help="an .npz file whose x holds uint8 CIFAR-10 images [N, 3, 32, 32]")
     parser.add_argument("--samples", type=int, default=1024)
-    parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--precisions", nargs="*", choices=["float", "fixed"], default=["float", "fixed"])
     parser.add_argument("--only", choices=["resnet", "mlps"])
     parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
