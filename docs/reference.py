@@ -6,6 +6,7 @@ python docs/reference.py
 import dataclasses
 import inspect
 import re
+import textwrap
 import typing
 from pathlib import Path
 
@@ -50,6 +51,12 @@ def panel(parameter):
     return "Model" if parameter.name == "model" else getattr(parameter, "rich_help_panel", None)
 
 
+def help_paragraph(text):
+    """In a command's help, a paragraph that begins with \\b holds examples."""
+    marker, _, examples = text.partition("\n")
+    return f"```sh\n{textwrap.dedent(examples)}\n```" if marker == "\b" else cell(text)
+
+
 def commands():
     found = typer.main.get_command(app).commands
     model_command = found["simulate"]
@@ -62,9 +69,10 @@ def commands():
         names = {each.name for each in command.params}
         groups = [title for title in SHARED if names >= {each.name for each in shared[title]}]
         taken = {each.name for title in groups for each in shared[title]}
-        also = f" Shared options: {', '.join(groups).lower()}." if groups else ""
         yield f"### snn-deploy {name}"
-        yield f"{cell(command.help)}{also}"
+        yield from map(help_paragraph, inspect.cleandoc(command.help).split("\n\n"))
+        if groups:
+            yield f"Shared options: {', '.join(groups).lower()}."
         yield "\n".join(option_rows(command, [each for each in command.params if each.name not in taken]))
 
 

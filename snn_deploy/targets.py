@@ -146,4 +146,7 @@ class Target(ABC):
 def load_target(name: str) -> Target:
     if name not in target_names():
         raise DeployError(f"there is no target {name!r}; choose from {', '.join(target_names())}")
-    return entry_points(group=ENTRY_POINTS)[name].load()()
+    try:
+        return entry_points(group=ENTRY_POINTS)[name].load()()
+    except Exception as error:  # it is another package's code
+        raise DeployError(f"the target {name} cannot be loaded: {type(error).__name__}: {error}") from error

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from snn_deploy import distributed, ir
 from snn_deploy.api.arguments import graph_of
 from snn_deploy.api.profiling import cost_table
+from snn_deploy.argument_types import type_checked
 from snn_deploy.data import Batch, Samples, open_samples
-from snn_deploy.data.feeding import checked_batches, preprocessing_for
+from snn_deploy.data.feeding import check_statistics, checked_batches, preprocessing_for
 from snn_deploy.deployment.calibration import calibration_batch
 from snn_deploy.deployment.model_check import ModelCheck
 from snn_deploy.deployment.preparation import in_integers
@@ -39,6 +40,7 @@ MOST_STEPS_FOR_TRANSFER = 16
 
 
 @torch.inference_mode(False)
+@type_checked
 def attack(
     graph: ir.Graph | nn.Module,
     data: Any,
@@ -72,6 +74,7 @@ def attack(
     graph = _with_real_valued_input(graph_of(graph, normalised))
     size = samples_to_keep(graph, default_batch_size(graph)) if batch_size is None else batch_size
     with collecting(graph.warnings) as warnings:
+        check_statistics(graph, normalised)
         _require_classes(graph, next(checked_batches(graph, raw, 1)))
         asked = {
             "eps": eps,
@@ -90,9 +93,8 @@ def attack(
         batches = partial(_batches, graph, raw, size, settings.threat, device)
         prepare = _input_map(graph, None if normalised is raw else normalised, device)
 
-        model_check = ModelCheck(
-            graph
-        )  # first, so that bad data or a faulty graph stops it before hours of work
+        # First, so that bad data or a faulty graph stops it before hours of work.
+        model_check = ModelCheck(graph)
         for x, _ in distributed.shard(batches()):
             model_check.see(prepare(x).cpu().numpy())
         model_check.finish()

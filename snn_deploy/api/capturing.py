@@ -1,6 +1,6 @@
 """From a model, in memory or in a file, to a graph."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
@@ -10,6 +10,7 @@ import numpy as np
 from torch import nn
 
 from snn_deploy import ir
+from snn_deploy.argument_types import described, type_checked
 from snn_deploy.data import Samples, open_samples
 from snn_deploy.diagnostics import warn
 from snn_deploy.errors import DeployError
@@ -46,6 +47,10 @@ class CaptureOptions:
     def __post_init__(self) -> None:
         if self.steps is not None:
             check_steps(self.steps)
+        if not isinstance(self.settings, Iterable):
+            raise DeployError(
+                f"settings must be a mapping such as {{'T': 4}}, not {described(self.settings)}"
+            )
 
     def examples(self, samples: Samples) -> list[Example]:
         """The ways in which the data may be meant: static or with time, and in each likely shape."""
@@ -67,6 +72,7 @@ class CaptureOptions:
         return capture_graph(self.harness(model), examples, self.steps, layout)
 
 
+@type_checked
 def capture(
     model: nn.Module,
     example_batch: Any,
@@ -88,7 +94,7 @@ def capture(
     The model is left as it was.
     """
     if not isinstance(model, nn.Module):
-        raise DeployError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+        raise DeployError(f"the model must be a torch.nn.Module, not {described(model)}")
     options = CaptureOptions(
         steps=steps,
         layout=layout,
@@ -101,6 +107,7 @@ def capture(
     return options.capture(model, open_samples(example_batch))
 
 
+@type_checked
 def load(
     model: str | Path,
     data: Any = None,
@@ -144,7 +151,8 @@ def load(
         shape = (checkpoint.steps, *checkpoint.input_shape) if checkpoint.temporal else checkpoint.input_shape
         example = _example(samples, shape, checkpoint.temporal, signal)
         taken = ir.Layout.BATCH_TIME if checkpoint.temporal else ir.Layout.BATCH
-        return _announced(capture_graph(Harness(checkpoint.model, seed), [example], checkpoint.steps, taken))
+        graph = capture_graph(Harness(checkpoint.model, seed), [example], checkpoint.steps, taken)
+        return _announced(replace(graph, statistics=checkpoint.statistics))
     module = build_module(model, weights=weights, arguments=arguments, settings=settings)
     if samples is not None:
         return capture(

@@ -9,13 +9,14 @@ from torch import nn
 from snn_deploy import ir
 from snn_deploy.api.arguments import graph_of
 from snn_deploy.api.showing import Shown
+from snn_deploy.argument_types import type_checked
 from snn_deploy.data import open_samples
 from snn_deploy.data.feeding import spread
 from snn_deploy.deployment.blockers import as_given_to, blockers_of
 from snn_deploy.deployment.calibration import event_levels
 from snn_deploy.deployment.model_check import FEWEST, ModelCheck
-from snn_deploy.diagnostics import collecting
-from snn_deploy.errors import Blocker
+from snn_deploy.diagnostics import collecting, warn
+from snn_deploy.errors import Blocker, DeployError
 from snn_deploy.passes.lower_shifts import buffer_bits, lags_of, lower_shifts
 from snn_deploy.targets import Target, load_target, target_names
 
@@ -62,6 +63,7 @@ class Check(Shown):
         return {"schema_version": SCHEMA_VERSION} | asdict(self) | {"ready": self.ready}
 
 
+@type_checked
 def check(graph: ir.Graph | nn.Module, target: str | None = None, *, data: Any = None) -> Check:
     """Describe `graph`, with every blocker for `target`, or for all targets.
 
@@ -76,6 +78,7 @@ def check(graph: ir.Graph | nn.Module, target: str | None = None, *, data: Any =
             model_check.finish()
         if samples and graph.input.signal is ir.Signal.SPIKES:
             levels = event_levels(graph, samples)
+        targets = {target: load_target(target)} if target else _all_targets()
     lags = lags_of(graph)
     layers = tuple(
         CheckedLayer(
@@ -90,7 +93,7 @@ def check(graph: ir.Graph | nn.Module, target: str | None = None, *, data: Any =
         )
         for node in graph.nodes
     )
-    lowered, names = lower_shifts(graph), [target] if target else target_names()
+    lowered = lower_shifts(graph)
     return Check(
         timesteps=graph.steps,
         layout=graph.layout.value,
@@ -98,11 +101,22 @@ def check(graph: ir.Graph | nn.Module, target: str | None = None, *, data: Any =
         latency_steps=lowered.latency,
         buffer_bits=sum(buffer_bits(lowered).values()),
         layers=layers,
-        blockers={name: _blockers(load_target(name), graph, levels) for name in names},
+        blockers={name: _blockers(each, graph, levels) for name, each in targets.items()},
         notes=graph.notes,
         head=graph.head_words,
         warnings=tuple(dict.fromkeys((*graph.warnings, *warnings))),
     )
+
+
+def _all_targets() -> dict[str, Target]:
+    """One broken plug-in must not hide the others."""
+    targets = {}
+    for name in target_names():
+        try:
+            targets[name] = load_target(name)
+        except DeployError as error:
+            warn(f"Not checked, since {error}")
+    return targets
 
 
 def _blockers(target: Target, graph: ir.Graph, levels: tuple[int, int]) -> tuple[Blocker, ...]:

@@ -15,6 +15,7 @@ from snn_deploy import ir
 from snn_deploy.api.arguments import graph_of
 from snn_deploy.api.profiling import counting_hints
 from snn_deploy.api.showing import Shown
+from snn_deploy.argument_types import type_checked
 from snn_deploy.data import Samples, open_samples
 from snn_deploy.data.feeding import checked_batches
 from snn_deploy.deployment.approximation import Approximation
@@ -66,6 +67,7 @@ class Export(Shown):
         return {"schema_version": SCHEMA_VERSION} | asdict(self) | {"path": str(self.path)}
 
 
+@type_checked
 def export(
     graph: ir.Graph | nn.Module,
     data: Any,

@@ -13,6 +13,7 @@ from torch import nn
 from snn_deploy import distributed, ir
 from snn_deploy.api.capturing import choice
 from snn_deploy.api.pricing import Pricing, ProfileRequest
+from snn_deploy.argument_types import described, type_checked
 from snn_deploy.data.scoring import Scorer
 from snn_deploy.diagnostics import collecting, warn
 from snn_deploy.errors import DeployError
@@ -119,6 +120,7 @@ class Profiler:
     `input_kind` are as in `capture`, and are needed only where the result shows that they were misjudged.
     """
 
+    @type_checked
     def __init__(
         self,
         model: nn.Module,
@@ -128,7 +130,7 @@ class Profiler:
         input_kind: str | None = None,
     ) -> None:
         if not isinstance(model, nn.Module):
-            raise DeployError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+            raise DeployError(f"the model must be a torch.nn.Module, not {described(model)}")
         if steps is not None:
             check_steps(steps)
         self._model, self._totals, self._calls = model, LiveTotals(), list[ModelCall]()
@@ -170,6 +172,7 @@ class Profiler:
             self._totals.add(BatchRun(self._calls, self._spec))
         self._calls = []
 
+    @type_checked
     def result(
         self,
         samples: int | None = None,

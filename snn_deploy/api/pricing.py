@@ -3,12 +3,14 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 from math import ceil
+from os import PathLike
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from snn_deploy import ir
+from snn_deploy.argument_types import described
 from snn_deploy.data import Batch, Samples
 from snn_deploy.data.events.binning import bin_microseconds
 from snn_deploy.deployment.model_check import Verify
@@ -26,6 +28,8 @@ MAX_EVENT_COUNT = 65_535
 
 
 def cost_table(tech: str | Path | CostTable) -> CostTable:
+    if not isinstance(tech, str | PathLike | CostTable):
+        raise DeployError(f"tech must be the name of a cost table or a path, not {described(tech)}")
     try:
         return tech if isinstance(tech, CostTable) else load_table(tech)
     except TableError as error:

@@ -14,8 +14,9 @@ from snn_deploy import distributed, ir
 from snn_deploy.api.capturing import CaptureOptions
 from snn_deploy.api.live_profiling import NO_STEPS_SHOWN, count_live
 from snn_deploy.api.pricing import Pricing, ProfileRequest, cost_table
+from snn_deploy.argument_types import described, type_checked
 from snn_deploy.data import Samples, open_samples
-from snn_deploy.data.feeding import checked_batches
+from snn_deploy.data.feeding import check_statistics, checked_batches
 from snn_deploy.deployment.model_check import ModelCheck, Verify
 from snn_deploy.diagnostics import collecting, warn
 from snn_deploy.engine.batching import default_batch_size, kernel_batch_size
@@ -27,6 +28,7 @@ from snn_deploy.frontends.pytorch.running.feeding import Example
 from snn_deploy.frontends.pytorch.running.fixed_batch import InBatches
 from snn_deploy.frontends.pytorch.running.harness import Harness
 from snn_deploy.frontends.pytorch.source import TorchSource
+from snn_deploy.frontends.settings import Settings
 from snn_deploy.profiler.live.audit import GraphAudit
 from snn_deploy.profiler.live.runner import Way, find_way
 from snn_deploy.profiler.meter import Meter
@@ -39,6 +41,7 @@ from snn_energy import DEFAULT_TABLE, CostTable
 __all__ = ["cost_table", "counting_hints", "profile"]
 
 
+@type_checked
 def profile(
     graph: ir.Graph | nn.Module,
     data: Any,
@@ -56,6 +59,7 @@ def profile(
     input_kind: str | None = None,
     seed: int = 0,
     output: int | str | None = None,
+    settings: Settings = (),
 ) -> Profile:
     """Run a graph or a model once over `data`: arrays, tensors, an (x, y) pair, a DataLoader or a file.
 
@@ -66,22 +70,29 @@ def profile(
     rank takes a share, and all return the whole result.
     """
     if not isinstance(graph, ir.Graph | nn.Module):
-        raise DeployError(
-            f"give a torch.nn.Module or a graph, not {type(graph).__name__}; load() opens a file"
-        )
+        raise DeployError(f"give a torch.nn.Module or a graph, not {described(graph)}; load() opens a file")
     pricing = Pricing(convention, tech, step_time)
     request = ProfileRequest(open_samples(data), pricing, batch_size, choose_device(device), verify)
     options = CaptureOptions(
-        steps=steps, layout=layout, temporal=temporal, input_kind=input_kind, seed=seed, output=output
+        steps=steps,
+        layout=layout,
+        temporal=temporal,
+        input_kind=input_kind,
+        seed=seed,
+        output=output,
+        settings=settings,
     )
     with collecting(graph.warnings if isinstance(graph, ir.Graph) else ()) as warnings:
+        if isinstance(graph, ir.Graph):
+            check_statistics(graph, request.samples)
         if isinstance(graph, nn.Module) and live:
             result = count_live(options.harness(graph), options.ways(request.samples), request)
         elif isinstance(graph, nn.Module):
             result = _count_model(graph, options, request)
         elif options != CaptureOptions(seed=seed):
             raise DeployError(
-                "steps, layout, temporal, input_kind and output are for a model; a graph has its own"
+                "steps, layout, temporal, input_kind, output and settings are for a model; "
+                "a graph has its own"
             )
         elif live:
             result = _count_source(graph, request)

@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import nn
 
 from snn_deploy import distributed, ir
 from snn_deploy.api.arguments import graph_of
 from snn_deploy.api.showing import Shown
+from snn_deploy.argument_types import type_checked
 from snn_deploy.data import Batch, Samples, open_samples
 from snn_deploy.data.feeding import checked_batches, spread
 from snn_deploy.data.scoring import predictions
@@ -72,12 +74,16 @@ class Simulation(Shown):
 
     _report = "simulation_report"
 
+    @property
+    def samples(self) -> int:
+        return len(self.output)
+
     def to_dict(self) -> dict[str, Any]:
         return {
             "schema_version": SCHEMA_VERSION,
             "backend": self.backend,
             "precision": self.precision,
-            "samples": len(self.output),
+            "samples": self.samples,
             "timesteps": self.timesteps,
             "accuracy": self.accuracy,
             "agreement": self.agreement,
@@ -111,6 +117,7 @@ class _Part(NamedTuple):
 Run = Callable[[Iterable[np.ndarray], bool], Generator[ir.Trace, None, None]]
 
 
+@type_checked
 def simulate(
     graph: ir.Graph | nn.Module,
     data: Any,
@@ -119,14 +126,14 @@ def simulate(
     precision: str | None = None,
     spikes: int = 0,
     batch_size: int | None = None,
-    device: str = "cpu",
+    device: str | torch.device = "cpu",
     stock: bool = False,
     approximate: bool = False,
     verify: Verify = None,
     max_loss: float | None = None,
     calibration: Any = None,
 ) -> Simulation:
-    """Run `graph` on `data` with a back end: reference, stream, nir, onnx, c, lava or netx.
+    """Run `graph` on `data` with a back end: reference, stream, nir, onnx, c, lava, loihi2 or netx.
 
     `precision` is "float" or "fixed": the back end's own integers, or Loihi's. The spike trains of the first
     `spikes` samples are kept. `stock` keeps Lava to its own process models. `approximate`, `verify`,
@@ -205,7 +212,7 @@ class _Sweep:
         target: Target | None,
         run: Run,
         model_check: ModelCheck,
-        device: str,
+        device: str | torch.device,
     ) -> None:
         self._prepared, self._backend, self._run, self._model_check = prepared, backend, run, model_check
         graph, job = prepared.model, prepared.job
@@ -273,7 +280,7 @@ class _Sweep:
             self._model_check.fail(error)
 
 
-def _batch_size(graph: ir.Graph, backend: str, device: str) -> int:
+def _batch_size(graph: ir.Graph, backend: str, device: str | torch.device) -> int:
     if backend not in ENGINES:
         return min(default_batch_size(graph), TARGET_BATCH)
     if backend == "reference" and choose_device(device).type == "cpu":
@@ -282,7 +289,9 @@ def _batch_size(graph: ir.Graph, backend: str, device: str) -> int:
 
 
 @contextmanager
-def _running(prepared: Prepared, backend: str, target: Target | None, device: str) -> Iterator[Run]:
+def _running(
+    prepared: Prepared, backend: str, target: Target | None, device: str | torch.device
+) -> Iterator[Run]:
     job = prepared.job
     if target:
         with tempfile.TemporaryDirectory(prefix="snn-deploy-") as folder:

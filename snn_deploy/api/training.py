@@ -2,20 +2,21 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from snn_deploy import distributed
+from snn_deploy.argument_types import described, type_checked
 from snn_deploy.data import Samples, check_labels, open_samples
-from snn_deploy.diagnostics import collecting
+from snn_deploy.diagnostics import collecting, warn
 from snn_deploy.engine.sequence import choose_device
 from snn_deploy.errors import DeployError
 from snn_deploy.frontends.checkpoint import load_checkpoint, save_checkpoint
 from snn_deploy.nn import zoo
 from snn_deploy.nn.zoo.architecture import Architecture
+from snn_deploy.nn.zoo.edits import first_difference
 from snn_deploy.nn.zoo.network import Network
 from snn_deploy.progress import log
 from snn_deploy.training.evaluation import accuracy, warn_of_absent_classes, warn_of_silent_layers
@@ -25,6 +26,7 @@ from snn_deploy.training.sample_cache import SampleCache
 from snn_deploy.training.seeding import seeded
 
 SCHEMA_VERSION = 1
+PAPERS_OWN = {"decay", "threshold", "surrogate", "surrogate_width"}  # None stands for the network's own value
 NETWORK_OPTIONS = Architecture.model_fields.keys() - {"name"}
 
 
@@ -47,6 +49,7 @@ class TrainingResult:
 
 @torch.inference_mode(False)
 @torch.enable_grad()
+@type_checked
 def train(
     model: str | Network,
     data: Any,
@@ -67,7 +70,7 @@ def train(
     `model` is a name in `zoo.NAMES`, or a network from `zoo.build`, which is trained in place. The options
     of the network and of the recipe, given as keywords or in the mapping `options`, override the preset's.
     """
-    _check_types(model, options, output=output, preset=preset, warm_start=warm_start)
+    _check_types(model, options)
     state_file = _state_file(Path(output), resume)
     with collecting() as warnings:
         samples, place = open_samples(data), choose_device(device)
@@ -78,6 +81,7 @@ def train(
         labelled = [cache.labels for cache in (examples, tests) if cache is not None]
         network_options.setdefault("classes", max(int(labels.max()) for labels in labelled) + 1)
         network = _network(model, network_options, recipe.seed)
+        _warn_of_idle_options(network.architecture, recipe)
         for labels in labelled:
             check_labels(labels, network.architecture.classes)
         _check_range(examples, recipe, temporal)
@@ -106,18 +110,14 @@ def train(
         )
 
 
-def _check_types(model: object, options: object, output: object, **optional_paths: object) -> None:
+def _check_types(model: object, options: object) -> None:
     if not isinstance(model, str | Network):
         raise DeployError(
-            f"train takes a name in zoo.NAMES or a network from zoo.build, not a {type(model).__name__}. "
+            f"train takes a name in zoo.NAMES or a network from zoo.build, not {described(model)}. "
             "Train a model of your own in PyTorch; snn_deploy.training has the losses"
         )
     if not isinstance(options, Mapping | None):
-        raise DeployError(f"options must be a mapping, not a {type(options).__name__}; or write epochs=3")
-    given = {name: path for name, path in optional_paths.items() if path is not None}
-    for name, path in {"output": output, **given}.items():
-        if not isinstance(path, str | PathLike):
-            raise DeployError(f"{name} must be a string or a path, not a {type(path).__name__}")
+        raise DeployError(f"options must be a mapping, not {described(options)}; or write epochs=3")
 
 
 def _state_file(output: Path, resume: bool) -> Path:
@@ -173,12 +173,28 @@ def _network(model: str | Network, options: dict[str, Any], seed: int) -> Networ
         with seeded(seed):
             return zoo.build(**options)
     built, asked = dict(model.architecture), Architecture.checked(options, "network options")
-    if changed := [f"{key} is {built[key]}, not {value}" for key, value in asked if value != built[key]]:
+    if edited := first_difference(model, model.architecture):
         raise DeployError(
-            f"the network does not fit the data or the options: its {'; its '.join(changed)}. "
+            f"{edited} was changed after zoo.build, and a checkpoint holds only the options and the weights. "
+            "Give the change as an option, or train the network in PyTorch and save its state_dict"
+        )
+    changed = {key: value for key, value in asked if value != built[key]}
+    if changed.keys() <= PAPERS_OWN and not first_difference(model, asked):
+        return model
+    if changed:
+        differences = (f"{key} is {built[key]}, not {value}" for key, value in changed.items())
+        raise DeployError(
+            f"the network does not fit the data or the options: its {'; its '.join(differences)}. "
             "Build it to fit, or give its name"
         )
     return model
+
+
+def _warn_of_idle_options(architecture: Architecture, recipe: Recipe) -> None:
+    if architecture.shift == "none" and architecture.shift_on != "spikes":
+        warn("shift_on has no effect, since shift is none.")
+    if recipe.method != "rat" and recipe.rat_beta != Recipe.model_fields["rat_beta"].default:
+        warn(f"rat_beta has no effect, since the method is {recipe.method}.")
 
 
 def _sample_shape(samples: Samples, temporal: bool) -> tuple[int, ...]:

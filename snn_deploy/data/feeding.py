@@ -33,6 +33,18 @@ def preprocessing_for(graph: ir.Graph, samples: Samples) -> Preprocessing:
     return samples.preprocessing(temporal=graph.temporal, shape=_shape_to_read(graph, samples))
 
 
+def check_statistics(graph: ir.Graph, samples: Samples) -> None:
+    """Warn if the data is not normalised as the network's file says that it must be."""
+    if (wanted := graph.statistics) is None:
+        return
+    applied = preprocessing_for(graph, samples)
+    for found, expected, plain in ((applied.mean, wanted.mean, 0), (applied.std, wanted.std, 1)):
+        values = np.ravel(plain if found is None else found)
+        comparable = 1 in (len(values), len(expected)) or len(values) == len(expected)
+        if not comparable or not np.allclose(values, expected, rtol=1e-5):
+            warn(f"{wanted.why}, but this run has other values. Match them, unless the data makes up for it.")
+
+
 def spread(graph: ir.Graph, samples: Samples, count: int) -> Batch:
     """At most `count` samples from all over the data, in order; the same ones on every call."""
     [batch] = checked_batches(graph, samples.spread(count), count)

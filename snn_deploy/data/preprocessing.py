@@ -1,11 +1,13 @@
 """A record of what is done to the data before the model sees it, so that an export can state it."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat
 
 from snn_deploy.ir import Shape
+from snn_deploy.ir.graph import InputStatistics
 
 
 @dataclass(frozen=True)
@@ -69,3 +71,27 @@ class Preprocessing:
             return text
         axis = "first" if values.ndim == len(self.frame) else "last"
         return f"({text}) along the {axis} axis of {self._frame_text}"
+
+
+def _flattened(values: Any) -> Any:
+    return values if values is None else np.ravel(values).tolist()
+
+
+FlatValues = Annotated[
+    Annotated[tuple[FiniteFloat, ...], Field(min_length=1)] | None, BeforeValidator(_flattened)
+]
+
+
+class StoredPreprocessing(BaseModel):
+    """What a reader needs of `Preprocessing.to_dict`, as an export's metadata holds it."""
+
+    model_config = ConfigDict(extra="allow")
+
+    mean: FlatValues = None
+    std: FlatValues = None
+
+    def statistics(self) -> InputStatistics:
+        given = (("--mean", self.mean), ("--std", self.std))
+        flags = " ".join(f"{flag} {','.join(f'{v:.8g}' for v in values)}" for flag, values in given if values)
+        why = f"The file was exported with {flags or 'no --mean or --std'}"
+        return InputStatistics(why, self.mean or (0.0,), self.std or (1.0,))

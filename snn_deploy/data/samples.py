@@ -224,7 +224,10 @@ def _preprocessed(stored: np.ndarray, preprocessing: Preprocessing) -> np.ndarra
 def _statistic(values: Numbers | None, flag: str) -> np.ndarray | None:
     if values is None:
         return None
-    array = np.asarray(values, np.float32).ravel()
+    try:
+        array = np.asarray(values, np.float32).ravel()
+    except (TypeError, ValueError):
+        array = np.empty(0, np.float32)
     if not array.size or not np.isfinite(array).all():
         raise DeployError(f"--{flag} must be one finite number, or one for each channel")
     return array

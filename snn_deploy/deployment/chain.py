@@ -59,6 +59,8 @@ class Chain:
         """`artefact` is its recorded run of `batch`."""
         if self._last_link is None:
             return
+        if self._graph.neurons and not artefact.spikes:
+            warn("The target recorded no spikes, so its layers were checked only through the output.")
         if self._network:
             _require(self._last_link, require_equal(self._graph, self._network.trace(batch, True), artefact))
         else:

@@ -7,7 +7,7 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.data import Batch, Samples
-from snn_deploy.data.feeding import checked_batches, preprocessing_for
+from snn_deploy.data.feeding import check_statistics, checked_batches, preprocessing_for
 from snn_deploy.deployment import loss as losses
 from snn_deploy.deployment.approximation import Approximation, Change, changes_for
 from snn_deploy.deployment.blame import blame
@@ -61,6 +61,7 @@ class Prepared:
 
 
 def prepare(graph: ir.Graph, samples: Samples, request: Request, calibration: Samples | None) -> Prepared:
+    check_statistics(graph, samples)
     name, target, precision = request.backend, request.target, request.precision
     if target is None and precision != "float":
         name, target = DEFAULT_INTEGERS, load_target(DEFAULT_INTEGERS)

@@ -24,7 +24,7 @@ def choose_device(name: str | torch.device) -> torch.device:
         if name == "cuda" and "LOCAL_RANK" in os.environ:
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError, AttributeError, ImportError) as error:
+    except (RuntimeError, AssertionError, AttributeError, ImportError, TypeError) as error:
         raise DeployError(f"device {name} is not available: {str(error).splitlines()[0]}") from error
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from snn_deploy.errors import DeployError
 from snn_deploy.files import atomic_output, note_read
+from snn_deploy.ir.graph import InputStatistics
 from snn_deploy.nn import TemporalShift, zoo
 from snn_deploy.nn.settings import CheckedSettings
 from snn_deploy.nn.zoo.architecture import Architecture
@@ -39,6 +40,12 @@ class Checkpoint:
     steps: int
     temporal: bool
     input_shape: tuple[int, ...]
+
+    @property
+    def statistics(self) -> InputStatistics | None:
+        if self.model.architecture.mean or self.model.architecture.std:
+            return InputStatistics("The checkpoint normalises its own input, and needs no --mean or --std")
+        return None
 
 
 def save_checkpoint(path: str | Path, model: Network, training: Mapping[str, Any] | None = None) -> None:

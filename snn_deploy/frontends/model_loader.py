@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from snn_deploy.diagnostics import warn
 from snn_deploy.errors import DeployError
 from snn_deploy.frontends.devices import OnCpu
 from snn_deploy.frontends.settings import Settings, literal, parse_settings, set_attributes
 from snn_deploy.frontends.weights import load_weights
-from snn_deploy.progress import log
 from snn_deploy.user_code import resolve, running, user_error
 
 __all__ = ["build_model", "user_error"]
@@ -36,7 +36,7 @@ def build_model(
     if not isinstance(model, nn.Module):
         raise DeployError(f"{spec} gives a {type(model).__name__}, not a torch.nn.Module")
     if weights is None:
-        log.warning("no --weights given: %s has the weights that it was built with", spec)
+        warn(f"With no --weights given, {spec} has the weights that it was built with.")
     else:
         load_weights(model, Path(weights))
     set_attributes(model, attributes)

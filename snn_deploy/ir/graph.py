@@ -67,6 +67,15 @@ class Trace:
     spikes: Mapping[str, np.ndarray] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class InputStatistics:
+    """The `mean` and `std` by which a file says that its data must be normalised, flat. `why` is a clause."""
+
+    why: str
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+
+
 class Source(Protocol):
     """The model that a graph was captured from."""
 
@@ -95,6 +104,7 @@ class Graph:
     warnings: tuple[str, ...] = ()
     source: Source | None = field(default=None, repr=False)
     hints: CountingHints = field(default_factory=CountingHints, repr=False)
+    statistics: InputStatistics | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         check_nodes(self.nodes, self.output, self.steps)

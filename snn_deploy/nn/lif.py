@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from snn_deploy.argument_types import type_checked
 from snn_deploy.errors import DeployError
 from snn_deploy.nn.surrogates import SURROGATES, Surrogate, spike_slope
 
@@ -22,6 +23,7 @@ class LIF(nn.Module):
     Without `detach_reset` they also pass through the reset's s[t-1], as in TS-SNN's Eq. 3.
     """
 
+    @type_checked
     def __init__(
         self,
         decay: float = 0.25,

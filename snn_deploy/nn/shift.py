@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from snn_deploy.argument_types import type_checked
 from snn_deploy.errors import DeployError
 
 # The step that a direction reads, relative to the one it writes: a left shift reads the future.
@@ -30,6 +31,7 @@ class TemporalShift(nn.Module):
 
     split: Tensor
 
+    @type_checked
     def __init__(
         self,
         folds: int = 32,

@@ -143,7 +143,7 @@ def _rate(count: int, chances: int) -> float | None:
 
 def _spread(values: np.ndarray) -> Spread:
     return Spread(
-        std=float(values.std()),
+        std=float((values - values[0]).std()),  # so that equal values give exactly 0
         min=values.min().item(),
         max=values.max().item(),
         worst_sample=int(values.argmax()),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from matplotlib.ticker import EngFormatter
 
 from snn_deploy.profiler.result import Arithmetic, Layer, Profile
-from snn_deploy.words import counted
+from snn_deploy.words import counted, percent
 
 MAX_STOPS = 10
 
@@ -35,13 +35,6 @@ def count(value: float | None) -> str:
     if value is None:
         return ""
     return f"{value:,.0f}" if abs(value) >= 100 or value == round(value) else f"{value:.2f}"
-
-
-def percent(value: float | None) -> str:
-    """What is not zero never reads as zero."""
-    if value is None:
-        return ""
-    return f"{100 * value:.1g}%" if 0 < value < 0.001 else f"{value:.1%}"
 
 
 def subject(profile: Profile) -> list[tuple[str, str]]:

@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 
 from snn_deploy.errors import DeployError
 from snn_deploy.files import atomic_output
-from snn_deploy.report.figures import percent
+from snn_deploy.words import percent
 
 FORMATS = (".png", ".svg", ".pdf")
 MOST_LAYERS = 12

@@ -3,6 +3,7 @@
 from torch import Tensor
 from torch.nn import functional
 
+from snn_deploy.argument_types import type_checked
 from snn_deploy.errors import DeployError
 
 
@@ -12,6 +13,7 @@ def divergence(clean: Tensor, attacked: Tensor) -> Tensor:
     return (log_clean.exp() * (log_clean - attacked.log_softmax(-1))).sum(-1)
 
 
+@type_checked
 def tet_loss(logits: Tensor, labels: Tensor) -> Tensor:
     """Cross-entropy at each step, averaged over the steps."""
     if logits.dim() != 3 or logits.shape[1:2] != labels.shape:
@@ -21,12 +23,14 @@ def tet_loss(logits: Tensor, labels: Tensor) -> Tensor:
     return functional.cross_entropy(logits.flatten(0, 1), labels.repeat(len(logits)))
 
 
+@type_checked
 def trades_loss(clean: Tensor, attacked: Tensor, labels: Tensor, gamma: float = 6.0) -> Tensor:
     """`tet_loss`, plus gamma times the divergence between the time-averaged outputs."""
     _check_pair(clean, attacked)
     return tet_loss(clean, labels) + gamma * divergence(clean.mean(0), attacked.mean(0)).mean()
 
 
+@type_checked
 def rte_loss(clean: Tensor, attacked: Tensor, labels: Tensor, gamma: float = 6.0) -> Tensor:
     """RTE's Eq. 15: the mean over steps of cross-entropy + gamma * KL[p_t(x) || p_t(x')].
 

@@ -88,3 +88,13 @@ def test_an_export_says_what_was_done_to_the_data(tmp_path):
     result = snn_deploy.export(shift_classifier(), data, "onnx", tmp_path / "model.onnx")
     steps = "divide by 255; subtract the mean 0.25; divide by the standard deviation 0.5"
     assert any(steps in note for note in result.notes)
+
+
+def test_a_target_that_records_no_spikes_is_warned_of(monkeypatch, tmp_path):
+    class Unrecorded(OnnxTarget):
+        def run(self, job, path, batches, record):
+            return super().run(job, path, batches, False)
+
+    monkeypatch.setattr(exporting, "load_target", lambda name: Unrecorded())
+    result = snn_deploy.export(shift_classifier(), images(2, 6, 6), "onnx", tmp_path / "net.onnx")
+    assert ["only through the output" in each for each in result.warnings] == [True]

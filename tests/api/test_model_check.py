@@ -96,7 +96,7 @@ def test_the_choice_holds_each_extreme_whatever_the_batch_size():
     assert len(set(choices[0])) == 8
 
 
-@pytest.mark.parametrize(("given", "words"), [("net.nir", "snn_deploy.load"), (3, "not int")])
+@pytest.mark.parametrize(("given", "words"), [("net.nir", "snn_deploy.load"), (3, "not 3")])
 def test_what_is_neither_a_model_nor_a_graph(given, words):
     with pytest.raises(snn_deploy.DeployError, match=words):
         snn_deploy.simulate(given, np.zeros((2, 8)))

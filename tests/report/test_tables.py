@@ -112,6 +112,6 @@ def test_a_layer_that_fires_never_shows_zero():
     assert [figures.percent(rate) for rate in (0, 0.00003, 0.0009, 0.25)] == [
         "0.0%",
         "0.003%",
-        "0.09%",
+        "0.1%",
         "25.0%",
     ]

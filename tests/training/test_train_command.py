@@ -110,7 +110,7 @@ def test_silent_layers_and_absent_classes_are_warned_of(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ({"model": torch.nn.Linear(2, 2)}, "not a Linear"),
+        ({"model": torch.nn.Linear(2, 2)}, "not Linear"),
         ({"output": None}, "output must be"),
         ({"preset": {"epochs": 1}}, "preset must be"),
         ({"warm_start": torch.nn.Linear(2, 2)}, "warm_start must be"),

@@ -7,6 +7,7 @@ import h5py
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
 from snn_deploy import ir
+from snn_deploy.data.preprocessing import StoredPreprocessing
 from snn_deploy.errors import DeployError
 
 Scale = Annotated[float, Field(gt=1e-30, lt=1e30)]
@@ -21,6 +22,7 @@ class Interface(BaseModel):
     output_scale: Scale
     output_first_step: Literal[0]
     readout: ir.Readout
+    preprocessing: StoredPreprocessing | None = None
 
 
 class LayerSource(BaseModel):

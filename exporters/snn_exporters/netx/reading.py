@@ -72,6 +72,7 @@ def _own(file: NetxGroup, layers: list[NetxLayer], manifest: NetxManifest, steps
         nodes=tuple(nodes.nodes),
         output=nodes.last.name,
         steps=manifest.steps,
+        statistics=interface.preprocessing.statistics() if interface.preprocessing else None,
         readout=interface.readout,
         layout=ir.Layout.BATCH_TIME if temporal else ir.Layout.BATCH,
         lifs=nodes.lifs,

@@ -41,7 +41,8 @@ class NirTarget(Target):
         graph = run_passes(job.graph, self.passes)
         translation = _translated(graph, _time_step(job))
         builder = translation.builder
-        facts = _facts(graph, builder.dt).model_copy(update={"nodes": builder.origins} | job.for_the_host)
+        additions = {"nodes": builder.origins} | job.for_the_host
+        facts = metadata.ExportMetadata.model_validate(dict(_facts(graph, builder.dt)) | additions)
         levels = graph.input.levels if translation.needs_input_levels else None
         original = (job.original or job.graph).with_input(levels=levels)
         attached = file_metadata(builder, facts, original)

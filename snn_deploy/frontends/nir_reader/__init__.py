@@ -30,4 +30,5 @@ def read_nir(
         net = read_netlist(Path(path))
         options = ReadOptions(steps, temporal, dt, reset, sample_shape)
         graph = restored(net, read_literal(net, options))
-    return replace(graph, warnings=tuple(warnings))
+    stored = net.metadata.preprocessing if net.metadata else None
+    return replace(graph, warnings=tuple(warnings), statistics=stored.statistics() if stored else None)

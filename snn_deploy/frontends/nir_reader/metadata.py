@@ -4,9 +4,10 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BaseModel, Field, JsonValue, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from snn_deploy import ir
+from snn_deploy.data.preprocessing import StoredPreprocessing
 from snn_deploy.errors import DeployError
 from snn_deploy.ir.validity import MAX_STEPS
 
@@ -59,7 +60,7 @@ class ExportMetadata(_Versioned):
     output_shape: ir.Shape | None = None
     layout: ir.Layout | None = None
     output_layout: ir.Layout = ir.Layout.BATCH_TIME
-    preprocessing: JsonValue = None
+    preprocessing: StoredPreprocessing | None = None
     host_readout: list[str] = []
     nodes: dict[str, NodeOrigin] = {}
 

@@ -1,0 +1,97 @@
+"""What a user may get wrong in a call is a plain error, or a warning."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import snn_deploy
+from snn_deploy import DeployError
+from snn_deploy.data import open_samples
+from snn_deploy.nn import LIF, TemporalShift, zoo
+from snn_deploy.training import tet_loss
+from tests.support.models import Classifier, Lif, exact, images
+
+X = images(8)
+MODEL = exact(Classifier(nn.Linear(8, 5), Lif(), nn.Linear(5, 3)))
+PIXELS = np.random.default_rng(0).integers(0, 256, (6, 1, 12, 12), np.uint8), np.arange(6) % 3
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: snn_deploy.load(None), "model must be a string or a path, not None"),
+        (lambda: snn_deploy.capture(MODEL, X, "3"), "steps must be a whole number or None, not '3'"),
+        (lambda: snn_deploy.capture(MODEL, X, settings=3), "settings must be a mapping"),
+        (lambda: snn_deploy.profile(Classifier, X), "the class Classifier; make an instance"),
+        (lambda: snn_deploy.profile(MODEL, X, tech=None), "tech must be"),
+        (lambda: snn_deploy.profile(MODEL, X, device=3.5), "device 3.5"),
+        (lambda: snn_deploy.simulate(MODEL, X, batch_size=2.5), "batch_size must be a whole number"),
+        (lambda: snn_deploy.export(MODEL, X, "onnx", "a", streaming="false"), "must be True or False"),
+        (lambda: snn_deploy.attack(MODEL, X, mean="a"), "mean must be"),
+        (lambda: snn_deploy.Profiler(MODEL, steps="a"), "steps must be"),
+        (lambda: LIF(detach_reset="false"), "must be True or False"),
+        (lambda: TemporalShift(order=None), "order must be a string"),
+        (lambda: tet_loss(None, X), "logits must be a tensor"),
+    ],
+)
+def test_a_wrong_type(call, message):
+    with pytest.raises(DeployError, match=message):
+        call()
+
+
+def test_scalars_of_numpy_and_torch_are_taken():
+    assert snn_deploy.profile(MODEL, X, batch_size=np.int64(2), live=np.False_).samples == len(X)
+    assert LIF(np.float32(0.5), torch.ones(3))(torch.ones(2, 1, 3)).all()
+
+
+@pytest.mark.parametrize(("target", "name"), [("nir", "a.nir"), ("netx", "a.net")])
+def test_an_export_is_read_back_with_other_statistics(tmp_path, target, name):
+    normalised = open_samples(X, mean=[0.25], std=[0.5])
+    snn_deploy.export(MODEL, normalised, target, tmp_path / name)
+    graph = snn_deploy.load(tmp_path / name)
+    for run in (snn_deploy.simulate, snn_deploy.profile):
+        assert any("exported with --mean 0.25 --std 0.5" in each for each in run(graph, X).warnings)
+        assert not any("--mean" in each for each in run(graph, normalised).warnings)
+
+
+def test_a_checkpoint_is_normalised_twice(tmp_path):
+    path = snn_deploy.train(
+        "demo", PIXELS, tmp_path / "a.safetensors", width=0.25, epochs=1, mean=[0.5]
+    ).checkpoint
+    graph, twice = snn_deploy.load(path), open_samples(PIXELS, mean=[0.5])
+    attack = partial(snn_deploy.attack, graph, PIXELS, attacks=["fgsm"], transfer=False)
+    for result in (snn_deploy.simulate(graph, twice), attack(mean=[0.5])):
+        assert any("normalises its own input" in each for each in result.warnings)
+    assert not any("normalises" in each for each in attack().warnings)
+
+
+def small(name="demo"):
+    return zoo.build(name, input_shape=(1, 12, 12), classes=3, width=1 / 16)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda net: setattr(net.body.neuron, "threshold", 0.3),
+        lambda net: setattr(net.head, "linear", nn.Sequential(net.head.linear)),
+    ],
+)
+def test_an_edited_zoo_network_is_not_trained(tmp_path, edit):
+    edit(network := small())
+    with pytest.raises(DeployError, match="was changed after"):
+        snn_deploy.train(network, PIXELS, tmp_path / "a.safetensors", epochs=1)
+
+
+def test_options_that_repeat_a_networks_own_values(tmp_path):
+    path = tmp_path / "a.safetensors"
+    result = snn_deploy.train(small(), PIXELS, path, epochs=1, decay=0.5, rat_beta=0.1)
+    assert "rat_beta has no effect, since the method is tet." in result.warnings
+    with pytest.raises(DeployError, match="decay"):
+        snn_deploy.train(small(), PIXELS, path, epochs=1, decay=0.75)
+
+
+def test_equal_samples_have_no_spread():
+    assert snn_deploy.profile(MODEL, X[:1].repeat(7, 1)).spread["energy_j"].std == 0
