@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, FiniteFloat, JsonValue, TypeAdapter
 
 from snn_deploy.ir import Shape
 from snn_deploy.ir.graph import InputStatistics
@@ -73,13 +73,17 @@ class Preprocessing:
         return f"({text}) along the {axis} axis of {self._frame_text}"
 
 
-def _flattened(values: Any) -> Any:
-    return values if values is None else np.ravel(values).tolist()
+_NUMBERS = TypeAdapter(Annotated[tuple[FiniteFloat, ...], Field(min_length=1)])
 
 
-FlatValues = Annotated[
-    Annotated[tuple[FiniteFloat, ...], Field(min_length=1)] | None, BeforeValidator(_flattened)
-]
+def _flattened(values: JsonValue) -> tuple[float, ...] | None:
+    return None if values is None else _NUMBERS.validate_python(np.ravel(np.array(values)).tolist())
+
+
+def _checked(values: JsonValue) -> JsonValue:
+    """They keep their nesting, which says along which axis they apply."""
+    _flattened(values)
+    return values
 
 
 class StoredPreprocessing(BaseModel):
@@ -87,11 +91,12 @@ class StoredPreprocessing(BaseModel):
 
     model_config = ConfigDict(extra="allow")
 
-    mean: FlatValues = None
-    std: FlatValues = None
+    mean: Annotated[JsonValue, AfterValidator(_checked)] = None
+    std: Annotated[JsonValue, AfterValidator(_checked)] = None
 
     def statistics(self) -> InputStatistics:
-        given = (("--mean", self.mean), ("--std", self.std))
+        mean, std = _flattened(self.mean), _flattened(self.std)
+        given = (("--mean", mean), ("--std", std))
         flags = " ".join(f"{flag} {','.join(f'{v:.8g}' for v in values)}" for flag, values in given if values)
         why = f"The file was exported with {flags or 'no --mean or --std'}"
-        return InputStatistics(why, self.mean or (0.0,), self.std or (1.0,))
+        return InputStatistics(why, mean or (0.0,), std or (1.0,))

@@ -39,6 +39,7 @@ def test_in_the_metadata(tmp_path, target):
         [0.25, 0.5],
         0.5,
     )
+    assert (first["mean"], first["event_bins"]) == ([[[0.25]], [[0.5]]], None)
     assert bool(stated["host_readout"]) == (target != "onnx")
 
 

@@ -4,7 +4,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, JsonValue, ValidationError, field_serializer
 
 from snn_deploy import ir
 from snn_deploy.data.preprocessing import StoredPreprocessing
@@ -63,6 +63,11 @@ class ExportMetadata(_Versioned):
     preprocessing: StoredPreprocessing | None = None
     host_readout: list[str] = []
     nodes: dict[str, NodeOrigin] = {}
+
+    @field_serializer("preprocessing")
+    def _with_its_nulls(self, preprocessing: StoredPreprocessing) -> JsonValue:
+        """As every other format holds it."""
+        return preprocessing.model_dump()
 
 
 def parse_metadata(text: str, path: Path) -> ExportMetadata:
