@@ -179,9 +179,7 @@ def _network(model: str | Network, options: dict[str, Any], seed: int) -> Networ
             "Give the change as an option, or train the network in PyTorch and save its state_dict"
         )
     changed = {key: value for key, value in asked if value != built[key]}
-    if changed.keys() <= PAPERS_OWN and not first_difference(model, asked):
-        return model
-    if changed:
+    if changed and (not changed.keys() <= PAPERS_OWN or first_difference(model, asked)):
         differences = (f"{key} is {built[key]}, not {value}" for key, value in changed.items())
         raise DeployError(
             f"the network does not fit the data or the options: its {'; its '.join(differences)}. "

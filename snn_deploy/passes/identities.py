@@ -91,6 +91,5 @@ def _never_acts(formula: ir.Formula, given: ir.Bounds) -> bool:
         return _KnownValue(FUNCTIONS[function].bounds(*(value.bounds for value in operands)))
 
     known = {name: _KnownValue(ir.Bounds.of(values)) for name, values in formula.constants.items()}
-    return formula.run(known | {formula.arguments[0]: _KnownValue(given, True)}, apply)[
-        formula.result
-    ].is_input
+    known[formula.arguments[0]] = _KnownValue(given, True)
+    return formula.run(known, apply)[formula.result].is_input

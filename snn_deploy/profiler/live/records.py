@@ -109,9 +109,7 @@ class ModelCall:
     copies_channels: bool = False  # it was repeated along an axis that it had, as when grey becomes RGB
     # By line of code and operand, the offsets of the slices that it read of data that was not repeated
     slices: dict[Hashable, set[int]] = field(default_factory=lambda: defaultdict(set))
-    mixed_steps: int = (
-        0  # the size of a square matrix that mixed an axis in front of the batch, which may be T
-    )
+    mixed_steps: int = 0  # the size of a square matrix over an axis before the batch, which may be T
     idle_thresholds: set[str] = field(default_factory=set)  # modules that compared a state without data
     reads_state: bool = False  # it read a tensor of an earlier call, so it is a further step of those samples
     branches: bool = False  # Python saw a value that depends on the data

@@ -129,9 +129,8 @@ class Dataflow:
         layers: set[Op] = set()
         gate = all(op.kind is OpKind.PRODUCT for op in outputs)
         for op in sorted(inside - outputs, key=lambda op: op.index):
-            multiplies = op.kind is OpKind.PRODUCT and len(op.data_operands) > 1
             parents = inside.intersection(self.program.parents(op))
-            if op.kind in ARITHMETIC and not multiplies and not self.loop(op) and parents <= linear:
+            if op.kind in ARITHMETIC and not op.multiplies_data and not self.loop(op) and parents <= linear:
                 linear.add(op)
                 if op.kind is OpKind.NORM or self.program.joins(op):
                     layers.add(op)
