@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from snn_deploy.errors import DeployError, Refusal, VerificationError
+from snn_deploy.messages.errors import DeployError, Refusal, VerificationError
 
 if TYPE_CHECKING:
     from snn_deploy import nn, training

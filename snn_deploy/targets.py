@@ -11,9 +11,9 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.data.preprocessing import Preprocessing
-from snn_deploy.diagnostics import warn
-from snn_deploy.errors import Blocker, DeployError
 from snn_deploy.integers import IntegerNetwork, QuantisedLayer, Rounding
+from snn_deploy.messages.diagnostics import warn
+from snn_deploy.messages.errors import Blocker, DeployError
 from snn_deploy.passes.pipeline import FOLD, LOWER_SHIFTS, TO_STREAM, Condition, Pass, run_passes
 from snn_deploy.registry import ENTRY_POINTS, target_names
 

@@ -12,9 +12,9 @@ from safetensors.numpy import save_file
 from torch.utils.data import DataLoader, Dataset
 
 from snn_deploy.data import open_samples
-from snn_deploy.errors import DeployError
 from snn_deploy.files import atomic_output, write_text
-from snn_deploy.user_code import resolve
+from snn_deploy.files.user_code import resolve
+from snn_deploy.messages.errors import DeployError
 
 
 def write_folder(path, text):

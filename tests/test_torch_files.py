@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.torch_version import TorchVersion
 
-from snn_deploy.diagnostics import collecting
-from snn_deploy.errors import DeployError
-from snn_deploy.torch_files import load_torch_file
+from snn_deploy.files.torch_files import load_torch_file
+from snn_deploy.messages.diagnostics import collecting
+from snn_deploy.messages.errors import DeployError
 
 containers = pytest.mark.parametrize("zipped", [True, False])
 

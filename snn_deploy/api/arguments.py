@@ -6,9 +6,9 @@ from torch import nn
 
 from snn_deploy import ir
 from snn_deploy.api.capturing import capture
-from snn_deploy.argument_types import described
 from snn_deploy.data import Samples
-from snn_deploy.errors import DeployError
+from snn_deploy.messages.argument_types import described
+from snn_deploy.messages.errors import DeployError
 
 
 def graph_of(given: ir.Graph | nn.Module, samples: Samples | None) -> ir.Graph:

@@ -9,24 +9,24 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor, nn
 
-from snn_deploy import distributed, ir
+from snn_deploy import ir
 from snn_deploy.api.arguments import graph_of
 from snn_deploy.api.profiling import cost_table
-from snn_deploy.argument_types import type_checked
-from snn_deploy.data import Batch, Samples, open_samples
+from snn_deploy.data import Batch, Samples, distributed, open_samples
 from snn_deploy.data.feeding import check_statistics, checked_batches, preprocessing_for
 from snn_deploy.deployment.calibration import calibration_batch
 from snn_deploy.deployment.model_check import ModelCheck
 from snn_deploy.deployment.preparation import in_integers
-from snn_deploy.diagnostics import collecting, warn
 from snn_deploy.engine.batching import default_batch_size, samples_to_keep
 from snn_deploy.engine.fastest import fastest_engine
 from snn_deploy.engine.sequence import SequenceEngine, choose_device
-from snn_deploy.errors import DeployError
+from snn_deploy.messages.argument_types import type_checked
+from snn_deploy.messages.diagnostics import collecting, warn
+from snn_deploy.messages.errors import DeployError
+from snn_deploy.messages.progress import track
 from snn_deploy.profiler.meter import Meter
 from snn_deploy.profiler.structure import Structure
 from snn_deploy.profiler.summary import Summary
-from snn_deploy.progress import track
 from snn_deploy.robustness.attacker import Attacker, AttackSettings
 from snn_deploy.robustness.attacks import Attack, Predict
 from snn_deploy.robustness.deployed import FixedSpikes, fixed_output

@@ -10,10 +10,8 @@ import numpy as np
 from torch import nn
 
 from snn_deploy import ir
-from snn_deploy.argument_types import described, type_checked
 from snn_deploy.data import Samples, open_samples
-from snn_deploy.diagnostics import warn
-from snn_deploy.errors import DeployError
+from snn_deploy.files.user_code import is_spec
 from snn_deploy.frontends.checkpoint import load_checkpoint
 from snn_deploy.frontends.model_loader import build_model
 from snn_deploy.frontends.pytorch.running.copying import modules_of
@@ -23,8 +21,10 @@ from snn_deploy.frontends.pytorch.search import capture_graph
 from snn_deploy.frontends.readers import reader_of
 from snn_deploy.frontends.settings import Settings, parse_settings
 from snn_deploy.ir.validity import MAX_ELEMENTS, check_steps
-from snn_deploy.progress import log
-from snn_deploy.user_code import is_spec
+from snn_deploy.messages.argument_types import described, type_checked
+from snn_deploy.messages.diagnostics import warn
+from snn_deploy.messages.errors import DeployError
+from snn_deploy.messages.progress import log
 
 Choice = TypeVar("Choice", bound=StrEnum)
 

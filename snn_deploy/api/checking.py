@@ -9,14 +9,14 @@ from torch import nn
 from snn_deploy import ir
 from snn_deploy.api.arguments import graph_of
 from snn_deploy.api.showing import Shown
-from snn_deploy.argument_types import type_checked
 from snn_deploy.data import open_samples
 from snn_deploy.data.feeding import spread
 from snn_deploy.deployment.blockers import as_given_to, blockers_of
 from snn_deploy.deployment.calibration import event_levels
 from snn_deploy.deployment.model_check import FEWEST, ModelCheck
-from snn_deploy.diagnostics import collecting, warn
-from snn_deploy.errors import Blocker, DeployError
+from snn_deploy.messages.argument_types import type_checked
+from snn_deploy.messages.diagnostics import collecting, warn
+from snn_deploy.messages.errors import Blocker, DeployError
 from snn_deploy.passes.lower_shifts import buffer_bits, lags_of, lower_shifts
 from snn_deploy.targets import Target, load_target, target_names
 

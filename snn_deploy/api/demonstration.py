@@ -14,9 +14,9 @@ from snn_deploy.api.simulation import simulate
 from snn_deploy.data import open_samples
 from snn_deploy.data.feeding import checked_batches
 from snn_deploy.data.scoring import predictions
-from snn_deploy.errors import DeployError, VerificationError
+from snn_deploy.messages.errors import DeployError, VerificationError
+from snn_deploy.messages.progress import log
 from snn_deploy.profiler.result import Profile
-from snn_deploy.progress import log
 
 SCHEMA_VERSION = 1
 LAVA_SAMPLES = 32

@@ -15,7 +15,6 @@ from snn_deploy import ir
 from snn_deploy.api.arguments import graph_of
 from snn_deploy.api.profiling import counting_hints
 from snn_deploy.api.showing import Shown
-from snn_deploy.argument_types import type_checked
 from snn_deploy.data import Samples, open_samples
 from snn_deploy.data.feeding import checked_batches
 from snn_deploy.deployment.approximation import Approximation
@@ -25,12 +24,13 @@ from snn_deploy.deployment.loss import Loss, equal_predictions
 from snn_deploy.deployment.model_check import FEWEST, Checked, ModelCheck, Verify
 from snn_deploy.deployment.options import TargetOptions, checked_request
 from snn_deploy.deployment.preparation import Prepared, check_loss_on, measure_loss, prepare
-from snn_deploy.diagnostics import collecting, warn
 from snn_deploy.engine.batching import samples_to_keep
-from snn_deploy.errors import VerificationError
 from snn_deploy.files import atomic_output
 from snn_deploy.integers import QuantisedLayer
-from snn_deploy.progress import log
+from snn_deploy.messages.argument_types import type_checked
+from snn_deploy.messages.diagnostics import collecting, warn
+from snn_deploy.messages.errors import VerificationError
+from snn_deploy.messages.progress import log
 from snn_deploy.targets import Target, load_target
 
 SCHEMA_VERSION = 1

@@ -10,25 +10,25 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from snn_deploy import distributed, ir
+from snn_deploy import ir
 from snn_deploy.api.capturing import CaptureOptions
 from snn_deploy.api.live_profiling import NO_STEPS_SHOWN, count_live
 from snn_deploy.api.pricing import Pricing, ProfileRequest, cost_table
-from snn_deploy.argument_types import described, type_checked
-from snn_deploy.data import Samples, open_samples
+from snn_deploy.data import Samples, distributed, open_samples
 from snn_deploy.data.feeding import check_statistics, checked_batches
 from snn_deploy.deployment.model_check import ModelCheck, Verify
-from snn_deploy.diagnostics import collecting, warn
 from snn_deploy.engine.batching import default_batch_size, kernel_batch_size
 from snn_deploy.engine.kernels.engine import KernelEngine
 from snn_deploy.engine.sequence import SequenceEngine, choose_device
-from snn_deploy.errors import DeployError, Refusal, VerificationError
 from snn_deploy.frontends.pytorch.attempt import Uncaptured
 from snn_deploy.frontends.pytorch.running.feeding import Example
 from snn_deploy.frontends.pytorch.running.fixed_batch import InBatches
 from snn_deploy.frontends.pytorch.running.harness import Harness
 from snn_deploy.frontends.pytorch.source import TorchSource
 from snn_deploy.frontends.settings import Settings
+from snn_deploy.messages.argument_types import described, type_checked
+from snn_deploy.messages.diagnostics import collecting, warn
+from snn_deploy.messages.errors import DeployError, Refusal, VerificationError
 from snn_deploy.profiler.live.audit import GraphAudit
 from snn_deploy.profiler.live.runner import Way, find_way
 from snn_deploy.profiler.meter import Meter

@@ -13,11 +13,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from snn_deploy import distributed, ir
+from snn_deploy import ir
 from snn_deploy.api.arguments import graph_of
 from snn_deploy.api.showing import Shown
-from snn_deploy.argument_types import type_checked
-from snn_deploy.data import Batch, Samples, open_samples
+from snn_deploy.data import Batch, Samples, distributed, open_samples
 from snn_deploy.data.feeding import checked_batches, spread
 from snn_deploy.data.scoring import predictions
 from snn_deploy.deployment.approximation import Approximation
@@ -27,16 +26,17 @@ from snn_deploy.deployment.loss import Loss, loss_between, report_loss
 from snn_deploy.deployment.model_check import Checked, ModelCheck, Verify
 from snn_deploy.deployment.options import TargetOptions, checked_request
 from snn_deploy.deployment.preparation import Prepared, measure_loss, prepare
-from snn_deploy.diagnostics import collecting, warn
 from snn_deploy.engine.batching import default_batch_size, kernel_batch_size, samples_to_keep
 from snn_deploy.engine.fastest import fastest_engine
 from snn_deploy.engine.sequence import SequenceEngine, choose_device
 from snn_deploy.engine.stream import StreamEngine
-from snn_deploy.errors import DeployError, VerificationError
 from snn_deploy.files import atomic_output
 from snn_deploy.integers import IntegerNetwork, QuantisedLayer
+from snn_deploy.messages.argument_types import type_checked
+from snn_deploy.messages.diagnostics import collecting, warn
+from snn_deploy.messages.errors import DeployError, VerificationError
+from snn_deploy.messages.progress import track
 from snn_deploy.passes.pipeline import TO_STREAM, run_passes
-from snn_deploy.progress import track
 from snn_deploy.targets import Target, load_target, target_names
 
 SCHEMA_VERSION = 1

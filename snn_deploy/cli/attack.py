@@ -66,8 +66,8 @@ def attack(
     mean, std = data.normalisation()
 
     from snn_deploy.api import attacking
-    from snn_deploy.distributed import rank
-    from snn_deploy.progress import log
+    from snn_deploy.data.distributed import rank
+    from snn_deploy.messages.progress import log
     from snn_deploy.report.attack import attack_report, write_attack_page
 
     graph, samples = load(model, data)

@@ -6,7 +6,7 @@ from snn_deploy.cli.data_options import DataOptions
 from snn_deploy.cli.model_options import ModelOptions
 from snn_deploy.cli.options import Json, one_of, option, shape
 from snn_deploy.cli.output import show
-from snn_deploy.errors import Refusal
+from snn_deploy.messages.errors import Refusal
 
 
 def check(

@@ -11,9 +11,9 @@ from typing import Any
 
 from typer.core import TyperCommand
 
-from snn_deploy import diagnostics
 from snn_deploy.cli.output import reserved_stdout
-from snn_deploy.progress import log
+from snn_deploy.messages import diagnostics
+from snn_deploy.messages.progress import log
 
 
 class Command(TyperCommand):
@@ -24,7 +24,7 @@ class Command(TyperCommand):
             stack.enter_context(diagnostics.holding_back())
             warnings = stack.enter_context(diagnostics.collecting())
             if "WORLD_SIZE" in os.environ:  # else a usage error need not wait for torch
-                from snn_deploy.distributed import process_group
+                from snn_deploy.data.distributed import process_group
 
                 stack.enter_context(process_group())
             try:

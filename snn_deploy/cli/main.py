@@ -18,8 +18,8 @@ from snn_deploy.cli.profile import profile
 from snn_deploy.cli.simulate import simulate
 from snn_deploy.cli.table import table
 from snn_deploy.cli.train import train
-from snn_deploy.errors import DeployError
-from snn_deploy.progress import log, stderr
+from snn_deploy.messages.errors import DeployError
+from snn_deploy.messages.progress import log, stderr
 
 INTERRUPTED = 130
 

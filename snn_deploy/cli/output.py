@@ -11,9 +11,9 @@ from typing import Any, TextIO
 
 from rich.console import Console, RenderableType
 
-from snn_deploy import diagnostics
-from snn_deploy.errors import DeployError
 from snn_deploy.files import check_output, note_read
+from snn_deploy.messages import diagnostics
+from snn_deploy.messages.errors import DeployError
 
 PIPE_WIDTH = 10_000  # in a file or a pipe, no line is wrapped
 
@@ -50,7 +50,7 @@ def show(as_json: bool, result: Mapping[str, Any], readable: Callable[[], Render
 
     Its warnings join those of the command, which are printed when the command ends.
     """
-    from snn_deploy.distributed import rank
+    from snn_deploy.data.distributed import rank
 
     if rank() != 0:
         return

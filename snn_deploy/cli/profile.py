@@ -7,11 +7,11 @@ from typing import Annotated, Literal
 
 import typer
 
-from snn_deploy import diagnostics
 from snn_deploy.cli.data_options import DataOptions
 from snn_deploy.cli.model_options import ModelOptions
 from snn_deploy.cli.options import BatchSize, Device, Json, Verify
 from snn_deploy.cli.output import refuse_overwriting, show
+from snn_deploy.messages import diagnostics
 
 
 def profile(
@@ -50,12 +50,12 @@ def profile(
 
     from snn_deploy.api import profiling
     from snn_deploy.api.pricing import Pricing
-    from snn_deploy.distributed import rank
-    from snn_deploy.progress import log
+    from snn_deploy.data.distributed import rank
+    from snn_deploy.files.user_code import is_spec
+    from snn_deploy.messages.progress import log
     from snn_deploy.report import comparison, terminal
     from snn_deploy.report.html import write_figures, write_profile_page
     from snn_deploy.report.spreadsheet import write_profile_csv
-    from snn_deploy.user_code import is_spec
 
     Pricing(convention, table := profiling.cost_table(tech), step_time)  # a bad request stops before any work
     earlier = comparison.read_earlier(compare) if compare else None

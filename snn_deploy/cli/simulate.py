@@ -67,10 +67,10 @@ def simulate(
     refuse_overwriting([save, plot], [*model.files, *data.files, calibration])
 
     from snn_deploy.api import simulation
+    from snn_deploy.data.distributed import rank
     from snn_deploy.deployment.options import TargetOptions, checked_request
-    from snn_deploy.distributed import rank
     from snn_deploy.engine.sequence import choose_device
-    from snn_deploy.progress import log
+    from snn_deploy.messages.progress import log
     from snn_deploy.report import raster
     from snn_deploy.report.deployment import simulation_report
     from snn_deploy.targets import load_target

@@ -18,7 +18,7 @@ import numpy as np
 
 from snn_deploy.data.labels import with_labels
 from snn_deploy.data.store import AS_EVENTS, Chunk, Store, check_numeric, choose_keys
-from snn_deploy.errors import DeployError
+from snn_deploy.messages.errors import DeployError
 
 MAX_SAMPLE_BYTES = 2**31
 MAX_SAMPLES = 2**28

@@ -9,8 +9,8 @@ from snn_deploy.data.labels import check_labels, fitted_targets
 from snn_deploy.data.preprocessing import Preprocessing
 from snn_deploy.data.samples import Batch, Samples
 from snn_deploy.data.scoring import has_time_last
-from snn_deploy.diagnostics import warn
-from snn_deploy.errors import DeployError
+from snn_deploy.messages.diagnostics import warn
+from snn_deploy.messages.errors import DeployError
 
 
 def checked_batches(graph: ir.Graph, samples: Samples, size: int) -> Iterator[Batch]:

@@ -10,7 +10,7 @@ from PIL import Image, ImageMode
 
 from snn_deploy.data.folders import files_by_class
 from snn_deploy.data.store import AS_EVENTS, Chunk, Store, indexed
-from snn_deploy.errors import DeployError
+from snn_deploy.messages.errors import DeployError
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
 _FORMATS = ("PNG", "JPEG", "BMP", "PPM", "TIFF", "WEBP")

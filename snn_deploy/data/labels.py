@@ -7,8 +7,8 @@ from functools import cache
 import numpy as np
 
 from snn_deploy.data.store import Chunk, Store
-from snn_deploy.errors import DeployError
 from snn_deploy.ir import Shape
+from snn_deploy.messages.errors import DeployError
 
 _AS_FLOATS = "Targets of a regression must be stored as floats"
 _LABELS_A_READ = 256

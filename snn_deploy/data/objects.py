@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default
 
 from snn_deploy.data.labels import with_labels
 from snn_deploy.data.store import Chunk, Store, as_array, choose_keys
-from snn_deploy.errors import DeployError
-from snn_deploy.user_code import running
+from snn_deploy.files.user_code import running
+from snn_deploy.messages.errors import DeployError
 
 _ARRAYS = (np.ndarray, torch.Tensor)
 _END = object()

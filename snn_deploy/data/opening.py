@@ -7,15 +7,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from snn_deploy import user_code
 from snn_deploy.data import arrays
 from snn_deploy.data.images import open_images
 from snn_deploy.data.labels import with_labels
 from snn_deploy.data.objects import open_object
 from snn_deploy.data.samples import Numbers, Samples
 from snn_deploy.data.store import AS_EVENTS, Chunk, Store
-from snn_deploy.errors import DeployError
-from snn_deploy.torch_files import load_torch_file
+from snn_deploy.files import user_code
+from snn_deploy.files.torch_files import load_torch_file
+from snn_deploy.messages.errors import DeployError
 
 _LABEL_WORDS = {"images": "labels", "data": "labels", "inputs": "targets", "x": "y", "X": "y", "idx3": "idx1"}
 _SAMPLE_WORD = re.compile(rf"(?<![A-Za-z])({'|'.join(_LABEL_WORDS)})(?![A-Za-z])")

@@ -11,10 +11,10 @@ from snn_deploy.data import shapes
 from snn_deploy.data.labels import as_classes, class_indices, float_targets
 from snn_deploy.data.preprocessing import Preprocessing
 from snn_deploy.data.store import Chunk, Store, check_paired, picked, rebatched
-from snn_deploy.diagnostics import warn
-from snn_deploy.errors import DeployError
 from snn_deploy.ir import Shape
 from snn_deploy.ir.validity import check_steps
+from snn_deploy.messages.diagnostics import warn
+from snn_deploy.messages.errors import DeployError
 
 Numbers = float | Sequence[float] | np.ndarray
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from snn_deploy.errors import DeployError
+from snn_deploy.messages.errors import DeployError
 
 Chunk = tuple[np.ndarray, np.ndarray | None]  # samples and their labels, as they are stored
 

@@ -6,8 +6,8 @@ from math import prod
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.errors import Blocker
 from snn_deploy.ir.nodes import OPERATIONS
+from snn_deploy.messages.errors import Blocker
 from snn_deploy.passes.pipeline import DROP_IDENTITIES, run_passes
 from snn_deploy.registry import target_names
 from snn_deploy.targets import Target, load_target

@@ -7,14 +7,14 @@ import numpy as np
 from snn_deploy import ir
 from snn_deploy.deployment.model_check import broken
 from snn_deploy.deployment.preparation import Prepared
-from snn_deploy.diagnostics import warn
 from snn_deploy.engine.fastest import fastest_engine
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.engine.verify import Mismatch, find_mismatch, layer_of, require_equal
 from snn_deploy.integers import IntegerNetwork, Rounding
 from snn_deploy.integers.network import Spikes
+from snn_deploy.messages.diagnostics import warn
+from snn_deploy.messages.words import counted
 from snn_deploy.passes.pipeline import DROP_IDENTITIES, Pass, each_form
-from snn_deploy.words import counted
 
 FLOAT_ROUNDING = 1e-5  # of the float side of an integer link, which is itself a float32 sum
 

@@ -8,10 +8,10 @@ import numpy as np
 from snn_deploy import ir
 from snn_deploy.data.scoring import Score, predictions, score
 from snn_deploy.deployment.blame import Fault
-from snn_deploy.diagnostics import warn
 from snn_deploy.engine.batching import default_batch_size
-from snn_deploy.errors import VerificationError
-from snn_deploy.words import counted
+from snn_deploy.messages.diagnostics import warn
+from snn_deploy.messages.errors import VerificationError
+from snn_deploy.messages.words import counted
 
 TOLERATED_POINTS = 2
 LEAST_AGREEMENT = 0.8  # below this it is another network, whatever it scores

@@ -7,14 +7,15 @@ from typing import Literal
 
 import numpy as np
 
-from snn_deploy import distributed, ir
+from snn_deploy import ir
+from snn_deploy.data import distributed
 from snn_deploy.deployment.sampling import SamplePicker
-from snn_deploy.diagnostics import warn
 from snn_deploy.engine.batching import samples_to_keep
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.engine.verify import Mismatch, find_mismatch, layer_of
-from snn_deploy.errors import DeployError, VerificationError
-from snn_deploy.words import counted
+from snn_deploy.messages.diagnostics import warn
+from snn_deploy.messages.errors import DeployError, VerificationError
+from snn_deploy.messages.words import counted
 
 Verify = int | Literal["all"] | None
 

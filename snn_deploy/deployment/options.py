@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from math import isfinite
 from pathlib import Path
 
-from snn_deploy.errors import DeployError
+from snn_deploy.messages.errors import DeployError
 from snn_deploy.targets import Target, load_target, target_names
 
 ENGINE_PRECISIONS = ("float", "fixed")

@@ -14,15 +14,15 @@ from snn_deploy.deployment.blame import blame
 from snn_deploy.deployment.blockers import as_given_to, blockers_of
 from snn_deploy.deployment.calibration import CALIBRATION_SAMPLES, calibration_batch, event_levels
 from snn_deploy.deployment.options import Request
-from snn_deploy.diagnostics import warn
 from snn_deploy.engine.batching import samples_to_keep
 from snn_deploy.engine.fastest import fastest_engine
 from snn_deploy.engine.verify import layer_of
-from snn_deploy.errors import DeployError, Refusal
 from snn_deploy.integers import IntegerNetwork, QuantisedLayer
-from snn_deploy.progress import log
+from snn_deploy.messages.diagnostics import warn
+from snn_deploy.messages.errors import DeployError, Refusal
+from snn_deploy.messages.progress import log
+from snn_deploy.messages.words import counted
 from snn_deploy.targets import DEFAULT_INTEGERS, Job, Target, load_target
-from snn_deploy.words import counted
 
 
 @dataclass(frozen=True)

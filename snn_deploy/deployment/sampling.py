@@ -7,7 +7,7 @@ from zlib import crc32
 
 import numpy as np
 
-from snn_deploy import distributed
+from snn_deploy.data import distributed
 
 # The largest value, the least, the largest sum, the most spikes and the least sum. The last key is a
 # checksum: it breaks ties, and draws a sample that depends on neither batch size nor rank.

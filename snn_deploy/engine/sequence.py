@@ -12,7 +12,7 @@ from torch import Tensor
 from snn_deploy import ir
 from snn_deploy.engine.cells import CellRun, Fire, heaviside
 from snn_deploy.engine.replay import Replay
-from snn_deploy.errors import DeployError
+from snn_deploy.messages.errors import DeployError
 
 Observe = Callable[[ir.Node, Sequence[Tensor], Tensor], None]
 """Is shown each node with its inputs and output, as [steps, batch, ...]; a static value has one step."""

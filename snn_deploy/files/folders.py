@@ -5,8 +5,8 @@ import json
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from snn_deploy.errors import DeployError
 from snn_deploy.files.reads import unnoted
+from snn_deploy.messages.errors import DeployError
 
 RECORD = ".snn-deploy.json"
 VERSION = 1

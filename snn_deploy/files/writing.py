@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from snn_deploy.errors import DeployError
 from snn_deploy.files import folders, reads
+from snn_deploy.messages.errors import DeployError
 
 
 def check_output(destination: str | Path) -> None:

@@ -11,9 +11,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from snn_deploy.errors import DeployError
 from snn_deploy.files import atomic_output, note_read
 from snn_deploy.ir.graph import InputStatistics
+from snn_deploy.messages.errors import DeployError
 from snn_deploy.nn import TemporalShift, zoo
 from snn_deploy.nn.settings import CheckedSettings
 from snn_deploy.nn.zoo.architecture import Architecture

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from snn_deploy.errors import DeployError
-from snn_deploy.user_code import running
+from snn_deploy.files.user_code import running
+from snn_deploy.messages.errors import DeployError
 
 Settings = Mapping[str, Any] | Sequence[str]
 

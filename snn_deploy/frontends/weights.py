@@ -8,12 +8,12 @@ import safetensors
 import safetensors.torch
 from torch import Tensor, nn
 
-from snn_deploy.diagnostics import warn
-from snn_deploy.errors import DeployError
 from snn_deploy.files import note_read
-from snn_deploy.progress import log
-from snn_deploy.torch_files import load_torch_file
-from snn_deploy.user_code import running
+from snn_deploy.files.torch_files import load_torch_file
+from snn_deploy.files.user_code import running
+from snn_deploy.messages.diagnostics import warn
+from snn_deploy.messages.errors import DeployError
+from snn_deploy.messages.progress import log
 
 State = dict[str, Any]
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from snn_deploy import ir
 from snn_deploy.engine.batching import default_batch_size
 from snn_deploy.engine.kernels.engine import KernelEngine
-from snn_deploy.errors import DeployError
 from snn_deploy.integers.network import Spikes
+from snn_deploy.messages.errors import DeployError
 
 REFERENCE_UPDATES = 2**24  # of neurons: enough to count flipped spikes, and few enough to repeat
 LEAST_REFERENCE_SAMPLES = 8

@@ -8,9 +8,9 @@ from typing import TypeVar
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.diagnostics import holding_back
 from snn_deploy.integers.calibration import ReferenceRun
 from snn_deploy.integers.network import IntegerNetwork
+from snn_deploy.messages.diagnostics import holding_back
 
 CLEARLY_LESS = 0.9  # clipping risks errors on data that was not seen, so it must gain this much
 CLIP_LEVELS = 5

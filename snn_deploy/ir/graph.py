@@ -11,13 +11,13 @@ import networkx as nx
 import numpy as np
 import torch
 
-from snn_deploy.errors import DeployError
 from snn_deploy.ir import signals
 from snn_deploy.ir.bounds import Bounds
 from snn_deploy.ir.hints import CountingHints
 from snn_deploy.ir.nodes import Cell, Input, Neuron, Node, Reshape, Shape, Signal
 from snn_deploy.ir.order import stages_of
 from snn_deploy.ir.validity import check_nodes
+from snn_deploy.messages.errors import DeployError
 
 Values = TypeVar("Values", bound=Any)  # a NumPy array or a tensor
 

@@ -5,8 +5,8 @@ from math import prod
 
 import numpy as np
 
-from snn_deploy.errors import DeployError
 from snn_deploy.ir.nodes import Delay, Input, Node, Shape
+from snn_deploy.messages.errors import DeployError
 
 MAX_NODES = 50_000
 MAX_STEPS = 100_000

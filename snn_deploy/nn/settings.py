@@ -8,7 +8,7 @@ from typing import Any, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 from pydantic_core import ErrorDetails
 
-from snn_deploy.errors import DeployError
+from snn_deploy.messages.errors import DeployError
 
 # A list as it is typed on a command line: "crop,flip".
 CommaSeparated = BeforeValidator(

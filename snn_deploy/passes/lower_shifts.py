@@ -10,8 +10,8 @@ from math import ceil, log2, prod
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.errors import Blocker, Refusal
 from snn_deploy.ir.signals import negates
+from snn_deploy.messages.errors import Blocker, Refusal
 
 ANALOG_BITS = 32
 

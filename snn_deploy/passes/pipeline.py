@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from snn_deploy import ir
-from snn_deploy.errors import VerificationError
+from snn_deploy.messages.errors import VerificationError
 from snn_deploy.passes.fold import fold_affines, foldable
 from snn_deploy.passes.identities import drop_identities
 from snn_deploy.passes.lower_shifts import lower_shifts

@@ -10,8 +10,8 @@ from math import prod
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.errors import Blocker, Refusal
 from snn_deploy.ir.nodes import OPERATIONS, Wiring
+from snn_deploy.messages.errors import Blocker, Refusal
 from snn_deploy.passes.lower_shifts import buffer_bits
 from snn_deploy.passes.pipeline import TO_STREAM, each_form
 from snn_deploy.profiler.outline import LayerOutline, Outline

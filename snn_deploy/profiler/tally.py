@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from snn_deploy import distributed
+from snn_deploy.data import distributed
 from snn_deploy.data.scoring import Scorer
 
 CONVENTIONS = ("events", "paper", "neurobench")

@@ -8,11 +8,11 @@ from rich import box
 from rich.console import Group, RenderableType
 from rich.table import Column, Table
 
+from snn_deploy.messages.words import counted, percent
 from snn_deploy.report import charts
 from snn_deploy.report.figures import Grid, joules
 from snn_deploy.report.html import write_page
 from snn_deploy.robustness.findings import Robustness
-from snn_deploy.words import counted, percent
 
 MOST_STEPS_IN_A_TABLE = 16
 

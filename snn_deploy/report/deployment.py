@@ -10,9 +10,9 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from snn_deploy.errors import Blocker
+from snn_deploy.messages.errors import Blocker
+from snn_deploy.messages.words import counted, percent
 from snn_deploy.report.console import summary, table
-from snn_deploy.words import counted, percent
 
 if TYPE_CHECKING:
     from snn_deploy.api.checking import Check

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from matplotlib.ticker import EngFormatter
 
+from snn_deploy.messages.words import counted, percent
 from snn_deploy.profiler.result import Arithmetic, Layer, Profile
-from snn_deploy.words import counted, percent
 
 MAX_STOPS = 10
 

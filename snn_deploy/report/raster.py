@@ -7,9 +7,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from snn_deploy.errors import DeployError
 from snn_deploy.files import atomic_output
-from snn_deploy.words import percent
+from snn_deploy.messages.errors import DeployError
+from snn_deploy.messages.words import percent
 
 FORMATS = (".png", ".svg", ".pdf")
 MOST_LAYERS = 12

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from math import floor, log10
 
-from snn_deploy.errors import DeployError
+from snn_deploy.messages.errors import DeployError
 from snn_deploy.report.figures import Grid
 from snn_deploy.report.stored import Amounts, StoredProfile, prices
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from snn_deploy.errors import DeployError
+from snn_deploy.messages.errors import DeployError
 from snn_energy import CostTable
 
 MAX_BYTES = 2**28

@@ -4,11 +4,11 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from snn_deploy.messages.words import counted
 from snn_deploy.profiler.result import Profile
 from snn_deploy.report import figures
 from snn_deploy.report.comparison import Comparison, comparison_grid
 from snn_deploy.report.console import summary, table
-from snn_deploy.words import counted
 
 
 def profile_report(profile: Profile, change: Comparison | None = None) -> RenderableType:

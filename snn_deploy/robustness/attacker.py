@@ -10,7 +10,7 @@ from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from snn_deploy import ir
-from snn_deploy.diagnostics import warn
+from snn_deploy.messages.diagnostics import warn
 from snn_deploy.nn.settings import CheckedSettings, CommaSeparated
 from snn_deploy.robustness.attacks import (
     Attack,

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from snn_deploy import distributed
-from snn_deploy.diagnostics import warn
+from snn_deploy.data import distributed
+from snn_deploy.messages.diagnostics import warn
 from snn_deploy.nn.lif import LIF
 from snn_deploy.training.loop import Examples
 

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from snn_deploy import distributed
-from snn_deploy.errors import DeployError
+from snn_deploy.data import distributed
+from snn_deploy.messages.errors import DeployError
+from snn_deploy.messages.progress import log, track
 from snn_deploy.nn.zoo.network import Network
-from snn_deploy.progress import log, track
 from snn_deploy.training.augment import augment
 from snn_deploy.training.methods import batch_loss
 from snn_deploy.training.recipe import Recipe

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from snn_deploy import distributed
-from snn_deploy.errors import DeployError
+from snn_deploy.data import distributed
 from snn_deploy.files import atomic_output
+from snn_deploy.messages.errors import DeployError
+from snn_deploy.messages.progress import log
 from snn_deploy.nn.zoo.architecture import Architecture
 from snn_deploy.nn.zoo.network import Network
-from snn_deploy.progress import log
 from snn_deploy.training.recipe import Recipe
 
 VERSION = 2  # version 1 lacks the later options, which its runs had at their defaults

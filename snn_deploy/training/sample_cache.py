@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from snn_deploy.data import Samples
-from snn_deploy.errors import DeployError
-from snn_deploy.progress import track
+from snn_deploy.messages.errors import DeployError
+from snn_deploy.messages.progress import track
 
 VALUES_A_READ = 2**22
 

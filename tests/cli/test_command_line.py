@@ -13,8 +13,8 @@ import torch
 from typer.testing import CliRunner
 
 from snn_deploy.cli.main import app
-from snn_deploy.distributed import process_group
-from snn_deploy.errors import DeployError
+from snn_deploy.data.distributed import process_group
+from snn_deploy.messages.errors import DeployError
 from tests.support.models import images, shift_classifier
 
 MODEL = """

@@ -11,8 +11,8 @@ from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from snn_deploy.data import check_labels, open_samples
-from snn_deploy.diagnostics import collecting
-from snn_deploy.errors import DeployError
+from snn_deploy.messages.diagnostics import collecting
+from snn_deploy.messages.errors import DeployError
 
 X = np.random.default_rng(0).integers(0, 256, (7, 3, 32, 32), np.uint8)
 Y = np.array([0, 0, 1, 1, 1, 2, 2])

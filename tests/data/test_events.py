@@ -8,8 +8,8 @@ from torch.utils.data import IterableDataset
 
 from snn_deploy.data import Events, open_samples
 from snn_deploy.data.events import recording
-from snn_deploy.diagnostics import collecting
-from snn_deploy.errors import DeployError
+from snn_deploy.messages.diagnostics import collecting
+from snn_deploy.messages.errors import DeployError
 
 ROW = np.dtype([(field, int) for field in "xytp"])
 SENSOR = (2, 4, 5)

@@ -9,8 +9,8 @@ from snn_deploy import ir
 from snn_deploy.data import open_samples
 from snn_deploy.data.feeding import checked_batches
 from snn_deploy.data.scoring import Scorer, score
-from snn_deploy.diagnostics import collecting
-from snn_deploy.errors import DeployError
+from snn_deploy.messages.diagnostics import collecting
+from snn_deploy.messages.errors import DeployError
 from snn_deploy.training.sample_cache import SampleCache
 from tests.support.graphs import Builder
 

@@ -7,10 +7,10 @@ import pytest
 
 from snn_deploy import ir
 from snn_deploy.deployment.chain import _excess
-from snn_deploy.diagnostics import collecting
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.engine.verify import find_mismatch
 from snn_deploy.integers import Rounding
+from snn_deploy.messages.diagnostics import collecting
 from tests.support.graphs import Builder
 
 

@@ -5,8 +5,8 @@ import pytest
 import safetensors.torch
 import torch
 
-from snn_deploy.errors import DeployError
 from snn_deploy.frontends.checkpoint import load_checkpoint, save_checkpoint
+from snn_deploy.messages.errors import DeployError
 from snn_deploy.nn import zoo
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "checkpoint_v1.safetensors"

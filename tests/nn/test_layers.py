@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from snn_deploy.errors import DeployError
+from snn_deploy.messages.errors import DeployError
 from snn_deploy.nn import LIF, TemporalShift
 from snn_deploy.nn.surrogates import SURROGATES
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from snn_deploy.errors import DeployError
+from snn_deploy.messages.errors import DeployError
 from snn_deploy.nn import LIF, TemporalShift, zoo
 
 

@@ -14,7 +14,7 @@ from snn_deploy import ir
 from snn_deploy.data import open_samples
 from snn_deploy.engine.kernels.engine import KernelEngine
 from snn_deploy.engine.sequence import SequenceEngine
-from snn_deploy.errors import DeployError
+from snn_deploy.messages.errors import DeployError
 from snn_deploy.report.attack import write_attack_page
 from snn_deploy.robustness.attacker import AttackSettings, AttackVariant, Outcome
 from snn_deploy.robustness.findings import summarise

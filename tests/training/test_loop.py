@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.utils.data import TensorDataset
 
-from snn_deploy.errors import DeployError
+from snn_deploy.messages.errors import DeployError
 from snn_deploy.nn import zoo
 from snn_deploy.training import loop, methods
 from snn_deploy.training.loop import fit

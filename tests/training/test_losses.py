@@ -5,7 +5,7 @@ from math import log
 import pytest
 import torch
 
-from snn_deploy.errors import DeployError
+from snn_deploy.messages.errors import DeployError
 from snn_deploy.training import rte_loss, tet_loss, trades_loss
 from snn_deploy.training.losses import sparse_gradient_penalty
 

@@ -1,6 +1,6 @@
 import pytest
 
-from snn_deploy.errors import DeployError
+from snn_deploy.messages.errors import DeployError
 from snn_deploy.nn.zoo.architecture import Architecture
 from snn_deploy.training.recipe import Recipe, load_preset, preset_names
 

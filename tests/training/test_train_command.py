@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from snn_deploy.api.training import train
-from snn_deploy.errors import DeployError
 from snn_deploy.frontends.checkpoint import load_checkpoint
+from snn_deploy.messages.errors import DeployError
 from snn_deploy.nn import LIF
 from snn_deploy.training import loop
 from tests.training.test_loop import network, stripes

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.errors import DeployError
+from snn_deploy.messages.errors import DeployError
 from snn_deploy.targets import Job
 from snn_exporters.c import cortex_m4, host
 from snn_exporters.c.emit.network import NetworkCode

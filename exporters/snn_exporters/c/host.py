@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from snn_deploy.errors import DeployError, VerificationError
+from snn_deploy.messages.errors import DeployError, VerificationError
 from snn_exporters.c.emit.network import NetworkCode, RecordedLayer
 from snn_exporters.c.rendering import render
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.errors import Blocker, DeployError, Refusal
+from snn_deploy.messages.errors import Blocker, DeployError, Refusal
 from snn_deploy.passes.lower_shifts import lags_of
 from snn_deploy.passes.pipeline import TO_STREAM
 from snn_deploy.targets import IntegerNetwork, Job, Target, Written

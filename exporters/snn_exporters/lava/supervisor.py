@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from snn_deploy.errors import DeployError
-from snn_deploy.progress import SECONDS_BETWEEN_LINES, log
+from snn_deploy.messages.errors import DeployError
+from snn_deploy.messages.progress import SECONDS_BETWEEN_LINES, log
 from snn_exporters.lava.install import LAVA_DL, LAVA_NC, lava_python
 
 SCRIPTS = Path(__file__).with_name("worker")

@@ -12,9 +12,9 @@ from typing import TypeAlias
 import numpy as np
 from scipy.sparse import csr_array
 
-from snn_deploy.errors import DeployError
 from snn_deploy.ir import Shape
 from snn_deploy.ir.order import stages_of
+from snn_deploy.messages.errors import DeployError
 from snn_exporters.synapses.kernel import Host, Kernel
 
 ZERO = np.zeros(1)

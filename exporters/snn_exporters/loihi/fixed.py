@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from snn_deploy.diagnostics import warn
-from snn_deploy.errors import DeployError
 from snn_deploy.ir.graph import Graph
+from snn_deploy.messages.diagnostics import warn
+from snn_deploy.messages.errors import DeployError
 from snn_exporters.loihi.circuit import Circuit
 
 MAX_WEIGHT = 2**7 - 1

@@ -7,9 +7,9 @@ import numpy as np
 
 from snn_deploy.engine.batching import samples_to_keep
 from snn_deploy.engine.sequence import SequenceEngine
-from snn_deploy.errors import DeployError
 from snn_deploy.integers import QuantisedLayer, Rounding
 from snn_deploy.integers.network import Spikes
+from snn_deploy.messages.errors import DeployError
 from snn_exporters.loihi.circuit import Host, Kernel, Population, Projection, Role
 from snn_exporters.loihi.engine import Activity, FixedEngine
 from snn_exporters.loihi.fixed import DECAY_UNIT, MAX_WEIGHT, MAX_WEIGHT_EXPONENT, STATE_SHIFT

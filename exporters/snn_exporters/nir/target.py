@@ -9,11 +9,11 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.engine.sequence import SequenceEngine
-from snn_deploy.errors import Blocker, Refusal
 from snn_deploy.frontends.nir_reader import metadata
 from snn_deploy.frontends.nir_reader.dialects import DEFAULT_DT, check_time_step
 from snn_deploy.frontends.nir_reader.literal import LayerOutput, ReadOptions, read_literal
 from snn_deploy.frontends.nir_reader.netlist import read_netlist
+from snn_deploy.messages.errors import Blocker, Refusal
 from snn_deploy.passes.pipeline import run_passes
 from snn_deploy.targets import Job, Target, Written
 from snn_exporters.nir.builder import spiking_names

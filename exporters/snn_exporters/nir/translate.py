@@ -17,8 +17,8 @@ import nir
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.errors import Blocker
 from snn_deploy.frontends.nir_reader.metadata import INPUT, OUTPUT
+from snn_deploy.messages.errors import Blocker
 from snn_exporters.nir import layers, levels, thermometer, weights
 from snn_exporters.nir.builder import OTHER_TARGETS, NirBuilder, Wire
 from snn_exporters.nir.formulas import translate_formula

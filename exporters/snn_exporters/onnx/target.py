@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.errors import Blocker, Refusal
+from snn_deploy.messages.errors import Blocker, Refusal
 from snn_deploy.passes.pipeline import TO_STREAM, run_passes
 from snn_deploy.targets import Job, Target, Written
 from snn_exporters.onnx.model import sequence_model, streaming_model

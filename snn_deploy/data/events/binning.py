@@ -9,9 +9,9 @@ import numpy as np
 
 from snn_deploy.data.arrays import MAX_SAMPLE_BYTES
 from snn_deploy.data.events.recording import MAX_MICROSECONDS, Recording
-from snn_deploy.errors import DeployError
 from snn_deploy.ir import Shape
 from snn_deploy.ir.validity import check_steps
+from snn_deploy.messages.errors import DeployError
 
 _UNITS = {"s": 10**6, "ms": 1000, "us": 1, "µs": 1, "μs": 1}
 

@@ -21,7 +21,7 @@ from snn_deploy.data.events.recording import (
     recording_of,
 )
 from snn_deploy.data.store import EVENT_LABEL_KEYS, LABEL_KEYS
-from snn_deploy.errors import DeployError
+from snn_deploy.messages.errors import DeployError
 
 _EVENT_BYTES = 5
 _OVERFLOW_ROW, _OVERFLOW_MICROSECONDS = 240, 2**13

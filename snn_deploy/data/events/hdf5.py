@@ -9,7 +9,7 @@ import numpy as np
 
 from snn_deploy.data import arrays
 from snn_deploy.data.events.recording import Labelled, Recordings, check_events, recording_of
-from snn_deploy.errors import DeployError
+from snn_deploy.messages.errors import DeployError
 
 _MOST_RECORDINGS_A_BYTE = 64  # each has two ragged entries of 16 bytes, and deflate packs about 1,000 to 1
 

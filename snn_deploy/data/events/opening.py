@@ -17,9 +17,9 @@ from snn_deploy.data.folders import files_by_class
 from snn_deploy.data.objects import repeatably
 from snn_deploy.data.opening import from_code, labels_beside, matching, open_store
 from snn_deploy.data.store import EVENT_LABEL_KEYS, LABEL_KEYS, as_array
-from snn_deploy.errors import DeployError
 from snn_deploy.files import note_read
-from snn_deploy.user_code import is_spec, running
+from snn_deploy.files.user_code import is_spec, running
+from snn_deploy.messages.errors import DeployError
 
 
 def open_recordings(source: Any) -> Recordings:

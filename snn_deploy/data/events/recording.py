@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from snn_deploy.data.store import as_array
-from snn_deploy.errors import DeployError
+from snn_deploy.messages.errors import DeployError
 
 MAX_EVENTS = 2**26
 MAX_MICROSECONDS = 2**53  # float64 holds each whole number up to here

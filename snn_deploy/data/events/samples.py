@@ -15,10 +15,10 @@ from snn_deploy.data.opening import file_errors, relabelled
 from snn_deploy.data.preprocessing import EventBins, Preprocessing
 from snn_deploy.data.samples import MOST_UNSIZED, Batch, Numbers, Samples
 from snn_deploy.data.store import Chunk, Store, as_array
-from snn_deploy.diagnostics import warn
-from snn_deploy.errors import DeployError
 from snn_deploy.ir import Shape
-from snn_deploy.words import counted
+from snn_deploy.messages.diagnostics import warn
+from snn_deploy.messages.errors import DeployError
+from snn_deploy.messages.words import counted
 
 
 class Events(Samples):

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from snn_deploy import ir
-from snn_deploy.diagnostics import warn
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.engine.verify.forcing import ForcedEngine
 from snn_deploy.engine.verify.mismatch import Mismatch, spikes_differ
 from snn_deploy.engine.verify.tolerances import LAST_BIT, NOISE_MARGIN, OUTPUT_ROUNDING, size_of
+from snn_deploy.messages.diagnostics import warn
 
 OUTPUT = ""  # in place of a node's name
 

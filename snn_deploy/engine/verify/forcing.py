@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from snn_deploy import ir
-from snn_deploy.diagnostics import warn
 from snn_deploy.engine.cells import CellRun, Fire, States, heaviside
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.engine.verify.mismatch import Mismatch, layer_of, spikes_differ
@@ -21,6 +20,7 @@ from snn_deploy.engine.verify.tolerances import (
     size_of,
 )
 from snn_deploy.ir.nodes import Parameters
+from snn_deploy.messages.diagnostics import warn
 
 
 class ForcedEngine(SequenceEngine):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from snn_deploy import ir
-from snn_deploy.words import counted
+from snn_deploy.messages.words import counted
 
 
 @dataclass(frozen=True)

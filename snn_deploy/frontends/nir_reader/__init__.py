@@ -4,10 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from snn_deploy import ir
-from snn_deploy.diagnostics import collecting
 from snn_deploy.frontends.nir_reader.literal import ReadOptions, read_literal
 from snn_deploy.frontends.nir_reader.netlist import read_netlist
 from snn_deploy.frontends.nir_reader.restore import restored
+from snn_deploy.messages.diagnostics import collecting
 
 __all__ = ["read_nir"]
 

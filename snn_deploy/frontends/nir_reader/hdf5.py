@@ -8,9 +8,9 @@ from typing import Any
 import h5py
 import numpy as np
 
-from snn_deploy.errors import DeployError
 from snn_deploy.files import note_read
 from snn_deploy.ir.validity import MAX_NODES
+from snn_deploy.messages.errors import DeployError
 
 MAX_NESTING = 32  # graphs within graphs
 MAX_ARRAY_ELEMENTS = 2**27

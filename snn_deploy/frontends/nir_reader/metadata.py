@@ -8,8 +8,8 @@ from pydantic import BaseModel, Field, JsonValue, ValidationError, field_seriali
 
 from snn_deploy import ir
 from snn_deploy.data.preprocessing import StoredPreprocessing
-from snn_deploy.errors import DeployError
 from snn_deploy.ir.validity import MAX_STEPS
+from snn_deploy.messages.errors import DeployError
 
 KEY = "snn_deploy"
 VERSION = 2

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from snn_deploy.errors import DeployError
 from snn_deploy.frontends.nir_reader.hdf5 import Tree, read_tree
 from snn_deploy.frontends.nir_reader.metadata import KEY, ExportMetadata, parse_metadata
+from snn_deploy.messages.errors import DeployError
 
 
 @dataclass

@@ -11,7 +11,6 @@ from math import prod
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.errors import Blocker, DeployError, Refusal
 from snn_deploy.frontends.pytorch.assembly.builder import GraphBuilder
 from snn_deploy.frontends.pytorch.checking import GraphCheck, run_several
 from snn_deploy.frontends.pytorch.rolling.steps import RunOverTime
@@ -23,7 +22,8 @@ from snn_deploy.frontends.pytorch.running.stepping import first_step_flag
 from snn_deploy.frontends.pytorch.tracing.program import ELEMENTWISE, OpKind
 from snn_deploy.frontends.pytorch.tracing.run import trace_model
 from snn_deploy.ir import Layout
-from snn_deploy.words import counted
+from snn_deploy.messages.errors import Blocker, DeployError, Refusal
+from snn_deploy.messages.words import counted
 
 WAY_OUT = "`snn-deploy profile` needs no graph: it counts any model as it runs."
 _OTHER_AXIS = "steps its neurons along another axis than the one that was taken for time."

@@ -11,7 +11,6 @@ from torch import nn
 from snn_deploy import ir
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.engine.verify import Mismatch, find_mismatch
-from snn_deploy.errors import Blocker, DeployError, Refusal
 from snn_deploy.frontends.pytorch.rolling.steps import RunOverTime
 from snn_deploy.frontends.pytorch.running.copying import modules_of
 from snn_deploy.frontends.pytorch.running.feeding import ASK_FOR_STEPS, Example, Feeding, PlainRun, run_batch
@@ -20,6 +19,7 @@ from snn_deploy.frontends.pytorch.running.harness import Harness
 from snn_deploy.frontends.pytorch.source import TorchSource
 from snn_deploy.frontends.pytorch.tracing.run import WEIGHTS_CHANGE
 from snn_deploy.ir import Layout
+from snn_deploy.messages.errors import Blocker, DeployError, Refusal
 
 LOUDER = 4  # than the largest value of the examples
 GAINS = (16, 256, 4096)  # by which the loud sample grows while neurons do not respond to it

@@ -1,6 +1,6 @@
 """The two ways in which making a graph from a traced program fails."""
 
-from snn_deploy.errors import Blocker
+from snn_deploy.messages.errors import Blocker
 
 
 class Blocked(Exception):

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from snn_deploy.errors import Blocker, Refusal
 from snn_deploy.ir.bounds import ANY, Bounds
 from snn_deploy.ir.windows import Shape
+from snn_deploy.messages.errors import Blocker, Refusal
 
 Parameters = Mapping[str, Tensor]
 ANY_NUMBER = range(1, 2**31)

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from snn_deploy.errors import DeployError
+from snn_deploy.messages.errors import DeployError
 from snn_deploy.nn.lif import LIF
 from snn_deploy.nn.shift import TemporalShift
 from snn_deploy.nn.zoo.architecture import Architecture

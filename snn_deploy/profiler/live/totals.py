@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from snn_deploy import distributed, ir
-from snn_deploy.diagnostics import warn
-from snn_deploy.errors import DeployError
+from snn_deploy import ir
+from snn_deploy.data import distributed
+from snn_deploy.messages.diagnostics import warn
+from snn_deploy.messages.errors import DeployError
 from snn_deploy.profiler.live.batch_run import BatchRun
 from snn_deploy.profiler.live.dispatch import THROUGH_NUMPY
 from snn_deploy.profiler.live.layer_counts import LayerCounts, count_layers

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from snn_deploy import Refusal, VerificationError, export, ir
-from snn_deploy.diagnostics import collecting
+from snn_deploy.messages.diagnostics import collecting
 from snn_exporters.c import CTarget
 from snn_exporters.c.fixed import quantise
 from tests.exporters import networks

@@ -8,7 +8,7 @@ import pytest
 
 from snn_deploy import ir
 from snn_deploy.engine.sequence import SequenceEngine
-from snn_deploy.errors import DeployError
+from snn_deploy.messages.errors import DeployError
 from snn_deploy.targets import Job
 from snn_exporters.lava import LavaTarget, Loihi2Target
 from snn_exporters.loihi.engine import FixedEngine

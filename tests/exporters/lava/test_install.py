@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from snn_deploy.errors import DeployError
+from snn_deploy.messages.errors import DeployError
 from snn_exporters.lava.install import Wheel, lava_python
 
 

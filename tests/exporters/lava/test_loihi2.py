@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from snn_deploy.errors import DeployError
+from snn_deploy.messages.errors import DeployError
 from snn_deploy.targets import Job
 from snn_exporters.lava import Loihi2Target
 from snn_exporters.lava.fit import DEFAULT_CHIP, load_chip

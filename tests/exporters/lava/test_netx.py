@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from snn_deploy import ir
-from snn_deploy.errors import Refusal
+from snn_deploy.messages.errors import Refusal
 from snn_deploy.targets import Job
 from snn_exporters.lava import Loihi2Target, NetxTarget
 from snn_exporters.lava.supervisor import lava_worker

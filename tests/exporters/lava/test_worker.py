@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 import pytest
 
-from snn_deploy.errors import DeployError
+from snn_deploy.messages.errors import DeployError
 from snn_deploy.targets import Job
 from snn_exporters.lava import LavaTarget, supervisor
 from snn_exporters.lava.install import LAVA_NC, lava_python

@@ -3,7 +3,7 @@ import pytest
 
 from snn_deploy import ir
 from snn_deploy.engine.sequence import SequenceEngine
-from snn_deploy.errors import Refusal
+from snn_deploy.messages.errors import Refusal
 from snn_deploy.passes.lower_shifts import lower_shifts
 from snn_exporters.loihi.circuit import Kernel
 from snn_exporters.loihi.float_engine import FloatCircuit

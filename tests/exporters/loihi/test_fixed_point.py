@@ -7,7 +7,7 @@ from scipy.sparse import csr_array
 
 from snn_deploy import ir
 from snn_deploy.engine.sequence import SequenceEngine
-from snn_deploy.errors import DeployError, Refusal
+from snn_deploy.messages.errors import DeployError, Refusal
 from snn_exporters.loihi import engine as engine_module
 from snn_exporters.loihi.engine import FixedEngine
 from snn_exporters.loihi.fixed import FixedNetwork, Lif

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from snn_deploy.diagnostics import collecting
 from snn_deploy.engine.sequence import SequenceEngine
+from snn_deploy.messages.diagnostics import collecting
 from snn_exporters.loihi.quantise import quantise
 from tests.exporters.loihi.networks import off_the_grid
 from tests.exporters.loihi.test_roundings import broken

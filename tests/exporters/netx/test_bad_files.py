@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 import pytest
 
-from snn_deploy.errors import DeployError
+from snn_deploy.messages.errors import DeployError
 from snn_exporters.netx import read_netx
 from tests.exporters.netx.files import conv, dense, neuron, pool, weights, write
 

@@ -9,7 +9,7 @@ import pytest
 
 import snn_deploy
 from snn_deploy import ir
-from snn_deploy.errors import DeployError, VerificationError
+from snn_deploy.messages.errors import DeployError, VerificationError
 from snn_exporters.lava.supervisor import lava_worker
 from tests.exporters.netx.files import by_the_rule, conv, dense, neuron, pool, spike_trains, weights, write
 from tests.support.graphs import Builder, batch_for

@@ -10,8 +10,8 @@ import pytest
 import snn_deploy
 from snn_deploy import ir
 from snn_deploy.engine.sequence import SequenceEngine
-from snn_deploy.errors import DeployError, Refusal
 from snn_deploy.frontends.nir_reader import read_nir
+from snn_deploy.messages.errors import DeployError, Refusal
 from snn_deploy.passes.lower_shifts import buffer_bits, lower_shifts
 from snn_deploy.targets import Job
 from snn_exporters.nir import NirTarget

@@ -6,9 +6,9 @@ from math import ceil
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.errors import Refusal
 from snn_deploy.integers.calibration import calibrate, chunks
 from snn_deploy.integers.search import with_input_range
+from snn_deploy.messages.errors import Refusal
 from snn_exporters.c.fixed.calibration import ProgramCalibration
 from snn_exporters.c.fixed.comparison import compared_layers
 from snn_exporters.c.fixed.formats import InterfaceScales

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from snn_deploy import ir
-from snn_deploy.errors import DeployError
+from snn_deploy.messages.errors import DeployError
 from snn_exporters.c.engine import ProgramEngine, read_out
 from snn_exporters.c.program import COMPARISONS, Pointwise, StepProgram, Synapses
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from snn_deploy import ir
-from snn_deploy.diagnostics import warn
-from snn_deploy.errors import DeployError
 from snn_deploy.integers import IntegerNetwork, QuantisedLayer, Rounding
 from snn_deploy.integers.network import Spikes
+from snn_deploy.messages.diagnostics import warn
+from snn_deploy.messages.errors import DeployError
 from snn_exporters.c.engine import FloatProgramSource, ProgramEngine, as_recorded, read_out, whole_output
 from snn_exporters.c.fixed.engine import IntegerEngine
 from snn_exporters.c.fixed.formats import FixedPoint, InterfaceScales, QuantisationRecord, RoundingBound

@@ -6,9 +6,9 @@ from math import isqrt, prod
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.diagnostics import warn
-from snn_deploy.errors import Blocker
-from snn_deploy.words import counted
+from snn_deploy.messages.diagnostics import warn
+from snn_deploy.messages.errors import Blocker
+from snn_deploy.messages.words import counted
 from snn_exporters.c.fixed import formulas
 from snn_exporters.c.fixed.builder import IntegerFormulaBuilder
 from snn_exporters.c.fixed.calibration import ProgramCalibration

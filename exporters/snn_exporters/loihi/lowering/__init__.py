@@ -4,8 +4,8 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from snn_deploy import ir
-from snn_deploy.errors import Blocker, Refusal
 from snn_deploy.ir.order import stages_of
+from snn_deploy.messages.errors import Blocker, Refusal
 from snn_exporters.loihi.circuit import Circuit
 from snn_exporters.loihi.lowering.populations import PopulationFinder
 from snn_exporters.loihi.lowering.projections import connected

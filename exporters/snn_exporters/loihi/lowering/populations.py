@@ -9,7 +9,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from snn_deploy import ir
-from snn_deploy.errors import Blocker
+from snn_deploy.messages.errors import Blocker
 from snn_exporters.loihi.circuit import ZERO, Host, Kernel, Population, Role, flat
 from snn_exporters.loihi.lowering import logic, neurons
 from snn_exporters.synapses import sums

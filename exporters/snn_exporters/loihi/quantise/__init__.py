@@ -8,11 +8,11 @@ from math import ceil
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.errors import Refusal
 from snn_deploy.integers import QuantisedLayer
 from snn_deploy.integers.calibration import ReferenceRun, calibrate
 from snn_deploy.integers.report import agreements
 from snn_deploy.integers.search import with_input_range
+from snn_deploy.messages.errors import Refusal
 from snn_exporters.loihi import fixed
 from snn_exporters.loihi.circuit import Circuit, Host, Role
 from snn_exporters.loihi.lowering import to_circuit

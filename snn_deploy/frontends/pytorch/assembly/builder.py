@@ -5,7 +5,6 @@ from dataclasses import replace
 from math import prod
 
 from snn_deploy import ir
-from snn_deploy.errors import Blocker, Refusal
 from snn_deploy.frontends.pytorch.assembly.assembler import Assembler
 from snn_deploy.frontends.pytorch.assembly.readout import (
     GraphOutput,
@@ -23,6 +22,7 @@ from snn_deploy.frontends.pytorch.running.harness import Harness
 from snn_deploy.frontends.pytorch.source import ProbedNeuron, TorchSource
 from snn_deploy.frontends.pytorch.tracing.program import UNNAMED
 from snn_deploy.ir import Layout
+from snn_deploy.messages.errors import Blocker, Refusal
 
 
 class GraphBuilder:

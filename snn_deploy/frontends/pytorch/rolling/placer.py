@@ -9,7 +9,6 @@ from typing import TypeVar
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.errors import Blocker
 from snn_deploy.frontends.pytorch.failures import Blocked, NotRepeated
 from snn_deploy.frontends.pytorch.neurons.dataflow import Dataflow
 from snn_deploy.frontends.pytorch.neurons.linear import LinearExpander, LinearSum, same, times
@@ -24,6 +23,7 @@ from snn_deploy.frontends.pytorch.rolling.alignment import (
 )
 from snn_deploy.frontends.pytorch.rolling.placement import Placement
 from snn_deploy.frontends.pytorch.tracing.program import ELEMENTWISE, Elements, Op, OpKind, TracedProgram
+from snn_deploy.messages.errors import Blocker
 
 Wired = TypeVar("Wired")
 Placements = dict[Op, Placement]

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from snn_deploy import ir
-from snn_deploy.errors import DeployError
 from snn_deploy.frontends.pytorch.running.harness import Harness, laid_out
 from snn_deploy.frontends.pytorch.running.probe import CallNumber, ReducedSizes, SpikeProbe
 from snn_deploy.ir import Layout
+from snn_deploy.messages.errors import DeployError
 
 WITH_TIME = (
     Layout.TIME_BATCH,

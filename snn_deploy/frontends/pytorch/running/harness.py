@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from snn_deploy import ir
-from snn_deploy.diagnostics import warn
-from snn_deploy.errors import DeployError
+from snn_deploy.files.user_code import running
 from snn_deploy.frontends.devices import OnCpu
 from snn_deploy.frontends.pytorch.running.copying import Copier, modules_of
 from snn_deploy.frontends.pytorch.running.fixed_batch import FixedBatch
@@ -22,7 +21,8 @@ from snn_deploy.frontends.pytorch.running.squeezes import Axes, SqueezeGuard
 from snn_deploy.frontends.pytorch.running.state import InitialState, StateSlot, state_slots
 from snn_deploy.frontends.pytorch.running.stepping import Stepper, first_step_flag
 from snn_deploy.frontends.settings import set_attributes
-from snn_deploy.user_code import running
+from snn_deploy.messages.diagnostics import warn
+from snn_deploy.messages.errors import DeployError
 
 
 class Harness:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snn_deploy.errors import DeployError
+from snn_deploy.messages.errors import DeployError
 
 
 class NoSuchOutput(DeployError):

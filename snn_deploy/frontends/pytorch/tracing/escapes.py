@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from snn_deploy.errors import Blocker
 from snn_deploy.frontends.pytorch.tracing.program import OpSite
 from snn_deploy.frontends.pytorch.tracing.statements import StatementUse, current_use
+from snn_deploy.messages.errors import Blocker
 
 BRANCHES = "branches on the data"
 _CURE = "a graph must do the same for every sample. Write it with tensor operations, such as torch.where."

@@ -8,7 +8,7 @@ from enum import Enum, auto
 from functools import lru_cache
 from types import FrameType
 
-from snn_deploy.user_code import nearness_to_user
+from snn_deploy.files.user_code import nearness_to_user
 
 _REPORTS = re.compile(
     r"p?print|warn(ing)?|debug|info|error|critical|write|add_scalar|set_trace|breakpoint|exit"

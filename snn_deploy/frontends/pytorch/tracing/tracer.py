@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from snn_deploy.errors import Blocker
 from snn_deploy.frontends.pytorch.running.probe import REDUCTIONS, CallNumber, CountingMode, call_name
 from snn_deploy.frontends.pytorch.tracing.aten.decompositions import (
     DECOMPOSITIONS,
@@ -42,6 +41,7 @@ from snn_deploy.frontends.pytorch.tracing.program import (
 )
 from snn_deploy.frontends.pytorch.tracing.sites import SiteFinder
 from snn_deploy.ir import Shape
+from snn_deploy.messages.errors import Blocker
 
 _VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")  # that their schemas do not declare
 

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar, Union, get_args
 import numpy as np
 from torch import Tensor
 
-from snn_deploy.errors import DeployError
+from snn_deploy.messages.errors import DeployError
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from snn_deploy.words import counted
+from snn_deploy.messages.words import counted
 
 
 class DeployError(Exception):

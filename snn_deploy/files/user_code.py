@@ -17,9 +17,9 @@ from typing import Any
 
 import torch
 
-from snn_deploy.errors import DeployError
+from snn_deploy.messages.errors import DeployError
 
-_OURS = (Path(__file__).parent, Path(torch.__file__).parent)
+_OURS = (Path(__file__).parents[1], Path(torch.__file__).parent)
 _PACKAGES = tuple(Path(sysconfig.get_path(name)) for name in ("purelib", "platlib"))
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from snn_deploy.progress import log
+from snn_deploy.messages.progress import log
 
 _lists: ContextVar[tuple[list[str], ...]] = ContextVar("lists", default=())
 _held_back: ContextVar[bool] = ContextVar("held_back", default=False)

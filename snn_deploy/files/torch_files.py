@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch.utils.data import TensorDataset
 
-from snn_deploy.diagnostics import warn
-from snn_deploy.errors import DeployError
+from snn_deploy.messages.diagnostics import warn
+from snn_deploy.messages.errors import DeployError
 
 _FIRST_SAFE_TORCH = "2.10"
 _MOST_CLASSES_SKIPPED = 32  # in the old container, where each costs one more read

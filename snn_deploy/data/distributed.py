@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from snn_deploy.errors import DeployError
+from snn_deploy.messages.errors import DeployError
 
 Item = TypeVar("Item")
 
