@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.in_process import run_in_process
+
 
 @pytest.fixture(scope="session")
 def test_data():
@@ -16,7 +18,13 @@ def test_data():
 
 @pytest.fixture(scope="session")
 def cli():
-    """Runs the command in a process of its own, as a user does."""
+    """Runs the command in this process, which saves the seconds that importing torch takes."""
+    return run_in_process
+
+
+@pytest.fixture(scope="session")
+def cli_process():
+    """Runs the command in a process of its own: for signals, limits, plug-in sites and start-up."""
 
     def run(*arguments, **options):
         command = [sys.executable, "-m", "snn_deploy", *map(str, arguments)]

@@ -1,4 +1,4 @@
-"""The commands, in processes of their own."""
+"""The commands: their exit codes, their two streams, and signals."""
 
 import json
 import os
@@ -131,14 +131,14 @@ def test_two_ranks_simulate_like_one_and_save_the_models_output(files):
 
 
 @pytest.mark.parametrize("target", ["nir", "onnx"])
-def test_a_full_disk_leaves_the_earlier_export_whole(cli, files, tmp_path, target):
+def test_a_full_disk_leaves_the_earlier_export_whole(cli_process, files, tmp_path, target):
     path = tmp_path / "model"
     path.write_text("earlier")
 
     def little_room():
         resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
 
-    done = cli("export", *given(files), "--target", target, "-o", path, preexec_fn=little_room)
+    done = cli_process("export", *given(files), "--target", target, "-o", path, preexec_fn=little_room)
     assert done.returncode == 1
     assert "error: cannot write" in done.stderr
     assert "Traceback" not in done.stderr

@@ -42,7 +42,7 @@ class Narrow(Chip):
 
 
 @pytest.fixture(scope="module")
-def export(cli, tmp_path_factory):
+def export(cli_process, tmp_path_factory):
     site = tmp_path_factory.mktemp("site")
     (site / "vendor.py").write_text(VENDOR)
     (record := site / "vendor-1.dist-info").mkdir()
@@ -53,7 +53,7 @@ def export(cli, tmp_path_factory):
 
     def run(target, path):
         arguments = (DEMO / "demo.safetensors", "--data", site / "x.npy", "--target", target, "-o", path)
-        return cli("export", *arguments, "--json", env=os.environ | {"PYTHONPATH": str(site)})
+        return cli_process("export", *arguments, "--json", env=os.environ | {"PYTHONPATH": str(site)})
 
     return run
 

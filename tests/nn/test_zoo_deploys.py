@@ -15,7 +15,7 @@ from snn_deploy.nn import zoo
 WITHOUT_ATTENTION = [name for name in zoo.NAMES if name != "spikformer"]
 SHIFTS = {"demo": 2, "spikformer": 4, "vgg9": 7, "resnet34": 16, "sew-resnet19-rte": 9, "sew-resnet20-rte": 9}
 SLOW = pytest.mark.skipif(
-    not os.environ.get("SNN_DEPLOY_SLOW_TESTS"), reason="takes minutes; set SNN_DEPLOY_SLOW_TESTS=1"
+    not os.environ.get("SNN_DEPLOY_EXHAUSTIVE"), reason="takes minutes; set SNN_DEPLOY_EXHAUSTIVE=1"
 )
 
 

@@ -10,7 +10,7 @@ from snn_deploy.nn import zoo
 from tests.frontends.pytorch.styles import RandomNetwork
 from tests.support.models import Apply, conv_block, events, exact, images
 
-SLOW = bool(os.environ.get("SNN_DEPLOY_SLOW_TESTS"))
+SLOW = bool(os.environ.get("SNN_DEPLOY_EXHAUSTIVE"))
 NETWORKS = zoo.NAMES if SLOW else ("demo", "resnet20", "sew-resnet19", "spikformer")
 SEEDS = range(120 if SLOW else 20)
 

@@ -13,5 +13,5 @@ def quick_compiler(monkeypatch):
     if not shutil.which("gcc"):
         pytest.skip("needs gcc")
     monkeypatch.setenv("CC", f"gcc {STRICT}")
-    if not os.environ.get("SNN_DEPLOY_SLOW_TESTS"):
+    if not os.environ.get("SNN_DEPLOY_EXHAUSTIVE"):
         monkeypatch.setattr(host, "FLAGS", ("-O0",))

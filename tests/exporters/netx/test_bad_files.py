@@ -11,7 +11,7 @@ from snn_exporters.netx import read_netx
 from tests.exporters.netx.files import conv, dense, neuron, pool, weights, write
 
 OURS = Path(__file__).parents[2] / "fixtures/netx_v1.net"
-ROUNDS = 1000 if os.environ.get("SNN_DEPLOY_SLOW_TESTS") else 120
+ROUNDS = 1000 if os.environ.get("SNN_DEPLOY_EXHAUSTIVE") else 120
 
 
 @pytest.mark.parametrize(
