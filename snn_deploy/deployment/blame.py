@@ -12,7 +12,7 @@ from snn_deploy import ir
 from snn_deploy.deployment.approximation import Change
 from snn_deploy.engine.batching import samples_to_keep
 from snn_deploy.engine.fastest import fastest_engine
-from snn_deploy.engine.replay import replaying
+from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.engine.verify import layer_of
 from snn_deploy.integers import IntegerNetwork
 
@@ -53,30 +53,31 @@ def _errors_of_changes(
 ) -> Iterator[tuple[str, float]]:
     if not changes:
         return
-    exact = _steps(graph, batch)
+    exact = _steps(fastest_engine(graph), batch)
     for change in changes:
-        yield layer_of(graph, change.node), _error(graph, _steps(change.applied(graph), batch), exact)
+        found = _steps(fastest_engine(change.applied(graph)), batch)
+        yield layer_of(graph, change.node), _error(graph, found, exact)
 
 
 def _errors_of_integers(network: IntegerNetwork | None, batch: np.ndarray) -> Iterator[tuple[str, float]]:
     """Each layer in turn gives what its integers make of the float spikes, and the later ones run freely."""
     if network is None:
         return
-    graph = network.graph
-    exact, spikes = _steps(graph, batch), fastest_engine(graph).trace(batch, record=True).spikes
+    graph, engine = network.graph, fastest_engine(network.graph)
+    exact, spikes = _steps(engine, batch), engine.trace(batch, record=True).spikes
     alone = network.run(batch, forced=spikes)
     for name, own in alone.spikes.items():
         if not np.array_equal(own, spikes[name]):
             unaffected = {other: spikes[other] for other in spikes.keys() - graph.downstream_of(name)}
-            found = _steps(replaying(graph, unaffected | {name: own}), batch)
+            found = _steps(engine, batch, unaffected | {name: own})
             yield layer_of(graph, graph[name]), _error(graph, found, exact)
     if graph.output not in alone.spikes:
         yield layer_of(graph, graph[graph.output]), _error(graph, alone.output, exact)
 
 
-def _steps(graph: ir.Graph, batch: np.ndarray) -> np.ndarray:
+def _steps(engine: SequenceEngine, batch: np.ndarray, forced: ir.Spikes | None = None) -> np.ndarray:
     with torch.no_grad():
-        return fastest_engine(graph).run(torch.tensor(batch)).numpy()
+        return engine.run(torch.tensor(batch), forced=forced).numpy()
 
 
 def _error(graph: ir.Graph, found: np.ndarray, expected: np.ndarray) -> float:

@@ -11,7 +11,6 @@ from snn_deploy.engine.fastest import fastest_engine
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.engine.verify import Mismatch, find_mismatch, layer_of, require_equal
 from snn_deploy.integers import IntegerNetwork, Rounding
-from snn_deploy.integers.network import Spikes
 from snn_deploy.messages.diagnostics import warn
 from snn_deploy.messages.words import counted
 from snn_deploy.passes.pipeline import DROP_IDENTITIES, Pass, each_form
@@ -91,7 +90,7 @@ def _require(link: str, mismatch: Mismatch | None) -> None:
         raise broken(link, mismatch)
 
 
-def _past_rounding(network: IntegerNetwork, batch: np.ndarray, spikes: Spikes) -> Iterator[Mismatch]:
+def _past_rounding(network: IntegerNetwork, batch: np.ndarray, spikes: ir.Spikes) -> Iterator[Mismatch]:
     graph, covered = network.graph, set()
     for rounding in network.roundings(batch, spikes):
         covered.add(rounding.name)

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 
 import numpy as np
@@ -11,7 +11,6 @@ from torch import Tensor
 
 from snn_deploy import ir
 from snn_deploy.engine.cells import CellRun, Fire, heaviside
-from snn_deploy.engine.replay import Replay
 from snn_deploy.messages.errors import DeployError
 
 Observe = Callable[[ir.Node, Sequence[Tensor], Tensor], None]
@@ -33,6 +32,10 @@ def full_precision() -> AbstractContextManager[None]:
     return torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, allow_tf32=False)
 
 
+def _is_loop(stage: Sequence[ir.Node]) -> bool:
+    return len(stage) > 1 or stage[0].name in stage[0].inputs
+
+
 class SequenceEngine:
     """Runs any graph, lowered or not. It is differentiable wherever `fire` is."""
 
@@ -43,27 +46,32 @@ class SequenceEngine:
         self.stages = graph.stages
         self.duration = graph.steps + graph.latency
 
-    def run(self, batch: Tensor, fire: Fire = heaviside, observe: Observe | None = None) -> Tensor:
-        """From a sample-first batch to the output node's values [T, batch, ...], in the model's steps."""
+    def run(
+        self,
+        batch: Tensor,
+        fire: Fire = heaviside,
+        observe: Observe | None = None,
+        forced: ir.Spikes | None = None,
+    ) -> Tensor:
+        """From a sample-first batch to the output node's values [T, batch, ...], in the model's steps.
+
+        A `forced` layer is not computed. Nor is what it alone reads, unless that is to be observed.
+        """
         graph = self.graph
-        values: dict[str, Tensor] = {}
+        values = {name: self._recorded(graph[name], spikes) for name, spikes in (forced or {}).items()}
+        skipped = set(values) if observe or not values else self._not_needed(values.keys())
         reads_left = Counter([graph.output, *(name for node in graph.nodes for name in node.inputs)])
         with full_precision():
             for stage in self.stages:
-                first = stage[0]
-                if not first.inputs:
-                    values[first.name] = self._source(first, batch.to(self.device))
-                elif len(stage) == 1 and first.name not in first.inputs:
-                    values[first.name] = self.compute(first, [values[name] for name in first.inputs], fire)
-                else:
-                    values |= self._step_through(stage, values, len(batch), fire)
+                if computed := [node for node in stage if node.name not in skipped]:
+                    values |= self._stage(computed, _is_loop(stage), values, batch, fire)
                 if observe:
                     for node in stage:
                         observe(node, [values[name] for name in node.inputs], values[node.name])
                 for name in (name for node in stage for name in node.inputs):
                     reads_left[name] -= 1
                     if not reads_left[name]:
-                        del values[name]
+                        values.pop(name, None)
         return self.every_step(values[graph.output])[graph.latency :]
 
     def trace(self, batch: np.ndarray, record: bool = False) -> ir.Trace:
@@ -101,14 +109,36 @@ class SequenceEngine:
     def every_step(self, x: Tensor) -> Tensor:
         return x.expand(self.duration, *x.shape[1:])
 
+    def _stage(
+        self, nodes: Sequence[ir.Node], loops: bool, known: dict[str, Tensor], batch: Tensor, fire: Fire
+    ) -> dict[str, Tensor]:
+        if loops:
+            return self._step_through(nodes, known, len(batch), fire)
+        [node] = nodes
+        if not node.inputs:
+            return {node.name: self._source(node, batch.to(self.device))}
+        return {node.name: self.compute(node, [known[name] for name in node.inputs], fire)}
+
+    def _not_needed(self, forced: Collection[str]) -> set[str]:
+        """The `forced` nodes, and those that reach the output only through them."""
+        left, waiting = {node.name for node in self.graph.nodes}, [self.graph.output]
+        while waiting:
+            if (name := waiting.pop()) in left and name not in forced:
+                left.remove(name)
+                waiting += self.graph[name].inputs
+        return left
+
     def _source(self, node: ir.Node, batch: Tensor) -> Tensor:
+        if isinstance(node, ir.Valid):
+            return self._from_its_lag(node, batch.new_ones(self.graph.steps, len(batch), *node.shape))
+        return self._from_its_lag(node, batch.transpose(0, 1) if self.graph.temporal else batch[None])
+
+    def _recorded(self, node: ir.Node, spikes: np.ndarray) -> Tensor:
+        return self._from_its_lag(node, torch.tensor(spikes, device=self.device).float())
+
+    def _from_its_lag(self, node: ir.Node, x: Tensor) -> Tensor:
+        """The model's steps of a node, with zeros in the steps before and after them."""
         steps = self.graph.steps
-        if isinstance(node, Replay):
-            x = node.values.to(self.device)
-        elif isinstance(node, ir.Valid):
-            x = batch.new_ones(steps, len(batch), *node.shape)
-        else:
-            x = batch.transpose(0, 1) if self.graph.temporal else batch[None]
         if self.duration == steps:
             return x
         before, after = (x.new_zeros(n, *x.shape[1:]) for n in (node.lag, self.duration - steps - node.lag))

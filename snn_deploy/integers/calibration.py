@@ -11,7 +11,6 @@ from torch import Tensor
 from snn_deploy import ir
 from snn_deploy.engine.batching import default_batch_size
 from snn_deploy.engine.kernels.engine import KernelEngine
-from snn_deploy.integers.network import Spikes
 from snn_deploy.messages.errors import DeployError
 
 REFERENCE_UPDATES = 2**24  # of neurons: enough to count flipped spikes, and few enough to repeat
@@ -23,7 +22,7 @@ class ReferenceRun:
     """Samples, with the float graph's `spikes` on them and the steps [T, B, *shape] of its `output`."""
 
     samples: np.ndarray
-    spikes: Spikes
+    spikes: ir.Spikes
     output: np.ndarray
 
 
@@ -42,14 +41,17 @@ def chunks(graph: ir.Graph, samples: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def calibrate(
-    graph: ir.Graph, samples: np.ndarray, potentials: Collection[str] = ()
+    graph: ir.Graph,
+    samples: np.ndarray,
+    potentials: Collection[str] = (),
+    fewest: int = LEAST_REFERENCE_SAMPLES,
 ) -> tuple[Peaks, ReferenceRun]:
-    """Peaks are over all the samples, and the reference run is of a few, spread evenly through them.
+    """Peaks are over all the samples, and the reference run is of the `fewest` or more, spread through them.
 
     `potentials` names the neurons whose potentials are wanted, among those that subtract or do not reset.
     """
     updates = graph.steps * sum(prod(node.shape) for node in (*graph.spiking, graph[graph.output]))
-    count = min(max(REFERENCE_UPDATES // updates, LEAST_REFERENCE_SAMPLES), len(samples))
+    count = min(max(REFERENCE_UPDATES // updates, fewest), len(samples))
     kept = np.isin(np.arange(len(samples)), np.linspace(0, len(samples) - 1, count).round())
     recorder = _PeakRecorder(graph, potentials)
     with torch.no_grad():

@@ -1,15 +1,12 @@
 """A network in a target's integers, as the core sees it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from snn_deploy import ir
-
-Spikes = Mapping[str, np.ndarray]
-"""By the name of a node of `Graph.spiking`, its output [T, B, *shape] in the model's own steps."""
 
 
 @dataclass(frozen=True)
@@ -26,8 +23,8 @@ class QuantisedLayer:
     threshold: int | None
     weight_error: float
     overflows: int
-    agreement: float | None
-    agreement_alone: float | None
+    agreement: float | None = None
+    agreement_alone: float | None = None
 
 
 @dataclass(frozen=True)
@@ -54,11 +51,8 @@ class IntegerNetwork(ABC):
     original = False  # the integers came from a file, so they are the model and the graph approximates them
 
     @abstractmethod
-    def run(self, batch: np.ndarray, forced: Spikes | None = None) -> ir.Trace:
-        """Each layer's own spikes, and the output node's steps [T, B, *shape] in the model's units.
-
-        Other layers read the `forced` spikes of a layer in place of its own.
-        """
+    def run(self, batch: np.ndarray, forced: ir.Spikes | None = None) -> ir.Trace:
+        """Each layer's own spikes, and the output node's steps [T, B, *shape] in the model's units."""
 
     def trace(self, batch: np.ndarray, record: bool = False) -> ir.Trace:
         """The output after the readout, with the spikes if `record`. `Target.run` must give the same."""
@@ -70,6 +64,6 @@ class IntegerNetwork(ABC):
         """The form that was rounded, if that is not the graph itself. It is checked against the graph."""
         return None
 
-    def roundings(self, batch: np.ndarray, spikes: Spikes) -> Iterable[Rounding]:
+    def roundings(self, batch: np.ndarray, spikes: ir.Spikes) -> Iterable[Rounding]:
         """Each layer's current when it is fed `spikes`, and its parameters. A layer left out is warned of."""
         return ()

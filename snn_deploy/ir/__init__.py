@@ -2,7 +2,7 @@
 
 from snn_deploy.ir.bounds import Bounds
 from snn_deploy.ir.formula import Formula, Instruction
-from snn_deploy.ir.graph import Graph, Layout, Names, Readout, Source, Trace
+from snn_deploy.ir.graph import Graph, Layout, Names, Readout, Source, Spikes, Trace
 from snn_deploy.ir.hints import CountingHints
 from snn_deploy.ir.nodes import (
     Add,
@@ -79,6 +79,7 @@ __all__ = [
     "Signal",
     "Softmax",
     "Source",
+    "Spikes",
     "Stateful",
     "Trace",
     "Valid",

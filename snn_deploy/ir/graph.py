@@ -54,17 +54,20 @@ class Readout(StrEnum):
         return steps
 
 
+Spikes = Mapping[str, np.ndarray]
+"""By the name of a node of `Graph.spiking`, its output [T, B, *shape] in the model's own steps, without lags.
+
+They are booleans, but for a `Cell` that can give other values. Every engine's `run` takes such a record as
+`forced`: other layers then read it in place of what the layer itself gives.
+"""
+
+
 @dataclass(frozen=True)
 class Trace:
-    """One run of a batch.
-
-    `output` is what the model's `forward` returns, sample axis first. `spikes` maps the names of the
-    recorded neurons to booleans [T, B, *shape], in the model's own steps: lags are taken out. For a
-    `Cell` they are its output values, which may be floats.
-    """
+    """One run of a batch. `output` is what the model's `forward` returns, sample axis first."""
 
     output: np.ndarray
-    spikes: Mapping[str, np.ndarray] = field(default_factory=dict)
+    spikes: Spikes = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

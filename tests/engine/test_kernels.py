@@ -83,3 +83,25 @@ def test_a_samples_output_depends_on_neither_batch_nor_threads(build):
         assert torch.equal(together[:, -2:], torch.cat([engine.run(sample[None]) for sample in x[-2:]], 1))
     finally:
         torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("engine", [SequenceEngine, KernelEngine])
+@pytest.mark.parametrize("observed", [False, True])
+def test_other_layers_and_its_own_loop_read_a_forced_layers_record(engine, observed):
+    net = Builder((5,), events=True)
+    loop = net.recurrent(net.linear(net.neuron(net.input, threshold=0.5), 5))
+    current, [feedback] = net.nodes[-2], [node for node in net.nodes if node.name == "linear#2"]
+    graph = net.graph(net.add(loop, current), readout=ir.Readout.STEPS)
+    x, record = batch_for(graph), batch_for(graph, seed=1).swapaxes(0, 1).astype(bool)
+    seen = {}
+
+    def observe(node, inputs, output):
+        seen[node.name] = output
+
+    found = engine(graph).run(
+        torch.tensor(x), observe=observe if observed else None, forced={loop.name: record}
+    )
+    first, before = graph["linear"], np.concatenate([np.zeros_like(record[:1]), record[:-1]])
+    fed = x.swapaxes(0, 1) @ first.weight.T + first.bias + before @ feedback.weight.T + feedback.bias
+    np.testing.assert_array_equal(found, record + fed)
+    assert not observed or np.array_equal(seen[loop.name], record)

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.integers import IntegerNetwork, QuantisedLayer, Rounding, Spikes
+from snn_deploy.integers import IntegerNetwork, QuantisedLayer, Rounding
 from snn_exporters.loihi.circuit import Circuit, Role
 from snn_exporters.loihi.engine import FixedEngine
 from snn_exporters.loihi.fixed import STATE_SHIFT, FixedNetwork
@@ -28,7 +28,7 @@ class LoihiNetwork(FixedNetwork, IntegerNetwork):
     def _engine(self) -> FixedEngine:
         return FixedEngine(self)
 
-    def run(self, batch: np.ndarray, forced: Spikes | None = None) -> ir.Trace:
+    def run(self, batch: np.ndarray, forced: ir.Spikes | None = None) -> ir.Trace:
         graph = self.graph
         output, spikes = self._engine.collect(batch, record=True, forced=in_chip_steps(graph, forced or {}))
         return ir.Trace(
@@ -42,7 +42,7 @@ class LoihiNetwork(FixedNetwork, IntegerNetwork):
     def float_form(self) -> FloatCircuit | None:
         return FloatCircuit(self.graph, self.exact) if self.exact else None
 
-    def roundings(self, batch: np.ndarray, spikes: Spikes) -> Iterator[Rounding]:
+    def roundings(self, batch: np.ndarray, spikes: ir.Spikes) -> Iterator[Rounding]:
         if not (form := self.float_form()):
             return
         graph, payloads = self.graph, self.encode(batch)

@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from snn_deploy import ir
 from snn_deploy.engine.batching import samples_to_keep
-from snn_deploy.engine.sequence import SequenceEngine
-from snn_deploy.integers import QuantisedLayer, Rounding
-from snn_deploy.integers.network import Spikes
+from snn_deploy.integers import QuantisedLayer, Rounding, calibrate, compare_layers
 from snn_deploy.messages.errors import DeployError
 from snn_exporters.loihi.circuit import Host, Kernel, Population, Projection, Role
 from snn_exporters.loihi.engine import Activity, FixedEngine
@@ -27,7 +26,7 @@ class StoredNetwork(LoihiNetwork):
     graph: StoredGraph
     original: bool = True
 
-    def roundings(self, batch: np.ndarray, spikes: Spikes) -> Iterator[Rounding]:
+    def roundings(self, batch: np.ndarray, spikes: ir.Spikes) -> Iterator[Rounding]:
         """Nothing was rounded, so each parameter of the graph must be the file's."""
         for exact in to_circuit(self.graph).populations:
             lif, scale = self.neurons[exact.name], _scale(self.graph, exact)
@@ -101,29 +100,17 @@ def _projections(graph: StoredGraph, population: Population) -> Iterator[Project
 
 
 def _compared(network: StoredNetwork, batch: np.ndarray) -> tuple[QuantisedLayer, ...]:
-    floats = SequenceEngine(network.graph).trace(batch, record=True).spikes
-    expected = {name: spikes.reshape(*spikes.shape[:2], -1) for name, spikes in floats.items()}
-    agreements: dict[str, list[float]] = {}
-    overflows: dict[str, int] = {}
+    layers = {}
 
-    def tally(population: Population, activity: Activity) -> None:
-        overflows.setdefault(name := population.name, activity.wraps + activity.saturations)
-        if name in expected:
-            ours, theirs = activity.spikes, expected[name]
-            either = np.count_nonzero(ours | theirs)
-            agreements.setdefault(name, []).append(np.count_nonzero(ours & theirs) / either if either else 1)
-
-    engine = FixedEngine(network)
-    engine.run(batch, tally)
-    engine.run(batch, tally, forced=expected)
-    return tuple(
-        QuantisedLayer(
-            path=each.path,
-            threshold=network.neurons[each.name].vth.item() if each.name in expected else None,
+    def describe(population: Population, activity: Activity) -> None:
+        fires = population.role is Role.NEURON
+        layers[population.name] = QuantisedLayer(
+            path=population.path,
+            threshold=network.neurons[population.name].vth.item() if fires else None,
             weight_error=0.0,
-            overflows=overflows[each.name],
-            agreement=float(agreements[each.name][0]) if each.name in expected else None,
-            agreement_alone=float(agreements[each.name][1]) if each.name in expected else None,
+            overflows=activity.wraps + activity.saturations,
         )
-        for each in network.circuit.populations
-    )
+
+    FixedEngine(network).run(batch, describe)
+    _, reference = calibrate(network.graph, batch, fewest=len(batch))
+    return compare_layers(network, reference, layers)

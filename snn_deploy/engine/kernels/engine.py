@@ -46,10 +46,16 @@ class KernelEngine(SequenceEngine):
         self._formulas: dict[tuple[str, bool], CompiledFormula] = {}
         self._packed: dict[str, Synapses] = {}
 
-    def run(self, batch: Tensor, fire: Fire = heaviside, observe: Observe | None = None) -> Tensor:
+    def run(
+        self,
+        batch: Tensor,
+        fire: Fire = heaviside,
+        observe: Observe | None = None,
+        forced: ir.Spikes | None = None,
+    ) -> Tensor:
         if fire is not heaviside:
             raise ValueError("the kernels have their own firing function; use SequenceEngine")
-        return super().run(batch.float(), fire, observe).float()
+        return super().run(batch.float(), fire, observe, forced).float()
 
     def compute(self, node: ir.Node, inputs: Sequence[Tensor], fire: Fire) -> Tensor:
         if not isinstance(node, ir.Stateful):

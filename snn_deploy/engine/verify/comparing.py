@@ -13,7 +13,7 @@ from torch import Tensor
 
 from snn_deploy import ir
 from snn_deploy.engine.sequence import SequenceEngine
-from snn_deploy.engine.verify.forcing import ForcedEngine
+from snn_deploy.engine.verify.forcing import CheckingEngine
 from snn_deploy.engine.verify.mismatch import Mismatch, spikes_differ
 from snn_deploy.engine.verify.tolerances import LAST_BIT, NOISE_MARGIN, OUTPUT_ROUNDING, size_of
 from snn_deploy.messages.diagnostics import warn
@@ -45,15 +45,15 @@ def find_mismatch(engine: SequenceEngine, batch: np.ndarray, recorded: ir.Trace)
 def _forced_mismatch(
     engine: SequenceEngine, batch: np.ndarray, recorded: ir.Trace, slack: Mapping[str, Tensor]
 ) -> Mismatch | None:
-    graph, forced = engine.graph, ForcedEngine(engine, recorded, slack)
-    steps = forced.run(torch.tensor(batch)).cpu()
-    mismatches = (forced.runs[node.name].mismatch() for node in graph.spiking if node.name in forced.runs)
+    graph, check = engine.graph, CheckingEngine(engine, slack)
+    steps = check.run(torch.tensor(batch), forced=recorded.spikes).cpu()
+    mismatches = (check.runs[node.name].mismatch() for node in graph.spiking if node.name in check.runs)
     return next(filter(None, mismatches), None) or _output_mismatch(
         graph, steps, recorded.output, slack.get(OUTPUT)
     )
 
 
-class _PerturbedEngine(ForcedEngine):
+class _PerturbedEngine(CheckingEngine):
     """The input of each scale is off by its last bit."""
 
     def apply(self, node: ir.Node, inputs: Sequence[Tensor], first_step: int = 0) -> Tensor:
@@ -75,7 +75,8 @@ def _magnified_rounding(engine: SequenceEngine, batch: np.ndarray, recorded: ir.
 
     x = torch.tensor(batch)
     plain, perturbed = (
-        kind(engine, recorded, {}).run(x, observe=observe) for kind in (ForcedEngine, _PerturbedEngine)
+        kind(engine, {}).run(x, observe=observe, forced=recorded.spikes)
+        for kind in (CheckingEngine, _PerturbedEngine)
     )
     moved = {name: values.abs().amax(0) for name, values in (currents | {OUTPUT: perturbed - plain}).items()}
     return {

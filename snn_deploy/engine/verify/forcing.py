@@ -9,7 +9,7 @@ from torch import Tensor
 
 from snn_deploy import ir
 from snn_deploy.engine.cells import CellRun, Fire, States, heaviside
-from snn_deploy.engine.sequence import SequenceEngine
+from snn_deploy.engine.sequence import Observe, SequenceEngine
 from snn_deploy.engine.verify.mismatch import Mismatch, layer_of, spikes_differ
 from snn_deploy.engine.verify.tolerances import (
     OUTPUT_ROUNDING,
@@ -23,20 +23,33 @@ from snn_deploy.ir.nodes import Parameters
 from snn_deploy.messages.diagnostics import warn
 
 
-class ForcedEngine(SequenceEngine):
-    def __init__(self, engine: SequenceEngine, recorded: ir.Trace, slack: Mapping[str, Tensor]) -> None:
+class CheckingEngine(SequenceEngine):
+    """It computes `forced` layers too: their states follow the record, and `runs` note where it errs."""
+
+    def __init__(self, engine: SequenceEngine, slack: Mapping[str, Tensor]) -> None:
         """`slack` is what a neuron's potential may be off by, beyond the usual rounding."""
         super().__init__(engine.graph, engine.device)
-        self._recorded, self._slack = recorded.spikes, slack
+        self._slack = slack
+        self._forced: ir.Spikes = {}
         self.runs: dict[str, _ForcedRun] = {}
 
+    def run(
+        self,
+        batch: Tensor,
+        fire: Fire = heaviside,
+        observe: Observe | None = None,
+        forced: ir.Spikes | None = None,
+    ) -> Tensor:
+        self._forced = forced or {}
+        return super().run(batch, fire, observe)
+
     def start(self, node: ir.Stateful, fire: Fire) -> CellRun:
-        if node.name not in self._recorded:
+        if node.name not in self._forced:
             return super().start(node, fire)
         kind = _ForcedCell if isinstance(node, ir.Cell) else _ForcedNeuron
         name = node.name
         self.runs[name] = kind(
-            self.graph, node, self.parameters[name], self._recorded[name], self._slack.get(name, 0)
+            self.graph, node, self.parameters[name], self._forced[name], self._slack.get(name, 0)
         )
         return self.runs[name]
 

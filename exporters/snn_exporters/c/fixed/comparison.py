@@ -3,30 +3,23 @@
 from collections.abc import Iterator
 
 from snn_deploy import ir
-from snn_deploy.integers import QuantisedLayer
+from snn_deploy.integers import QuantisedLayer, compare_layers
 from snn_deploy.integers.calibration import ReferenceRun
-from snn_deploy.integers.report import agreements
 from snn_exporters.c.fixed.network import CNetwork
 
 
 def compared_layers(network: CNetwork, probe: ReferenceRun) -> tuple[QuantisedLayer, ...]:
-    graph, shares, saturations = network.graph, agreements(network, probe), network.saturations(probe.samples)
-    layers = []
+    graph, saturations = network.graph, network.saturations(probe.samples)
+    layers = {}
     for node in dict.fromkeys([*graph.spiking, graph[graph.output]]):
         feeding = list(_feeding(network, node.name if node in graph.spiking else network.exact.output.name))
-        counts = node.name in shares and graph.bounds[node.name].whole  # analog outputs are never equal
-        free, alone = shares[node.name] if counts else (None, None)
-        layers.append(
-            QuantisedLayer(
-                path=node.path,
-                threshold=_threshold(network, node),
-                weight_error=_weight_error(network, feeding),
-                overflows=sum(saturations.pop(each.path, 0) for each in feeding),
-                agreement=free,
-                agreement_alone=alone,
-            )
+        layers[node.name] = QuantisedLayer(
+            path=node.path,
+            threshold=_threshold(network, node),
+            weight_error=_weight_error(network, feeding),
+            overflows=sum(saturations.pop(each.path, 0) for each in feeding),
         )
-    return tuple(layers)
+    return compare_layers(network, probe, layers)
 
 
 def _feeding(network: CNetwork, name: str) -> Iterator[ir.Node]:

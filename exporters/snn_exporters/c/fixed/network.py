@@ -10,7 +10,6 @@ from torch import Tensor
 
 from snn_deploy import ir
 from snn_deploy.integers import IntegerNetwork, QuantisedLayer, Rounding
-from snn_deploy.integers.network import Spikes
 from snn_deploy.messages.diagnostics import warn
 from snn_deploy.messages.errors import DeployError
 from snn_exporters.c.engine import FloatProgramSource, ProgramEngine, as_recorded, read_out, whole_output
@@ -52,7 +51,7 @@ class CNetwork(IntegerNetwork):
         shaped = output.reshape(len(output), *self.graph.output_shape)
         return ir.Trace((shaped / self.scales.output).astype(np.float32), self._decoded(spikes))
 
-    def run(self, batch: np.ndarray, forced: Spikes | None = None) -> ir.Trace:
+    def run(self, batch: np.ndarray, forced: ir.Spikes | None = None) -> ir.Trace:
         steps, spikes = self._run(batch, forced or {})
         output = steps[:, 0].numpy() / self.step_output.scale
         return ir.Trace(output.astype(np.float32), self._decoded(spikes))
@@ -74,13 +73,13 @@ class CNetwork(IntegerNetwork):
     def float_form(self) -> ir.Source:
         return FloatProgramSource(self.graph, self.exact)
 
-    def roundings(self, batch: np.ndarray, spikes: Spikes) -> Iterator[Rounding]:
+    def roundings(self, batch: np.ndarray, spikes: ir.Spikes) -> Iterator[Rounding]:
         yield from self._constants(self.program, self.record)
         if self.program.head and self.record.head:
             yield from self._constants(self.program.head, self.record.head)
         yield from self._currents(batch, spikes)
 
-    def _run(self, batch: np.ndarray, forced: Spikes) -> tuple[Tensor, dict[str, np.ndarray]]:
+    def _run(self, batch: np.ndarray, forced: ir.Spikes) -> tuple[Tensor, dict[str, np.ndarray]]:
         engine = IntegerEngine(self.program)
         steps, spikes = engine.run(self._samples(batch), self._forced(forced))
         for path in engine.saturations:
@@ -90,7 +89,7 @@ class CNetwork(IntegerNetwork):
     def _samples(self, batch: np.ndarray) -> Tensor:
         return torch.from_numpy(self.encode(batch)).long()[None]
 
-    def _forced(self, spikes: Spikes) -> dict[str, Tensor]:
+    def _forced(self, spikes: ir.Spikes) -> dict[str, Tensor]:
         forced = {}
         for name, values in spikes.items():
             stored = self.record.formats[name]
@@ -115,7 +114,7 @@ class CNetwork(IntegerNetwork):
                 integer = node.formula.constants[each.name] / each.scale
                 yield Rounding(self._name_in_graph(node), each.quantity, integer, each.exact, each.error)
 
-    def _currents(self, batch: np.ndarray, spikes: Spikes) -> Iterator[Rounding]:
+    def _currents(self, batch: np.ndarray, spikes: ir.Spikes) -> Iterator[Rounding]:
         """Three runs on the same spikes: in integers, in double precision, and on intervals."""
         formats, exact = self.record.formats, self.exact
         neurons = {

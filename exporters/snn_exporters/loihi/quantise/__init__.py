@@ -1,6 +1,5 @@
 """Turn a graph into Loihi's integers, with the scales that err least on the user's data."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from math import ceil
@@ -8,10 +7,7 @@ from math import ceil
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.integers import QuantisedLayer
-from snn_deploy.integers.calibration import ReferenceRun, calibrate
-from snn_deploy.integers.report import agreements
-from snn_deploy.integers.search import with_input_range
+from snn_deploy.integers import ReferenceRun, calibrate, compare_layers, with_input_range
 from snn_deploy.messages.errors import Refusal
 from snn_exporters.loihi import fixed
 from snn_exporters.loihi.circuit import Circuit, Host, Role
@@ -39,7 +35,9 @@ def quantise(graph: ir.Graph, calibration: np.ndarray, may_split: bool = True) -
         network, reference = with_input_range(graph, calibration, build)
     if blockers := width_blockers(network):
         raise Refusal("be held in Loihi's widths", blockers)
-    return replace(network, layers=tuple(_with_agreements(network, reference)))
+    names = (each.name for each in network.circuit.populations if each.role is not Role.LOGIC)
+    layers = dict(zip(names, network.layers, strict=True))
+    return replace(network, layers=compare_layers(network, reference, layers))
 
 
 def _quantised(
@@ -79,11 +77,3 @@ def _quantised(
         layers=tuple(layer.summary() for layer in ordered if layer.exact.role is not Role.LOGIC),
     )
     return network, reference
-
-
-def _with_agreements(network: LoihiNetwork, reference: ReferenceRun) -> Iterator[QuantisedLayer]:
-    shares = agreements(network, reference)
-    names = (each.name for each in network.circuit.populations if each.role is not Role.LOGIC)
-    for name, layer in zip(names, network.layers, strict=True):
-        free, alone = shares.get(name, (None, None))
-        yield replace(layer, agreement=free, agreement_alone=alone)

@@ -36,7 +36,7 @@ class RoundedPopulation:
 
     def summary(self) -> QuantisedLayer:
         threshold = int(self.lif.vth.max()) if self.population.role is Role.NEURON else None
-        return QuantisedLayer(self.population.path, threshold, self.weight_error, self.overflows, None, None)
+        return QuantisedLayer(self.population.path, threshold, self.weight_error, self.overflows)
 
 
 @dataclass(frozen=True, eq=False)
