@@ -14,17 +14,17 @@ from snn_deploy.data import Samples, open_samples
 from snn_deploy.files.user_code import is_spec
 from snn_deploy.frontends.checkpoint import load_checkpoint
 from snn_deploy.frontends.model_loader import build_model
-from snn_deploy.frontends.pytorch.running.copying import modules_of
-from snn_deploy.frontends.pytorch.running.feeding import Example, Feeding, feedings
-from snn_deploy.frontends.pytorch.running.harness import Harness
 from snn_deploy.frontends.pytorch.search import capture_graph
 from snn_deploy.frontends.readers import reader_of
-from snn_deploy.frontends.settings import Settings, parse_settings
 from snn_deploy.ir.validity import MAX_ELEMENTS, check_steps
 from snn_deploy.messages.argument_types import described, type_checked
 from snn_deploy.messages.diagnostics import warn
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.messages.progress import log
+from snn_deploy.watch.feeding import Example, Feeding, feedings
+from snn_deploy.watch.harness import Harness
+from snn_deploy.watch.settings import Settings, parse_settings
+from snn_deploy.watch.sites import modules_of
 
 Choice = TypeVar("Choice", bound=StrEnum)
 

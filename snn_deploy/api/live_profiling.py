@@ -15,7 +15,6 @@ from snn_deploy.api.capturing import choice
 from snn_deploy.api.pricing import Pricing, ProfileRequest
 from snn_deploy.data import distributed
 from snn_deploy.data.scoring import Scorer
-from snn_deploy.frontends.pytorch.running.harness import Harness
 from snn_deploy.ir.validity import check_steps
 from snn_deploy.messages.argument_types import described, type_checked
 from snn_deploy.messages.diagnostics import collecting, warn
@@ -29,6 +28,7 @@ from snn_deploy.profiler.live.runner import FirstRun, Way, find_way
 from snn_deploy.profiler.live.totals import LiveTotals
 from snn_deploy.profiler.result import Profile
 from snn_deploy.profiler.weights import ModelSize
+from snn_deploy.watch.harness import Harness
 from snn_energy import DEFAULT_TABLE, CostTable
 
 NO_STEPS_SHOWN = (

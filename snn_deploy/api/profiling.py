@@ -21,11 +21,7 @@ from snn_deploy.engine.batching import default_batch_size, kernel_batch_size
 from snn_deploy.engine.kernels.engine import KernelEngine
 from snn_deploy.engine.sequence import SequenceEngine, choose_device
 from snn_deploy.frontends.pytorch.attempt import Uncaptured
-from snn_deploy.frontends.pytorch.running.feeding import Example
-from snn_deploy.frontends.pytorch.running.fixed_batch import InBatches
-from snn_deploy.frontends.pytorch.running.harness import Harness
-from snn_deploy.frontends.pytorch.source import TorchSource
-from snn_deploy.frontends.settings import Settings
+from snn_deploy.frontends.pytorch.source import InBatches, TorchSource
 from snn_deploy.messages.argument_types import described, type_checked
 from snn_deploy.messages.diagnostics import collecting, warn
 from snn_deploy.messages.errors import DeployError, Refusal, VerificationError
@@ -36,6 +32,9 @@ from snn_deploy.profiler.result import Profile
 from snn_deploy.profiler.structure import Structure
 from snn_deploy.profiler.tally import COLUMNS, Tally
 from snn_deploy.profiler.weights import ModelSize
+from snn_deploy.watch.feeding import Example
+from snn_deploy.watch.harness import Harness
+from snn_deploy.watch.settings import Settings
 from snn_energy import DEFAULT_TABLE, CostTable
 
 __all__ = ["cost_table", "counting_hints", "profile"]
@@ -250,7 +249,7 @@ def _count_source(
 
 def _audit(graph: ir.Graph, samples: Samples) -> GraphAudit | None:
     source = _source_of(graph)
-    return GraphAudit(graph, source, _example(graph, samples)) if source else None
+    return GraphAudit(graph, source.harness, _example(graph, samples), source.feeding) if source else None
 
 
 def _source_of(graph: ir.Graph) -> TorchSource | None:

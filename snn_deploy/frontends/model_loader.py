@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from snn_deploy.files.user_code import resolve, running, user_error
-from snn_deploy.frontends.devices import OnCpu
-from snn_deploy.frontends.settings import Settings, literal, parse_settings, set_attributes
 from snn_deploy.frontends.weights import load_weights
 from snn_deploy.messages.diagnostics import warn
 from snn_deploy.messages.errors import DeployError
+from snn_deploy.watch.devices import OnCpu
+from snn_deploy.watch.settings import Settings, literal, parse_settings, set_attributes
 
 __all__ = ["build_model", "user_error"]
 

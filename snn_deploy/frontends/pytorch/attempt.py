@@ -14,16 +14,15 @@ from snn_deploy import ir
 from snn_deploy.frontends.pytorch.assembly.builder import GraphBuilder
 from snn_deploy.frontends.pytorch.checking import GraphCheck, run_several
 from snn_deploy.frontends.pytorch.rolling.steps import RunOverTime
-from snn_deploy.frontends.pytorch.running.copying import every_path
-from snn_deploy.frontends.pytorch.running.feeding import ASK_FOR_STEPS, Example, Feeding
-from snn_deploy.frontends.pytorch.running.fixed_batch import FixedBatch
-from snn_deploy.frontends.pytorch.running.harness import Harness
-from snn_deploy.frontends.pytorch.running.stepping import first_step_flag
 from snn_deploy.frontends.pytorch.tracing.program import ELEMENTWISE, OpKind
 from snn_deploy.frontends.pytorch.tracing.run import trace_model
 from snn_deploy.ir import Layout
 from snn_deploy.messages.errors import Blocker, DeployError, Refusal
 from snn_deploy.messages.words import counted
+from snn_deploy.watch.batch_size import FixedBatch
+from snn_deploy.watch.feeding import ASK_FOR_STEPS, Example, Feeding, first_step_flag
+from snn_deploy.watch.harness import Harness
+from snn_deploy.watch.sites import every_path
 
 WAY_OUT = "`snn-deploy profile` needs no graph: it counts any model as it runs."
 _OTHER_AXIS = "steps its neurons along another axis than the one that was taken for time."

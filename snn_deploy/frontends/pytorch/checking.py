@@ -12,14 +12,14 @@ from snn_deploy import ir
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.engine.verify import Mismatch, find_mismatch
 from snn_deploy.frontends.pytorch.rolling.steps import RunOverTime
-from snn_deploy.frontends.pytorch.running.copying import modules_of
-from snn_deploy.frontends.pytorch.running.feeding import ASK_FOR_STEPS, Example, Feeding, PlainRun, run_batch
-from snn_deploy.frontends.pytorch.running.fixed_batch import InBatches
-from snn_deploy.frontends.pytorch.running.harness import Harness
-from snn_deploy.frontends.pytorch.source import TorchSource
+from snn_deploy.frontends.pytorch.source import InBatches, TorchSource
+from snn_deploy.frontends.pytorch.tracing.probe import PlainRun, run_batch
 from snn_deploy.frontends.pytorch.tracing.run import WEIGHTS_CHANGE
 from snn_deploy.ir import Layout
 from snn_deploy.messages.errors import Blocker, DeployError, Refusal
+from snn_deploy.watch.feeding import ASK_FOR_STEPS, Example, Feeding
+from snn_deploy.watch.harness import Harness
+from snn_deploy.watch.sites import modules_of
 
 LOUDER = 4  # than the largest value of the examples
 GAINS = (16, 256, 4096)  # by which the loud sample grows while neurons do not respond to it

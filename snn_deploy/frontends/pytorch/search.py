@@ -9,13 +9,14 @@ from dataclasses import replace
 from snn_deploy import ir
 from snn_deploy.frontends.pytorch.attempt import Attempt
 from snn_deploy.frontends.pytorch.checking import NoBatchAxis, NotBatched
-from snn_deploy.frontends.pytorch.running.feeding import ASK_FOR_STEPS, Example, Feeding, feedings, run_batch
-from snn_deploy.frontends.pytorch.running.fixed_batch import LARGEST, FixedBatch, ShapeRewriter, named_batches
-from snn_deploy.frontends.pytorch.running.harness import Harness
-from snn_deploy.frontends.pytorch.running.outputs import NoTensor
+from snn_deploy.frontends.pytorch.tracing.probe import run_batch
 from snn_deploy.frontends.pytorch.tracing.run import ModelCrash
 from snn_deploy.ir import Layout
 from snn_deploy.messages.errors import DeployError
+from snn_deploy.watch.batch_size import LARGEST, FixedBatch, ShapeRewriter, named_batches
+from snn_deploy.watch.feeding import ASK_FOR_STEPS, Example, Feeding, feedings
+from snn_deploy.watch.harness import Harness
+from snn_deploy.watch.outputs import NoTensor
 
 MAX_RECURSION = 20_000  # Python frames; a chain of shortcuts takes about 20 for each block
 MOST_BATCH_SIZES = 4  # that are tried from the shapes that a model spells out

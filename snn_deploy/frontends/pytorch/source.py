@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.frontends.pytorch.running.feeding import Feeding, run_batch
-from snn_deploy.frontends.pytorch.running.harness import Harness
-from snn_deploy.frontends.pytorch.running.probe import CallNumber
 from snn_deploy.frontends.pytorch.tracing.positions import Positions
+from snn_deploy.frontends.pytorch.tracing.probe import CallNumber, run_batch
 from snn_deploy.frontends.pytorch.tracing.program import CallResult
+from snn_deploy.watch.feeding import Feeding
+from snn_deploy.watch.harness import Harness
 
 
 class ProbedNeuron(NamedTuple):
@@ -66,3 +66,20 @@ class TorchSource:
             rows[result] = np.broadcast_to(values == 0 if result.inverted else values, (samples, size))
         picked = [positions.pick(rows[result].T).T for result, positions in neuron.steps]
         return np.array(picked, bool if neuron.binary else np.float32).reshape(-1, samples, *neuron.shape)
+
+
+@dataclass(frozen=True)
+class InBatches:
+    """A source that is always run on `size` samples."""
+
+    source: ir.Source
+    size: int
+
+    def trace(self, batch: np.ndarray) -> ir.Trace:
+        filled = batch[np.arange(len(batch) + -len(batch) % self.size) % len(batch)]
+        traces = [self.source.trace(part) for part in np.split(filled, len(filled) // self.size)]
+        spikes = {
+            name: np.concatenate([trace.spikes[name] for trace in traces], axis=1)[:, : len(batch)]
+            for name in traces[0].spikes
+        }
+        return ir.Trace(np.concatenate([trace.output for trace in traces])[: len(batch)], spikes)

@@ -8,8 +8,6 @@ from collections import Counter
 from dataclasses import replace
 
 from snn_deploy import ir
-from snn_deploy.frontends.pytorch.running.feeding import Example
-from snn_deploy.frontends.pytorch.source import TorchSource
 from snn_deploy.ir.functions import FUNCTIONS
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.profiler.live.arithmetic import DECAYS_OF_A_STATE
@@ -17,14 +15,16 @@ from snn_deploy.profiler.live.layer_counts import count_layers
 from snn_deploy.profiler.live.runner import LiveRunner
 from snn_deploy.profiler.outline import LayerOutline
 from snn_deploy.profiler.structure import Structure, Weighted
+from snn_deploy.watch.feeding import Example, Feeding
+from snn_deploy.watch.harness import Harness
 
 
 class GraphAudit:
     """`structure` is that of the graph, with the hints that make it count as the model does."""
 
-    def __init__(self, graph: ir.Graph, source: TorchSource, example: Example) -> None:
-        self.structure, self._steps_given = Structure(graph), source.feeding.steps is not None
-        runner = LiveRunner(source.harness, example, replace(source.feeding, steps=graph.steps))
+    def __init__(self, graph: ir.Graph, harness: Harness, example: Example, feeding: Feeding) -> None:
+        self.structure, self._steps_given = Structure(graph), feeding.steps is not None
+        runner = LiveRunner(harness, example, replace(feeding, steps=graph.steps))
         try:
             run, _ = runner.run(example.batch[:1])
         except DeployError:  # a model may take only batches of one size

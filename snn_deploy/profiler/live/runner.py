@@ -9,14 +9,14 @@ from torch import Tensor
 
 from snn_deploy.engine.batching import LARGEST_BATCH, VALUES_AT_ONCE
 from snn_deploy.engine.sequence import full_precision
-from snn_deploy.frontends.pytorch.running.feeding import ASK_FOR_STEPS, Example, Feeding
-from snn_deploy.frontends.pytorch.running.harness import Harness
 from snn_deploy.ir import Layout
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.profiler.live.batch_run import BatchRun
 from snn_deploy.profiler.live.hooks import ModelHooks
 from snn_deploy.profiler.live.inputs import InputSpec
 from snn_deploy.profiler.live.records import ModelCall
+from snn_deploy.watch.feeding import ASK_FOR_STEPS, Example, Feeding
+from snn_deploy.watch.harness import Harness
 
 Way = tuple[Example, Feeding]
 """One way to read the data, and to give it to the model."""

@@ -17,12 +17,12 @@ from snn_deploy.frontends.pytorch.rolling.alignment import RolledLayer, When
 from snn_deploy.frontends.pytorch.rolling.placement import Placement, TimeSplit
 from snn_deploy.frontends.pytorch.rolling.roller import Roller
 from snn_deploy.frontends.pytorch.rolling.steps import RunOverTime
-from snn_deploy.frontends.pytorch.running.feeding import ASK_FOR_STEPS, Example, Feeding
-from snn_deploy.frontends.pytorch.running.harness import Harness
 from snn_deploy.frontends.pytorch.source import ProbedNeuron, TorchSource
 from snn_deploy.frontends.pytorch.tracing.program import UNNAMED
 from snn_deploy.ir import Layout
 from snn_deploy.messages.errors import Blocker, Refusal
+from snn_deploy.watch.feeding import ASK_FOR_STEPS, Example, Feeding
+from snn_deploy.watch.harness import Harness
 
 
 class GraphBuilder:

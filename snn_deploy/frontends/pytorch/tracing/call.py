@@ -10,7 +10,6 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from snn_deploy.frontends.pytorch.running.probe import CallNumber
 from snn_deploy.frontends.pytorch.tracing.identities import (
     applied,
     is_binary,
@@ -21,6 +20,7 @@ from snn_deploy.frontends.pytorch.tracing.identities import (
 )
 from snn_deploy.frontends.pytorch.tracing.labels import LabelStore, constant
 from snn_deploy.frontends.pytorch.tracing.positions import Positions
+from snn_deploy.frontends.pytorch.tracing.probe import CallNumber
 from snn_deploy.frontends.pytorch.tracing.program import (
     ELEMENTWISE,
     Attributes,

@@ -17,8 +17,8 @@ from typing import Literal, NamedTuple, TypedDict
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.frontends.pytorch.running.probe import CallNumber
 from snn_deploy.frontends.pytorch.tracing.positions import Positions
+from snn_deploy.frontends.pytorch.tracing.probe import CallNumber
 from snn_deploy.ir import Shape
 from snn_deploy.ir.functions import FUNCTIONS
 from snn_deploy.messages.errors import Blocker, DeployError

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 from torch import nn
 
-from snn_deploy.frontends.pytorch.running.copying import modules_of
-from snn_deploy.frontends.pytorch.running.feeding import Feeding, run_batch
-from snn_deploy.frontends.pytorch.running.harness import Harness
-from snn_deploy.frontends.pytorch.running.outputs import NoSuchOutput
+from snn_deploy.frontends.pytorch.tracing.probe import run_batch
 from snn_deploy.frontends.pytorch.tracing.program import TracedProgram, TracedTensor
 from snn_deploy.frontends.pytorch.tracing.tracer import Tracer
 from snn_deploy.messages.errors import Blocker, DeployError
+from snn_deploy.watch.feeding import Feeding
+from snn_deploy.watch.harness import Harness
+from snn_deploy.watch.outputs import NoSuchOutput
+from snn_deploy.watch.sites import modules_of
 
 WEIGHTS_CHANGE = "has weights that change as the model runs; switch off learning and decay in eval mode."
 

@@ -8,9 +8,9 @@ from types import FrameType
 from torch import nn
 
 from snn_deploy.files.user_code import nearness_to_user
-from snn_deploy.frontends.pytorch.running.copying import every_path
-from snn_deploy.frontends.pytorch.running.harness import Harness
 from snn_deploy.frontends.pytorch.tracing.program import OpSite
+from snn_deploy.watch.harness import Harness
+from snn_deploy.watch.sites import every_path
 
 _DECOMPOSITIONS = str(Path(__file__).parent / "aten" / "decompositions.py")
 

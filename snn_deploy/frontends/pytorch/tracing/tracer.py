@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from snn_deploy.frontends.pytorch.running.probe import REDUCTIONS, CallNumber, CountingMode, call_name
 from snn_deploy.frontends.pytorch.tracing.aten.decompositions import (
     DECOMPOSITIONS,
     FUNCTION_DECOMPOSITIONS,
@@ -31,6 +30,7 @@ from snn_deploy.frontends.pytorch.tracing.escapes import EscapeTracker
 from snn_deploy.frontends.pytorch.tracing.labels import LabelStore, constant
 from snn_deploy.frontends.pytorch.tracing.masks import MASKED_CALLS, PICKS, MaskTracker, Selection
 from snn_deploy.frontends.pytorch.tracing.positions import Positions
+from snn_deploy.frontends.pytorch.tracing.probe import REDUCTIONS, CallNumber, CountingMode, call_name
 from snn_deploy.frontends.pytorch.tracing.program import (
     Attributes,
     Move,

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from snn_deploy.frontends.pytorch.running.probe import COMPARISONS, call_name
 from snn_deploy.frontends.pytorch.tracing.aten.arithmetic import (
     ARITHMETIC_CALLS,
     cast,
@@ -20,6 +19,7 @@ from snn_deploy.frontends.pytorch.tracing.call import ONE, AtenCall, Unsupported
 from snn_deploy.frontends.pytorch.tracing.identities import is_count
 from snn_deploy.frontends.pytorch.tracing.masks import PICKS
 from snn_deploy.frontends.pytorch.tracing.positions import Positions
+from snn_deploy.frontends.pytorch.tracing.probe import COMPARISONS, call_name
 from snn_deploy.frontends.pytorch.tracing.program import Move, TracedTensor
 
 Translator = Callable[[AtenCall], TracedTensor | None]  # None for a result that holds no data

@@ -13,16 +13,16 @@ from torch import Tensor, nn
 
 from snn_deploy import ir
 from snn_deploy.files.user_code import running
-from snn_deploy.frontends.devices import OnCpu
-from snn_deploy.frontends.pytorch.running.copying import Copier, modules_of
-from snn_deploy.frontends.pytorch.running.fixed_batch import FixedBatch
-from snn_deploy.frontends.pytorch.running.outputs import OutputPicker
-from snn_deploy.frontends.pytorch.running.squeezes import Axes, SqueezeGuard
-from snn_deploy.frontends.pytorch.running.state import InitialState, StateSlot, state_slots
-from snn_deploy.frontends.pytorch.running.stepping import Stepper, first_step_flag
-from snn_deploy.frontends.settings import set_attributes
 from snn_deploy.messages.diagnostics import warn
 from snn_deploy.messages.errors import DeployError
+from snn_deploy.watch.batch_size import Axes, FixedBatch, SqueezeGuard
+from snn_deploy.watch.copying import Copier
+from snn_deploy.watch.devices import OnCpu
+from snn_deploy.watch.feeding import Stepper, first_step_flag, laid_out
+from snn_deploy.watch.outputs import OutputPicker
+from snn_deploy.watch.settings import set_attributes
+from snn_deploy.watch.sites import modules_of
+from snn_deploy.watch.state import InitialState, StateSlot, state_slots
 
 
 class Harness:
@@ -190,16 +190,3 @@ def _to_eval_mode(model: nn.Module) -> None:
 def _random_state() -> tuple[object, ...]:
     _, keys, position, *_ = np.random.get_state()
     return random.getstate(), np.asarray(keys).tobytes(), position, torch.get_rng_state().numpy().tobytes()
-
-
-def laid_out(batch: Tensor, layout: ir.Layout) -> Tensor:
-    match layout:
-        case ir.Layout.TIME_BATCH:
-            return batch.transpose(0, 1).contiguous()
-        case ir.Layout.MERGED:
-            return batch.transpose(0, 1).flatten(0, 1).contiguous()
-        case ir.Layout.BATCH_MERGED:
-            return batch.flatten(0, 1)
-        case ir.Layout.TIME_LAST:
-            return batch.movedim(1, -1).contiguous()
-    return batch

@@ -11,30 +11,13 @@ from typing import Any, cast
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from snn_deploy.watch.sites import modules_of
+
 Memo = dict[int, Any]  # as `copy.deepcopy` takes it: what stands for the object of each id
 
 _TABLES = (OrderedDict, set)  # each module has a dozen, mostly empty
 _HOLDERS = (FunctionType, partial, dict, list, tuple)  # in which closures are looked for
 _PRIVATE = (nn.Module, Tensor, list, dict, FunctionType)  # what a closure must not share with the original
-
-
-def every_path(
-    module: nn.Module, path: str = "", above: tuple[int, ...] = ()
-) -> Iterator[tuple[str, nn.Module]]:
-    """A shared module comes under each of its paths. Some libraries give `modules()` another meaning."""
-    yield path, module
-    above = (*above, id(module))
-    for name, child in module._modules.items():
-        if child is not None and id(child) not in above:
-            yield from every_path(child, f"{path}.{name}" if path else name, above)
-
-
-def modules_of(model: nn.Module) -> dict[str, nn.Module]:
-    """Each module once, under its first path."""
-    first: dict[int, tuple[str, nn.Module]] = {}
-    for path, module in every_path(model):
-        first.setdefault(id(module), (path, module))
-    return dict(first.values())
 
 
 class Copier(TorchFunctionMode):

@@ -1,23 +1,25 @@
-"""Record a model that takes only one batch size, by giving it another number while it runs.
+"""Run a model whose code is written for certain batch sizes on another.
 
-That is a guess, so the graph is then checked against the model as it is, on batches of its own size.
+- One that takes only one size is given another number while it runs. That is a guess, so a graph is then
+  checked against the model as it is, on batches of its own size.
+- A bare `x.squeeze()` would drop the batch axis of a single sample, and is kept from it.
 """
 
 import re
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from snn_deploy import ir
-from snn_deploy.frontends.pytorch.running.copying import modules_of
+from snn_deploy.watch.sites import modules_of
 
 LARGEST = 4096
+
+Axes = tuple[int, ...]
 
 _NAME = re.compile(r"(\w*_)?(batch_?size|batch|bs|b)(_\w+)?", re.IGNORECASE)
 _FACTORIES = {torch.zeros, torch.ones, torch.empty, torch.full, torch.rand, torch.randn}
@@ -77,23 +79,6 @@ class ShapeRewriter(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-@dataclass(frozen=True)
-class InBatches:
-    """A source that is always run on `size` samples."""
-
-    source: ir.Source
-    size: int
-
-    def trace(self, batch: np.ndarray) -> ir.Trace:
-        filled = batch[np.arange(len(batch) + -len(batch) % self.size) % len(batch)]
-        traces = [self.source.trace(part) for part in np.split(filled, len(filled) // self.size)]
-        spikes = {
-            name: np.concatenate([trace.spikes[name] for trace in traces], axis=1)[:, : len(batch)]
-            for name in traces[0].spikes
-        }
-        return ir.Trace(np.concatenate([trace.output for trace in traces])[: len(batch)], spikes)
-
-
 def _named_sizes(model: nn.Module) -> Iterator[tuple[MutableMapping[str, Any], str]]:
     modules = modules_of(model).values()
     files = {id(g): g for module in modules if (g := getattr(module.forward, "__globals__", None))}
@@ -109,3 +94,21 @@ def _named_sizes(model: nn.Module) -> Iterator[tuple[MutableMapping[str, Any], s
         for key, value in holder.items():
             if type(value) is int and isinstance(key, str) and _NAME.fullmatch(key):
                 yield holder, key
+
+
+class SqueezeGuard(TorchFunctionMode):
+    """Notes the axes that each bare `squeeze()` drops. Given those of a larger batch, it drops no others."""
+
+    def __init__(self, of_larger_batch: Sequence[Axes] = ()) -> None:
+        super().__init__()
+        self.dropped: list[Axes] = []
+        self._wanted = of_larger_batch
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.squeeze, torch.squeeze, Tensor.squeeze_) and len(args) == 1 and not kwargs:
+            axes = tuple(axis for axis, length in enumerate(args[0].shape) if length == 1)
+            if len(self.dropped) < len(self._wanted) and set(self._wanted[len(self.dropped)]) < set(axes):
+                axes = self._wanted[len(self.dropped)]
+                args = (args[0], axes)
+            self.dropped.append(axes)
+        return func(*args, **(kwargs or {}))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from snn_deploy.frontends.pytorch.running.copying import modules_of
+from snn_deploy.watch.sites import modules_of
 
 RESET_METHODS = ("reset", "reset_mem", "reset_state", "reset_states", "reset_net", "reset_neurons", "n_reset")
 _EMPTY: tuple[Callable[[], object], ...] = (lambda: None, lambda: 0.0, lambda: torch.zeros(()))

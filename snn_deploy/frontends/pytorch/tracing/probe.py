@@ -2,15 +2,18 @@
 
 import sys
 from collections import Counter
-from collections.abc import Collection, Hashable, Sequence
-from pathlib import Path
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-_NOT_THE_MODEL = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
+from snn_deploy import frontends, watch
+from snn_deploy.watch.feeding import Feeding
+from snn_deploy.watch.harness import Harness
+
+_NOT_THE_MODEL = (*torch.__path__, *frontends.__path__, *watch.__path__)
 
 COMPARISONS = frozenset({"gt", "ge", "lt", "le", "heaviside", "sign"})  # their results may be spikes
 REDUCTIONS = frozenset(
@@ -86,3 +89,21 @@ class SpikeProbe(CountingMode):
             if name in REDUCTIONS:
                 self.reduced[number] = ReducedSizes(args[0].numel(), first.numel())
         return result
+
+
+class PlainRun(NamedTuple):
+    """What an untraced run gave, and what `SpikeProbe` saw of it."""
+
+    output: np.ndarray
+    results: Mapping[CallNumber, np.ndarray]
+    comparisons: int  # how many were made
+    reduced: Mapping[CallNumber, ReducedSizes]
+
+
+def run_batch(
+    harness: Harness, feeding: Feeding, batch: np.ndarray, wanted: Collection[CallNumber] = ()
+) -> PlainRun:
+    model, x, probe = harness.fresh(len(batch)), feeding.tensor(batch), SpikeProbe(wanted)
+    with harness.isolated(), probe:
+        output = harness.call(model, x, feeding.layout)
+    return PlainRun(output.detach().float().numpy(), probe.results, probe.comparisons, probe.reduced)

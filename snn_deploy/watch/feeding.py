@@ -1,0 +1,136 @@
+"""How samples reach `forward`: their layout, and what else a model of one step a call asks for."""
+
+import inspect
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from snn_deploy import ir
+from snn_deploy.ir import Layout
+from snn_deploy.messages.errors import DeployError
+
+WITH_TIME = (
+    Layout.TIME_BATCH,
+    Layout.BATCH_TIME,
+    Layout.MERGED,
+    Layout.BATCH_MERGED,
+    Layout.TIME_LAST,
+    Layout.STEP,
+)
+ASK_FOR_STEPS = "If forward takes one step a call, or a time axis, give --steps and --layout."
+
+_STEP = re.compile(r"t|ts|step|(time|cur|current)_?(step|t)?|(t|step|time)_(idx|index)")
+_FIRST = re.compile(r"(is_)?(init|initial|first|first_step|reset|reset_state|start)")
+
+
+@dataclass(frozen=True)
+class Example:
+    """One way to read the user's data: a few samples, sample-first."""
+
+    batch: np.ndarray
+    temporal: bool
+    signal: ir.Signal
+    signal_given: bool = False  # by the user, and not just the usual one for such data
+
+    @property
+    def frame_shape(self) -> ir.Shape:
+        """Of one sample at one step."""
+        return self.batch.shape[2:] if self.temporal else self.batch.shape[1:]
+
+
+@dataclass(frozen=True)
+class Feeding:
+    """How samples reach `forward`."""
+
+    layout: ir.Layout
+    temporal: bool
+    steps: int | None
+
+    def tensor(self, batch: np.ndarray) -> Tensor:
+        """A copy, with a static sample repeated for a model that wants a time axis."""
+        if self.temporal or self.layout is ir.Layout.BATCH:
+            return torch.tensor(batch)
+        return torch.from_numpy(np.repeat(batch[:, None], self.steps or 1, axis=1))
+
+    def shape(self, sample: ir.Shape) -> ir.Shape:
+        """Of what `forward` is given for one sample."""
+        x = self.tensor(np.zeros((1, *sample), np.float32))
+        return tuple((x[:, 0] if self.layout is Layout.STEP else laid_out(x, self.layout)).shape)
+
+
+def feedings(example: Example, steps: int | None, layout: ir.Layout | None) -> Iterator[Feeding]:
+    """The ways in which a model may take `example`, likeliest first."""
+    if example.temporal:
+        length = example.batch.shape[1]
+        if steps not in (None, length):
+            raise DeployError(f"the samples have {length} time steps on axis 1, but --steps is {steps}")
+        chosen = Layout.BATCH_TIME if layout is Layout.BATCH else layout
+        yield from (Feeding(each, True, length) for each in ([chosen] if chosen else WITH_TIME))
+    elif layout not in (None, Layout.BATCH) and steps is None:
+        raise DeployError(f"with --layout {layout} and static data, give --steps; for event data, --temporal")
+    else:
+        layouts = [layout] if layout else [Layout.BATCH, *(WITH_TIME if steps else ())]
+        yield from (Feeding(each, False, steps) for each in layouts)
+
+
+def laid_out(batch: Tensor, layout: ir.Layout) -> Tensor:
+    match layout:
+        case ir.Layout.TIME_BATCH:
+            return batch.transpose(0, 1).contiguous()
+        case ir.Layout.MERGED:
+            return batch.transpose(0, 1).flatten(0, 1).contiguous()
+        case ir.Layout.BATCH_MERGED:
+            return batch.flatten(0, 1)
+        case ir.Layout.TIME_LAST:
+            return batch.movedim(1, -1).contiguous()
+    return batch
+
+
+class Stepper:
+    """Entries that follow the output in what `forward` returns are its state, and are passed back.
+
+    A parameter such as `t` gets the number of the step. With `flags_first`, one such as `init` is true at
+    step 0 alone.
+    """
+
+    def __init__(self, model: nn.Module, flags_first: bool) -> None:
+        _, *extra = inspect.signature(model.forward).parameters.values() or [None]
+        named = [each for each in extra if each and each.kind is not each.VAR_KEYWORD and _is_open(each)]
+        self._step = next((each.name for each in named if _STEP.fullmatch(each.name)), None)
+        self._flag = first_step_flag(model) if flags_first else None
+        self._carriers = [each for each in named if each.name not in (self._step, self._flag)]
+        self._model = model
+        self.state: tuple[Any, ...] = ()
+
+    def call(self, frame: Tensor, step: int) -> object:
+        keywords: dict[str, Any] = {self._step: step} if self._step else {}
+        if self._flag:
+            keywords[self._flag] = step == 0
+        if self._carriers and self._carriers[0].kind is inspect.Parameter.VAR_POSITIONAL:
+            result = self._model(frame, *self.state, **keywords)
+            room = 1
+        else:
+            names = [each.name for each in self._carriers]
+            needed = {each.name: None for each in self._carriers if each.default is each.empty}
+            result = self._model(frame, **needed | dict(zip(names, self.state, strict=False)), **keywords)
+            room = len(names)
+        self.state = tuple(result[1:]) if isinstance(result, tuple) and len(result) - 1 <= room else ()
+        return result
+
+
+def _is_open(parameter: inspect.Parameter) -> bool:
+    """One whose default is a flag, a word or a number other than zero is a setting."""
+    default = parameter.default
+    return not isinstance(default, bool | str) and not (isinstance(default, int | float) and default)
+
+
+def first_step_flag(model: nn.Module) -> str | None:
+    """The parameter that may tell `forward` that a sample begins. In `**kwargs` the custom is `init`."""
+    parameters = inspect.signature(model.forward).parameters.values()
+    named = next((each.name for each in parameters if _FIRST.fullmatch(each.name)), None)
+    return named or ("init" if any(each.kind is each.VAR_KEYWORD for each in parameters) else None)
