@@ -20,13 +20,13 @@ DEMO = files("snn_deploy") / "demo_files"
 LAVA_SAMPLES = 32
 
 
-def seconds_in_lava(job, images, expected):
+def seconds_in_lava(target, job, images, expected):
     """The difference between a long batch and a short one leaves out the steps that fill the pipeline."""
     batches = [images[:1], images[:1], images[: 1 + LAVA_SAMPLES]]
     with tempfile.TemporaryDirectory() as folder:
-        LavaTarget().write(job, Path(folder))
+        target.write(job, Path(folder))
         ends = []
-        for trace in LavaTarget().run(job, Path(folder), batches, record=False):
+        for trace in target.run(job, Path(folder), batches, record=False):
             ends.append(time.perf_counter())
             assert np.array_equal(trace.output, expected[: len(trace.output)])
     short, long = np.diff(ends)
@@ -44,7 +44,7 @@ def main():
     print(f"fixed-point engine    {ours * 1e3:8.3f} ms a sample")
     for name, stock in [("Lava, stock models", True), ("Lava, faster models", False)]:
         seconds = seconds_in_lava(
-            Job(graph=graph, examples=images, fixed=network, stock=stock), images, expected
+            LavaTarget(stock=stock), Job(graph=graph, examples=images, fixed=network), images, expected
         )
         print(f"{name:21} {seconds * 1e3:8.3f} ms a sample, {seconds / ours:,.0f} times the engine's")
 

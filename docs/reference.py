@@ -15,6 +15,7 @@ import typer
 import snn_deploy
 from snn_deploy import nn, training
 from snn_deploy.cli.main import app
+from snn_deploy.cli.target_options import TARGETS, TargetCommand, target_flags
 from snn_deploy.nn import zoo
 
 PAGE = Path(__file__).with_suffix(".md")
@@ -23,7 +24,7 @@ OPENING = """# Reference
 `python docs/reference.py` writes this page from the code.
 [Commands](commands.md) has the exit codes and the JSON.
 """
-SHARED = ("Model", "Data", "Event recordings")
+SHARED = ("Model", "Data", "Event recordings", TARGETS)
 
 
 def cell(text):
@@ -36,7 +37,7 @@ def option_rows(command, parameters):
     for parameter in parameters:
         spelling = ", ".join([*parameter.opts, *parameter.secondary_opts])
         spelling = spelling if spelling.startswith("-") else spelling.upper()
-        values = "|".join(choices(annotations[parameter.name]))
+        values = "|".join(choices(annotations.get(parameter.name)))
         default = "" if parameter.default is None or parameter.default is False else f"`{parameter.default}`"
         default = "required" if parameter.required else default
         yield f"| `{cell(f'{spelling} {values}')}` | {cell(parameter.help or '')} | {default} |"
@@ -59,6 +60,9 @@ def help_paragraph(text):
 
 def commands():
     found = typer.main.get_command(app).commands
+    for command in found.values():
+        if isinstance(command, TargetCommand):
+            command.params = [*command.params, *target_flags({each.name for each in command.params})]
     model_command = found["simulate"]
     shared = {title: [each for each in model_command.params if panel(each) == title] for title in SHARED}
     yield "## Commands"

@@ -10,7 +10,7 @@ from torch import nn
 
 import snn_deploy
 from snn_deploy.nn import LIF, TemporalShift
-from snn_deploy.targets import target_names
+from snn_deploy.plugins.registry import target_names
 
 STEPS, CHANNELS = 4, 4
 PAGE = Path(__file__).with_suffix(".md")

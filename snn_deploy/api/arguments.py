@@ -1,6 +1,9 @@
-"""The first argument of every public function: a model, or the graph of one."""
+"""What the public functions take alike: a model or the graph of one, and a target's options."""
 
+import inspect
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
@@ -9,6 +12,7 @@ from snn_deploy.api.capturing import capture
 from snn_deploy.data import Samples
 from snn_deploy.messages.argument_types import described
 from snn_deploy.messages.errors import DeployError
+from snn_deploy.plugins.registry import refuse_taken_names
 
 
 def graph_of(given: ir.Graph | nn.Module, samples: Samples | None) -> ir.Graph:
@@ -22,3 +26,9 @@ def graph_of(given: ir.Graph | nn.Module, samples: Samples | None) -> ir.Graph:
     if samples is None:
         raise DeployError("a model must be run to be understood; pass a few samples as `data`")
     return capture(given, samples)
+
+
+def refuse_hidden_options(target: str, function: Callable[..., Any]) -> None:
+    """A keyword that is `function`'s own would never reach the target."""
+    parameters = inspect.signature(function).parameters.values()
+    refuse_taken_names(target, [each.name for each in parameters if each.kind is not each.VAR_KEYWORD])

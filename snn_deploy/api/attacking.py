@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from snn_deploy import ir
-from snn_deploy.api.arguments import graph_of
+from snn_deploy.api.arguments import graph_of, refuse_hidden_options
 from snn_deploy.api.profiling import cost_table
 from snn_deploy.data import Batch, Samples, distributed, open_samples
 from snn_deploy.data.feeding import check_statistics, checked_batches, preprocessing_for
 from snn_deploy.deployment.calibration import calibration_batch
 from snn_deploy.deployment.model_check import ModelCheck
+from snn_deploy.deployment.options import LOIHI, Request, checked_request
 from snn_deploy.deployment.preparation import in_integers
 from snn_deploy.engine.batching import default_batch_size, samples_to_keep
 from snn_deploy.engine.fastest import fastest_engine
@@ -24,6 +25,7 @@ from snn_deploy.messages.argument_types import type_checked
 from snn_deploy.messages.diagnostics import collecting, warn
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.messages.progress import track
+from snn_deploy.plugins.registry import applicable
 from snn_deploy.profiler.meter import Meter
 from snn_deploy.profiler.structure import Structure
 from snn_deploy.profiler.summary import Summary
@@ -31,7 +33,7 @@ from snn_deploy.robustness.attacker import Attacker, AttackSettings
 from snn_deploy.robustness.attacks import Attack, Predict
 from snn_deploy.robustness.deployed import FixedSpikes, fixed_output
 from snn_deploy.robustness.findings import MASKING_WARNING, Robustness, summarise
-from snn_deploy.targets import DEFAULT_INTEGERS, load_target
+from snn_deploy.targets import load_target
 from snn_deploy.training.perturb import Threat
 from snn_deploy.training.seeding import seeded
 from snn_energy import DEFAULT_TABLE
@@ -60,15 +62,17 @@ def attack(
     device: str | torch.device = "cpu",
     target: str | None = None,
     transfer_metric: Literal["kl", "l2"] = "kl",
+    **options: Any,
 ) -> Robustness:
     """Attack a model or its graph on labelled `data`, within an L-infinity ball of radius `eps`.
 
     `attacks` are among fgsm, pgd, apgd-ce, apgd-dlr and square; all by default. `eps` and `valid_range`
     ([0, 1] for images, 0 and up for event frames) are in the data's units; `mean` and `std` then normalise
     it for the graph. `transfer` asks for the transferability matrix; by default, up to 16 steps get one.
-    With `precision` "fixed", the integers of `target` are judged: Loihi's by default.
+    With `precision` "fixed", the integers of `target` are judged: Loihi's by default. `options` are that
+    target's, as for `export`.
     """
-    target, device = _target(precision, target), choose_device(device)
+    integers, device = _integers(precision, target, options), choose_device(device)
     raw = open_samples(data)
     normalised = raw if mean is None and std is None else raw.normalised(mean, std)
     graph = _with_real_valued_input(graph_of(graph, normalised))
@@ -100,7 +104,7 @@ def attack(
         model_check.finish()
 
         structure = Structure(graph)
-        judge, counted = _deployed(graph, structure, target, normalised, device)
+        judge, counted = _deployed(graph, structure, integers, normalised, device)
         attacker = Attacker(graph, judge, prepare, settings, device)
         attacker.warn_of_flat_gradients(*next(batches()))
         clean, attacked = Meter(structure, counted), Meter(structure, counted)
@@ -113,23 +117,27 @@ def attack(
             clean.count(prepare(x).cpu().numpy())
             attacked.count(prepare(most_harmful).cpu().numpy())
         energy = {"clean": _energy(structure, clean), "attacked": _energy(structure, attacked)}
+        target = integers.backend if integers else None
         result = summarise(distributed.unshard(outcomes), settings, target, energy, graph.notes)
         if result.gradient_masking:
             warn(MASKING_WARNING)
     return replace(result, warnings=tuple(warnings))
 
 
-def _target(precision: str, name: str | None) -> str | None:
+def _integers(precision: str, name: str | None, options: dict[str, Any]) -> Request | None:
     """Whose integers are judged; None in float."""
     if precision not in ("float", "fixed"):
         raise DeployError(f"there is no precision {precision!r}; choose float or fixed")
-    if name is None:
-        return DEFAULT_INTEGERS if precision == "fixed" else None
+    if name is None and precision == "float":
+        applicable(options, (), "an attack in float")
+        return None
+    name = LOIHI if name is None else name
     if "fixed" not in load_target(name).precisions:
         raise DeployError(f"{name} has no integers; leave out --target and --precision to attack it in float")
     if precision != "fixed":
         raise DeployError(f"--target chooses whose integers are judged; add --precision fixed for {name}'s")
-    return name
+    refuse_hidden_options(name, attack)
+    return checked_request(name, options, precision)
 
 
 def _require_classes(graph: ir.Graph, first: Batch) -> None:
@@ -145,12 +153,12 @@ def _require_classes(graph: ir.Graph, first: Batch) -> None:
 
 
 def _deployed(
-    graph: ir.Graph, structure: Structure, target: str | None, samples: Samples, device: torch.device
+    graph: ir.Graph, structure: Structure, integers: Request | None, samples: Samples, device: torch.device
 ) -> tuple[Predict, SequenceEngine]:
     """What judges the attacks, and what the profiler counts. The integers are those that export writes."""
-    if target is None:
+    if integers is None:
         return fastest_engine(graph, device).run, fastest_engine(structure.folded, device)
-    network = in_integers(graph, target, samples, calibration_batch(graph, samples).x)
+    network = in_integers(graph, integers, samples, calibration_batch(graph, samples).x)
     return partial(fixed_output, network), FixedSpikes(structure.folded, network)
 
 

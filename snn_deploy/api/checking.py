@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from snn_deploy import ir
-from snn_deploy.api.arguments import graph_of
+from snn_deploy.api.arguments import graph_of, refuse_hidden_options
 from snn_deploy.api.showing import Shown
 from snn_deploy.data import open_samples
 from snn_deploy.data.feeding import spread
@@ -18,7 +18,8 @@ from snn_deploy.messages.argument_types import type_checked
 from snn_deploy.messages.diagnostics import collecting, warn
 from snn_deploy.messages.errors import Blocker, DeployError
 from snn_deploy.passes.lower_shifts import buffer_bits, lags_of, lower_shifts
-from snn_deploy.targets import Target, load_target, target_names
+from snn_deploy.plugins.registry import applicable, target_names
+from snn_deploy.targets import Target, load_target
 
 SCHEMA_VERSION = 1
 
@@ -64,12 +65,20 @@ class Check(Shown):
 
 
 @type_checked
-def check(graph: ir.Graph | nn.Module, target: str | None = None, *, data: Any = None) -> Check:
+def check(
+    graph: ir.Graph | nn.Module, target: str | None = None, *, data: Any = None, **options: Any
+) -> Check:
     """Describe `graph`, with every blocker for `target`, or for all targets.
 
     A model needs `data`. With it, a few samples are run, to warn of layers that never or always fire.
+    `options` are those of `target`, as for `export`.
     """
     with collecting() as warnings:
+        if target:
+            refuse_hidden_options(target, check)
+        else:
+            applicable(options, (), "a check without --target")
+        targets = {target: load_target(target, **options)} if target else _all_targets()
         samples = None if data is None else open_samples(data)
         graph, levels = graph_of(graph, samples), (0, 1)
         if samples:
@@ -78,7 +87,6 @@ def check(graph: ir.Graph | nn.Module, target: str | None = None, *, data: Any =
             model_check.finish()
         if samples and graph.input.signal is ir.Signal.SPIKES:
             levels = event_levels(graph, samples)
-        targets = {target: load_target(target)} if target else _all_targets()
     lags = lags_of(graph)
     layers = tuple(
         CheckedLayer(

@@ -12,7 +12,7 @@ import numpy as np
 from torch import nn
 
 from snn_deploy import ir
-from snn_deploy.api.arguments import graph_of
+from snn_deploy.api.arguments import graph_of, refuse_hidden_options
 from snn_deploy.api.profiling import counting_hints
 from snn_deploy.api.showing import Shown
 from snn_deploy.data import Samples, open_samples
@@ -22,7 +22,7 @@ from snn_deploy.deployment.calibration import scanned
 from snn_deploy.deployment.chain import Chain
 from snn_deploy.deployment.loss import Loss, equal_predictions
 from snn_deploy.deployment.model_check import FEWEST, Checked, ModelCheck, Verify
-from snn_deploy.deployment.options import TargetOptions, checked_request
+from snn_deploy.deployment.options import checked_request
 from snn_deploy.deployment.preparation import Prepared, check_loss_on, measure_loss, prepare
 from snn_deploy.engine.batching import samples_to_keep
 from snn_deploy.files import atomic_output
@@ -31,7 +31,7 @@ from snn_deploy.messages.argument_types import type_checked
 from snn_deploy.messages.diagnostics import collecting, warn
 from snn_deploy.messages.errors import VerificationError
 from snn_deploy.messages.progress import log
-from snn_deploy.targets import Target, load_target
+from snn_deploy.targets import Target
 
 SCHEMA_VERSION = 1
 FLOAT_SAMPLES = 32  # an artefact in integers may run in a slow simulator, and gets the fewest
@@ -75,27 +75,24 @@ def export(
     path: str | Path,
     *,
     precision: str | None = None,
-    streaming: bool = False,
     approximate: bool = False,
-    chip: str | Path | None = None,
-    dt: float | None = None,
-    name: str | None = None,
     verify: Verify = None,
     max_loss: float | None = None,
     calibration: Any = None,
+    **options: Any,
 ) -> Export:
     """Write `graph` for a target: nir, onnx, c, loihi2 or netx. Samples chosen from `data` verify it.
 
     Raises `Refusal` for layers that the target cannot express, and `VerificationError` if the artefact does
     not compute what the model does, or loses more than `max_loss` points; `path` is then untouched.
     `verify` is a number of samples, or "all". Scales come from `calibration`, by default from `data`.
-    `streaming` (onnx) gives one step with state ports, `chip` (loihi2) is a TOML chip description, `dt` (nir)
-    is in seconds, and `name` (c) is the prefix. `approximate` allows a reset to zero in place of a
-    subtracting one, and a max pool behind its neurons.
+    `approximate` allows a reset to zero in place of a subtracting one, and a max pool behind its neurons.
+    `options` are the target's own, named as its flags are, such as `streaming=True` for onnx.
     """
-    writer = load_target(target)
-    options = TargetOptions(streaming=streaming, chip=Path(chip) if chip else None, dt=dt, name=name)
-    request = checked_request(target, writer, precision, approximate, max_loss, options)
+    refuse_hidden_options(target, export)
+    request = checked_request(target, options, precision, approximate, max_loss)
+    writer = request.target
+    assert writer
     with collecting() as warnings:
         samples = open_samples(data)
         graph = graph_of(graph, samples)

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from snn_deploy import ir
-from snn_deploy.api.arguments import graph_of
+from snn_deploy.api.arguments import graph_of, refuse_hidden_options
 from snn_deploy.api.showing import Shown
 from snn_deploy.data import Batch, Samples, distributed, open_samples
 from snn_deploy.data.feeding import checked_batches, spread
@@ -24,7 +24,7 @@ from snn_deploy.deployment.blame import MOST_SAMPLES, blame
 from snn_deploy.deployment.chain import Chain
 from snn_deploy.deployment.loss import Loss, loss_between, report_loss
 from snn_deploy.deployment.model_check import Checked, ModelCheck, Verify
-from snn_deploy.deployment.options import TargetOptions, checked_request
+from snn_deploy.deployment.options import checked_request
 from snn_deploy.deployment.preparation import Prepared, measure_loss, prepare
 from snn_deploy.engine.batching import default_batch_size, kernel_batch_size, samples_to_keep
 from snn_deploy.engine.fastest import fastest_engine
@@ -37,7 +37,8 @@ from snn_deploy.messages.diagnostics import collecting, warn
 from snn_deploy.messages.errors import DeployError, VerificationError
 from snn_deploy.messages.progress import track
 from snn_deploy.passes.pipeline import TO_STREAM, run_passes
-from snn_deploy.targets import Target, load_target, target_names
+from snn_deploy.plugins.registry import target_names
+from snn_deploy.targets import Target
 
 SCHEMA_VERSION = 1
 ENGINES = ("reference", "stream")
@@ -127,23 +128,24 @@ def simulate(
     spikes: int = 0,
     batch_size: int | None = None,
     device: str | torch.device = "cpu",
-    stock: bool = False,
     approximate: bool = False,
     verify: Verify = None,
     max_loss: float | None = None,
     calibration: Any = None,
+    **options: Any,
 ) -> Simulation:
     """Run `graph` on `data` with a back end: reference, stream, nir, onnx, c, lava, loihi2 or netx.
 
     `precision` is "float" or "fixed": the back end's own integers, or Loihi's. The spike trains of the first
-    `spikes` samples are kept. `stock` keeps Lava to its own process models. `approximate`, `verify`,
-    `max_loss` and `calibration` are as for `export`. Under torchrun each rank takes a share, and all return
-    the whole result.
+    `spikes` samples are kept. `approximate`, `verify`, `max_loss`, `calibration` and the target's `options`
+    are as for `export`. Under torchrun each rank takes a share, and all return the whole result.
     """
     if backend not in (names := (*ENGINES, *target_names())):
         raise DeployError(f"there is no back end {backend!r}; choose from {', '.join(names)}")
-    target = None if backend in ENGINES else load_target(backend)
-    request = checked_request(backend, target, precision, approximate, max_loss, TargetOptions(stock=stock))
+    if backend not in ENGINES:
+        refuse_hidden_options(backend, simulate)
+    request = checked_request(backend, options, precision, approximate, max_loss, backend in ENGINES)
+    target = request.target
     with collecting() as warnings:
         samples = open_samples(data)
         graph = graph_of(graph, samples)

@@ -1,7 +1,7 @@
 """`snn-deploy attack`."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -53,6 +53,7 @@ def attack(
     batch_size: BatchSize = None,
     device: Device = "cpu",
     json: Json = False,
+    **options: Any,
 ) -> None:
     """Measure accuracy and energy under adversarial attacks.
 
@@ -89,6 +90,7 @@ def attack(
         device=device,
         target=target,
         transfer_metric=transfer_metric,
+        **options,
     )
     # The figures first: they may have taken hours, and the page can fail to be written.
     show(json, result.to_dict(), lambda: attack_report(result))

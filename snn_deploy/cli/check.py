@@ -1,6 +1,6 @@
 """`snn-deploy check`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from snn_deploy.cli.data_options import DataOptions
 from snn_deploy.cli.model_options import ModelOptions
@@ -19,6 +19,7 @@ def check(
         str | None, option("SIZES", "The shape of one sample, such as 3,32,32, in place of --data.")
     ] = None,
     json: Json = False,
+    **options: Any,
 ) -> None:
     """Show the layers of a model, and which targets can run it.
 
@@ -34,7 +35,8 @@ def check(
     from snn_deploy.report.deployment import check_report
 
     samples = data.open(model.steps) if data.data else None
-    result = checking.check(model.load(samples, data.temporal, sizes), target, data=samples)
+    graph = model.load(samples, data.temporal, sizes)
+    result = checking.check(graph, target, data=samples, **options)
     show(json, result.to_dict(), lambda: check_report(result, with_reasons=target is None))
     if target and not result.ready:
         raise Refusal(f"run on {target}", result.blockers[target])

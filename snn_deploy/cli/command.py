@@ -9,6 +9,7 @@ from dataclasses import is_dataclass
 from functools import wraps
 from typing import Any
 
+import typer
 from typer.core import TyperCommand
 
 from snn_deploy.cli.output import reserved_stdout
@@ -49,8 +50,12 @@ def heading_of(parameter: Any) -> str:
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer the fields of each dataclass parameter as flags, and hand the command the dataclass."""
-    own = inspect.signature(command).parameters.values()
+    """Show Typer the fields of each dataclass parameter as flags, and hand the command the dataclass.
+
+    Its `**options` are the context's `obj`, since Typer passes on only the flags of a signature.
+    """
+    parameters = inspect.signature(command).parameters.values()
+    own = [each for each in parameters if each.kind is not each.VAR_KEYWORD]
     groups: dict[str, Any] = {each.name: each.annotation for each in own if is_dataclass(each.annotation)}
     fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
     flat = [
@@ -58,11 +63,12 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
         for parameter in own
         for field in (fields[parameter.name].values() if parameter.name in groups else [parameter])
     ]
+    flat.append(inspect.Parameter("ctx", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context))
 
     @wraps(command)
-    def run(**values: Any) -> None:
+    def run(ctx: typer.Context, **values: Any) -> None:
         built = {name: groups[name](**{key: values.pop(key) for key in fields[name]}) for name in groups}
-        command(**built, **values)
+        command(**built, **values, **ctx.obj or {})
 
     run.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}

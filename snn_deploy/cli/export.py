@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -35,23 +35,12 @@ def export(
         ),
     ] = None,
     precision: OwnPrecision = None,
-    streaming: Annotated[
-        bool,
-        typer.Option(
-            "--streaming", help="For onnx: one time step a call, with the state as inputs and outputs."
-        ),
-    ] = False,
-    chip: Annotated[
-        Path | None, option("FILE", "For loihi2: another chip's limits, in TOML, for the estimate of cores.")
-    ] = None,
-    name: Annotated[
-        str | None, option("PREFIX", "For c: what the files and identifiers begin with. By default snn.")
-    ] = None,
     approximate: Approximate = False,
     verify: Verify = None,
     max_loss: MaxLoss = None,
     calibration: Calibration = None,
     json: Json = False,
+    **options: Any,
 ) -> None:
     """Write the network as C, ONNX or NIR, or for Loihi.
 
@@ -65,29 +54,22 @@ def export(
         if model.pick is None:
             raise UsageError("give the file or folder to write, as -o PATH")
         output, model = Path(model.pick), replace(model, pick=None)
-    refuse_overwriting([output], [*model.files, *data.files, chip, calibration])
+    refuse_overwriting([output], [*model.files, *data.files, calibration, *options.values()])
 
     from snn_deploy.api import exporting
-    from snn_deploy.deployment.options import TargetOptions, checked_request
+    from snn_deploy.deployment.options import checked_request
     from snn_deploy.report.deployment import export_report
-    from snn_deploy.targets import load_target
 
-    writer = load_target(target)
-    dt = model.dt if "dt" in writer.options else None  # else it is meant for reading MODEL
-    options = TargetOptions(streaming=streaming, chip=chip, dt=dt, name=name)
-    checked_request(target, writer, precision, approximate, max_loss, options)  # before the slow capture
+    checked_request(target, options, precision, approximate, max_loss)  # before the slow capture
     result = exporting.export(
         *load(model, data),
         target,
         output,
-        streaming=streaming,
         approximate=approximate,
-        chip=chip,
-        dt=dt,
         precision=precision,
-        name=name,
         verify=verify,
         max_loss=max_loss,
         calibration=data.open(model.steps, calibration) if calibration else None,
+        **options,
     )
     show(json, result.to_dict(), lambda: export_report(result))

@@ -17,6 +17,7 @@ from snn_deploy.cli.export import export
 from snn_deploy.cli.profile import profile
 from snn_deploy.cli.simulate import simulate
 from snn_deploy.cli.table import table
+from snn_deploy.cli.target_options import TargetCommand
 from snn_deploy.cli.train import train
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.messages.progress import log, stderr
@@ -31,7 +32,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 for command in (demo, check, profile, table, export, simulate, train, attack):
-    app.command(cls=Command)(with_groups(command))
+    takes_a_target = command in (check, export, simulate, attack)
+    app.command(cls=TargetCommand if takes_a_target else Command)(with_groups(command))
 
 
 def _print_version(asked: bool) -> None:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from snn_deploy.messages.errors import DeployError
-from snn_deploy.registry import target_names
+from snn_deploy.plugins.registry import target_names
 
 CHECKS = "Checks and loss"
 

@@ -1,9 +1,7 @@
 """`snn-deploy simulate`."""
 
 from pathlib import Path
-from typing import Annotated
-
-import typer
+from typing import Annotated, Any
 
 from snn_deploy.cli.data_options import DataOptions
 from snn_deploy.cli.model_options import ModelOptions, load
@@ -43,9 +41,6 @@ def simulate(
     plot: Annotated[
         Path | None, option("FILE", "Draw the first sample's spikes, as .png, .svg or .pdf.")
     ] = None,
-    stock: Annotated[
-        bool, typer.Option("--stock", help="In Lava, use only its stock process models, which are slower.")
-    ] = False,
     approximate: Approximate = False,
     verify: Verify = None,
     max_loss: MaxLoss = None,
@@ -53,6 +48,7 @@ def simulate(
     batch_size: BatchSize = None,
     device: Device = "cpu",
     json: Json = False,
+    **options: Any,
 ) -> None:
     """Run the network on data, and report its accuracy.
 
@@ -68,16 +64,14 @@ def simulate(
 
     from snn_deploy.api import simulation
     from snn_deploy.data.distributed import rank
-    from snn_deploy.deployment.options import TargetOptions, checked_request
+    from snn_deploy.deployment.options import checked_request
     from snn_deploy.engine.sequence import choose_device
     from snn_deploy.messages.progress import log
     from snn_deploy.report import raster
     from snn_deploy.report.deployment import simulation_report
-    from snn_deploy.targets import load_target
 
     # A bad option fails here, before the slow capture.
-    target = None if backend in ENGINES else load_target(backend)
-    checked_request(backend, target, precision, approximate, max_loss, TargetOptions(stock=stock))
+    checked_request(backend, options, precision, approximate, max_loss, backend in ENGINES)
     choose_device(device)
     if plot:
         raster.check_picture_name(plot)
@@ -88,11 +82,11 @@ def simulate(
         spikes=spikes or int(plot is not None),
         batch_size=batch_size,
         device=device,
-        stock=stock,
         approximate=approximate,
         verify=verify,
         max_loss=max_loss,
         calibration=data.open(model.steps, calibration) if calibration else None,
+        **options,
     )
     if save and rank() == 0:
         result.save(save)

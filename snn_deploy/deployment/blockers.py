@@ -9,8 +9,7 @@ from snn_deploy import ir
 from snn_deploy.ir.nodes import OPERATIONS
 from snn_deploy.messages.errors import Blocker
 from snn_deploy.passes.pipeline import DROP_IDENTITIES, run_passes
-from snn_deploy.registry import target_names
-from snn_deploy.targets import Target, load_target
+from snn_deploy.targets.target import Target, working_targets
 
 
 def as_given_to(target: Target, graph: ir.Graph, levels: tuple[int, int] = (0, 1)) -> ir.Graph:
@@ -42,7 +41,7 @@ def _cure(kind: type[ir.Node]) -> str:
     if kind not in OPERATIONS:
         return "which snn-deploy does not know."
     # A target that lists only some operations may take only some forms of this one.
-    others = " or ".join(name for name in target_names() if {*load_target(name).operations} >= {*OPERATIONS})
+    others = " or ".join(name for name, each in working_targets() if {*each.operations} >= {*OPERATIONS})
     return f"which this target lacks. Use --target {others}." if others else "which this target lacks."
 
 

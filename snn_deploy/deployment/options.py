@@ -1,28 +1,17 @@
 """The options of an export or a simulation, checked before any slow work."""
 
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass
 from math import isfinite
-from pathlib import Path
+from typing import Any
 
 from snn_deploy.messages.errors import DeployError
-from snn_deploy.targets import Target, load_target, target_names
+from snn_deploy.plugins.registry import applicable
+from snn_deploy.targets import Target, load_target
+from snn_deploy.targets.target import working_targets
 
 ENGINE_PRECISIONS = ("float", "fixed")
-
-
-@dataclass(frozen=True, kw_only=True)
-class TargetOptions:
-    """The fields of `Job` that a target gets only if it lists them in its `options`."""
-
-    streaming: bool = False
-    stock: bool = False
-    chip: Path | None = None
-    dt: float | None = None
-    name: str | None = None
-
-
-NO_OPTIONS = TargetOptions()
+LOIHI = "loihi2"  # whose integers "fixed" means on the reference engine, and in an attack
 
 
 @dataclass(frozen=True)
@@ -34,30 +23,30 @@ class Request:
     precision: str
     approximate: bool
     max_loss: float | None
-    options: TargetOptions
 
 
 def checked_request(
     backend: str,
-    target: Target | None,
+    options: Mapping[str, Any],
     precision: str | None = None,
     approximate: bool = False,
     max_loss: float | None = None,
-    options: TargetOptions = NO_OPTIONS,
+    built_in: bool = False,
 ) -> Request:
     if max_loss is not None and not (isfinite(max_loss) and max_loss >= 0):
         raise DeployError(f"--max-loss must be a number of points from 0 up, not {max_loss}")
+    if built_in:
+        applicable(options, (), backend)
+    target = None if built_in else load_target(backend, **options)
     precisions = target.precisions if target else ENGINE_PRECISIONS
     if precision and precision not in precisions:
-        others = _targets_that(lambda each: precision in each.precisions)
+        others = " or ".join(name for name, each in working_targets() if precision in each.precisions)
         cure = f", or the target {others}" if others else ""
         raise DeployError(f"{backend} has no precision {precision!r}; choose {' or '.join(precisions)}{cure}")
-    heeded = target.options if target else ()
-    if unheeded := [key for key, value in asdict(options).items() if value and key not in heeded]:
-        others = _targets_that(lambda each: unheeded[0] in each.options)
-        raise DeployError(f"--{unheeded[0]} does not apply to {backend}; it is for {others}")
-    return Request(backend, target, precision or precisions[0], approximate, max_loss, options)
-
-
-def _targets_that(suits: Callable[[Target], bool]) -> str:
-    return " or ".join(name for name in target_names() if suits(load_target(name)))
+    precision = precision or precisions[0]
+    if target and precision != "float" and type(target).quantise is Target.quantise:
+        raise DeployError(
+            f"the target {backend} lists the precision {precision!r}, but has no integers: "
+            "its class must define quantise"
+        )
+    return Request(backend, target, precision, approximate, max_loss)

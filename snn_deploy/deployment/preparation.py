@@ -13,7 +13,7 @@ from snn_deploy.deployment.approximation import Approximation, Change, changes_f
 from snn_deploy.deployment.blame import blame
 from snn_deploy.deployment.blockers import as_given_to, blockers_of
 from snn_deploy.deployment.calibration import CALIBRATION_SAMPLES, calibration_batch, event_levels
-from snn_deploy.deployment.options import Request
+from snn_deploy.deployment.options import LOIHI, Request
 from snn_deploy.engine.batching import samples_to_keep
 from snn_deploy.engine.fastest import fastest_engine
 from snn_deploy.engine.verify import layer_of
@@ -22,7 +22,7 @@ from snn_deploy.messages.diagnostics import warn
 from snn_deploy.messages.errors import DeployError, Refusal
 from snn_deploy.messages.progress import log
 from snn_deploy.messages.words import counted
-from snn_deploy.targets import DEFAULT_INTEGERS, Job, Target, load_target
+from snn_deploy.targets import Job, Target, load_target
 
 
 @dataclass(frozen=True)
@@ -64,12 +64,12 @@ def prepare(graph: ir.Graph, samples: Samples, request: Request, calibration: Sa
     check_statistics(graph, samples)
     name, target, precision = request.backend, request.target, request.precision
     if target is None and precision != "float":
-        name, target = DEFAULT_INTEGERS, load_target(DEFAULT_INTEGERS)
+        name, target = LOIHI, load_target(LOIHI)
     examples = next(checked_batches(graph, samples, samples_to_keep(graph, CALIBRATION_SAMPLES))).x
     changes = tuple(changes_for(graph, target)) if request.approximate else ()
     given = exact = reduce(lambda changed, change: change.applied(changed), changes, graph)
     if target:
-        given = _admitted(exact, name, target, precision, *filter(None, (samples, calibration)))
+        given = _admitted(exact, name, target, *filter(None, (samples, calibration)))
     batch = calibration_batch(graph, calibration or samples) if changes or precision != "float" else None
     network = None
     if target and batch and precision != "float":
@@ -81,28 +81,25 @@ def prepare(graph: ir.Graph, samples: Samples, request: Request, calibration: Sa
         fixed=network,
         preprocessing=preprocessing_for(graph, samples),
         original=exact,
-        **vars(request.options),
     )
     return Prepared(graph, changes, exact, target, job, precision, batch)
 
 
-def in_integers(graph: ir.Graph, name: str, samples: Samples, calibration: np.ndarray) -> IntegerNetwork:
-    """The network that the target `name` writes in fixed precision."""
-    target = load_target(name)
-    return target.quantise(_admitted(graph, name, target, "fixed", samples), calibration, "fixed")
+def in_integers(
+    graph: ir.Graph, request: Request, samples: Samples, calibration: np.ndarray
+) -> IntegerNetwork:
+    """The network that an export to the request's target holds."""
+    assert request.target
+    given = _admitted(graph, request.backend, request.target, samples)
+    return request.target.quantise(given, calibration, request.precision)
 
 
-def _admitted(graph: ir.Graph, name: str, target: Target, precision: str, *data: Samples) -> ir.Graph:
+def _admitted(graph: ir.Graph, name: str, target: Target, *data: Samples) -> ir.Graph:
     """The graph as `target` gets it, or a `Refusal`."""
-    targets = [target]
-    if precision != "float" and type(target).quantise is Target.quantise:
-        targets.append(load_target(DEFAULT_INTEGERS))  # it borrows that one's integers, and so its limits
-    needs_levels = graph.input.signal is ir.Signal.SPIKES and any(each.bounded_input for each in targets)
-    levels = event_levels(graph, *data) if needs_levels else (0, 1)
-    for each in targets:
-        graph = as_given_to(each, graph, levels)
-        if blockers := blockers_of(each, graph):
-            raise Refusal(f"run on {name}", blockers)
+    needs_levels = graph.input.signal is ir.Signal.SPIKES and target.bounded_input
+    graph = as_given_to(target, graph, event_levels(graph, *data) if needs_levels else (0, 1))
+    if blockers := blockers_of(target, graph):
+        raise Refusal(f"run on {name}", blockers)
     return graph
 
 

@@ -28,7 +28,7 @@ _ACCEPTED = {
     int: _Accepted("a whole number", (int, np.integer)),
     float: _Accepted("a number", (int, float, np.number, np.ndarray, Tensor)),
     str: _Accepted("a string", (str,)),
-    Path: _Accepted("a path", (PathLike,)),
+    Path: _Accepted("a path", (PathLike, str)),
     Tensor: _Accepted("a tensor", (Tensor,)),
     NoneType: _Accepted("None", (NoneType,)),
 }
@@ -41,13 +41,19 @@ def type_checked(function: Callable[Parameters, Result]) -> Callable[Parameters,
     @wraps(function)
     def checked(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         for name, value in signature.bind_partial(*args, **kwargs).arguments.items():
-            accepted = _accepted(function).get(name)
-            if accepted and not any(isinstance(value, each.kinds) for each in accepted):
-                words = " or ".join(dict.fromkeys(each.words for each in accepted))
-                raise DeployError(f"{name} must be {words}, not {described(value)}")
+            check_type(name, value, _hints(function).get(name))
         return function(*args, **kwargs)
 
     return checked
+
+
+def check_type(name: str, value: object, hint: Any) -> None:
+    kinds = _members(hint)
+    if all(kind in _ACCEPTED for kind in kinds):
+        accepted = [_ACCEPTED[kind] for kind in kinds]
+        if not any(isinstance(value, each.kinds) for each in accepted):
+            words = " or ".join(dict.fromkeys(each.words for each in accepted))
+            raise DeployError(f"{name} must be {words}, not {described(value)}")
 
 
 def described(value: object) -> str:
@@ -59,14 +65,7 @@ def described(value: object) -> str:
     return type(value).__name__
 
 
-@cache
-def _accepted(function: Callable[..., Any]) -> dict[str, list[_Accepted]]:
-    found = {name: _members(hint) for name, hint in get_type_hints(function).items()}
-    return {
-        name: [_ACCEPTED[kind] for kind in kinds]
-        for name, kinds in found.items()
-        if all(kind in _ACCEPTED for kind in kinds)
-    }
+_hints = cache(get_type_hints)
 
 
 def _members(hint: Any) -> list[Any]:

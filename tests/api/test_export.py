@@ -8,9 +8,9 @@ from torch import nn
 
 import snn_deploy
 from snn_deploy import ir
-from snn_deploy.api import exporting
 from snn_deploy.data import open_samples
 from snn_exporters.onnx import OnnxTarget
+from tests.api.plug_ins import install
 from tests.frontends.pytorch.test_neurons import Written, at_once
 from tests.support.models import Classifier, exact, images, shift_classifier
 
@@ -24,7 +24,7 @@ def faulty(monkeypatch, damage):
         def write(self, job, path):
             return super().write(replace(job, graph=job.graph.with_nodes(map(damage, job.graph.nodes))), path)
 
-    monkeypatch.setattr(exporting, "load_target", lambda name: Faulty())
+    install(monkeypatch, onnx=Faulty)
 
 
 @pytest.mark.parametrize(
@@ -95,6 +95,6 @@ def test_a_target_that_records_no_spikes_is_warned_of(monkeypatch, tmp_path):
         def run(self, job, path, batches, record):
             return super().run(job, path, batches, False)
 
-    monkeypatch.setattr(exporting, "load_target", lambda name: Unrecorded())
+    install(monkeypatch, onnx=Unrecorded)
     result = snn_deploy.export(shift_classifier(), images(2, 6, 6), "onnx", tmp_path / "net.onnx")
     assert ["only through the output" in each for each in result.warnings] == [True]

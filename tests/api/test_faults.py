@@ -12,11 +12,12 @@ from torch import nn
 
 import snn_deploy
 from snn_deploy import ir
-from snn_deploy.api import exporting
 from snn_deploy.deployment import blockers
-from snn_deploy.targets import load_target, target_names
+from snn_deploy.plugins.registry import target_names
+from snn_deploy.targets import load_target
 from snn_exporters.lava import targets as lava_targets
 from snn_exporters.loihi import quantise
+from tests.api.plug_ins import install
 from tests.support.models import Apply, Classifier, EachStep, Lif, images, sliced_shift
 
 X = images(2, 6, 6, samples=16) + torch.rand(16, 2, 6, 6, generator=torch.Generator().manual_seed(0)) / 8
@@ -144,5 +145,5 @@ def test_in_each_writer(target, options, damage, stops, monkeypatch):
             fixed = job.fixed and self.quantise(graph, X.numpy(), "fixed")
             return super().write(replace(job, graph=graph, fixed=fixed), path)
 
-    monkeypatch.setattr(exporting, "load_target", lambda name: Faulty())
+    install(monkeypatch, **{target: Faulty})
     stops(f"[a-z ]+ -> {target} artefact", target, captured(shift=target != "netx"), **options)

@@ -9,11 +9,11 @@ from torch import nn
 
 import snn_deploy
 from snn_deploy import ir
-from snn_deploy.api import exporting, simulation
 from snn_deploy.data import open_samples
 from snn_deploy.deployment.loss import loss_between
 from snn_deploy.nn import LIF
 from snn_deploy.report.deployment import export_report
+from tests.api.plug_ins import install
 from tests.api.toy_chip import ToyChip, ToyIntegers
 from tests.frontends.pytorch.test_neurons import Written, at_once
 from tests.support.graphs import Builder
@@ -22,13 +22,7 @@ from tests.support.models import Classifier, EachStep, images
 
 @pytest.fixture(autouse=True)
 def toy(monkeypatch):
-    for module in (exporting, simulation):
-        monkeypatch.setattr(
-            module,
-            "load_target",
-            lambda name, real=module.load_target: ToyChip() if name == "toy" else real(name),
-        )
-    monkeypatch.setattr(simulation, "target_names", lambda: ["toy", "nir", "onnx"])
+    install(monkeypatch, toy=ToyChip)
 
 
 def network(outlier=None, outputs=5):

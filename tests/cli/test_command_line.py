@@ -44,7 +44,13 @@ def given(files, name="net"):
 
 
 def test_help_and_version_do_not_import_torch():
-    for arguments in (["--help"], ["--version"], ["simulate", "--help"], ["train", "--help"]):
+    for arguments in (
+        ["--help"],
+        ["--version"],
+        ["simulate", "--help"],
+        ["export", "-h"],
+        ["train", "--help"],
+    ):
         command = [sys.executable, "-X", "importtime", "-m", "snn_deploy", *arguments]
         done = subprocess.run(command, capture_output=True, text=True, check=True)
         assert "snn-deploy" in done.stdout

@@ -16,7 +16,9 @@ import snn_energy
 from snn_deploy import ir, nn, targets, training
 from snn_deploy.api.demonstration import Demonstration, Row
 from snn_deploy.cli.main import app
+from snn_deploy.cli.target_options import TargetCommand, target_flags
 from snn_deploy.nn import zoo
+from snn_deploy.plugins.registry import target_names
 
 PINNED = Path(__file__).with_suffix(".txt")
 BUILT_BY_USERS = (nn.LIF, nn.TemporalShift, snn_deploy.Events, snn_deploy.Profiler)
@@ -57,11 +59,14 @@ def members(kind):
 def flags():
     for name, command in typer.main.get_command(app).commands.items():
         annotations = typing.get_type_hints(command.callback)
-        for parameter in command.params:
-            tails = ["", *(f" {choice}" for choice in choices(annotations[parameter.name]))]
+        own = (
+            target_flags({each.name for each in command.params}) if isinstance(command, TargetCommand) else ()
+        )
+        for parameter in (*command.params, *own):
+            tails = ["", *(f" {choice}" for choice in choices(annotations.get(parameter.name)))]
             spellings = [*parameter.opts, *parameter.secondary_opts]
             yield from (f"snn-deploy {name} {flag}{tail}" for flag in spellings for tail in tails)
-    yield from (f"target {name}" for name in targets.target_names())
+    yield from (f"target {name}" for name in target_names())
     yield from (f"cost table {name}" for name in snn_energy.table_names())
 
 
@@ -86,7 +91,9 @@ def json_keys(folder):
         ),
     ]
     for command in commands:
-        done = CliRunner().invoke(app, [*map(str, command), "--data", data, "--json"], catch_exceptions=False)
+        done = CliRunner().invoke(
+            app, [*map(str, command), f"--data={data}", "--json"], catch_exceptions=False
+        )
         (folder / f"{command[0]}.json").write_text(done.stdout)
         yield from keys(f"{command[0]} --json ", json.loads(done.stdout))
     profile = snn_deploy.profile(snn_deploy.load(model), data)

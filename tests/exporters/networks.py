@@ -364,9 +364,9 @@ def random_network(seed):
     return stack(*((MAPS | ENDS)[name] for name in names), steps=steps, events=events, seed=seed)
 
 
-def exported(target, graph, path, samples=4, **options):
+def exported(target, graph, path, samples=4):
     """Write the graph, and give the job with the reference engine's trace of its examples."""
-    job = Job(graph=graph, examples=batch_for(graph, samples), **options)
+    job = Job(graph=graph, examples=batch_for(graph, samples))
     target.write(job, path)
     return job, SequenceEngine(graph).trace(job.examples, record=True)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator, Iterable
 from math import prod
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -17,17 +18,21 @@ from snn_exporters.c.engine import as_recorded
 from snn_exporters.c.fixed.formats import INT16_MAX, InterfaceScales
 from snn_exporters.c.fixed.network import CNetwork
 from snn_exporters.c.lowering import float_program
+from snn_exporters.options import COptions
 
 MAX_CONSTANTS = 2**24  # compilers need about 100 bytes of memory for each
 MAX_STATE_VALUES = 2**27
 
 
-class CTarget(Target):
+class CTarget(COptions, Target):
     precisions = ("float", "fixed")
-    options = ("name",)
     operations = (*Target.operations, ir.Cell, ir.Elementwise, ir.Reduce, ir.Softmax, ir.Normalise, ir.Conv3d)
     passes = TO_STREAM
     holds_head = True
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        folder.checked_name(self.name)
 
     def blockers(self, graph: ir.Graph) -> list[Blocker]:
         try:
@@ -42,7 +47,7 @@ class CTarget(Target):
 
     def write(self, job: Job, path: Path) -> Written:
         host.compiler()  # refuses early if there is none
-        code, network, samples = _code(job), _network(job), folder.samples_to_store(job.examples)
+        code, network, samples = _code(job, self.name), _network(job), folder.samples_to_store(job.examples)
         scales = network.scales if network else None
         folder.write_network(path, code, job, scales)
         if network:
@@ -59,13 +64,13 @@ class CTarget(Target):
         return Written((_how_to_scale(scales),), {"input_scale": scales.input, "output_scale": scales.output})
 
     def measure(self, job: Job, path: Path) -> Written:
-        return footprint.measured(_code(job), path)
+        return footprint.measured(_code(job, self.name), path)
 
     def run(
         self, job: Job, path: Path, batches: Iterable[np.ndarray], record: bool
     ) -> Generator[ir.Trace, None, None]:
         graph, network = job.graph, _network(job)
-        with host.compiled(_code(job), path, record) as executable:
+        with host.compiled(_code(job, self.name), path, record) as executable:
             for batch in batches:
                 if network:
                     yield network.decode(*executable.run(network.encode(batch)))
@@ -82,11 +87,9 @@ def _network(job: Job) -> CNetwork | None:
     raise DeployError("these integers are another target's; take them from CTarget.quantise")
 
 
-def _code(job: Job) -> NetworkCode:
+def _code(job: Job, name: str) -> NetworkCode:
     network = _network(job)
-    return NetworkCode(
-        network.program if network else float_program(job.graph), folder.checked_name(job.name)
-    )
+    return NetworkCode(network.program if network else float_program(job.graph), name)
 
 
 def _how_to_scale(scales: InterfaceScales) -> str:

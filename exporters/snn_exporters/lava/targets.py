@@ -21,13 +21,13 @@ from snn_exporters.loihi.lowering import outline_circuit, to_circuit
 from snn_exporters.loihi.timing import trace_of
 from snn_exporters.loihi.widths import fixed_point_blockers
 from snn_exporters.netx.stored import StoredGraph
+from snn_exporters.options import LavaOptions, Loihi2Options
 
 
-class LavaTarget(Target):
+class LavaTarget(LavaOptions, Target):
     """Lava's CPU simulator, with no idle steps between samples unless a loop needs them."""
 
     precisions: tuple[str, ...] = ("float", "fixed")
-    options: tuple[str, ...] = ("stock",)
     operations = (*Target.operations, ir.Reduce, ir.Conv3d, ir.Elementwise)
     bounded_input = True
 
@@ -62,7 +62,7 @@ class LavaTarget(Target):
         circuit = network.circuit if network else to_circuit(graph)
         keys = layer_keys(circuit)
         recorded = [each.name for each in circuit.populations if record and each.role is Role.NEURON]
-        with lava_worker(path, netx=isinstance(self, NetxTarget), record=record, stock=job.stock) as worker:
+        with lava_worker(path, netx=isinstance(self, NetxTarget), record=record, stock=self.stock) as worker:
             for batch in batches:
                 circuit.check_input(batch)
                 samples = network.encode(batch).astype(np.int32) if network else batch
@@ -73,11 +73,10 @@ class LavaTarget(Target):
                 )
 
 
-class Loihi2Target(LavaTarget):
+class Loihi2Target(Loihi2Options, LavaTarget):
     """A folder to take to the hardware."""
 
     precisions = ("fixed",)
-    options = ("stock", "chip")
 
     def blockers(self, graph: ir.Graph) -> list[Blocker]:
         return fixed_point_blockers(graph)
@@ -85,7 +84,7 @@ class Loihi2Target(LavaTarget):
     def write(self, job: Job, path: Path) -> Written:
         from snn_exporters.lava.fit import fit_problems, layer_fits, load_chip
 
-        network, chip = _fixed(job), load_chip(job.chip)
+        network, chip = _fixed(job), load_chip(self.chip)
         circuit = network.circuit
         manifest = manifest_of(circuit, network.neurons, circuit.hardware_period)
         layers, doubts = layer_fits(manifest, chip), list(caveats(manifest))

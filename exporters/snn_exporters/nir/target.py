@@ -3,6 +3,7 @@
 from collections.abc import Generator, Iterable, Iterator
 from io import BytesIO
 from pathlib import Path
+from typing import Any
 
 import nir
 import numpy as np
@@ -21,14 +22,18 @@ from snn_exporters.nir.importers import importer_note
 from snn_exporters.nir.prepare import PASSES
 from snn_exporters.nir.provenance import file_metadata
 from snn_exporters.nir.translate import NirTranslation, translate
+from snn_exporters.options import NirOptions
 
 
-class NirTarget(Target):
-    options = ("dt",)
+class NirTarget(NirOptions, Target):
     operations = (*Target.operations, ir.Cell, ir.Elementwise, ir.Reduce, ir.Conv3d)
     passes = PASSES
     bounded_input = True
     stores_original = True
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        check_time_step(self.dt)
 
     def blockers(self, graph: ir.Graph) -> list[Blocker]:
         try:
@@ -39,7 +44,7 @@ class NirTarget(Target):
 
     def write(self, job: Job, path: Path) -> Written:
         graph = run_passes(job.graph, self.passes)
-        translation = _translated(graph, _time_step(job))
+        translation = _translated(graph, self.dt or DEFAULT_DT)
         builder = translation.builder
         additions = {"nodes": builder.origins} | job.for_the_host
         facts = metadata.ExportMetadata.model_validate(dict(_facts(graph, builder.dt)) | additions)
@@ -59,16 +64,11 @@ class NirTarget(Target):
     ) -> Generator[ir.Trace, None, None]:
         """Run the file's nodes and edges alone: a fault in them must not hide behind the metadata."""
         graph = run_passes(job.graph, self.passes)
-        literal = read_literal(read_netlist(path, _facts(graph, _time_step(job))), ReadOptions())
+        literal = read_literal(read_netlist(path, _facts(graph, self.dt or DEFAULT_DT)), ReadOptions())
         outputs = {name: LayerOutput(node, graph[name].lag) for name, node in spiking_names(graph).items()}
         engine = SequenceEngine(literal.graph)
         for batch in batches:
             yield literal.trace(engine, batch, job.graph, outputs if record else {})
-
-
-def _time_step(job: Job) -> float:
-    check_time_step(job.dt)
-    return job.dt or DEFAULT_DT
 
 
 def _translated(graph: ir.Graph, dt: float, dry_run: bool = False) -> NirTranslation:

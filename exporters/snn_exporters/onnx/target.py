@@ -11,12 +11,12 @@ from snn_deploy.passes.pipeline import TO_STREAM, run_passes
 from snn_deploy.targets import Job, Target, Written
 from snn_exporters.onnx.model import sequence_model, streaming_model
 from snn_exporters.onnx.runtime import OnnxRunner
+from snn_exporters.options import OnnxOptions
 
 MAX_BYTES = 2_000_000_000  # a protocol buffer holds 2 GiB
 
 
-class OnnxTarget(Target):
-    options = ("streaming",)
+class OnnxTarget(OnnxOptions, Target):
     operations = (*Target.operations, ir.Cell, ir.Elementwise, ir.Reduce, ir.Softmax, ir.Normalise, ir.Conv3d)
     passes = TO_STREAM
     holds_head = True
@@ -30,7 +30,7 @@ class OnnxTarget(Target):
 
     def write(self, job: Job, path: Path) -> Written:
         graph = _lowered(job.graph)
-        if job.streaming:
+        if self.streaming:
             model = streaming_model(graph, **job.for_the_host | {"host_readout": graph.head_words})
         else:
             model = sequence_model(graph, **job.for_the_host)
@@ -39,7 +39,7 @@ class OnnxTarget(Target):
             "inputs": [given.name for given in model.graph.input],
             "outputs": [given.name for given in model.graph.output],
         }
-        return Written((_how_to_stream(graph), *_left_to_the_host(graph)) if job.streaming else (), ports)
+        return Written((_how_to_stream(graph), *_left_to_the_host(graph)) if self.streaming else (), ports)
 
     def run(
         self, job: Job, path: Path, batches: Iterable[np.ndarray], record: bool

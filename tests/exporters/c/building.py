@@ -40,17 +40,15 @@ def is_smooth(name):
     return name.split()[-1] in cells.ROUNDED
 
 
-def job_for(graph, precision="float", batch=None, name=None):
+def job_for(graph, precision="float", batch=None):
     batch = batch_for(graph, 3) if batch is None else batch
-    return Job(
-        graph=graph, examples=batch, fixed=quantise(graph, batch) if precision == "fixed" else None, name=name
-    )
+    return Job(graph=graph, examples=batch, fixed=quantise(graph, batch) if precision == "fixed" else None)
 
 
-def write_sources(job, path):
+def write_sources(job, path, name=None):
     """The two files alone, which takes no compiler."""
     program = job.fixed.program if job.fixed else float_program(job.graph)
-    code = NetworkCode(program, folder.checked_name(job.name))
+    code = NetworkCode(program, CTarget(name=name).name)
     folder.write_network(path, code, job, job.fixed.scales if job.fixed else None)
     return code
 

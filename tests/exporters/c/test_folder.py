@@ -115,7 +115,7 @@ def test_two_networks_with_hostile_names_link_into_one_cpp_program(tmp_path):
     graph = cells.cell_network(cells.refractory, late=True)
     graph = graph.with_nodes(replace(node, path=paths[i % len(paths)]) for i, node in enumerate(graph.nodes))
     codes = [
-        write_sources(job_for(graph, kind, name=name), tmp_path)
+        write_sources(job_for(graph, kind), tmp_path, name)
         for name, kind in (("eye", "float"), ("ear", "fixed"))
     ]
     (tmp_path / "both.cpp").write_text(f"""
@@ -174,7 +174,7 @@ def test_step_streams(exported, streamed, tmp_path):
 @pytest.mark.parametrize("name", ["2fast", "a-b", "../up", "", "main"])
 def test_a_prefix_must_suit_c(name, tmp_path):
     with pytest.raises(DeployError, match="--name"):
-        write_sources(job_for(shift_network(), name=name), tmp_path)
+        write_sources(job_for(shift_network()), tmp_path, name)
 
 
 def test_without_a_compiler_the_error_says_what_to_install(tmp_path, monkeypatch):

@@ -10,8 +10,8 @@ from snn_exporters.loihi.engine import FixedEngine
 
 def assert_lava_agrees(graph, batches, path, network=None, target=None, stock=False):
     """Against the fixed-point engine if there is a `network`, else the reference. Gives the firing rate."""
-    target = target or LavaTarget()
-    job = Job(graph=graph, examples=batches[0], fixed=network, stock=stock)
+    target = type(target or LavaTarget())(stock=stock)
+    job = Job(graph=graph, examples=batches[0], fixed=network)
     target.write(job, path)
     engine = FixedEngine(network) if network else SequenceEngine(graph)
     rates = []

@@ -28,8 +28,8 @@ WITHOUT_US = (
 
 def export(graph, folder, chip=None):
     batch = batch_for(graph)
-    job = Job(graph=graph, examples=batch, fixed=quantise(graph, batch), chip=chip)
-    return Loihi2Target().write(job, folder), job.fixed
+    job = Job(graph=graph, examples=batch, fixed=quantise(graph, batch))
+    return Loihi2Target(chip=chip).write(job, folder), job.fixed
 
 
 def run_script(folder):

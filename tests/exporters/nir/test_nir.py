@@ -141,9 +141,10 @@ def test_decays_survive_and_ties_fall_the_same_way(path, decay, inclusive):
     net = Builder((64,), steps=1)
     values = np.random.default_rng(0).random((1, 64), np.float32)
     graph = net.graph(net.neuron(net.input, decay=decay, threshold=values[0], inclusive=inclusive))
-    TARGET.write(job := Job(graph=graph, examples=values, dt=1e-3), path)
+    target = NirTarget(dt=1e-3)
+    target.write(job := Job(graph=graph, examples=values), path)
     assert read_nir(path).neurons[0].decay == np.float32(decay)
-    assert (next(TARGET.run(job, path, [values], record=False)).output == inclusive).all()
+    assert (next(target.run(job, path, [values], record=False)).output == inclusive).all()
     assert (run_file(path, values, temporal=False)[0] == inclusive).all()
 
 

@@ -131,7 +131,7 @@ def effects(feature, path, importers):
     shape, build = TRIALS[feature]
     net, dt = Balanced(shape, steps=STEPS), 1e-3 if feature.startswith("time constants") else 1e-4
     job, expected = exported(
-        NirTarget(), net.graph(build(net, net.input), readout=ir.Readout.STEPS), path, 3, dt=dt
+        NirTarget(dt=dt), net.graph(build(net, net.input), readout=ir.Readout.STEPS), path, 3
     )
     assert feature == TIES or FEATURES[feature](nir.read(path), dt)
     assert expected.output.std() > 0

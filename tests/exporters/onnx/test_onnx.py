@@ -26,7 +26,7 @@ def path(tmp_path):
 
 def check(graph, path, streaming):
     assert TARGET.blockers(graph) == []
-    job, expected = exported(TARGET, graph, path, streaming=streaming)
+    job, expected = exported(OnnxTarget(streaming=streaming), graph, path)
     onnx.checker.check_model(path, full_check=True)
     [found] = TARGET.run(job, path, [job.examples], record=True)
     assert_same(found, expected)

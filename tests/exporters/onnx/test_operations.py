@@ -19,17 +19,17 @@ from tests.support.graphs import Builder, batch_for, shift_network
 BLOCKS = CELLS | LAYERS
 
 
-def in_onnxruntime(job, path):
-    [trace] = OnnxTarget().run(job, path, [job.examples], record=True)
+def in_onnxruntime(job, path, streaming=False):
+    [trace] = OnnxTarget(streaming=streaming).run(job, path, [job.examples], record=True)
     return trace
 
 
-def in_openvino(job, path):
+def in_openvino(job, path, streaming):
     """As the manual says to run it. Gives no spikes."""
     openvino = pytest.importorskip("openvino")
     model = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     graph, x = job.graph, job.examples
-    if not job.streaming:
+    if not streaming:
         model(x[:1])  # another batch size, which must leave nothing behind
         return ir.Trace(model(x)[0])
     state = [np.zeros((len(x), *port.partial_shape.get_max_shape()[1:]), "f") for port in model.inputs[1:]]
@@ -41,10 +41,10 @@ def in_openvino(job, path):
 
 
 def check(graph, path, streaming=False, run=in_onnxruntime, x=None):
-    job = Job(graph=graph, examples=batch_for(graph, 3) if x is None else x, streaming=streaming)
-    written = OnnxTarget().write(job, path)
+    job = Job(graph=graph, examples=batch_for(graph, 3) if x is None else x)
+    written = OnnxTarget(streaming=streaming).write(job, path)
     onnx.checker.check_model(path, full_check=True)
-    found, expected = run(job, path), SequenceEngine(graph).trace(job.examples, record=True)
+    found, expected = run(job, path, streaming), SequenceEngine(graph).trace(job.examples, record=True)
     np.testing.assert_allclose(found.output, expected.output, rtol=1e-5, atol=1e-6)
     assert run is in_openvino or found.spikes.keys() == expected.spikes.keys()
     for name, spikes in found.spikes.items():
@@ -87,8 +87,8 @@ def test_nan_outside_a_layers_own_steps_goes_nowhere(path, streaming):
     late = net.node(ir.Shift, [always], offsets=(0, 1), weights=np.ones((2, 1, 1, 1), np.float32))
     x = cells.elementwise(net, [late], "sqrt(x - 2) / 2")  # before the first step, x is 1
     graph = net.graph(net.shift(cells.adaptive(net, net.neuron(x, threshold=0.6))))
-    job = Job(graph=graph, examples=batch_for(graph, 2), streaming=streaming)
-    OnnxTarget().write(job, path)
+    job = Job(graph=graph, examples=batch_for(graph, 2))
+    OnnxTarget(streaming=streaming).write(job, path)
     expected = SequenceEngine(graph).trace(job.examples).output
     assert expected.any() and np.array_equal(in_onnxruntime(job, path).output, expected)
 

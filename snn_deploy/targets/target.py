@@ -1,41 +1,23 @@
-"""What an export target is, and how targets are found."""
+"""What a target is: what it is given, what it must do, and what it gives back."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
-from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import TypeAdapter, ValidationError
 
 from snn_deploy import ir
 from snn_deploy.data.preprocessing import Preprocessing
-from snn_deploy.integers import IntegerNetwork, QuantisedLayer, Rounding
-from snn_deploy.messages.diagnostics import warn
+from snn_deploy.integers import IntegerNetwork
+from snn_deploy.messages.argument_types import check_type, described
 from snn_deploy.messages.errors import Blocker, DeployError
-from snn_deploy.passes.pipeline import FOLD, LOWER_SHIFTS, TO_STREAM, Condition, Pass, run_passes
-from snn_deploy.registry import ENTRY_POINTS, target_names
-
-__all__ = [
-    "FOLD",
-    "LOWER_SHIFTS",
-    "TO_STREAM",
-    "Blocker",
-    "Condition",
-    "IntegerNetwork",
-    "Job",
-    "Pass",
-    "Preprocessing",
-    "QuantisedLayer",
-    "Rounding",
-    "Target",
-    "Written",
-    "run_passes",
-    "warn",
-]
-
-DEFAULT_INTEGERS = "loihi2"  # the target that quantises for one that has no integers of its own
+from snn_deploy.passes.pipeline import Pass
+from snn_deploy.plugins.options import Option, declared_options, flag_of
+from snn_deploy.plugins.registry import applicable, loading, target_class, target_names
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,11 +27,6 @@ class Job:
     graph: ir.Graph
     examples: np.ndarray  # a few samples of the user's data, sample-first
     fixed: IntegerNetwork | None = None  # what `Target.quantise` gave, in any precision but float
-    streaming: bool = False
-    stock: bool = False  # use only the simulator's own models
-    chip: Path | None = None  # a chip description in place of the default one
-    dt: float | None = None
-    name: str | None = None  # the prefix of generated code
     preprocessing: Preprocessing | None = None  # what was done to the data before the model saw it
     original: ir.Graph | None = None  # `graph` with its head and every layer, for an artefact that stores it
 
@@ -78,10 +55,14 @@ class Written:
 
 
 class Target(ABC):
-    """A format or a simulator. Register a subclass under the entry-point group `snn_deploy.targets`."""
+    """A format or a simulator. Register a subclass under the entry-point group `snn_deploy.targets`.
+
+    An attribute with a pydantic `Field` is an option, which users give as a flag or as a keyword:
+
+        bits: Annotated[int, Field(ge=2, le=8, description="The bits of a weight.")] = 8
+    """
 
     precisions: tuple[str, ...] = ("float",)  # the first is the default
-    options: tuple[str, ...] = ()  # the optional fields of `Job` that the target heeds
 
     operations: tuple[type[ir.Node], ...] = (
         ir.Input,
@@ -116,6 +97,14 @@ class Target(ABC):
     bounded_input = False
     """Whether it relies on `graph.input.levels`, which are then those of the data, and are enforced."""
 
+    def __init__(self, **options: Any) -> None:
+        """An option that is None, or left out, has its default. Extend this to check options further."""
+        declared = declared_options(type(self))
+        given = applicable(options, declared, type(self).__name__)
+        for name, option in declared.items():
+            value = given.get(name)
+            setattr(self, name, option.field.default if value is None else _validated(option, value))
+
     @abstractmethod
     def blockers(self, graph: ir.Graph) -> list[Blocker]:
         """Every layer that the target cannot express, with the reason and the way out."""
@@ -125,8 +114,8 @@ class Target(ABC):
         return None
 
     def quantise(self, graph: ir.Graph, calibration: np.ndarray, precision: str) -> IntegerNetwork:
-        """The network in integers, with scales from a sample-first batch. By default they are Loihi's."""
-        return load_target(DEFAULT_INTEGERS).quantise(graph, calibration, precision)
+        """The network in integers, with scales from a sample-first batch. Float alone needs none."""
+        raise NotImplementedError
 
     @abstractmethod
     def write(self, job: Job, path: Path) -> Written:
@@ -143,10 +132,28 @@ class Target(ABC):
         return Written()
 
 
-def load_target(name: str) -> Target:
-    if name not in target_names():
-        raise DeployError(f"there is no target {name!r}; choose from {', '.join(target_names())}")
+def load_target(name: str, /, **options: Any) -> Target:
+    """The installed target `name`, with its `options` checked."""
+    kind = target_class(name)
+    with loading(name):
+        declared = declared_options(kind)
+        if clashes := [key for key in declared if hasattr(Target, key)]:
+            raise TypeError(f"its option {clashes[0]} has the name of a member of Target")
+        return kind(**applicable(options, declared, name))
+
+
+def working_targets() -> Iterator[tuple[str, Target]]:
+    """All that can be loaded, by name, for a message that sends the user to another."""
+    for name in target_names():
+        with suppress(DeployError):
+            yield name, load_target(name)
+
+
+def _validated(option: Option, value: Any) -> Any:
+    check_type(option.name, value, option.field.annotation)  # pydantic alone would take "false" or "8"
+    hint: Any = Annotated[option.field.annotation, option.field]
     try:
-        return entry_points(group=ENTRY_POINTS)[name].load()()
-    except Exception as error:  # it is another package's code
-        raise DeployError(f"the target {name} cannot be loaded: {type(error).__name__}: {error}") from error
+        return TypeAdapter(hint).validate_python(value.item() if isinstance(value, np.generic) else value)
+    except ValidationError as error:
+        demand = error.errors()[0]["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        raise DeployError(f"{flag_of(option.name)} cannot be {described(value)}: {demand}") from None
