@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from snn_deploy import ir
 from snn_deploy.api.arguments import graph_of, refuse_hidden_options
-from snn_deploy.api.profiling import cost_table
+from snn_deploy.api.pricing import cost_table
 from snn_deploy.data import Batch, Samples, distributed, open_samples
 from snn_deploy.data.feeding import check_statistics, checked_batches, preprocessing_for
 from snn_deploy.deployment.calibration import calibration_batch

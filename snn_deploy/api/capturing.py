@@ -21,8 +21,9 @@ from snn_deploy.messages.argument_types import described, type_checked
 from snn_deploy.messages.diagnostics import warn
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.messages.progress import log
-from snn_deploy.watch.feeding import Example, Feeding, feedings
+from snn_deploy.watch.feeding import Example, Way
 from snn_deploy.watch.harness import Harness
+from snn_deploy.watch.search import possible_ways
 from snn_deploy.watch.settings import Settings, parse_settings
 from snn_deploy.watch.sites import modules_of
 
@@ -56,10 +57,10 @@ class CaptureOptions:
         """The ways in which the data may be meant: static or with time, and in each likely shape."""
         return list(readings(samples, self.steps, self.temporal, self.input_kind))
 
-    def ways(self, samples: Samples) -> list[tuple[Example, Feeding]]:
+    def ways(self, samples: Samples) -> list[Way]:
         """Each of `examples` in each layout that the model may take it in."""
         layout = choice(ir.Layout, self.layout, "layout")
-        return [(each, fed) for each in self.examples(samples) for fed in feedings(each, self.steps, layout)]
+        return possible_ways(self.examples(samples), self.steps, layout)
 
     def harness(self, model: nn.Module) -> Harness:
         return Harness(model, self.seed, self.output, parse_settings(self.settings))

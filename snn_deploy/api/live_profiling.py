@@ -1,6 +1,6 @@
 """Count on the running model: over data that we feed it, or inside the user's own loop."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -20,15 +20,14 @@ from snn_deploy.messages.argument_types import described, type_checked
 from snn_deploy.messages.diagnostics import collecting, warn
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.messages.progress import log
-from snn_deploy.profiler.live.batch_run import BatchRun
 from snn_deploy.profiler.live.hooks import ModelHooks
 from snn_deploy.profiler.live.inputs import InputSpec
 from snn_deploy.profiler.live.records import ModelCall
-from snn_deploy.profiler.live.runner import FirstRun, Way, find_way
+from snn_deploy.profiler.live.runner import FirstRun
+from snn_deploy.profiler.live.timing import TimedRun
 from snn_deploy.profiler.live.totals import LiveTotals
+from snn_deploy.profiler.model_size import ModelSize
 from snn_deploy.profiler.result import Profile
-from snn_deploy.profiler.weights import ModelSize
-from snn_deploy.watch.harness import Harness
 from snn_energy import DEFAULT_TABLE, CostTable
 
 NO_STEPS_SHOWN = (
@@ -41,19 +40,17 @@ _NOT_BY_STEP = (
 )
 
 
-def count_live(
-    harness: Harness, ways: Sequence[Way], request: ProfileRequest, why: str | None = None
-) -> Profile:
-    """`ways` are those in which the model may take the data; `why` is the reason for using no graph."""
+def count_live(first: FirstRun, request: ProfileRequest, why: str | None = None) -> Profile:
+    """Feed the model all the data as in its `first` run. `why` is the reason for using no graph."""
     if why:
         log.warning("note: Counting on the running model, since %s.", why)
-    first, seed, device = find_way(harness, ways), harness.seed, request.device
     runner, totals, scorer = first.runner, LiveTotals(), Scorer()
-    example = runner.example
+    harness, (example, feeding) = runner.harness, runner.way
+    seed, device = harness.seed, request.device
     size = first.batch_size if request.batch_size is None else request.batch_size
     returned = first.sample_first(first.output, first.run.samples)
     batches = request.samples.batches(
-        size, temporal=example.temporal, shape=example.batch.shape[1:], outputs=returned[0].size
+        size, temporal=example.temporal, shape=example.sample_shape, outputs=returned[0].size
     )
     batches = request.tracked(batches, size, example.signal)
     notes = [
@@ -72,7 +69,7 @@ def count_live(
             totals.add(run)
             if batch.y is not None:
                 output_first = first.sample_first(output, len(batch.x))
-                scorer.add(*_scored(output_first, batch.y, run.steps, runner.feeding.layout))
+                scorer.add(*_scored(output_first, batch.y, run.steps, feeding.layout))
     finally:
         harness.seed = seed
         harness.pristine.cpu()
@@ -83,7 +80,7 @@ def count_live(
 
 
 def _guesses(first: FirstRun, seed: int, size: int) -> Iterable[str]:
-    feeding, run = first.runner.feeding, first.run
+    feeding, run = first.runner.way.feeding, first.run
     if feeding.steps is None and run.fires and run.steps == 1:
         warn(NO_STEPS_SHOWN)
     elif feeding.steps is None and run.fires:
@@ -104,7 +101,8 @@ def _scored(
     """Both with any steps on axis 1. The output's are averaged where a sample has one label or target."""
     if output.ndim < 3:
         return output, y
-    if output.shape[-1] == steps > 1 and (output.shape[1] != steps or layout is ir.Layout.TIME_LAST):
+    may_have_time_last = steps > 1 and output.shape[-1] == steps
+    if may_have_time_last and (output.shape[1] != steps or layout is ir.Layout.TIME_LAST):
         y = np.moveaxis(y, -1, 1) if y.shape == output.shape else y
         output = np.moveaxis(output, -1, 1)
     return output.mean(1) if output.shape[1] == steps and output.size != y.size else output, y
@@ -160,17 +158,19 @@ class Profiler:
         self._close_run()
 
     def _receive(self, call: ModelCall) -> None:
-        assert self._hooks
-        whole = not self._hooks.called_in_parts
-        if self._calls and not (
-            call.reads_state and (call.samples[:1] == self._calls[0].samples[:1] or not whole)
-        ):
+        if self._calls and not self._is_a_further_step(call):
             self._close_run()
         self._calls.append(call)
 
+    def _is_a_further_step(self, call: ModelCall) -> bool:
+        """A layer that is called by itself need not show the batch on axis 0."""
+        assert self._hooks
+        same_batch = call.samples[:1] == self._calls[0].samples[:1]
+        return call.reads_state and (same_batch or self._hooks.called_in_parts)
+
     def _close_run(self) -> None:
         if self._calls:
-            self._totals.add(BatchRun(self._calls, self._spec))
+            self._totals.add(TimedRun(self._calls, self._spec))
         self._calls = []
 
     @type_checked
@@ -197,11 +197,8 @@ class Profiler:
             if self._spec.steps is None:
                 notes.append("T is worked out from what the model does; Profiler(steps=...) corrects it.")
             outline, tally = self._totals.outline_and_tally(samples and int(samples), notes)
-            if (
-                self._spec.steps is None
-                and outline.steps == 1
-                and any(each.neurons for each in outline.layers)
-            ):
+            fires = any(each.neurons for each in outline.layers)
+            if fires and outline.steps == 1 and self._spec.steps is None:
                 warn("The model fires but shows no time steps, so T is 1; Profiler(steps=...) sets it.")
         size = ModelSize.of_model(self._model)
         if size.parameters == self._size_before.parameters:  # buffers of state grow with the batch

@@ -16,12 +16,11 @@ from snn_deploy.deployment.model_check import Verify
 from snn_deploy.messages.argument_types import described
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.messages.progress import track
-from snn_deploy.profiler.outline import Outline
+from snn_deploy.profiler.model_size import ModelSize
 from snn_deploy.profiler.result import Profile
 from snn_deploy.profiler.structure import Structure
 from snn_deploy.profiler.summary import Summary
-from snn_deploy.profiler.tally import CONVENTIONS, Tally
-from snn_deploy.profiler.weights import ModelSize
+from snn_deploy.profiler.tally import CONVENTIONS, Outline, Tally
 from snn_energy import CostTable, TableError, load_table
 
 MAX_EVENT_COUNT = 65_535

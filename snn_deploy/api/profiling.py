@@ -13,31 +13,29 @@ from torch import Tensor, nn
 from snn_deploy import ir
 from snn_deploy.api.capturing import CaptureOptions
 from snn_deploy.api.live_profiling import NO_STEPS_SHOWN, count_live
-from snn_deploy.api.pricing import Pricing, ProfileRequest, cost_table
+from snn_deploy.api.pricing import Pricing, ProfileRequest
 from snn_deploy.data import Samples, distributed, open_samples
 from snn_deploy.data.feeding import check_statistics, checked_batches
 from snn_deploy.deployment.model_check import ModelCheck, Verify
 from snn_deploy.engine.batching import default_batch_size, kernel_batch_size
 from snn_deploy.engine.kernels.engine import KernelEngine
 from snn_deploy.engine.sequence import SequenceEngine, choose_device
-from snn_deploy.frontends.pytorch.attempt import Uncaptured
+from snn_deploy.frontends.pytorch.failures import Uncaptured
 from snn_deploy.frontends.pytorch.source import InBatches, TorchSource
 from snn_deploy.messages.argument_types import described, type_checked
 from snn_deploy.messages.diagnostics import collecting, warn
 from snn_deploy.messages.errors import DeployError, Refusal, VerificationError
-from snn_deploy.profiler.live.audit import GraphAudit
-from snn_deploy.profiler.live.runner import Way, find_way
+from snn_deploy.profiler.audit import GraphAudit
+from snn_deploy.profiler.live.runner import FirstRun, find_way
 from snn_deploy.profiler.meter import Meter
+from snn_deploy.profiler.model_size import ModelSize
 from snn_deploy.profiler.result import Profile
 from snn_deploy.profiler.structure import Structure
 from snn_deploy.profiler.tally import COLUMNS, Tally
-from snn_deploy.profiler.weights import ModelSize
-from snn_deploy.watch.feeding import Example
+from snn_deploy.watch.feeding import Example, Way
 from snn_deploy.watch.harness import Harness
 from snn_deploy.watch.settings import Settings
 from snn_energy import DEFAULT_TABLE, CostTable
-
-__all__ = ["cost_table", "counting_hints", "profile"]
 
 
 @type_checked
@@ -85,7 +83,7 @@ def profile(
         if isinstance(graph, ir.Graph):
             check_statistics(graph, request.samples)
         if isinstance(graph, nn.Module) and live:
-            result = count_live(options.harness(graph), options.ways(request.samples), request)
+            result = count_live(find_way(options.harness(graph), options.ways(request.samples)), request)
         elif isinstance(graph, nn.Module):
             result = _count_model(graph, options, request)
         elif options != CaptureOptions(seed=seed):
@@ -119,11 +117,10 @@ def _count_model(model: nn.Module, options: CaptureOptions, request: ProfileRequ
     except DeployError as error:
         failure = error
     else:
-        if stored := _ways_as_stored(graph, ways, request.samples):
-            harness = options.harness(model)
-            if _runs_over_time(harness, stored):
-                why = "it has no graph for samples in the shape that they are stored in"
-                return count_live(harness, stored, request, why)
+        stored = _ways_as_stored(graph, ways, request.samples)
+        if stored and (first := _run_over_time(options.harness(model), stored)):
+            why = "it has no graph for samples in the shape that they are stored in"
+            return count_live(first, request, why)
         # A static graph with a head may have taken the time axis of the data for channels.
         return _count_graph(graph, request, ways if graph.head and not graph.temporal else ())
     return _count_uncaptured(options.harness(model), ways, request, failure)
@@ -131,22 +128,23 @@ def _count_model(model: nn.Module, options: CaptureOptions, request: ProfileRequ
 
 def _ways_as_stored(graph: ir.Graph, ways: Sequence[Way], samples: Samples) -> list[Way]:
     """Those that capture passed over, if it found a graph only by giving the samples another shape."""
-    shapes = [example.batch.shape[1:] for example, _ in ways]
+    shapes = [way.example.sample_shape for way in ways]
     if graph.sample_shape == samples.sample_shape or graph.sample_shape not in shapes:
         return []
     return [
-        (example, feeding)
-        for example, feeding in ways[: shapes.index(graph.sample_shape)]
-        if example.batch.shape[1:] == samples.sample_shape
-        and (example.temporal, feeding.layout) == (graph.temporal, graph.layout)
+        way
+        for way in ways[: shapes.index(graph.sample_shape)]
+        if way.example.sample_shape == samples.sample_shape
+        and (way.example.temporal, way.feeding.layout) == (graph.temporal, graph.layout)
     ]
 
 
-def _runs_over_time(harness: Harness, ways: Sequence[Way]) -> bool:
+def _run_over_time(harness: Harness, ways: Sequence[Way]) -> FirstRun | None:
     try:
-        return find_way(harness, ways).shows_time
+        first = find_way(harness, ways)
     except DeployError:
-        return False
+        return None
+    return first if first.run.shows_time else None
 
 
 def _count_uncaptured(
@@ -154,15 +152,15 @@ def _count_uncaptured(
 ) -> Profile:
     """Capture's `failure` is the better message where the model does not run, or contradicts `steps`."""
     if isinstance(failure, Uncaptured):
-        harness.fixed_batch, found = failure.harness.fixed_batch, failure.feeding
-        ways = sorted(ways, key=lambda way: way[1] != found)
+        harness.fixed_batch, found = failure.fixed_batch, failure.feeding
+        ways = sorted(ways, key=lambda way: way.feeding != found)
     try:
-        run = find_way(harness, ways).run
+        first = find_way(harness, ways)
     except DeployError:
         raise failure from None
-    if not isinstance(failure, Refusal) and run.shown_steps not in (1, run.steps):
+    if not isinstance(failure, Refusal) and first.run.shown_steps not in (1, first.run.steps):
         raise failure
-    return count_live(harness, ways, request, f"it has no graph: {_cause(failure)}")
+    return count_live(first, request, f"it has no graph: {_cause(failure)}")
 
 
 def _cause(failure: DeployError) -> str:
@@ -243,13 +241,15 @@ def _count_source(
     if (source := _source_of(graph)) is None:
         raise DeployError("only a PyTorch model can be counted live, and this network came from a file")
     feeding = replace(source.feeding, steps=graph.steps) if graph.steps > 1 else source.feeding
-    as_captured = _example(graph, request.samples), feeding
-    return count_live(source.harness, ways or [as_captured], request, why)
+    as_captured = Way(_example(graph, request.samples), feeding)
+    return count_live(find_way(source.harness, ways or [as_captured]), request, why)
 
 
 def _audit(graph: ir.Graph, samples: Samples) -> GraphAudit | None:
     source = _source_of(graph)
-    return GraphAudit(graph, source.harness, _example(graph, samples), source.feeding) if source else None
+    return (
+        GraphAudit(graph, source.harness, Way(_example(graph, samples), source.feeding)) if source else None
+    )
 
 
 def _source_of(graph: ir.Graph) -> TorchSource | None:

@@ -49,7 +49,7 @@ def profile(
         raise typer.BadParameter(f"{figures} is a file; give a folder", param_hint="--figures")
 
     from snn_deploy.api import profiling
-    from snn_deploy.api.pricing import Pricing
+    from snn_deploy.api.pricing import Pricing, cost_table
     from snn_deploy.data.distributed import rank
     from snn_deploy.files.user_code import is_spec
     from snn_deploy.messages.progress import log
@@ -57,7 +57,7 @@ def profile(
     from snn_deploy.report.html import write_figures, write_profile_page
     from snn_deploy.report.spreadsheet import write_profile_csv
 
-    Pricing(convention, table := profiling.cost_table(tech), step_time)  # a bad request stops before any work
+    Pricing(convention, table := cost_table(tech), step_time)  # a bad request stops before any work
     earlier = comparison.read_earlier(compare) if compare else None
     samples = data.open(model.steps)
     count = partial(

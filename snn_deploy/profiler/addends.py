@@ -7,15 +7,13 @@ import copy
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from snn_deploy import ir
 from snn_deploy.engine.cells import heaviside
 from snn_deploy.engine.sequence import SequenceEngine
-from snn_deploy.ir.nodes import Parameters, shifted
-from snn_deploy.profiler.structure import Structure, Weighted
+from snn_deploy.ir.nodes import Parameters
 
 
 def with_unit_weights(engine: SequenceEngine) -> SequenceEngine:
@@ -67,25 +65,3 @@ class Addends:
                 self.held[node.name] = self._compute(node)
             if all(torch.equal(before[node.name], self.held[node.name]) for node in sums):
                 return
-
-
-def moved_by(shift: ir.Shift, arriving: np.ndarray) -> Tensor:
-    """Of the events [steps, *shape] that reach a shift, those it puts at another step, as a batch of one."""
-    x = torch.from_numpy(arriving).double()[:, None]
-    taps = zip(shift.offsets, torch.from_numpy(shift.weights != 0), strict=True)
-    return sum((used * shifted(x, offset) for offset, used in taps if offset), torch.zeros_like(x))
-
-
-def operations_caused(structure: Structure, unit_engine: SequenceEngine, source: str, spikes: Tensor) -> int:
-    """The ACs that these addends of node `source` cause in the weighted layers that they reach."""
-    graph, held, total = structure.folded, {source: spikes}, 0
-    for node in graph.nodes:
-        if node.name == source or held.keys().isdisjoint(node.inputs):
-            continue
-        if isinstance(node, Weighted):
-            total += int((held[node.inputs[0]].numpy() * structure.fan_outs[node.name]).sum())
-        elif structure.passes_addends(node):
-            silent = {name: spikes.new_zeros(len(spikes), 1, *graph[name].shape) for name in node.inputs}
-            inputs = [held.get(name, silent[name]) for name in node.inputs]
-            held[node.name] = unit_engine.compute(node, inputs, heaviside)
-    return total

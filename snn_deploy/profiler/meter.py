@@ -14,9 +14,9 @@ from snn_deploy.engine.kernels.engine import KernelEngine
 from snn_deploy.engine.kernels.layout import as_row, channels_last
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.ir.nodes import shifted
-from snn_deploy.profiler import rules
+from snn_deploy.profiler import conventions
 from snn_deploy.profiler.addends import Addends, with_unit_weights
-from snn_deploy.profiler.rules import Counts, LayerInput
+from snn_deploy.profiler.conventions import Counts, LayerInput
 from snn_deploy.profiler.structure import Structure, Weighted, is_activation
 from snn_deploy.profiler.tally import COLUMNS, Tally
 
@@ -121,16 +121,14 @@ class Meter:
         if node.name in self._windows:
             self._pooled_whole[node.name] = values[node.inputs[0]]
         if isinstance(node, Weighted):
-            yield from self._synapses(node, values[node.inputs[0]], addends)
+            yield from self._weighted_layer(node, values[node.inputs[0]], addends)
         elif isinstance(node, ir.MatMul):
             yield from self._attention(node, values, addends)
         elif node.name in structure.firing:
             yield "spikes", self._spikes(node, values[node.name])
             if node.name in structure.self_synapses:
-                yield (
-                    "events_ac",
-                    self._look(shifted(values[node.name], -1), self._fan_outs[node.name]).weighted,
-                )
+                last_spikes = shifted(values[node.name], -1)
+                yield "events_ac", self._look(last_spikes, self._fan_outs[node.name]).weighted
         elif isinstance(node, ir.Shift):
             [source] = node.inputs
             arriving = addends[source] if structure.carries_spikes(source) else values[source] != 0
@@ -139,14 +137,14 @@ class Meter:
             given = structure.given_to(node)
             x = values[given] if given == node.inputs[0] else self._pooled_whole[node.inputs[0]]
             operand = self._operand(given, self._look(x))
-            yield from rules.paper([operand], structure.dense_operations(node))
+            yield from conventions.paper([operand], structure.dense_operations(node))
         elif structure.pools(node):
             yield "paper_mac", structure.dense_operations(node)[:, None]
         elif is_activation(node):
             self.tally.activations += values[node.name].numel()
             self.tally.active += int(torch.count_nonzero(values[node.name]))
 
-    def _synapses(self, node: Weighted, x: Tensor, addends: Values) -> Counts:
+    def _weighted_layer(self, node: Weighted, x: Tensor, addends: Values) -> Counts:
         [source], fan_out = node.inputs, self._fan_outs[node.name]
         seen = self._look(x, fan_out)
         operands = [self._operand(self._structure.given_to(node), seen)]
@@ -157,24 +155,24 @@ class Meter:
                 products = seen.weighted
             case _:
                 products = self._look(addends[source], fan_out).weighted
-        yield from rules.events(operands, self._once_if_static(node, products))
-        yield from rules.paper(
+        yield from conventions.events(operands, self._once_if_static(node, products))
+        yield from conventions.paper(
             operands, self._structure.dense_operations(self._structure.captured[node.name])
         )
         if node.name in self._unfolded_fan_outs:
             seen = self._look(x, self._unfolded_fan_outs[node.name])
-        yield from rules.neurobench(operands, seen.reached, node.name in self._stepped)
+        yield from conventions.neurobench(operands, seen.reached, node.name in self._stepped)
 
     def _attention(self, node: ir.MatMul, values: Values, addends: Values) -> Counts:
         """Each operand serves as the other's weights."""
         operands = [self._operand(name, self._look(values[name])) for name in node.inputs]
         nonzero = {name: (values[name] != 0).float() for name in node.inputs}
         terms = (addends[n] if self._structure.carries_spikes(n) else nonzero[n] for n in node.inputs)
-        yield from rules.events(operands, self._once_if_static(node, _pairs(*terms)))
-        yield from rules.neurobench(
+        yield from conventions.events(operands, self._once_if_static(node, _pairs(*terms)))
+        yield from conventions.neurobench(
             operands, _pairs(*map(nonzero.__getitem__, node.inputs)), node.name in self._stepped
         )
-        yield from rules.paper(operands, self._structure.dense_operations(node))
+        yield from conventions.paper(operands, self._structure.dense_operations(node))
 
     def _operand(self, name: str, seen: Census) -> LayerInput:
         return LayerInput(
@@ -217,7 +215,7 @@ class Meter:
 
 
 def _pairs(left: Tensor, right: Tensor) -> np.ndarray:
-    return rules.pairs(left, right).sum(2).cpu().numpy()
+    return conventions.pairs(left, right).sum(2).cpu().numpy()
 
 
 def _empty_tally(structure: Structure) -> Tally:

@@ -3,6 +3,7 @@
 import copy
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from math import prod
@@ -14,8 +15,8 @@ from snn_deploy.ir.nodes import OPERATIONS, Wiring
 from snn_deploy.messages.errors import Blocker, Refusal
 from snn_deploy.passes.lower_shifts import buffer_bits
 from snn_deploy.passes.pipeline import TO_STREAM, each_form
-from snn_deploy.profiler.outline import LayerOutline, Outline
-from snn_deploy.profiler.weights import sliding_fan_out
+from snn_deploy.profiler.fan_outs import full_fan_out, sliding_fan_out
+from snn_deploy.profiler.tally import LayerOutline, Outline
 
 Weighted = ir.Conv | ir.Linear
 Summing = ir.Add | ir.AvgPool | ir.Affine | ir.Shift | ir.Reduce
@@ -41,10 +42,9 @@ class Structure:
         self.hints, self._readout_steps = captured.hints, readout_steps
         self.head = None
         if captured.head:
-            counts = captured.signals[captured.output] is ir.Signal.SPIKES
-            signal = (
-                ir.Signal.SPIKES if counts and captured.readout is not ir.Readout.MEAN else ir.Signal.ANALOG
-            )
+            fires = captured.signals[captured.output] is ir.Signal.SPIKES
+            counts_spikes = fires and captured.readout is not ir.Readout.MEAN
+            signal = ir.Signal.SPIKES if counts_spikes else ir.Signal.ANALOG
             steps = captured.steps if captured.readout is ir.Readout.STEPS else 0
             self.head = Structure(captured.head.with_input(signal=signal), readout_steps=steps)
 
@@ -67,21 +67,7 @@ class Structure:
     def outline(self) -> Outline:
         graph = self.captured
         layers = [self._layer(*each) for each in zip(graph.nodes, self._steps_ahead(), strict=True)]
-        names = ir.Names(self.rows)
-        if self.head:
-            for layer in self.head.outline.layers:
-                name = names.fresh("readout" if layer.kind == "input" else layer.name)
-                kind = "readout" if layer.kind == "input" else layer.kind
-                layers.append(
-                    replace(
-                        layer,
-                        name=name,
-                        kind=kind,
-                        static=False,
-                        takes_events=False,
-                        steps_ahead=self.duration,
-                    )
-                )
+        layers += self._head_layers()
         notes = graph.notes
         if graph.latency:
             notes = (f"The network is already on delay lines; all {self.duration} steps count.", *notes)
@@ -94,6 +80,14 @@ class Structure:
             buffer_bits=sum(self.buffer_bits.values()),
             notes=notes,
         )
+
+    def _head_layers(self) -> Iterator[LayerOutline]:
+        """They run once, after the last step. The head's input is the readout."""
+        names = ir.Names(self.rows)
+        for layer in self.head.outline.layers if self.head else ():
+            name, kind = ("readout", "readout") if layer.kind == "input" else (layer.name, layer.kind)
+            own = replace(layer, name=names.fresh(name), kind=kind)
+            yield replace(own, static=False, takes_events=False, steps_ahead=self.duration)
 
     def _layer(self, node: ir.Node, steps_ahead: int) -> LayerOutline:
         graph = self.captured
@@ -125,18 +119,17 @@ class Structure:
 
     def given_to(self, node: ir.Node) -> str:
         """What a layer's module was given. Capture may lay that out in windows, or with zeros between."""
-        source = self.folded[self.folded[node.name].inputs[0]] if node.name in self.runs else None
-        if source is None:
+        if node.name not in self.runs:
             return node.inputs[0]
-        inside = isinstance(source, ir.Gather) and len(source.inputs) == 1 and source.path == node.path
-        if isinstance(source, ir.Gather) and inside and isinstance(node, ir.Conv | ir.Pool):
-            whole = len(np.unique(source.index[source.index >= 0])) == prod(
-                self.folded[source.inputs[0]].shape
-            )
-            once = np.count_nonzero(source.index >= 0) == prod(self.folded[source.inputs[0]].shape)
-            if whole and (once or isinstance(node, ir.Pool)):
-                return source.inputs[0]
-        return source.name
+        source = self.folded[self.folded[node.name].inputs[0]]
+        if not isinstance(source, ir.Gather) or not isinstance(node, ir.Conv | ir.Pool):
+            return source.name
+        if len(source.inputs) != 1 or source.path != node.path:
+            return source.name
+        read, size = source.index[source.index >= 0], prod(self.folded[source.inputs[0]].shape)
+        reads_all, each_once = len(np.unique(read)) == size, len(read) == size
+        may_overlap = isinstance(node, ir.Pool)  # as the windows of an adaptive pool do
+        return source.inputs[0] if reads_all and (each_once or may_overlap) else source.name
 
     @cached_property
     def fan_outs(self) -> dict[str, np.ndarray]:
@@ -184,9 +177,8 @@ class Structure:
     def _connections(self, node: ir.Node) -> int:
         if isinstance(node, ir.Conv):
             real = self._real(node)
-            used = np.ones((node.groups, *node.weight.shape[1:]), bool)
-            reached = sliding_fan_out(used, node.groups, node.sources(real.shape), real.shape)
-            return int((reached * real).sum()) * len(node.weight) // node.groups
+            reached = full_fan_out(node.weight.shape, node.groups, node.sources(real.shape), real.shape)
+            return int((reached * real).sum())
         return self._dense_step(node) if isinstance(node, ir.Linear | ir.MatMul) else 0
 
     def _elementwise(self, node: ir.Node) -> int:

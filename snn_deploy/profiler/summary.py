@@ -5,12 +5,11 @@ from typing import Any
 import numpy as np
 
 from snn_deploy.profiler import wording
-from snn_deploy.profiler.outline import LayerOutline, Outline
-from snn_deploy.profiler.pricing import actions, break_even, energy, with_memory
+from snn_deploy.profiler.actions import actions, break_even, energy, with_memory
 from snn_deploy.profiler.result import Arithmetic, Figures, Layer, NonSpiking, Profile, Spread, Step, Stop
 from snn_deploy.profiler.shifts import shift_costs
 from snn_deploy.profiler.structure import Structure
-from snn_deploy.profiler.tally import COLUMNS, CONVENTIONS, Tally
+from snn_deploy.profiler.tally import COLUMNS, CONVENTIONS, LayerOutline, Outline, Tally
 from snn_energy import CostTable
 
 _SPIKES = COLUMNS.index("spikes")

@@ -4,9 +4,8 @@ from collections import Counter
 
 import numpy as np
 
-from snn_deploy.profiler.outline import LayerOutline, Outline
-from snn_deploy.profiler.pricing import energy
-from snn_deploy.profiler.tally import COLUMNS
+from snn_deploy.profiler.actions import energy
+from snn_deploy.profiler.tally import COLUMNS, LayerOutline, Outline
 from snn_energy import CostTable
 
 RULES = {

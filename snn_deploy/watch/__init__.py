@@ -1,1 +1,7 @@
-"""Run a private copy of the user's model, and watch it. Capture and live counting both build on this."""
+"""Run a private copy of the user's model, and watch it. Capture and live counting both build on this.
+
+- `harness` calls a fresh copy (`copying`) from its initial `state`, with the user's `settings`, on any of
+  their `devices` and at any `batch_size`. `feeding` lays the samples out, and `outputs` picks the result.
+- `aten` has the dispatch mode and the kinds of ATen operator; `sites` says where a call was made.
+- `search` finds out how the model takes its data.
+"""

@@ -102,13 +102,13 @@ class SqueezeGuard(TorchFunctionMode):
     def __init__(self, of_larger_batch: Sequence[Axes] = ()) -> None:
         super().__init__()
         self.dropped: list[Axes] = []
-        self._wanted = of_larger_batch
+        self._wanted = iter(of_larger_batch)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (Tensor.squeeze, torch.squeeze, Tensor.squeeze_) and len(args) == 1 and not kwargs:
             axes = tuple(axis for axis, length in enumerate(args[0].shape) if length == 1)
-            if len(self.dropped) < len(self._wanted) and set(self._wanted[len(self.dropped)]) < set(axes):
-                axes = self._wanted[len(self.dropped)]
-                args = (args[0], axes)
+            wanted = next(self._wanted, axes)
+            if set(wanted) < set(axes):
+                axes, args = wanted, (args[0], wanted)
             self.dropped.append(axes)
         return func(*args, **(kwargs or {}))

@@ -2,9 +2,8 @@
 
 import inspect
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,16 +11,7 @@ from torch import Tensor, nn
 
 from snn_deploy import ir
 from snn_deploy.ir import Layout
-from snn_deploy.messages.errors import DeployError
 
-WITH_TIME = (
-    Layout.TIME_BATCH,
-    Layout.BATCH_TIME,
-    Layout.MERGED,
-    Layout.BATCH_MERGED,
-    Layout.TIME_LAST,
-    Layout.STEP,
-)
 ASK_FOR_STEPS = "If forward takes one step a call, or a time axis, give --steps and --layout."
 
 _STEP = re.compile(r"t|ts|step|(time|cur|current)_?(step|t)?|(t|step|time)_(idx|index)")
@@ -30,12 +20,16 @@ _FIRST = re.compile(r"(is_)?(init|initial|first|first_step|reset|reset_state|sta
 
 @dataclass(frozen=True)
 class Example:
-    """One way to read the user's data: a few samples, sample-first."""
+    """A few of the user's samples, sample-first, and what they are taken to be."""
 
     batch: np.ndarray
     temporal: bool
     signal: ir.Signal
     signal_given: bool = False  # by the user, and not just the usual one for such data
+
+    @property
+    def sample_shape(self) -> ir.Shape:
+        return self.batch.shape[1:]
 
     @property
     def frame_shape(self) -> ir.Shape:
@@ -45,7 +39,7 @@ class Example:
 
 @dataclass(frozen=True)
 class Feeding:
-    """How samples reach `forward`."""
+    """How samples reach `forward`. Without `steps`, T is what a watched run shows."""
 
     layout: ir.Layout
     temporal: bool
@@ -63,19 +57,11 @@ class Feeding:
         return tuple((x[:, 0] if self.layout is Layout.STEP else laid_out(x, self.layout)).shape)
 
 
-def feedings(example: Example, steps: int | None, layout: ir.Layout | None) -> Iterator[Feeding]:
-    """The ways in which a model may take `example`, likeliest first."""
-    if example.temporal:
-        length = example.batch.shape[1]
-        if steps not in (None, length):
-            raise DeployError(f"the samples have {length} time steps on axis 1, but --steps is {steps}")
-        chosen = Layout.BATCH_TIME if layout is Layout.BATCH else layout
-        yield from (Feeding(each, True, length) for each in ([chosen] if chosen else WITH_TIME))
-    elif layout not in (None, Layout.BATCH) and steps is None:
-        raise DeployError(f"with --layout {layout} and static data, give --steps; for event data, --temporal")
-    else:
-        layouts = [layout] if layout else [Layout.BATCH, *(WITH_TIME if steps else ())]
-        yield from (Feeding(each, False, steps) for each in layouts)
+class Way(NamedTuple):
+    """One way to take the user's data, and to give it to the model."""
+
+    example: Example
+    feeding: Feeding
 
 
 def laid_out(batch: Tensor, layout: ir.Layout) -> Tensor:

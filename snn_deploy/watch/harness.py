@@ -22,10 +22,14 @@ from snn_deploy.watch.feeding import Stepper, first_step_flag, laid_out
 from snn_deploy.watch.outputs import OutputPicker
 from snn_deploy.watch.settings import set_attributes
 from snn_deploy.watch.sites import modules_of
-from snn_deploy.watch.state import InitialState, StateSlot, state_slots
+from snn_deploy.watch.state import InitialState, StateSlot
+
+_HALF = (torch.float16, torch.bfloat16)
 
 
 class Harness:
+    """`pristine` is the copy, in eval mode and float32 on the CPU. Each run is made on a copy of that."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -50,9 +54,7 @@ class Harness:
         wrapped = isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel)
         with running("copy the model"):
             self.pristine = self._copier.whole(model.module if wrapped else model)  # type: ignore[arg-type]
-            if any(
-                each.dtype in (torch.float16, torch.bfloat16) for each in nn.Module.parameters(self.pristine)
-            ):
+            if any(each.dtype in _HALF for each in nn.Module.parameters(self.pristine)):
                 warn("The model is in half precision, and is run in float32. Some of its spikes will differ.")
             nn.Module.float(nn.Module.cpu(self.pristine))
             _to_eval_mode(self.pristine)
@@ -131,10 +133,6 @@ class Harness:
                 after_step()
             self.returned_state = bool(stepper.state)
             return torch.stack(outputs)
-
-    def state_of(self, model: nn.Module, holds_data: Callable[[object], bool]) -> dict[StateSlot, int]:
-        """Where a run has left values that depend on its input."""
-        return state_slots(model, holds_data)
 
     def clear_stale(self, state: dict[StateSlot, int]) -> bool:
         """Clear what an earlier call left in `state`, and tell whether the run must be made again."""

@@ -1,6 +1,7 @@
 """Where in a model something happens: the path of its module, and the place in the source."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
 
 from torch import nn
 
@@ -22,3 +23,40 @@ def modules_of(model: nn.Module) -> dict[str, nn.Module]:
     for path, module in every_path(model):
         first.setdefault(id(module), (path, module))
     return dict(first.values())
+
+
+def modules_as_shown(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """The same with the paths that users see, in which the model itself goes by the name of its class."""
+    return ((path or type(model).__name__, module) for path, module in modules_of(model).items())
+
+
+class SourcePositions:
+    """Numbers the places in a function's source, so that the T calls from one place get one number.
+
+    A frame's `f_lasti` would not do: a call moves to another instruction once Python has specialised it.
+    """
+
+    def __init__(self, leaves_out: Callable[[FrameType], bool] = lambda frame: False) -> None:
+        self._leaves_out = leaves_out
+        self._known: dict[int, tuple[CodeType, list[int]]] = {}  # holding the code keeps its id its own
+
+    def of(self, frame: FrameType) -> int:
+        _, positions = self._known.get(id(frame.f_code)) or self._read(frame)
+        return positions[frame.f_lasti // 2]
+
+    def chain(self, frame: FrameType | None, outermost: FrameType | None) -> list[int]:
+        """Those of `frame` and its callers inside `outermost`, but for the functions that it `leaves_out`."""
+        known, chain = self._known, []
+        while frame is not None and frame is not outermost:
+            _, positions = known.get(id(frame.f_code)) or self._read(frame)
+            if positions:
+                chain.append(positions[frame.f_lasti // 2])
+            frame = frame.f_back
+        return chain
+
+    def _read(self, frame: FrameType) -> tuple[CodeType, list[int]]:
+        """For each instruction, the first that has the same lines and columns."""
+        code, first = frame.f_code, dict[object, int]()
+        places = () if self._leaves_out(frame) else code.co_positions()
+        self._known[id(code)] = code, [first.setdefault(place, i) for i, place in enumerate(places)]
+        return self._known[id(code)]

@@ -68,13 +68,15 @@ class InitialState:
             after = _with_batch_axis(copy, {slot: state[slot] for slot in held})
         for slot, values in after.items():
             untouched = slot in suspects and all(map(torch.equal, suspects[slot], values))
-            if all(map(_has_equal_rows, values)) and not (untouched and self._is_computed(held[slot])):
+            left_by_a_call = untouched and self._is_computed(held[slot])
+            if all(map(_has_equal_rows, values)) and not left_by_a_call:
                 self._rows.append(slot)
                 if untouched and _resetting(modules, slot.path) is None:
                     self.doubtful.append(slot)
             elif untouched:
                 self.emptied.append(slot)
-        return bool(suspects) or any(len(value) > 1 for values in held.values() for value in values)
+        held_for_a_batch = any(len(value) > 1 for values in held.values() for value in values)
+        return bool(suspects) or held_for_a_batch
 
     def try_another_way(self) -> bool:
         """Models differ in how they spell an empty state."""

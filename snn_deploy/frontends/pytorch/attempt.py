@@ -13,6 +13,7 @@ import numpy as np
 from snn_deploy import ir
 from snn_deploy.frontends.pytorch.assembly.builder import GraphBuilder
 from snn_deploy.frontends.pytorch.checking import GraphCheck, run_several
+from snn_deploy.frontends.pytorch.failures import Uncaptured
 from snn_deploy.frontends.pytorch.rolling.steps import RunOverTime
 from snn_deploy.frontends.pytorch.tracing.program import ELEMENTWISE, OpKind
 from snn_deploy.frontends.pytorch.tracing.run import trace_model
@@ -20,26 +21,19 @@ from snn_deploy.ir import Layout
 from snn_deploy.messages.errors import Blocker, DeployError, Refusal
 from snn_deploy.messages.words import counted
 from snn_deploy.watch.batch_size import FixedBatch
-from snn_deploy.watch.feeding import ASK_FOR_STEPS, Example, Feeding, first_step_flag
+from snn_deploy.watch.feeding import ASK_FOR_STEPS, Feeding, Way, first_step_flag
 from snn_deploy.watch.harness import Harness
 from snn_deploy.watch.sites import every_path
 
-WAY_OUT = "`snn-deploy profile` needs no graph: it counts any model as it runs."
 _OTHER_AXIS = "steps its neurons along another axis than the one that was taken for time."
 
 
-class Uncaptured(Refusal):
-    """The model runs for so many `steps` when fed in this way, but has no graph."""
-
-    def __init__(self, blockers: list[Blocker], harness: Harness, feeding: Feeding, steps: int) -> None:
-        super().__init__("be captured", blockers)
-        self.args = (f"{self.args[0]}\n{WAY_OUT}",)
-        self.harness, self.feeding, self.steps = harness, feeding, steps
-
-
 class Attempt:
-    def __init__(self, harness: Harness, example: Example, feeding: Feeding) -> None:
-        self._harness, self.example, self.feeding = harness, example, feeding
+    """Making one traces the model. `graph` does the rest, and is `tried` once at most."""
+
+    def __init__(self, harness: Harness, way: Way) -> None:
+        self._harness, self.way = harness, way
+        self.example, self.feeding = way
         self.tried = False
         harness.picker.lists_are_steps = True
         self._trace()
@@ -49,25 +43,32 @@ class Attempt:
 
     def _trace(self) -> None:
         harness, feeding = self._harness, self.feeding
-        self._traced = RunOverTime(trace_model(harness, feeding, self.example.batch[:1]))
+        self._traced = RunOverTime(trace_model(harness, self.way))
         self._program = self._traced.tracer.program
-        if harness.fixed_batch != FixedBatch(1) and 1 not in self._traced.output.shape[:2]:
-            # The sample may have been broadcast to a fixed batch, and such a trace is costly to study.
+        may_be_broadcast = 1 not in self._traced.output.shape[:2]  # the one sample, to a fixed batch
+        if may_be_broadcast and harness.fixed_batch != FixedBatch(1):
+            # Such a trace is costly to study, and two samples soon show whether it is worth it.
             run_several(copy(harness), feeding, self.example.batch[:1].repeat(2, axis=0))
         # Where the model loops over time by itself, it has the last word on how often.
         self._shown = self._traced.shown_steps(feeding.steps == 1) if feeding.layout is Layout.BATCH else None
         self._steps = feeding.steps or self._shown or 1
+        # Later attempts change these in the harness.
         self._calling = harness.picker.lists_are_steps, harness.flags_first_step, harness.start
         self._draw = harness.draw
         self._facts = list(self._facts_of_run())
 
     @property
     def likely(self) -> bool:
+        """Whether the model finds time where this way puts it."""
         if self.feeding.layout is Layout.STEP:
             return self._traced.keeps_state
         if self.feeding.layout is Layout.BATCH:
             return self._shown is not None or self.feeding.steps == 1
         return self._traced.shows(self._steps)
+
+    @property
+    def _steps_known(self) -> bool:
+        return self.feeding.steps is not None or self._shown is not None
 
     @property
     def opens_with_linear(self) -> bool:
@@ -81,11 +82,11 @@ class Attempt:
     @cached_property
     def waits_for_steps(self) -> bool:
         """Whether it ran one step, and left a state that the next call would read."""
-        if self.feeding.steps is not None or self._shown is not None or not self._traced.keeps_state:
+        if self._steps_known or not self._traced.keeps_state:
             return False
         with suppress(DeployError):
             twice = Feeding(Layout.STEP, False, 2)
-            return trace_model(copy(self._harness), twice, self.example.batch[:1]).keeps_state
+            return trace_model(copy(self._harness), Way(self.example, twice)).keeps_state
         return True
 
     @cached_property
@@ -99,15 +100,15 @@ class Attempt:
         harness = self._harness
         harness.picker.lists_are_steps, harness.flags_first_step, harness.start = self._calling
         self._check_steps()
-        check = GraphCheck(harness, self.feeding, self.example, self._traced, self._steps)
+        check = GraphCheck(harness, self.way, self._traced, self._steps)
         try:
-            builder = GraphBuilder(harness, self.feeding, self.example, self._traced, self._steps)
+            builder = GraphBuilder(harness, self.way, self._traced, self._steps)
             graph, source = builder.build(check.returned, check.samples)
             if self._misreads_time(graph):
                 raise Refusal("be captured", [Blocker(self._program.root, f"{_OTHER_AXIS} {ASK_FOR_STEPS}")])
             if check.draw != self._draw and self._draws_matter():
                 graph = check.with_one_draw(graph)
-            graph = check.confirmed(graph, source, self.feeding.steps is not None or self._shown is not None)
+            graph = check.confirmed(graph, source, self._steps_known)
             if changed := check.changed_weights():
                 raise Refusal("be captured", changed)
         except Refusal as refusal:
@@ -115,7 +116,7 @@ class Attempt:
                 raise self._other_steps(self._shown) from None
             causes = check.changed_weights() or self._causes(refusal)
             blockers = [self._in_users_words(blocker) for blocker in causes]
-            raise Uncaptured(blockers, harness, self.feeding, self._steps) from None
+            raise Uncaptured(blockers, self.feeding, harness.fixed_batch) from None
         if self.feeding.layout is Layout.BATCH and self._shown is None and self._multiplies(graph):
             raise self._other_steps(1)
         return replace(
@@ -123,9 +124,12 @@ class Attempt:
         )
 
     def _check_steps(self) -> None:
-        if self._shown not in (None, self._steps) and (self._steps == 1 or self._shown % self._steps):
-            raise self._other_steps(self._shown)
-        if self.feeding.layout not in (Layout.BATCH, Layout.STEP) and not self.likely and self.own_steps:
+        if self._shown is not None and self._shown != self._steps:
+            may_serve_several_layers = self._steps > 1 and self._shown % self._steps == 0  # 8 calls as 2 x 4
+            if not may_serve_several_layers:
+                raise self._other_steps(self._shown)
+        given_a_time_axis = self.feeding.layout not in (Layout.BATCH, Layout.STEP)
+        if given_a_time_axis and not self.likely and self.own_steps:
             raise self._other_steps(self.own_steps)
         if self.waits_for_steps:
             raise DeployError(
@@ -142,14 +146,15 @@ class Attempt:
 
     def _multiplies(self, graph: ir.Graph) -> bool:
         """Whether the graph repeats what the model did once, and not for all steps in one call."""
+        if graph.steps == 1:
+            return False
+        if not graph.spiking:
+            return len(graph.static) == len(graph.nodes)
         elementwise = (op for op in self._program.ops if op.holds_data and op.kind in ELEMENTWISE)
         widest = Counter[str]()
         for op in elementwise:
             widest[op.site.path] = max(widest[op.site.path], op.size * len(self._program.siblings(op)[-1]))
-        repeats = (widest[node.path] >= graph.steps * prod(node.shape) for node in graph.spiking)
-        return graph.steps > 1 and not (
-            any(repeats) if graph.spiking else len(graph.static) < len(graph.nodes)
-        )
+        return not any(widest[node.path] >= graph.steps * prod(node.shape) for node in graph.spiking)
 
     def _other_steps(self, shown: int | None) -> DeployError:
         if self.example.temporal:
@@ -168,7 +173,7 @@ class Attempt:
         """Whether another seed changes any constant that the output depends on. Noise may be switched off."""
         harness = copy(self._harness)
         harness.seed ^= 1
-        other = RunOverTime(trace_model(harness, self.feeding, self.example.batch[:1]))
+        other = RunOverTime(trace_model(harness, self.way))
         ours, theirs = _constants(self._traced), _constants(other)
         return len(ours) != len(theirs) or not all(map(np.array_equal, ours, theirs))
 
@@ -212,7 +217,7 @@ class Attempt:
         if harness.fixed_batch:
             size = counted(harness.fixed_batch.size, "sample")
             yield f"The model takes only batches of {size}, and is checked on such. The graph takes any."
-        if self.feeding.steps is None and self._shown is None:
+        if not self._steps_known:
             yield f"The model shows no repetition over time, so it is taken as one step. {ASK_FOR_STEPS}"
 
     def _warnings(self, graph: ir.Graph) -> Iterator[str]:
@@ -226,7 +231,8 @@ class Attempt:
                 f"{site.path} stores data as a Python value{site.where}. The graph holds only if that "
                 "does not steer the model."
             )
-        if self.feeding.layout is not Layout.BATCH and not self.likely and graph.steps > 1 and graph.spiking:
+        given_steps = self.feeding.layout is not Layout.BATCH and graph.steps > 1
+        if given_steps and graph.spiking and not self.likely:
             yield (
                 f"{self._program.root} carries nothing from one step to the next in the layout "
                 f"{self.feeding.layout}, so each of its {graph.steps} steps stands alone. "

@@ -11,27 +11,20 @@ from torch import nn
 from snn_deploy import ir
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.engine.verify import Mismatch, find_mismatch
+from snn_deploy.frontends.pytorch.failures import NoBatchAxis, NotBatched
 from snn_deploy.frontends.pytorch.rolling.steps import RunOverTime
 from snn_deploy.frontends.pytorch.source import InBatches, TorchSource
 from snn_deploy.frontends.pytorch.tracing.probe import PlainRun, run_batch
 from snn_deploy.frontends.pytorch.tracing.run import WEIGHTS_CHANGE
 from snn_deploy.ir import Layout
 from snn_deploy.messages.errors import Blocker, DeployError, Refusal
-from snn_deploy.watch.feeding import ASK_FOR_STEPS, Example, Feeding
+from snn_deploy.watch.feeding import ASK_FOR_STEPS, Example, Feeding, Way
 from snn_deploy.watch.harness import Harness
-from snn_deploy.watch.sites import modules_of
+from snn_deploy.watch.sites import modules_as_shown
 
 LOUDER = 4  # than the largest value of the examples
 GAINS = (16, 256, 4096)  # by which the loud sample grows while neurons do not respond to it
 QUIET_SHARE = 0.125  # of a sample's values stay
-
-
-class NotBatched(DeployError):
-    """The model ran on one sample, and does not take or give a batch."""
-
-
-class NoBatchAxis(NotBatched):
-    """It runs on several samples, and so it has no fixed batch size either."""
 
 
 def run_several(harness: Harness, feeding: Feeding, batch: np.ndarray) -> PlainRun:
@@ -44,9 +37,8 @@ def run_several(harness: Harness, feeding: Feeding, batch: np.ndarray) -> PlainR
 class GraphCheck:
     """A run of the model on a few samples: a real one, a loud one and a quiet one."""
 
-    def __init__(
-        self, harness: Harness, feeding: Feeding, example: Example, traced: RunOverTime, steps: int
-    ) -> None:
+    def __init__(self, harness: Harness, way: Way, traced: RunOverTime, steps: int) -> None:
+        example, feeding = way
         self._harness, self._feeding, self._traced, self._steps = harness, feeding, traced, steps
         self._size = harness.fixed_batch.size if harness.fixed_batch else None  # on which the model is judged
         self._singly = self._size == 1
@@ -62,7 +54,8 @@ class GraphCheck:
         self._result = run_several(self._harness, self._feeding, batch[: self.samples])
         self.draw = self._harness.draw
         self.returned: ir.Shape = self._result.output.shape
-        if self._singly and self.returned[:1] not in ((1,), (self._steps,)):
+        opens_with_batch_or_time = self.returned[:1] in ((1,), (self._steps,))
+        if self._singly and not opens_with_batch_or_time:
             self.returned = (1, *self.returned)
         if prod(self.returned) != self.samples * prod(self._traced.output.shape):
             raise NoBatchAxis(
@@ -73,13 +66,13 @@ class GraphCheck:
             raise DeployError("the model gives NaN or infinite values; check its weights and its input")
 
     def confirmed(self, graph: ir.Graph, source: TorchSource, steps_known: bool) -> ir.Graph:
-        engine, readings = SequenceEngine(graph), [(graph, source)]
+        engine, candidates = SequenceEngine(graph), [(graph, source)]
         if source.output_layout is Layout.MERGED:  # one sample does not show which of the two it is
             other = Layout.BATCH_MERGED
-            readings.append((replace(graph, output_layout=other), replace(source, output_layout=other)))
-            readings = readings[::-1] if self._feeding.layout is other else readings
+            candidates.append((replace(graph, output_layout=other), replace(source, output_layout=other)))
+            candidates = candidates[::-1] if self._feeding.layout is other else candidates
         mismatches: list[Mismatch] = []
-        for graph, source in readings:
+        for graph, source in candidates:
             judge = InBatches(source, self._size) if self._size else source
             try:
                 trace = judge.trace(self._batch)
@@ -100,7 +93,7 @@ class GraphCheck:
             raise NotBatched(str(mismatches[0]))
         alone = False
         with suppress(DeployError):
-            singly = InBatches(readings[0][1], 1)
+            singly = InBatches(candidates[0][1], 1)
             alone = not self._size and not find_mismatch(engine, batch, singly.trace(self._batch))
         raise Refusal("be captured", [self._diagnosis(mismatches[0], alone, steps_known)])
 
@@ -118,8 +111,7 @@ class GraphCheck:
         each_step = [
             site
             for site, shape in draws
-            if steps > 1
-            and (counts[site] >= steps or steps in (shape[:1] if len(shape) < 3 else (*shape[:2], shape[-1])))
+            if steps > 1 and (counts[site] >= steps or steps in _time_axes(shape))
         ]
         if each_step or not draws:
             path, line = (
@@ -173,14 +165,19 @@ class GraphCheck:
         return single.comparisons < self._result.comparisons
 
 
+def _time_axes(shape: ir.Shape) -> ir.Shape:
+    """The lengths of the axes that may be time, as in [T, N], [T, B, N], [B, T, N] and [B, N, T]."""
+    return shape[:1] if len(shape) < 3 else (*shape[:2], shape[-1])
+
+
 def _sums_of_weights(model: nn.Module) -> dict[str, list[float]]:
     return {
-        path or type(model).__name__: [
+        path: [
             weight.detach().sum().nan_to_num().item()
             for weight in module._parameters.values()
             if weight is not None
         ]
-        for path, module in modules_of(model).items()
+        for path, module in modules_as_shown(model)
     }
 
 

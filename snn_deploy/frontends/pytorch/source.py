@@ -9,8 +9,9 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.frontends.pytorch.tracing.positions import Positions
-from snn_deploy.frontends.pytorch.tracing.probe import CallNumber, run_batch
+from snn_deploy.frontends.pytorch.tracing.probe import run_batch
 from snn_deploy.frontends.pytorch.tracing.program import CallResult
+from snn_deploy.frontends.pytorch.tracing.sites import CallNumber
 from snn_deploy.watch.feeding import Feeding
 from snn_deploy.watch.harness import Harness
 

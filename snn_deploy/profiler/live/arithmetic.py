@@ -1,7 +1,6 @@
 """What per-element operations make of spikes. Anything that is not here gives analog values."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,20 +8,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from snn_deploy.ir import Signal
 from snn_deploy.profiler.live import measuring, spike_sums
 from snn_deploy.profiler.live.batch_axis import BatchDim, shifted
 from snn_deploy.profiler.live.records import LayerRecord
 from snn_deploy.profiler.live.tagged_call import TaggedCall
 from snn_deploy.profiler.live.tags import (
+    Complement,
     Decays,
     Feedback,
+    Lineage,
+    Spikes,
     StraightThrough,
     TaggedTensor,
     TensorTag,
-    analog,
+    WeightedOutput,
     mixture,
 )
+from snn_deploy.watch.aten import COPIES, THRESHOLDS
 
 DECAYS_OF_A_STATE = 2  # a sum that one module scales and adds to this often is a trace, not a sum of spikes
 GLANCE = 16  # values that are compared before all are
@@ -52,21 +54,22 @@ class ConstantRange(NamedTuple):
 
 
 def copy(call: TaggedCall, source: TaggedTensor | None = None) -> None:
-    source = source or call.value(call.args[1 if call.name in ("copy", "fill") else 0])
+    source = source or call.value(call.args[0 if COPIES[call.name] == "self" else 1])
     if source is None:
         return call.tracker.tags.overwritten_by_constants(call.result)
     old, dtype = source.tag, call.result.dtype
     to_whole = source.tensor.is_floating_point() and not dtype.is_floating_point and not dtype.is_complex
-    if not old.binary and (dtype is torch.bool or (to_whole and not old.whole)):
+    thresholds = dtype is torch.bool or (to_whole and not old.whole)  # `v.bool()` or `v.int()`
+    if thresholds and not old.binary:
         return call.store_firing(binary=dtype is torch.bool)
-    terms = source.terms(counted=False) if old.spiking else []
+    terms = source.terms(counted=False) if old.spikes else []
     batch_dims = shifted(source.batch_dims, call.result.ndim - source.tensor.ndim)
-    return call.store(replace(old, overwritten=None, padded=None), terms, batch_dims)
+    return call.store(old.copied(), terms, batch_dims)
 
 
 def compare(call: TaggedCall) -> None:
-    encodes = call.tracker.call.drew_noise and all(value.tag.is_data for value in call.values)
-    below_threshold = (call.name in ("lt", "le")) == (call.values[0].tensor is call.args[0])
+    encodes = call.tracker.call.drew_noise and all(value.tag.lineage.is_data for value in call.values)
+    below_threshold = (call.name in ("lt", "le")) == (call.values[0].tensor is call.args[0])  # v < 1, 1 > v
     binary = call.name in COMPARISONS
     if call.name == "heaviside" and not ConstantRange.of(call.args[1]).selects:
         call.store_analog()
@@ -75,24 +78,25 @@ def compare(call: TaggedCall) -> None:
 
 
 def encode(call: TaggedCall) -> None:
-    call.store_firing(call.name == "bernoulli", encodes=call.values[0].tag.is_data)
+    call.store_firing(call.name == "bernoulli", encodes=call.values[0].tag.lineage.is_data)
 
 
 def add(call: TaggedCall) -> None:
+    """`first + factor * second`."""
     first, second = reversed(call.args[:2]) if call.name == "rsub" else call.args[:2]
     factor = call.kwargs.get("alpha", call.args[2] if len(call.args) > 2 else 1)
     factor = factor if call.name == "add" else -factor
     left, right = call.value(first), call.value(second)
     if left and right:
-        if left.tag.spiking and right.tag.spiking:
+        if left.tag.spikes and right.tag.spikes:
             return _sum(call, left, right, factor)
-    elif (value := call.values[0]).tag.spiking:
+    elif (value := call.values[0]).tag.spikes:
         offset = ConstantRange.of(call.constant(second if left else first))
-        if offset.all(0):
+        if offset.all(0):  # 0 + s, as a running total begins
             return _scale(call, value, 1 if left else factor)
-        if right and factor == -1 and offset.all(1):
+        if right and factor == -1 and offset.all(1):  # 1 - s
             return _complement(call, right)
-        if _lifts_a_sign(value, offset if factor == 1 else None):
+        if factor == 1 and _lifts_a_sign(value, offset):
             return _store_lifted_sign(call)
     elif left and factor == 1 and (layer := _takes_as_bias(left.tag, second, call.result)):
         layer.linear_bias = len(second)
@@ -101,41 +105,42 @@ def add(call: TaggedCall) -> None:
     return _analog_sum(call, [(value, sign) for value, sign in ((left, 1), (right, factor)) if value])
 
 
-def _lifts_a_sign(value: TaggedTensor, added: ConstantRange | None) -> bool:
+def _lifts_a_sign(value: TaggedTensor, added: ConstantRange) -> bool:
     """Whether the sum is a step function, as in `(sign(v) + 1) / 2` or `0.5 * sign(v) + 0.5`."""
-    origins = value.tag.origins
-    if added is None or not origins or not all(each.is_sign and not each.confirmed for each in origins):
+    origins = value.known_spikes.origins
+    if not origins or not all(each.is_sign and not each.confirmed for each in origins):
         return False
     return added.all(float(value.held.abs().max()))
 
 
 def _store_lifted_sign(call: TaggedCall) -> None:
     fired = call.result != 0
-    tag = TensorTag(Signal.SPIKE_SUM, made_of_spikes=True, origins=call.spike_candidate(fired))
+    tag = TensorTag(Lineage(made_of_spikes=True), Spikes(is_sum=True, origins=call.spike_candidate(fired)))
     call.store(tag, [spike_sums.fresh(call.result, fired.float())])
 
 
 def _takes_as_bias(tag: TensorTag, added: Any, result: Tensor) -> LayerRecord | None:
     """A linear layer adds its bias in a call of its own where its input is not contiguous."""
-    if tag.weighted_output is None or not isinstance(added, Tensor) or added.shape != result.shape[-1:]:
+    if not isinstance(tag.pattern, WeightedOutput) or not isinstance(added, Tensor):
         return None
-    layer = tag.weighted_output.record
-    return layer if added.ndim and layer.site.kind == "linear" and not layer.linear_bias else None
+    layer, one_for_each_output = tag.pattern.record, added.ndim == 1 and added.shape == result.shape[-1:]
+    return layer if one_for_each_output and layer.site.kind == "linear" and not layer.linear_bias else None
 
 
 def _sum(call: TaggedCall, left: TaggedTensor, right: TaggedTensor, factor: float) -> None:
-    tags, path = [left.tag, right.tag], call.tracker.paths[-1]
-    if call.result.dtype is torch.bool or (factor == -1 and all(map(_is_fresh, tags))):
-        return _whole(call)  # an OR, or a ternary spike
-    decays = max((each.decays.times if each.decays.path == path else 0) + each.scaled for each in tags)
+    parts, path = [left.known_spikes, right.known_spikes], call.tracker.paths[-1]
+    ternary = factor == -1 and all(part.fresh for part in parts)  # (v > 1) - (v < -1)
+    if ternary or call.result.dtype is torch.bool:  # a sum of booleans is an OR
+        return _whole(call)
+    decays = max(part.decays.after_adding(path) for part in parts)
     if decays >= DECAYS_OF_A_STATE:
-        call.store_analog().is_state = True
+        call.store_analog().lineage.is_state = True
         return None
-    first, second = left.terms(), right.terms()
-    tag = mixture(tags)
-    tag.signal, tag.binary, tag.decays = Signal.SPIKE_SUM, False, Decays(path, decays)
-    tag.whole &= float(factor).is_integer()
-    tag.counts_itself &= factor == 1 and all(a.trains.isdisjoint(b.trains) for a in first for b in second)
+    first, second, total = left.terms(), right.terms(), Spikes.mixed(parts)
+    total.is_sum, total.binary, total.decays = True, False, Decays(path, decays)
+    total.whole &= float(factor).is_integer()
+    total.counts_itself &= factor == 1 and all(a.trains.isdisjoint(b.trains) for a in first for b in second)
+    tag = TensorTag(Lineage.of([left.tag, right.tag]), total)
     return call.store(tag, spike_sums.joined(first, second, call.result))
 
 
@@ -143,23 +148,23 @@ def _analog_sum(call: TaggedCall, parts: list[tuple[TaggedTensor, float]]) -> No
     """A straight-through estimator adds an analog value to spikes, and takes it away again."""
     hidden, result = None, call.result
     for value, sign in parts:
-        tag = value.tag
-        if tag.feedback and tag.feedback.path == call.tracker.paths[-1]:
-            tag.feedback.record()
+        spikes, earlier = value.tag.spikes, value.tag.pattern
+        if spikes and spikes.feedback and spikes.feedback.path == call.tracker.paths[-1]:
+            spikes.feedback.record()
         if len(parts) < 2 or abs(sign) != 1 or value.tensor.shape != result.shape:
             continue
-        if (earlier := tag.straight_through) and earlier.sums_left:
+        if isinstance(earlier, StraightThrough) and earlier.sums_left:
             hidden = earlier._replace(sign=earlier.sign * int(sign), sums_left=earlier.sums_left - 1)
-        elif tag.signal is Signal.SPIKES:
-            hidden = StraightThrough(value.held, tag, int(sign), 1)
-            if call.name == "add" and sign == 1 and tag.binary:
-                call.tracker.confirm_spikes(tag)
+        elif spikes and not spikes.is_sum:
+            hidden = StraightThrough(value.held, value.tag, int(sign), 1)
+            if call.name == "add" and sign == 1 and spikes.binary:  # a shortcut; a reset subtracts
+                call.tracker.confirm_spikes(value.tag)
     if hidden and hidden.sign == 1 and _agree(result, hidden.spikes):
         recovered = mixture([hidden.tag])
-        recovered.inexact = True
+        recovered.lineage.inexact = True
         call.store(recovered)
     else:
-        call.store_analog().straight_through = hidden
+        call.store_analog().pattern = hidden
 
 
 def _agree(found: Tensor, spikes: Tensor) -> bool:
@@ -172,16 +177,15 @@ def _agree(found: Tensor, spikes: Tensor) -> bool:
 
 
 def _complement(call: TaggedCall, value: TaggedTensor) -> None:
-    if _is_fresh(value.tag) and all(each.record.below_threshold for each in value.tag.origins):
+    spikes = value.tag.spikes
+    if spikes and spikes.fresh and all(each.record.below_threshold for each in spikes.origins):  # ~(v < 1)
         return call.store_firing(binary=True)
-    tag = analog([value.tag])
-    tag.negates = value.tag
-    return call.store(tag)
+    return call.store(TensorTag(Lineage.of([value.tag]), pattern=Complement(value.tag)))
 
 
 def invert(call: TaggedCall) -> None:
     [value] = call.values
-    if value.tag.spiking:
+    if value.tag.spikes:
         _complement(call, value)
     else:
         call.store_analog()
@@ -193,7 +197,7 @@ def multiply(call: TaggedCall) -> None:
     if len(call.values) == 2:
         return _to_analog(call) if call.name == "div" else _whole(call)
     [value] = call.values
-    if not value.tag.spiking:
+    if not value.tag.spikes:
         return _to_analog(call)
     if call.name == "neg":
         return _scale(call, value, -1)
@@ -206,12 +210,13 @@ def multiply(call: TaggedCall) -> None:
 
 
 def _scale(call: TaggedCall, value: TaggedTensor, factor: Any) -> None:
-    old, scale, paths = value.tag, ConstantRange.of(factor), call.tracker.paths
-    tag = mixture([old])
-    tag.decays, tag.scaled = old.decays, old.scaled
+    old, scale, paths = value.known_spikes, ConstantRange.of(factor), call.tracker.paths
+    new = Spikes.mixed([old])
+    new.decays = old.decays
     if not scale.selects:
-        tag.signal, tag.scaled, tag.counts_itself, tag.binary = Signal.SPIKE_SUM, True, False, False
-        tag.whole &= scale.whole
+        new.is_sum, new.counts_itself, new.binary = True, False, False
+        new.whole &= scale.whole
+        new.decays = Decays(old.decays.path, old.decays.times, scaled=True)
     terms = value.terms(counted=not scale.selects)
     if isinstance(factor, Tensor) and scale.low <= 0 <= scale.high:
         terms = [spike_sums.mapped(partial(torch.mul, other=factor != 0), term) for term in terms]
@@ -220,13 +225,14 @@ def _scale(call: TaggedCall, value: TaggedTensor, factor: Any) -> None:
     if isinstance(factor, Tensor) and len(paths) > 1:
         parent = paths[-2]
         if any(each.record.site.path == parent for each in old.origins):
-            tag.feedback = Feedback(parent, _self_synapse(call, value, factor))
-    call.store(tag, terms)
+            new.feedback = Feedback(parent, _self_synapse(call, value, factor))
+    call.store(TensorTag(Lineage.of([value.tag]), new), terms)
 
 
 def _self_synapse(call: TaggedCall, value: TaggedTensor, weights: Tensor) -> Callable[[], None]:
     """A neuron's child module scales its spikes. Added to its potential, that is recurrence."""
     tracker, site = call.tracker, call.tracker.site("self_synapse")
+    origins = value.known_spikes.origins
 
     def measure(batch: BatchDim) -> np.ndarray:
         counts = measuring.nothing(batch)
@@ -234,9 +240,9 @@ def _self_synapse(call: TaggedCall, value: TaggedTensor, weights: Tensor) -> Cal
         return counts
 
     def count() -> None:
-        if any(each.fed_back for each in value.tag.origins):
+        if any(each.fed_back for each in origins):
             return  # a neuron may work out its potential twice
-        for each in value.tag.origins:
+        for each in origins:
             each.fed_back = True
         record = LayerRecord(site, measuring.for_each_candidate(value.batch_dims, measure), (value.facts(),))
         record.synapses = int(torch.count_nonzero(weights)) * value.tensor.numel() // weights.numel()
@@ -246,26 +252,27 @@ def _self_synapse(call: TaggedCall, value: TaggedTensor, weights: Tensor) -> Cal
     return count
 
 
-def _is_fresh(tag: TensorTag) -> bool:
-    """Whether it is a comparison's result that has gone nowhere yet, and so may be only part of a spike."""
-    return tag.signal is Signal.SPIKES and bool(tag.origins) and not any(o.confirmed for o in tag.origins)
-
-
 def _whole(call: TaggedCall, binary: bool = True) -> None:
-    """A product, a choice or a limit of whole numbers of spikes is again such a number."""
+    """A product, a choice or a limit of whole numbers of spikes is again such a number. So is s * (1 - r)."""
     own = [value.tag for value in call.values]
-    tags = [tag.negates or tag for tag in own]
-    if not all(tag.whole for tag in tags) or all(tag.negates for tag in own):
+    tags = [tag.pattern.tag if isinstance(tag.pattern, Complement) else tag for tag in own]
+    parts = [tag.spikes for tag in tags if tag.spikes and tag.spikes.whole]
+    if len(parts) < len(tags) or all(isinstance(tag.pattern, Complement) for tag in own):
         return _to_analog(call)
-    binary &= all(tag.binary for tag in tags) and call.name not in ("sub", "rsub")
-    encoded = any(tag.holds_events and not tag.origins and not tag.is_data for tag in tags)
-    if encoded and call.tracker.call.drew_noise:
+    binary &= all(part.binary for part in parts) and call.name not in ("sub", "rsub")
+    if call.tracker.call.drew_noise and any(map(_is_encoded, tags)):
         return call.store_firing(binary, encodes=True)  # a random encoder's sign
-    if all(map(_is_fresh, tags)):
+    if all(part.fresh for part in parts):
         return call.store_firing(binary)
-    tag = mixture(tags)
-    tag.signal, tag.binary, tag.counts_itself = Signal.SPIKES, binary, binary
-    return call.store(tag)
+    spikes = Spikes.mixed(parts)
+    spikes.is_sum, spikes.binary, spikes.counts_itself = False, binary, binary
+    return call.store(TensorTag(Lineage.of(tags), spikes))
+
+
+def _is_encoded(tag: TensorTag) -> bool:
+    """Whether it holds events that the model made of its data, and no neuron's spikes."""
+    spikes = tag.spikes
+    return spikes is not None and spikes.holds_events and not spikes.origins and not tag.lineage.is_data
 
 
 def limit(call: TaggedCall) -> None:
@@ -273,7 +280,7 @@ def limit(call: TaggedCall) -> None:
     if call.name == "relu":
         call.tracker.call.activations += call.result.numel()
         call.tracker.call.active += int(torch.count_nonzero(call.result))
-    if not all(value.tag.spiking for value in call.values):
+    if not all(value.tag.spikes for value in call.values):
         return _to_analog(call)
     given = (each for each in call.args if each is not None and not call.value(each))
     limits = [ConstantRange.of(call.constant(each)) for each in given]
@@ -290,21 +297,20 @@ def choose(call: TaggedCall) -> None:
         other, mask, chosen = call.args[:3]
         mask = mask[0] if isinstance(mask, list | tuple) else mask
     condition, values = call.value(mask), [value for value in call.values if value.tensor is not mask]
-    if not all(value.tag.spiking for value in values):
+    if not all(value.tag.spikes for value in values):
         return _to_analog(call)
-    constants = [
-        (each, ConstantRange.of(call.constant(each))) for each in (chosen, other) if not call.value(each)
-    ]
-    if condition is None and len(values) == 1 and constants[0][1].all(0):
+    constants = [ConstantRange.of(call.constant(each)) for each in (chosen, other) if not call.value(each)]
+    if condition is None and len(values) == 1 and constants[0].all(0):  # where(fixed_mask, s, 0)
         return _scale(call, values[0], mask if values[0].tensor is chosen else ~mask)
-    if condition and not values and constants[1][1].all(0) and call.constant(chosen) is not None:
-        uniform = constants[0][1].low == constants[0][1].high
-        if condition.tag.spiking and (uniform or call.name == "where"):
-            return _scale(call, condition, constants[0][1].low if uniform else chosen)
-    if condition and not values and constants[0][1].all(0) and constants[1][1].all(1):
-        return _complement(call, condition)
-    if all(constant.whole for _, constant in constants):
-        return _whole(call, all(constant.selects for _, constant in constants))
+    if condition and not values:
+        if_true, if_false = constants
+        uniform = if_true.low == if_true.high
+        if if_false.all(0) and condition.tag.spikes and (uniform or call.name == "where"):  # where(s, c, 0)
+            return _scale(call, condition, if_true.low if uniform else chosen)
+        if if_true.all(0) and if_false.all(1):  # where(s, 0, 1)
+            return _complement(call, condition)
+    if all(constant.whole for constant in constants):
+        return _whole(call, all(constant.selects for constant in constants))
     return _to_analog(call)
 
 
@@ -316,12 +322,12 @@ def _rules(rule: Callable[[TaggedCall], None], names: str) -> dict[str, Callable
     return dict.fromkeys(names.split(), rule)
 
 
-COMPARISONS = _rules(compare, "gt ge lt le eq ne heaviside")
-ARITHMETIC = {
+COMPARISONS = dict.fromkeys((*THRESHOLDS, "eq", "ne"), compare)
+ARITHMETIC_RULES = {
     **COMPARISONS,
     **_rules(compare, "sign sgn floor ceil round trunc floor_divide"),
     **_rules(encode, "bernoulli poisson"),
-    **_rules(copy, "clone _to_copy copy fill"),
+    **dict.fromkeys(COPIES, copy),
     **_rules(add, "add sub rsub"),
     **_rules(multiply, "mul div neg logical_and bitwise_and"),
     **_rules(invert, "logical_not bitwise_not"),

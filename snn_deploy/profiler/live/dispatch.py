@@ -4,70 +4,57 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from snn_deploy.ir import Signal
 from snn_deploy.profiler.live import layers
-from snn_deploy.profiler.live.arithmetic import ARITHMETIC, COMPARISONS
+from snn_deploy.profiler.live.arithmetic import ARITHMETIC_RULES, COMPARISONS
 from snn_deploy.profiler.live.batch_axis import LOST
-from snn_deploy.profiler.live.broadcasts import BROADCASTS
 from snn_deploy.profiler.live.fused import FUSED
-from snn_deploy.profiler.live.moves import MOVES, note_copies
-from snn_deploy.profiler.live.synapses import SYNAPSES
+from snn_deploy.profiler.live.moves import MOVE_RULES, note_copies
+from snn_deploy.profiler.live.tag_table import has_storage
 from snn_deploy.profiler.live.tagged_call import TaggedCall
-from snn_deploy.profiler.live.tags import TaggedTensor, TensorTag, has_storage
+from snn_deploy.profiler.live.tags import Lineage, TaggedTensor, TensorTag, opaque
 from snn_deploy.profiler.live.tracker import TagTracker
+from snn_deploy.profiler.live.weights import BROADCAST_RULES, WEIGHT_RULES
+from snn_deploy.watch.aten import WatchingMode, arguments_by_name, operator_of
 
 THROUGH_NUMPY = "NumPy"  # the name of that work under `unpriced`
 
-_RULES = ARITHMETIC | MOVES | SYNAPSES | layers.LAYERS | BROADCASTS
+_RULES = ARITHMETIC_RULES | MOVE_RULES | layers.LAYER_RULES | WEIGHT_RULES | BROADCAST_RULES
 _NOISE = frozenset({"rand", "rand_like", "uniform", "randn", "randn_like", "normal"})
 _OVERWRITES = frozenset({"copy", "fill"})
 _TO_PYTHON = frozenset({"_local_scalar_dense", "equal", "allclose"})
-_UNSAFE_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"})
 _TELLING_VIEWS = frozenset({"expand", "detach", "lift_fresh"})
 _SEQUENCES = (list, tuple)
-_COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
 
 
 class OpHandling(NamedTuple):
     name: str
     rule: Callable[[TaggedCall], object] | None  # None for a view, or values that do not depend on the data
     in_place: bool
-    composite: bool  # it is defined by other ATen calls
-    ignored: bool
+    composite: bool
+    ignored: bool  # a view that says nothing about the model
 
 
 @cache
 def _handling(func: Any) -> OpHandling:
-    name = str(func.overloadpacket.__name__).removesuffix("_")
-    composite = func.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(
-        func.name(), "CompositeImplicitAutograd"
-    )
-    view = func.is_view or name in _UNSAFE_VIEWS or torch.Tag.inplace_view in func.tags
-    in_place = func._schema.is_mutable and not view and "batch_norm" not in name
-    overwrites = in_place and (name == "zero" or torch.Tag.nondeterministic_seeded in func.tags)
+    operator = operator_of(func)
+    name = operator.name
     rule: Callable[[TaggedCall], object] | None = _RULES.get(name, layers.unpriced)
-    if view or overwrites or name.endswith("_like") or name.startswith("new_"):
+    if operator.view or operator.fills or (operator.in_place and operator.random):
         rule = None
-    elif name not in _RULES and torch.Tag.pointwise in func.tags:
+    elif name not in _RULES and operator.pointwise:
         rule = TaggedCall.store_analog
-    ignored = view and not composite and name not in _TELLING_VIEWS
-    return OpHandling(name, rule, in_place, composite, ignored)
+    ignored = operator.view and not operator.composite and name not in _TELLING_VIEWS
+    return OpHandling(name, rule, operator.in_place, operator.composite, ignored)
 
 
-class TaggingMode(TorchDispatchMode):
+class TaggingMode(WatchingMode):
     def __init__(self, tracker: TagTracker) -> None:
         super().__init__()
         self.paused = False
         self._tracker = tracker
         self._last_detached: tuple[Tensor, str] | None = None  # with the path of the module that did it
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # nothing here is compiled, and importing Dynamo takes seconds
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
@@ -85,11 +72,10 @@ class TaggingMode(TorchDispatchMode):
             return cast
         if handling.ignored or self.paused:
             return func(*args, **kwargs)
-        if handling.composite:  # under inference_mode these arrive whole
-            with self:
-                return func._op_dk(_COMPOSITE, *args, **kwargs)
+        if handling.composite:
+            return self.call_in_parts(func, args, kwargs)
         values = self._tagged(args) if handling.rule else []
-        if not values and name not in SYNAPSES:  # weights are recorded even if they meet a constant
+        if not values and name not in WEIGHT_RULES:  # weights are recorded even if they meet a constant
             outputs = func(*args, **kwargs)
             self._note(handling, args, outputs)
             return outputs
@@ -114,11 +100,13 @@ class TaggingMode(TorchDispatchMode):
         if not has_storage(call.result):
             layers.unpriced(call)
         elif call.name in FUSED:
-            named = {each.name: call.argument(each.name) for each in call.func._schema.arguments}
+            named = arguments_by_name(call.func, call.args, call.kwargs)
             with self:
                 plain = self._tracker.tags.read(FUSED[call.name](named))
-            tag = TensorTag(before_neurons=plain is not None and plain.tag.before_neurons)
-            call.store(tag, batch_dims=plain.batch_dims if plain else LOST)
+            if plain:
+                call.store(opaque([plain]), batch_dims=plain.batch_dims)
+            else:
+                call.store(TensorTag(Lineage()), batch_dims=LOST)
         else:
             handling.rule(call)
 
@@ -132,14 +120,12 @@ class TaggingMode(TorchDispatchMode):
                     tag = value.tag
                     if value.may_hold_steps and value.is_slice:
                         reader = tracker.site("slice"), position, entry, each.untyped_storage().data_ptr()
-                        tracker.call.slices[reader].add(each.storage_offset())
-                    if tag.unread:
+                        tracker.call.clues.slices[reader].add(each.storage_offset())
+                    if tag.spikes and tag.spikes.unread:
                         tracker.confirm_spikes(tag)
-                    # A tensor that has lost its batch axis is a statistic, such as a running mean.
-                    if tag.call != tracker.call.number and (
-                        any(tag.batch_strides) or 1 in tracker.call.samples
-                    ):
-                        tracker.call.reads_state = True
+                    if tag.call != tracker.call.number:
+                        is_statistic = not any(tag.batch_strides) and 1 not in tracker.call.samples
+                        tracker.call.reads_state |= not is_statistic  # a running mean has no batch axis
         return values
 
     def _note(self, handling: OpHandling, args: Sequence[Any], result: Any) -> None:
@@ -174,7 +160,7 @@ def _keep_target(call: TaggedCall) -> None:
         return
     if (value := call.value(target)) is None:
         call.old_target = target.clone()
-    elif value.tag.signal is Signal.SPIKES or value.tag.counts_itself:
+    elif (spikes := value.tag.spikes) and (spikes.counts_itself or not spikes.is_sum):
         held = target.clone()
         for each in call.values:
             if each.tensor is target:

@@ -15,9 +15,10 @@ from torch.utils._pytree import tree_leaves
 from snn_deploy.profiler.live.dispatch import TaggingMode
 from snn_deploy.profiler.live.inputs import InputSpec, InputTagger
 from snn_deploy.profiler.live.records import ModelCall
-from snn_deploy.profiler.live.resets import HeldState
-from snn_deploy.profiler.live.tags import TensorTag
+from snn_deploy.profiler.live.tag_table import HeldState
+from snn_deploy.profiler.live.tags import Lineage, TensorTag
 from snn_deploy.profiler.live.tracker import TagTracker
+from snn_deploy.watch.sites import modules_as_shown
 
 _installed: list["ModelHooks"] = []
 _STOCK_RECURRENCE = (nn.RNN.forward, nn.LSTM.forward, nn.GRU.forward)
@@ -40,7 +41,7 @@ class ModelHooks:
     @contextmanager
     def on(self, model: nn.Module) -> Iterator[None]:
         self._model, self._thread = model, threading.get_ident()
-        self._paths = {id(module): path or type(model).__name__ for path, module in model.named_modules()}
+        self._paths = {id(module): path for path, module in modules_as_shown(model)}
         with ExitStack() as stack:
             stack.callback(self._abandon_call)
             _installed.append(self)
@@ -119,7 +120,7 @@ class ModelHooks:
     def _see_output(self, module: nn.Module, output: Any) -> None:
         tracker = self.tracker
         for x in (output,) if isinstance(output, Tensor) else tree_leaves(output):
-            if (value := tracker.tags.read(x)) and value.tag.origins:
+            if (value := tracker.tags.read(x)) and value.tag.spikes and value.tag.spikes.origins:
                 tracker.confirm_spikes(value.tag, used=len(self._running) == 1)
         if isinstance(module, nn.Sigmoid) and output is not None:  # NeuroBench takes it as an activation
             tracker.call.activations += output.numel()
@@ -137,7 +138,7 @@ class ModelHooks:
             (backends.mkldnn.enabled, backends.cudnn.enabled), module.training = enabled, training
         for real, same in zip(tree_leaves(output), tree_leaves(plain), strict=True):
             if value := tracker.tags.read(same):
-                tracker.tags.put(real, TensorTag(call=tracker.call.number), value.batch_dims)
+                tracker.tags.put(real, TensorTag(Lineage(), call=tracker.call.number), value.batch_dims)
 
 
 def _with_keywords(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -8,7 +8,8 @@ from torch.utils._pytree import tree_leaves
 from snn_deploy.ir import Layout, Signal
 from snn_deploy.profiler.live import spike_sums
 from snn_deploy.profiler.live.batch_axis import BatchDim, BatchDims
-from snn_deploy.profiler.live.tags import TensorTag, has_storage
+from snn_deploy.profiler.live.tag_table import has_storage
+from snn_deploy.profiler.live.tags import Lineage, Spikes, TensorTag
 from snn_deploy.profiler.live.tracker import TagTracker
 
 
@@ -57,28 +58,29 @@ class InputTagger:
             call.samples = tuple(batch.samples if batch else 0 for batch in self._batch_dims)
             call.input_shape = tuple(x.shape)
         known = tags.read(x)
-        if known and not known.tag.is_data:
+        if known and not known.tag.lineage.is_data:
             return  # a state that the caller hands back
-        tag = TensorTag(call=call.number, is_data=True, before_neurons=not self._spec.temporal)
+        tag = TensorTag(Lineage(is_data=True, before_neurons=not self._spec.temporal), call=call.number)
         if first or (x.ndim > 1 and x.any()):
             call.inputs += 1
         # Two inputs may be slices of one storage, which has one tag.
-        beside_analog = known is not None and known.tag.call == call.number and not known.tag.spiking
-        if not (beside_analog or x.is_complex() or (first and self._spec.signal is Signal.ANALOG)):
-            self._mark_if_spikes(x, tag)
-        call.spiking_input |= first and tag.spiking
+        beside_analog = known is not None and known.tag.call == call.number and not known.tag.spikes
+        said_to_be_analog = first and self._spec.signal is Signal.ANALOG
+        if not (beside_analog or said_to_be_analog or x.is_complex()):
+            tag.spikes = self._as_events(x)
+            tag.lineage.made_of_spikes = tag.spikes is not None
+        call.spiking_input |= first and tag.spikes is not None
         batch_dims = tuple(batch and _matched(batch, x) for batch in self._batch_dims)
-        tags.put(x, tag, batch_dims, [spike_sums.fresh(x)] if tag.spiking else [])
+        tags.put(x, tag, batch_dims, [spike_sums.fresh(x)] if tag.spikes else [])
 
-    def _mark_if_spikes(self, x: Tensor, tag: TensorTag) -> None:
+    def _as_events(self, x: Tensor) -> Spikes | None:
         """Whole numbers may be events. Whether they come over time shows only once the model has run."""
         if x.is_floating_point() and x.frac().any():
-            return
+            return None
         low, high = map(float, x.float().aminmax())
-        if low >= 0 or self._spec.signal is Signal.SPIKES:
-            tag.signal = Signal.SPIKES
-            tag.made_of_spikes = tag.holds_events = tag.whole = True
-            tag.counts_itself, tag.binary = low >= 0, low >= 0 and high <= 1
+        if not (low >= 0 or self._spec.signal is Signal.SPIKES):
+            return None
+        return Spikes(whole=True, counts_itself=low >= 0, binary=low >= 0 and high <= 1, holds_events=True)
 
 
 def _matched(batch: BatchDim, x: Tensor) -> BatchDim | None:

@@ -10,11 +10,11 @@ import numpy as np
 from snn_deploy.engine.kernels.census import Census
 from snn_deploy.ir import Signal
 from snn_deploy.ir.nodes.base import widest
-from snn_deploy.profiler import rules
-from snn_deploy.profiler.live.batch_run import BatchRun, Records
+from snn_deploy.profiler import conventions
+from snn_deploy.profiler.live.batch_run import Records
 from snn_deploy.profiler.live.records import WEIGHTED, LayerRecord, LayerSite
-from snn_deploy.profiler.outline import LayerOutline
-from snn_deploy.profiler.tally import COLUMNS
+from snn_deploy.profiler.live.timing import TimedRun
+from snn_deploy.profiler.tally import COLUMNS, LayerOutline
 
 
 @dataclass
@@ -63,7 +63,7 @@ class LayerCounts:
         )
 
 
-def count_layers(run: BatchRun) -> Iterator[LayerCounts]:
+def count_layers(run: TimedRun) -> Iterator[LayerCounts]:
     sites = list(run.layers)
     last_firing = max((index for index, site in enumerate(sites) if site.kind == "neuron"), default=0)
     for index, (site, records) in enumerate(run.layers.items()):
@@ -79,24 +79,24 @@ def count_layers(run: BatchRun) -> Iterator[LayerCounts]:
     yield from _elementwise(run)
 
 
-def _told_apart(run: BatchRun) -> int:
+def _told_apart(run: TimedRun) -> int:
     """The number of samples that have counts of their own."""
     return 1 if run.axis is None else run.samples
 
 
-def _own(run: BatchRun, record: LayerRecord) -> np.ndarray | None:
+def _own(run: TimedRun, record: LayerRecord) -> np.ndarray | None:
     assert record.measured
     return record.measured.under(None if run.samples == 1 else run.axis)
 
 
-def _censuses(run: BatchRun, records: Records, times: int = 1) -> list[Census]:
+def _censuses(run: TimedRun, records: Records, times: int = 1) -> list[Census]:
     """One for each input of a layer, with integers [execution, sample]."""
     measured = (_own(run, record) for record in records if record.measured)
     stacked = np.stack([counts for counts in measured if counts is not None], axis=2) * times
     return [Census(*fields) for fields in stacked]
 
 
-def _columns(run: BatchRun, **batch_totals: int) -> np.ndarray:
+def _columns(run: TimedRun, **batch_totals: int) -> np.ndarray:
     """[column, sample], with each total shared out evenly."""
     columns = np.zeros((len(COLUMNS), _told_apart(run)), np.int64)
     for column, total in batch_totals.items():
@@ -104,7 +104,7 @@ def _columns(run: BatchRun, **batch_totals: int) -> np.ndarray:
     return columns
 
 
-def _neurons(run: BatchRun, site: LayerSite, records: Records) -> LayerCounts:
+def _neurons(run: TimedRun, site: LayerSite, records: Records) -> LayerCounts:
     updates, missing = sum(record.dense for record in records), run.steps - len(records)
     siblings = (
         len(each)
@@ -113,7 +113,8 @@ def _neurons(run: BatchRun, site: LayerSite, records: Records) -> LayerCounts:
     )
     # Its first steps saw no data yet, unless another line of the module ran those.
     began_idle = not run.runs_layer_by_layer or any(site.path in call.idle_thresholds for call in run.calls)
-    if 0 < missing < run.steps / 2 and missing not in siblings and began_idle:
+    lacks_a_few_steps = 0 < missing < run.steps / 2 and missing not in siblings
+    if lacks_a_few_steps and began_idle:
         updates = updates * run.steps // len(records)
     columns = _columns(run, neuron_updates=updates, paper_ac=updates)
     further = [run.layers[other] for other, owner in run.further_thresholds.items() if owner == site]
@@ -124,7 +125,7 @@ def _neurons(run: BatchRun, site: LayerSite, records: Records) -> LayerCounts:
     )
 
 
-def _elementwise(run: BatchRun) -> Iterator[LayerCounts]:
+def _elementwise(run: TimedRun) -> Iterator[LayerCounts]:
     """The per-element arithmetic of each module. In one that fires, it is the neurons' update instead."""
     neurons = {site.path for site in run.layers if site.kind in ("neuron", "self_synapse")}
     neurons.update(run.unread_neurons)
@@ -162,16 +163,15 @@ class _LayerCounter:
     cover all steps, and the work that was done is `_share` times that of `events`.
     """
 
-    def __init__(self, run: BatchRun, site: LayerSite, records: Records, behind_neurons: bool) -> None:
+    def __init__(self, run: TimedRun, site: LayerSite, records: Records, behind_neurons: bool) -> None:
         self._run, self._site, self._records, self._behind_neurons = run, site, records, behind_neurons
         self._measured = [record for record in records if record.inputs]
         self._facts = [facts for record in self._measured for facts in record.inputs]
         self._temporal = run.is_temporal(records)
         static = not self._temporal and all(facts.before_neurons for facts in self._facts)
         self._once = static and run.fires and len(records) == 1 and run.reads_one_frame(records[0])
-        repeated = (
-            static and not self._once and (site.kind not in ("conv", "linear") or run.repeats_frames(records))
-        )
+        shows_its_rows = site.kind in ("conv", "linear")  # any other layer is taken on trust
+        repeated = static and not self._once and (not shows_its_rows or run.repeats_frames(records))
         self._times = run.steps if self._once else 1
         self._share = run.steps if repeated and (run.fires or run.spec.steps) else 1
 
@@ -202,21 +202,23 @@ class _LayerCounter:
             whole_as_analog=whole_data and run.spec.signal is None and not run.may_be_events(self._temporal),
         )
 
-    def _under_each_convention(self) -> rules.Counts:
+    def _under_each_convention(self) -> conventions.Counts:
         kind, inputs = self._site.kind, self._inputs
         seen = inputs[0].seen
         if kind != "self_synapse":
             dense = np.zeros(len(self._measured), np.int64)
             dense[0] = self._dense
-            yield from rules.paper(inputs, dense)
+            yield from conventions.paper(inputs, dense)
         if kind in (*WEIGHTED, "self_synapse"):
             # Whole numbers that were measured as spikes may have turned out to be analog.
             products = seen.weighted if any(each.spiking for each in inputs) else seen.reached
             if all(facts.signal is Signal.ANALOG for facts in self._facts):
                 products = seen.weighted  # the same, but for what batch norm prunes
-            yield from rules.events(inputs, products.sum(0, keepdims=True) // (self._times * self._share))
+            yield from conventions.events(
+                inputs, products.sum(0, keepdims=True) // (self._times * self._share)
+            )
         if kind in WEIGHTED:
-            yield from rules.neurobench(inputs, seen.reached, each_step=True)
+            yield from conventions.neurobench(inputs, seen.reached, each_step=True)
 
     @cached_property
     def _dense(self) -> int:
@@ -234,7 +236,7 @@ class _LayerCounter:
         return run.steps if run.fires or self._share > 1 else 1
 
     @cached_property
-    def _inputs(self) -> list[rules.LayerInput]:
+    def _inputs(self) -> list[conventions.LayerInput]:
         run, inputs = self._run, []
         for position, seen in enumerate(_censuses(run, self._records, self._times)):
             facts = [record.inputs[position] for record in self._measured]
@@ -243,7 +245,7 @@ class _LayerCounter:
             # An execution on an initial state was not measured, and has as many elements as the others.
             elements = sum(each.elements for each in facts) * len(self._records) // len(self._measured)
             inputs.append(
-                rules.LayerInput(
+                conventions.LayerInput(
                     signal=Signal.ANALOG if analog else widest(*(each.signal for each in facts)),
                     seen=seen,
                     elements=elements * self._times // _told_apart(run),

@@ -8,16 +8,24 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from snn_deploy.ir import Signal
 from snn_deploy.profiler.live import measuring, spike_sums
 from snn_deploy.profiler.live.batch_axis import BatchDim, BatchDims, before
 from snn_deploy.profiler.live.records import LayerRecord
 from snn_deploy.profiler.live.tagged_call import TaggedCall
-from snn_deploy.profiler.live.tags import TaggedTensor, TensorTag, analog, mixture
+from snn_deploy.profiler.live.tags import (
+    Lineage,
+    TaggedTensor,
+    TensorTag,
+    WeightedOutput,
+    analog,
+    mixture,
+    opaque,
+)
+from snn_deploy.watch.aten import BATCH_NORMS, SOFTMAXES, adaptive_windows
 
 # Element-wise operations for each value that they read, as the graph's like operations state them.
 _ACROSS_ELEMENTS = {
-    **dict.fromkeys(("_softmax", "_safe_softmax", "_log_softmax", "logsumexp"), 3),
+    **dict.fromkeys((*SOFTMAXES, "_log_softmax", "logsumexp"), 3),
     **dict.fromkeys(("native_layer_norm", "native_group_norm", "_fused_rms_norm"), 5),
     **dict.fromkeys(("var", "std", "var_mean", "std_mean", "linalg_vector_norm"), 3),
     **dict.fromkeys(("argmax", "argmin", "any", "all", "aminmax", "prod", "cumsum", "cummax", "glu"), 1),
@@ -31,7 +39,7 @@ def _charge(
 ) -> LayerRecord:
     """`paper` charges `each` operations for every element that it reads."""
     call.tracker.confirm_spikes(value.tag)
-    measure = partial(measuring.layer_input, value) if value.tag.made_of_spikes else measuring.nothing
+    measure = partial(measuring.layer_input, value) if value.tag.lineage.made_of_spikes else measuring.nothing
     record = LayerRecord(
         call.tracker.site(kind), measuring.for_each_candidate(batch_dims, measure), (value.facts(),)
     )
@@ -47,19 +55,19 @@ def _store_sums(
     add_up: Callable[[Tensor], Tensor],
 ) -> None:
     tag = mixture([value.tag])
-    if not tag.spiking:
+    if not (total := tag.spikes):
         return call.store(tag, batch_dims=batch_dims)
-    tag.signal, tag.binary = Signal.SPIKE_SUM, False
-    tag.whole &= not averages
-    tag.counts_itself &= not averages
+    total.is_sum, total.binary = True, False
+    total.whole &= not averages
+    total.counts_itself &= not averages
     counts = add_up(value.addends().float()).reshape(call.result.shape)
     return call.store(tag, [spike_sums.fresh(call.result, counts)], batch_dims)
 
 
 def _store_extremes(call: TaggedCall, value: TaggedTensor, batch_dims: BatchDims) -> None:
     tag = mixture([value.tag]) if value.tag.whole else analog([value.tag])
-    if tag.spiking:
-        tag.signal = Signal.SPIKES
+    if tag.spikes:
+        tag.spikes.is_sum = False
     call.store(tag, batch_dims=batch_dims)
     _tag_the_rest(call)
 
@@ -68,7 +76,7 @@ def pool(call: TaggedCall) -> None:
     [value], rank, largest = call.values, 3 if "3d" in call.name else 2, "max" in call.name
     batch_dims = before(value.batch_dims, value.tensor.ndim - rank)
     record = _charge(call, "max_pool" if largest else "avg_pool", value, batch_dims)
-    if largest or not value.tag.spiking:
+    if largest or not value.tag.spikes:
         record.elementwise = value.tensor.numel()
     if largest:
         return _store_extremes(call, value, batch_dims)
@@ -76,14 +84,15 @@ def pool(call: TaggedCall) -> None:
     def add_up(addends: Tensor) -> Tensor:
         if "adaptive" not in call.name:
             window = [call.argument(name) for name in ("kernel_size", "stride", "padding", "ceil_mode")]
-            if value.tag.counts_itself and not any(window[2]) and not window[3] and len(window[0]) == rank:
-                return (call.result.float() * (call.argument("divisor_override") or prod(window[0]))).round_()
+            kernel, _, padding, ceil_mode = window
+            full_windows = len(kernel) == rank and not any(padding) and not ceil_mode
+            if full_windows and value.known_spikes.counts_itself:  # the result has the sums, but for a factor
+                return (call.result.float() * (call.argument("divisor_override") or prod(kernel))).round_()
             return call.func(addends, *window, True, 1)
         means = call.func(addends, call.args[1])
         for dim in range(-rank, 0):
-            size, out = addends.shape[dim], torch.arange(means.shape[dim], device=means.device)
-            lengths = -(-(out + 1) * size // len(out)) - out * size // len(out)
-            means = means * lengths.view(-1, *[1] * (-1 - dim))
+            starts, stops = adaptive_windows(addends.shape[dim], means.shape[dim])
+            means = means * torch.tensor(stops - starts, device=means.device).view(-1, *[1] * (-1 - dim))
         return means.round()
 
     return _store_sums(call, value, batch_dims, call.argument("divisor_override") != 1, add_up)
@@ -114,7 +123,7 @@ def reduce(call: TaggedCall) -> None:
     if call.result.numel() > 1 or call.result.ndim:  # one number for a whole batch is a statistic
         record = _charge(call, "reduce", value, measured)
         record.reduced_length = x.shape[dims[0]] if len(dims) == 1 else 0
-        record.elementwise = 0 if value.tag.spiking else x.numel()
+        record.elementwise = 0 if value.tag.spikes else x.numel()
     if call.name in ("sum", "mean"):
         _store_sums(call, value, batch_dims, call.name == "mean", lambda addends: addends.sum(dims))
     else:
@@ -126,8 +135,8 @@ def batch_norm(call: TaggedCall) -> None:
     if call.argument("training") and call.argument("running_mean") is None:
         return across_elements(call, _ACROSS_ELEMENTS["native_layer_norm"])
     record = _charge(call, "batch_norm", value, value.batch_dims, each=2)
-    if value.tag.weighted_output:
-        value.tag.weighted_output.fold_norm(torch.ones(1, dtype=torch.bool) if scale is None else scale != 0)
+    if isinstance(value.tag.pattern, WeightedOutput):
+        value.tag.pattern.fold_norm(torch.ones(1, dtype=torch.bool) if scale is None else scale != 0)
     else:
         record.elementwise = value.tensor.numel()
     return call.store(analog([value.tag]), batch_dims=value.batch_dims)
@@ -136,16 +145,16 @@ def batch_norm(call: TaggedCall) -> None:
 def across_elements(call: TaggedCall, each: int | None = None) -> None:
     each = _ACROSS_ELEMENTS[call.name] if each is None else each
     call.tracker.call.elementwise[call.tracker.paths[-1]] += each * call.values[0].tensor.numel()
-    _store_opaque(call, analog(value.tag for value in call.values))
+    _store_all_outputs(call, analog(value.tag for value in call.values))
 
 
 def unpriced(call: TaggedCall) -> None:
     size = sum(value.tensor.numel() for value in call.values)
     call.tracker.call.unpriced[call.tracker.paths[-1], call.name.lstrip("_")] += size
-    _store_opaque(call, TensorTag(before_neurons=all(value.tag.before_neurons for value in call.values)))
+    _store_all_outputs(call, opaque(call.values))
 
 
-def _store_opaque(call: TaggedCall, tag: TensorTag) -> None:
+def _store_all_outputs(call: TaggedCall, tag: TensorTag) -> None:
     for value in call.values:
         call.tracker.confirm_spikes(value.tag)
     call.store(tag, batch_dims=call.kept_batch_dims(call.result))
@@ -155,17 +164,15 @@ def _store_opaque(call: TaggedCall, tag: TensorTag) -> None:
 def _tag_the_rest(call: TaggedCall) -> None:
     for other in tree_leaves(call.outputs)[1:]:
         if isinstance(other, Tensor):
-            call.tracker.tags.put(
-                other, TensorTag(call=call.tracker.call.number), call.kept_batch_dims(other)
-            )
+            tag = TensorTag(Lineage(), call=call.tracker.call.number)
+            call.tracker.tags.put(other, tag, call.kept_batch_dims(other))
 
 
 _POOLS = ("avg_pool{}d", "_adaptive_avg_pool{}d", "max_pool{}d_with_indices", "adaptive_max_pool{}d")
-_NORMS = """native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training cudnn_batch_norm
-miopen_batch_norm _batch_norm_with_update _batch_norm_no_update"""
-LAYERS: dict[str, Callable[[TaggedCall], None]] = {
+_OTHER_NORMS = ("cudnn_batch_norm", "miopen_batch_norm", "_batch_norm_with_update", "_batch_norm_no_update")
+LAYER_RULES: dict[str, Callable[[TaggedCall], None]] = {
     **{name.format(rank): pool for name in _POOLS for rank in (2, 3)},
     **dict.fromkeys(("amax", "amin", "max", "min"), reduce),
-    **dict.fromkeys(_NORMS.split(), batch_norm),
+    **dict.fromkeys((*BATCH_NORMS, *_OTHER_NORMS), batch_norm),
     **dict.fromkeys(_ACROSS_ELEMENTS, across_elements),
 }

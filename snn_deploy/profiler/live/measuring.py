@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from snn_deploy.engine.kernels.census import Census, compiled_census, torch_census
-from snn_deploy.ir import Signal
 from snn_deploy.profiler.live.batch_axis import WHOLE_BATCH, BatchDim, BatchDims, by_sample
 from snn_deploy.profiler.live.records import Measurement
 from snn_deploy.profiler.live.tags import TaggedTensor
@@ -35,7 +34,7 @@ def nothing(batch: BatchDim) -> np.ndarray:
     return np.zeros((1, len(Census._fields), batch.samples), np.int64)
 
 
-def spikes(x: Tensor, batch: BatchDim) -> np.ndarray:
+def firings(x: Tensor, batch: BatchDim) -> np.ndarray:
     """For the output of neurons."""
     if x.dtype is not torch.bool or not x.is_cpu:
         return _census(x, batch, None)[None]
@@ -59,16 +58,16 @@ def layer_input(
     `fan_out` is int32 for the elements of the last axes of the `arranged` input, flattened. If it has more
     than one axis, it broadcasts to that input instead.
     """
-    tag, x = value.tag, value.held
-    if tag.inexact and not tag.binary:
+    spikes, binary, x = value.tag.spikes, value.tag.binary, value.held
+    if value.tag.lineage.inexact and not binary:
         rounded = x.round()
-        x = rounded if tag.whole else torch.where((x - rounded).abs() <= ROUNDING, rounded, x)
+        x = rounded if value.tag.whole else torch.where((x - rounded).abs() <= ROUNDING, rounded, x)
     counts = _census(arranged(x), batch, fan_out)
-    if tag.binary:
+    if binary:
         counts[GRADED] = 0
-    if tag.binary or not tag.spiking:
+    if binary or spikes is None:
         counts[WEIGHTED] = counts[REACHED]
-    elif fan_out is not None and tag.signal is Signal.SPIKE_SUM and not tag.counts_itself:
+    elif fan_out is not None and spikes.is_sum and not spikes.counts_itself:
         counts[WEIGHTED] = _census(arranged(value.addends().round()), batch, fan_out)[WEIGHTED]
     return counts[None]
 

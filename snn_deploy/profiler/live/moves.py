@@ -6,25 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snn_deploy.ir import Signal
 from snn_deploy.profiler.live import arithmetic, spike_sums
 from snn_deploy.profiler.live.batch_axis import LOST, BatchDims, either, shifted
 from snn_deploy.profiler.live.records import ModelCall
 from snn_deploy.profiler.live.tagged_call import TaggedCall
 from snn_deploy.profiler.live.tags import Padded, TaggedTensor, analog, mixture
+from snn_deploy.watch.aten import MOVES
 
-# Each takes the values first, as a tensor or a list; a number is the position of a second source.
-_SOURCES = dict.fromkeys(
-    """cat stack roll flip repeat constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d
-    replication_pad1d replication_pad2d replication_pad3d index index_select gather pixel_shuffle
-    pixel_unshuffle channel_shuffle upsample_nearest1d upsample_nearest2d upsample_nearest3d im2col tril
-    triu""".split(),  # noqa: SIM905
-    0,
-) | {"slice_scatter": 1, "select_scatter": 1, "index_put": 2, "index_copy": 3}
+# A move takes its values first, as a tensor or a list. These take more at this position.
+_SECOND_SOURCES = {"slice_scatter": 1, "select_scatter": 1, "index_put": 2, "index_copy": 3}
 
 
 def move(call: TaggedCall) -> None:
-    args, second = call.args, _SOURCES[call.name]
+    args, second = call.args, _SECOND_SOURCES.get(call.name, 0)
     mask = call.value(args[1][0]) if call.name == "index_put" and len(args[1]) == 1 else None
     if mask and mask.tensor.dtype is torch.bool and mask.tensor.shape == args[0].shape:
         return arithmetic.choose(call)
@@ -43,20 +37,17 @@ def move(call: TaggedCall) -> None:
     tag, batch_dims = mixture([value.tag for value in tagged]), _batch_dims(call, tagged)
     joins_itself = len(tagged) > 1 and len({value.tensor.data_ptr() for value in tagged}) == 1
     if call.name == "repeat" or (call.name in ("cat", "stack") and joins_itself):
-        tag.repeated = True
+        tag.lineage.repeated = True
         note_copies(call.tracker.call, tagged[0], call.result)
     others = [call.constant(source) for source, value in zip(sources, values, strict=True) if not value]
-    fills = (
-        call.argument("value") or call.argument("accumulate") or (tag.spiking and any(map(torch.any, others)))
-    )
-    if fills:
+    brings_other_values = call.argument("value") or call.argument("accumulate")  # as `F.pad(s, value=1)` does
+    if brings_other_values or (tag.spikes and any(map(torch.any, others))):
         tag = analog([tag])
     elif call.name == "constant_pad_nd" and min(args[1], default=0) >= 0:
-        tag.padded = Padded(tagged[0], args[1])
-    if not tag.spiking:
+        tag.pattern = Padded(tagged[0], args[1])
+    if not tag.spikes:
         return call.store(tag, batch_dims=batch_dims)
-    counted = tag.signal is Signal.SPIKE_SUM
-    each = [value.terms(counted) if value else [] for value in values]
+    each = [value.terms(counted=tag.spikes.is_sum) if value else [] for value in values]
     replay = _replay(call, second)
     columns = (
         [terms[k] if k < len(terms) else spike_sums.zeros(x) for terms, x in zip(each, sources, strict=True)]
@@ -95,11 +86,12 @@ def _batch_dims(call: TaggedCall, values: list[TaggedTensor]) -> BatchDims:
 
 def note_copies(model_call: ModelCall, value: TaggedTensor, result: Tensor) -> None:
     """A static input is repeated for each step, before or after the layers that need not know of time."""
-    if not value.tag.before_neurons or result.numel() <= value.tensor.numel():
+    if not value.tag.lineage.before_neurons or result.numel() <= value.tensor.numel():
         return
     channels = result.ndim == len(model_call.input_shape) and result.shape[:1] == model_call.input_shape[:1]
-    if not model_call.copies or (model_call.copies_channels and not channels):
-        model_call.copies, model_call.copies_channels = result.numel() // value.tensor.numel(), channels
+    clues = model_call.clues
+    if not clues.copies or (clues.copies_channels and not channels):  # grey to RGB may come before T
+        clues.copies, clues.copies_channels = result.numel() // value.tensor.numel(), channels
 
 
-MOVES = dict.fromkeys(_SOURCES, move)
+MOVE_RULES = dict.fromkeys(MOVES, move)

@@ -19,9 +19,7 @@ class LayerSite(NamedTuple):
 
     path: str
     kind: str
-    call_stack: tuple[
-        int, ...
-    ]  # the address of its weights or its callers, then each caller's position in its source
+    call_stack: tuple[int, ...]  # its weights' address or its callers, then each caller's place in its source
 
 
 class InputFacts(NamedTuple):
@@ -90,6 +88,17 @@ class LayerRecord:
 
 
 @dataclass
+class TimeClues:
+    """What a call shows of T, beside how often its layers ran. `timing` weighs them."""
+
+    copies: int = 0  # how often the input was first repeated, which may be T
+    copies_channels: bool = False  # it was repeated along an axis that it had, as when grey becomes RGB
+    # By line of code and operand, the offsets of the slices that it read of data that was not repeated
+    slices: dict[Hashable, set[int]] = field(default_factory=lambda: defaultdict(set))
+    mixed_steps: int = 0  # the size of a square matrix over an axis before the batch, which may be T
+
+
+@dataclass
 class ModelCall:
     """One call of the model."""
 
@@ -105,11 +114,7 @@ class ModelCall:
     activations: int = 0  # the outputs of ReLUs and sigmoids
     active: int = 0  # those that were not zero
     broadcast_weights: set[str] = field(default_factory=set)  # modules that multiply and then sum
-    copies: int = 0  # how often the input was first repeated, which may be T
-    copies_channels: bool = False  # it was repeated along an axis that it had, as when grey becomes RGB
-    # By line of code and operand, the offsets of the slices that it read of data that was not repeated
-    slices: dict[Hashable, set[int]] = field(default_factory=lambda: defaultdict(set))
-    mixed_steps: int = 0  # the size of a square matrix over an axis before the batch, which may be T
+    clues: TimeClues = field(default_factory=TimeClues)
     idle_thresholds: set[str] = field(default_factory=set)  # modules that compared a state without data
     reads_state: bool = False  # it read a tensor of an earlier call, so it is a further step of those samples
     branches: bool = False  # Python saw a value that depends on the data

@@ -7,12 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
-from snn_deploy.ir import Signal
 from snn_deploy.profiler.live import measuring, spike_sums
 from snn_deploy.profiler.live.batch_axis import LOST, BatchDim, BatchDims, either, shifted
 from snn_deploy.profiler.live.records import LayerRecord
 from snn_deploy.profiler.live.spike_sums import SumTerm
-from snn_deploy.profiler.live.tags import SpikeCandidate, TaggedTensor, TensorTag, analog
+from snn_deploy.profiler.live.tags import Lineage, SpikeCandidate, Spikes, TaggedTensor, TensorTag, analog
 from snn_deploy.profiler.live.tracker import TagTracker
 
 
@@ -80,13 +79,13 @@ class TaggedCall:
         """Tag the result. Spikes without `terms` are new ones. By default, the batch axis broadcasts."""
         tracker, result = self.tracker, self.result
         tag.call = tracker.call.number
-        if tag.before_neurons:
+        if (lineage := tag.lineage).before_neurons:
             grew = batch_dims is None and all(value.tensor.numel() < result.numel() for value in self.values)
-            tag.repeated |= any(value.repeated for value in self.values)
-            tag.broadcast |= grew or any(value.tag.broadcast for value in self.values)
+            lineage.repeated |= any(value.repeated for value in self.values)
+            lineage.broadcast |= grew or any(value.tag.lineage.broadcast for value in self.values)
         if batch_dims is None:
             batch_dims = self.broadcast_batch_dims()
-        if tag.spiking:
+        if tag.spikes:
             terms = [spike_sums.expanded(term, result) for term in terms] or [spike_sums.fresh(result)]
         if self.in_place and result.numel() < spike_sums.storage_size(result):
             tracker.confirm_spikes(tag)
@@ -105,16 +104,14 @@ class TaggedCall:
 
     def store_firing(self, binary: bool, below_threshold: bool = False, encodes: bool = False) -> None:
         """The result is whole numbers from a threshold. If it `encodes` the data, they count as the input."""
-        tag = TensorTag(Signal.SPIKES, made_of_spikes=True, whole=True, counts_itself=binary, binary=binary)
-        if encodes:
-            tag.holds_events = True
-        else:
-            tag.origins = self.spike_candidate(self.result, below_threshold)
-        self.store(tag)
+        spikes = Spikes(whole=True, counts_itself=binary, binary=binary, holds_events=encodes)
+        if not encodes:
+            spikes.origins = self.spike_candidate(self.result, below_threshold)
+        self.store(TensorTag(Lineage(made_of_spikes=True), spikes))
 
     def spike_candidate(self, spikes: Tensor, below_threshold: bool = False) -> frozenset[SpikeCandidate]:
         """The `origins` of new `spikes`, which have the result's shape."""
-        fired = measuring.for_each_candidate(self.broadcast_batch_dims(), partial(measuring.spikes, spikes))
+        fired = measuring.for_each_candidate(self.broadcast_batch_dims(), partial(measuring.firings, spikes))
         record = LayerRecord(self.tracker.site("neuron"), fired, dense=spikes.numel(), used=False)
         record.potential, record.below_threshold = self.values[0].potential(), below_threshold
         return frozenset([SpikeCandidate(record, is_sign=self.name in ("sign", "sgn"))])

@@ -1,19 +1,47 @@
-"""What is known of each tensor that depends on the data, judged by what produced it and not by its values."""
+"""What is known of each tensor that depends on the data, judged by what produced it and not by its values.
 
-from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, field
+A `TensorTag` has three parts: its `Lineage`, the `Spikes` in it unless it is analog, and any `Pattern` that
+it begins.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
-import torch
 from torch import Tensor
 
 from snn_deploy.ir import Signal
-from snn_deploy.ir.nodes.base import widest
 from snn_deploy.profiler.live import spike_sums
-from snn_deploy.profiler.live.batch_axis import LOST, BatchDims, BatchStrides, dims_of, either, strides_of
+from snn_deploy.profiler.live.batch_axis import LOST, BatchDims, BatchStrides, dims_of
 from snn_deploy.profiler.live.records import InputFacts, LayerRecord
-from snn_deploy.profiler.live.spike_sums import StorageView, StoredTerm, SumTerm, storage_size, storage_view
+from snn_deploy.profiler.live.spike_sums import StorageView, StoredTerm, SumTerm, storage_size
+
+
+@dataclass(slots=True)
+class Lineage:
+    """What stands between a tensor and the model's input, or the last neurons."""
+
+    made_of_spikes: bool = False  # no weights, potentials or analog data stand between it and spikes
+    is_data: bool = False  # no weights or neurons stand between it and the input
+    before_neurons: bool = False  # no neuron or noise does, so it is static if the input is
+    repeated: bool = False  # before the neurons, it has been copied, perhaps for each step
+    broadcast: bool = False  # before the neurons, a larger constant has spread it, perhaps over time
+    is_state: bool = False  # it is a trace or a potential that spikes drive
+    inexact: bool = False  # a straight-through estimator may have left rounding errors in it
+
+    @classmethod
+    def of(cls, tags: Iterable["TensorTag"]) -> "Lineage":
+        """That of any per-element function of tensors with these tags."""
+        common = cls(True, True, True)
+        for tag in tags:
+            own = tag.lineage
+            common.made_of_spikes &= own.made_of_spikes
+            common.is_data &= own.is_data
+            common.before_neurons &= own.before_neurons
+            common.is_state |= own.is_state
+            common.repeated |= own.repeated
+            common.inexact |= own.inexact
+        return common
 
 
 @dataclass(slots=True, eq=False)
@@ -26,23 +54,15 @@ class SpikeCandidate:
     fed_back: bool = False  # its one-to-one recurrence has been counted
 
 
-class StraightThrough(NamedTuple):
-    """Spikes that were added to analog values, as in `(s - p).detach() + p`, and may come out again."""
-
-    spikes: Tensor
-    tag: "TensorTag"
-    sign: int
-    sums_left: int
-
-
 class Decays(NamedTuple):
-    """How often one module has scaled a sum of spikes and then added to it."""
+    """How many `times` the module at `path` has scaled a sum of spikes and then added to it."""
 
     path: str = ""
     times: int = 0
+    scaled: bool = False  # again, since the last of those
 
-
-NO_DECAYS = Decays()
+    def after_adding(self, path: str) -> int:
+        return (self.times if path == self.path else 0) + self.scaled
 
 
 class Feedback(NamedTuple):
@@ -50,6 +70,61 @@ class Feedback(NamedTuple):
 
     path: str
     record: Callable[[], None]
+
+
+NO_DECAYS = Decays()
+
+
+@dataclass(slots=True, eq=False)
+class Spikes:
+    """Spikes, or a weighted sum of them. What is `binary` counts itself, and what does that is `whole`."""
+
+    is_sum: bool = False
+    whole: bool = False
+    counts_itself: bool = False  # each value is its own number of addends
+    binary: bool = False
+    holds_events: bool = False  # some of them are the input's
+    origins: frozenset[SpikeCandidate] = frozenset()
+    unread: bool = False  # a module has returned them, and nothing has read them since
+    stored_terms: tuple[StoredTerm, ...] = ()
+    decays: Decays = NO_DECAYS
+    feedback: Feedback | None = None
+
+    @classmethod
+    def mixed(cls, parts: Sequence["Spikes"]) -> "Spikes":
+        """Each element is zero, or comes from one of `parts`."""
+        first = parts[0]
+        mix = cls(
+            first.is_sum, first.whole, first.counts_itself, first.binary, first.holds_events, first.origins
+        )
+        for part in parts[1:]:
+            mix.is_sum |= part.is_sum
+            mix.whole &= part.whole
+            mix.counts_itself &= part.counts_itself
+            mix.binary &= part.binary
+            mix.holds_events |= part.holds_events
+            mix.origins |= part.origins
+        return mix
+
+    @property
+    def fresh(self) -> bool:
+        """Whether a comparison gave them and they have gone nowhere yet, so may be only part of a spike."""
+        return not self.is_sum and bool(self.origins) and not any(each.confirmed for each in self.origins)
+
+
+class Complement(NamedTuple):
+    """1 - s, for the spikes s that have this `tag`. A product with other spikes is spikes again."""
+
+    tag: "TensorTag"
+
+
+class StraightThrough(NamedTuple):
+    """Spikes that were added to analog values, as in `(s - p).detach() + p`, and may come out again."""
+
+    spikes: Tensor
+    tag: "TensorTag"
+    sign: int
+    sums_left: int
 
 
 class WeightedOutput(NamedTuple):
@@ -60,58 +135,69 @@ class WeightedOutput(NamedTuple):
 
 
 class Padded(NamedTuple):
+    """Zeros round `source`. To a convolution that comes next they are padding."""
+
     source: "TaggedTensor"
-    widths: list[int]  # of zeros, as `F.pad` takes them
+    widths: list[int]  # as `F.pad` takes them
 
 
 class BroadcastProduct(NamedTuple):
+    """`source[:, None] * weights`. A sum that comes next makes it a linear layer."""
+
     source: "TaggedTensor"
     weights: Tensor
+
+
+Pattern = Complement | StraightThrough | WeightedOutput | Padded | BroadcastProduct
+"""The first half of something that a later call may complete."""
 
 
 @dataclass(slots=True, eq=False)
 class TensorTag:
     """It holds for a whole storage, and so for all its views."""
 
-    signal: Signal = Signal.ANALOG
-    batch_strides: BatchStrides = LOST
-    call: int = 0  # the number of the model call that made it
-
-    # Where it comes from
-    made_of_spikes: bool = False  # no weights, potentials or analog data stand between it and spikes
-    is_data: bool = False  # no weights or neurons stand between it and the input
-    before_neurons: bool = False  # no neuron or noise does, so it is static if the input is
-    repeated: bool = False  # it is before the neurons, and has been copied, perhaps for each step
-    broadcast: bool = (
-        False  # it is before the neurons, and a larger constant has spread it, perhaps over time
-    )
+    lineage: Lineage
+    spikes: Spikes | None = None
+    pattern: Pattern | None = None
     potential: Hashable = None  # stands for the tensor of which this is a scaling or an offset
-    is_state: bool = False  # it is a trace or a potential that spikes drive
-    inexact: bool = False  # a straight-through estimator may have left rounding errors in it
-
-    # For spikes and their sums
-    binary: bool = False
-    whole: bool = False
-    counts_itself: bool = False  # each value is its own number of addends
-    holds_events: bool = False  # some of its spikes are the input's
-    origins: frozenset[SpikeCandidate] = frozenset()
-    stored_terms: tuple[StoredTerm, ...] = ()
-    unread: bool = False  # a module has returned it, and nothing has read it since
-    scaled: bool = False
-    decays: Decays = NO_DECAYS
-
-    # The first half of a pattern, which a later call may complete
-    negates: "TensorTag | None" = None  # it is 1 - s, for the spikes s with this tag
-    straight_through: StraightThrough | None = None
-    feedback: Feedback | None = None
-    weighted_output: WeightedOutput | None = None
-    padded: Padded | None = None
-    product: BroadcastProduct | None = None
+    call: int = 0  # the number of the model call that made it
+    batch_strides: BatchStrides = LOST
     overwritten: dict[StorageView, "TensorTag"] | None = field(default=None, repr=False)  # slices, by spikes
 
     @property
-    def spiking(self) -> bool:
-        return self.signal is not Signal.ANALOG
+    def signal(self) -> Signal:
+        if self.spikes is None:
+            return Signal.ANALOG
+        return Signal.SPIKE_SUM if self.spikes.is_sum else Signal.SPIKES
+
+    @property
+    def binary(self) -> bool:
+        return self.spikes is not None and self.spikes.binary
+
+    @property
+    def whole(self) -> bool:
+        return self.spikes is not None and self.spikes.whole
+
+    def copied(self) -> "TensorTag":
+        """The tag of the same values in another storage, which may lie otherwise."""
+        pattern = None if isinstance(self.pattern, Padded) else self.pattern
+        return TensorTag(replace(self.lineage), self.spikes and replace(self.spikes), pattern, self.potential)
+
+
+def analog(tags: Iterable[TensorTag]) -> TensorTag:
+    """The tag of any per-element function of tensors with these tags."""
+    return TensorTag(Lineage.of(tags))
+
+
+def mixture(tags: Sequence[TensorTag]) -> TensorTag:
+    """The tag of a tensor whose every element is zero, or comes from a tensor with one of these tags."""
+    parts = [tag.spikes for tag in tags if tag.spikes]
+    return TensorTag(Lineage.of(tags), Spikes.mixed(parts) if len(parts) == len(tags) else None)
+
+
+def opaque(values: Iterable["TaggedTensor"]) -> TensorTag:
+    """The tag of what weights, or an operation that has no rule, make of these."""
+    return TensorTag(Lineage(before_neurons=all(value.tag.lineage.before_neurons for value in values)))
 
 
 class TaggedTensor:
@@ -130,12 +216,13 @@ class TaggedTensor:
     @property
     def repeated(self) -> bool:
         sizes_and_strides = zip(self.tensor.shape, self.tensor.stride(), strict=True)
-        return self.tag.repeated or any(size > 1 and not stride for size, stride in sizes_and_strides)
+        return self.tag.lineage.repeated or any(size > 1 and not stride for size, stride in sizes_and_strides)
 
     @property
     def may_hold_steps(self) -> bool:
         """Whether any time axis that it has is the data's own, and no copy of a static sample."""
-        return self.tag.before_neurons and not (self.tag.broadcast or self.repeated)
+        lineage = self.tag.lineage
+        return lineage.before_neurons and not (lineage.broadcast or self.repeated)
 
     @property
     def is_slice(self) -> bool:
@@ -147,138 +234,38 @@ class TaggedTensor:
             self.tag.potential = object()
         return (self.tag.potential, self.tensor.storage_offset()) if self.is_slice else self.tag.potential
 
+    @property
+    def known_spikes(self) -> Spikes:
+        """For a caller that has seen that it is not analog."""
+        assert self.tag.spikes
+        return self.tag.spikes
+
     def terms(self, counted: bool = True) -> list[SumTerm]:
         """The terms of its sum. Spikes that stay spikes need not be `counted`, which copies them."""
-        found = [stored.read(self.tensor) for stored in self.tag.stored_terms]
+        spikes = self.known_spikes
+        found = [stored.read(self.tensor) for stored in spikes.stored_terms]
         found = found or [spike_sums.fresh(self.tensor)]
-        if counted and self.tag.signal is Signal.SPIKES:
+        if counted and not spikes.is_sum:
             return [spike_sums.with_counts(found[0], self.held.float().abs())]
         return found
 
     def addends(self) -> Tensor:
         """How many spikes make up each element."""
-        if self.tag.counts_itself:
+        spikes = self.known_spikes
+        if spikes.counts_itself:
             return self.held
-        if self.tag.signal is Signal.SPIKES:
-            return self.held.float().abs()
-        return spike_sums.total(self.terms(), self.tensor)
+        return spike_sums.total(self.terms(), self.tensor) if spikes.is_sum else self.held.float().abs()
 
     def facts(self) -> InputFacts:
-        tag = self.tag
+        tag, lineage = self.tag, self.tag.lineage
         return InputFacts(
             signal=tag.signal,
             elements=self.tensor.numel(),
-            made_of_spikes=tag.made_of_spikes,
-            is_data=tag.is_data,
-            before_neurons=tag.before_neurons,
-            holds_events=tag.holds_events,
-            is_state=tag.is_state,
-            repeated=tag.before_neurons and self.repeated,
-            broadcast=tag.broadcast,
+            made_of_spikes=lineage.made_of_spikes,
+            is_data=lineage.is_data,
+            before_neurons=lineage.before_neurons,
+            holds_events=tag.spikes is not None and tag.spikes.holds_events,
+            is_state=lineage.is_state,
+            repeated=lineage.before_neurons and self.repeated,
+            broadcast=lineage.broadcast,
         )
-
-
-def analog(tags: Iterable[TensorTag]) -> TensorTag:
-    """The tag of any per-element function of tensors with these tags."""
-    result = TensorTag(made_of_spikes=True, is_data=True, before_neurons=True)
-    for tag in tags:
-        result.made_of_spikes &= tag.made_of_spikes
-        result.is_data &= tag.is_data
-        result.before_neurons &= tag.before_neurons
-        result.is_state |= tag.is_state
-        result.repeated |= tag.repeated
-        result.inexact |= tag.inexact
-    return result
-
-
-def mixture(tags: list[TensorTag]) -> TensorTag:
-    """The tag of a tensor whose every element is zero, or comes from a tensor with one of these tags."""
-    result = analog(tags)
-    result.signal = widest(*(tag.signal for tag in tags))
-    if result.spiking:
-        result.holds_events = any(tag.holds_events for tag in tags)
-        result.whole = all(tag.whole for tag in tags)
-        result.counts_itself = all(tag.counts_itself for tag in tags)
-        result.binary = all(tag.binary for tag in tags)
-        result.origins = tags[0].origins.union(*(tag.origins for tag in tags[1:]))
-    return result
-
-
-def has_storage(x: Tensor) -> bool:
-    """Sparse and nested tensors have no single one, and so no tag."""
-    return x.layout is torch.strided and not x.is_nested
-
-
-class TagTable:
-    """The tag of each storage. A tag goes when its storage does."""
-
-    def __init__(self) -> None:
-        self._by_storage: WeakKeyDictionary[torch.UntypedStorage, TensorTag] = WeakKeyDictionary()
-
-    def read(self, x: object) -> TaggedTensor | None:
-        if not isinstance(x, Tensor) or not has_storage(x):
-            return None
-        tag = self._by_storage.get(x.untyped_storage())
-        if tag is None:
-            return None
-        return TaggedTensor(x, tag.overwritten.get(storage_view(x), tag) if tag.overwritten else tag)
-
-    def overwritten_by_constants(self, x: Tensor) -> None:
-        if has_storage(x) and x.numel() == storage_size(x):
-            self.drop(x)
-
-    def drop(self, x: Tensor) -> None:
-        self._by_storage.pop(x.untyped_storage(), None)
-
-    def put(self, x: Tensor, tag: TensorTag, batch_dims: BatchDims, terms: Iterable[SumTerm] = ()) -> None:
-        """`tag` then holds for all of `x`'s storage."""
-        if has_storage(x):
-            tag.batch_strides = strides_of(x.shape, x.stride(), batch_dims)
-            tag.stored_terms = tuple([spike_sums.EMPTY.written(x, term) for term in terms])
-            self._by_storage[x.untyped_storage()] = tag
-
-    def put_part(self, x: Tensor, tag: TensorTag, batch_dims: BatchDims, terms: list[SumTerm]) -> None:
-        """After a write to the slice `x`. The rest of a storage without a tag is taken to hold zeros."""
-        storage = x.untyped_storage()
-        old = self._by_storage.get(storage)
-        tag.batch_strides = strides_of(x.shape, x.stride(), batch_dims)
-        merged = mixture([old, tag] if old else [tag])
-        merged.batch_strides = either(old.batch_strides, tag.batch_strides) if old else tag.batch_strides
-        merged.call = tag.call
-        merged.repeated |= old is not None and merged.before_neurons
-        if merged.spiking:
-            merged.stored_terms = _terms_after_write(x, old, tag, merged.signal, terms)
-        elif old and tag.signal is Signal.SPIKES:
-            merged = _spikes_over_analog(x, old, tag, merged)
-        self._by_storage[storage] = merged
-
-
-def _terms_after_write(
-    x: Tensor, old: TensorTag | None, new: TensorTag, signal: Signal, terms: list[SumTerm]
-) -> tuple[StoredTerm, ...]:
-    """Plain spikes store no counts, so they get them here if the storage as a whole becomes a sum."""
-    earlier = list(old.stored_terms) if old else []
-    if signal is Signal.SPIKE_SUM and old and old.signal is Signal.SPIKES:
-        everything = x.as_strided((storage_size(x),), (1,), 0)
-        earlier = [spike_sums.EMPTY.written(everything, TaggedTensor(everything, old).terms()[0])]
-    if signal is Signal.SPIKE_SUM and new.signal is Signal.SPIKES:
-        terms = [spike_sums.with_counts(terms[0], x.float().abs())]
-    earlier += [spike_sums.EMPTY] * (len(terms) - len(earlier))
-    terms = terms + [spike_sums.zeros(x)] * (len(earlier) - len(terms))
-    return tuple(stored.written(x, term) for stored, term in zip(earlier, terms, strict=True))
-
-
-def _spikes_over_analog(x: Tensor, old: TensorTag, new: TensorTag, merged: TensorTag) -> TensorTag:
-    """A neuron may put each step's spikes where its currents were. After the last step, all are spikes."""
-    view = storage_view(x)
-    alike = {
-        other: tag
-        for other, tag in (old.overwritten or {}).items()
-        if (other.shape, other.strides) == (view.shape, view.strides)
-    }
-    merged.overwritten = alike | {view: new}
-    if len(merged.overwritten) * x.numel() != storage_size(x):
-        return merged
-    spikes = mixture(list(merged.overwritten.values()))
-    spikes.batch_strides, spikes.call = new.batch_strides, new.call
-    return spikes

@@ -10,13 +10,12 @@ from snn_deploy import ir
 from snn_deploy.data import distributed
 from snn_deploy.messages.diagnostics import warn
 from snn_deploy.messages.errors import DeployError
-from snn_deploy.profiler.live.batch_run import BatchRun
 from snn_deploy.profiler.live.dispatch import THROUGH_NUMPY
 from snn_deploy.profiler.live.layer_counts import LayerCounts, count_layers
 from snn_deploy.profiler.live.measuring import NONZERO
-from snn_deploy.profiler.outline import Outline
+from snn_deploy.profiler.live.timing import TimedRun
 from snn_deploy.profiler.result import Unpriced
-from snn_deploy.profiler.tally import COLUMNS, Tally
+from snn_deploy.profiler.tally import COLUMNS, Outline, Tally
 
 LayerKey = tuple[str, str, int]
 """A module, a kind of layer, and which of the module's layers of that kind it is."""
@@ -37,7 +36,7 @@ class LiveTotals:
     mixed_samples: bool = False  # those of some batch could not be told apart
     carried_state: bool = False  # some batch took several calls
 
-    def add(self, run: BatchRun) -> None:
+    def add(self, run: TimedRun) -> None:
         earlier, by_sample = Counter[tuple[str, str]](), np.zeros((len(COLUMNS), 1), np.int64)
         for layer in count_layers(run):
             by_sample = by_sample + layer.columns
@@ -55,7 +54,7 @@ class LiveTotals:
             self.active += call.active
         self._add_activations(run)
 
-    def _add_activations(self, run: BatchRun) -> None:
+    def _add_activations(self, run: TimedRun) -> None:
         """Of a neuron's thresholds on one side, the one that is passed most often includes the others."""
         active = Counter[object]()
         for index, record in enumerate(run.records):

@@ -3,16 +3,19 @@
 import sys
 from collections.abc import Callable, Hashable
 from itertools import chain
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
+from snn_deploy import watch
 from snn_deploy.profiler.live import fused
 from snn_deploy.profiler.live.records import LayerRecord, LayerSite, ModelCall
-from snn_deploy.profiler.live.tags import TagTable, TensorTag, has_storage
+from snn_deploy.profiler.live.tag_table import TagTable, has_storage
+from snn_deploy.profiler.live.tags import TensorTag
+from snn_deploy.watch.sites import SourcePositions
 
 Derived = TypeVar("Derived")
 
@@ -26,7 +29,7 @@ class TagTracker:
         self.parameters: set[int] = set()  # the addresses of the model's parameters and constant buffers
         self.casts = WeakKeyDictionary[torch.UntypedStorage, int]()  # of those, by autocast
         self._derived: dict[Hashable, Any] = {}
-        self._source_positions: dict[int, tuple[CodeType, list[int]]] = {}
+        self._positions = SourcePositions(leaves_out=_is_ours)
 
     def find_parameters(self, model: nn.Module) -> None:
         """This also forgets all that was derived from their values."""
@@ -56,27 +59,11 @@ class TagTracker:
 
     def site(self, kind: str, weights: Tensor | None = None) -> LayerSite:
         """The layer that is running."""
-        stack, frame = [0 if weights is None else self.owner(weights)], sys._getframe(1).f_back
+        stack = [0 if weights is None else self.owner(weights)]
         if kind == "neuron":  # one spike function may serve the neurons of every layer
             stack.append(hash(tuple(self.paths)))
-        known, outermost = self._source_positions, self.outermost
-        while frame is not None and frame is not outermost:
-            _, positions = known.get(id(frame.f_code)) or self._read_source_positions(frame)
-            if positions:
-                stack.append(positions[frame.f_lasti // 2])
-            frame = frame.f_back
+        stack += self._positions.chain(sys._getframe(2), self.outermost)
         return LayerSite(self.paths[-1], kind, tuple(stack))
-
-    def _read_source_positions(self, frame: FrameType) -> tuple[CodeType, list[int]]:
-        """Not `f_lasti` alone: a call moves to another instruction once Python has specialised it.
-
-        Our own frames have none, except those that stand in for a kernel.
-        """
-        code, first = frame.f_code, dict[object, int]()
-        ours = frame.f_globals.get("__package__") == __package__ and frame.f_globals is not vars(fused)
-        positions = [] if ours else [first.setdefault(at, i) for i, at in enumerate(code.co_positions())]
-        self._source_positions[id(code)] = code, positions  # holding the code keeps its id its own
-        return code, positions
 
     def add(self, record: LayerRecord) -> LayerRecord:
         self.call.records.append(record)
@@ -84,9 +71,16 @@ class TagTracker:
 
     def confirm_spikes(self, tag: TensorTag, used: bool = True) -> None:
         """The comparisons behind `tag` were spikes. They are `used` once something reads them."""
-        for candidate in tag.origins:
-            if not candidate.confirmed:
-                candidate.confirmed = True
-                self.add(candidate.record)
-            candidate.record.used |= used
-        tag.unread = not used
+        if spikes := tag.spikes:
+            for candidate in spikes.origins:
+                if not candidate.confirmed:
+                    candidate.confirmed = True
+                    self.add(candidate.record)
+                candidate.record.used |= used
+            spikes.unread = not used
+
+
+def _is_ours(frame: FrameType) -> bool:
+    """The plain calls that stand in for a fused kernel count as the model's."""
+    scope = frame.f_globals
+    return scope.get("__package__") in (__package__, watch.__name__) and scope is not vars(fused)

@@ -110,8 +110,9 @@ class Assembler:
             nothing = self._add(zeros, reader.path, "zeros", self.nodes[:1], shape)
             return self._affine(nothing, dict.fromkeys(range(self._steps), 1.0), tap_sum.constants, reader)
         feeds = [feed for tap in tap_sum.taps for feed in self._feeds(tap, shape, reader, tap_sum.moved_by)]
-        if len(feeds) == 1 and feeds[0][0].identity and set(feeds[0][2]) == {0}:
-            _, source, weights = feeds[0]
+        tap, source, weights = feeds[0]
+        only_rescales = len(feeds) == 1 and tap.identity and set(weights) == {0}
+        if only_rescales:
             return self._reshaped(self._affine(source, weights[0], tap_sum.constants, reader), shape)
         parts, gathered = [], []
         for tap, source, weights in feeds:
@@ -173,7 +174,8 @@ class Assembler:
         self, source: ir.Node, scales: dict[int, Weight], offsets: list[Weight], reader: RolledLayer
     ) -> ir.Node:
         scale, offset = _steady([scales.get(t, 0.0) for t in range(self._steps)]), _steady(offsets)
-        if not reader.batch_norm and len(scale) == 1 and same(scale[0], 1.0) and all(map(is_zero, offset)):
+        changes_nothing = len(scale) == 1 and same(scale[0], 1.0) and all(map(is_zero, offset))
+        if changes_nothing and not reader.batch_norm:
             return source
         scales_of, offsets_of = _stacked(scale, source.shape), _stacked(offset, source.shape)
         affine = ir.Affine(**UNNAMED, scale=scales_of, offset=offsets_of, batch_norm=reader.batch_norm)

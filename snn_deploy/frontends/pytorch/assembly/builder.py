@@ -21,16 +21,15 @@ from snn_deploy.frontends.pytorch.source import ProbedNeuron, TorchSource
 from snn_deploy.frontends.pytorch.tracing.program import UNNAMED
 from snn_deploy.ir import Layout
 from snn_deploy.messages.errors import Blocker, Refusal
-from snn_deploy.watch.feeding import ASK_FOR_STEPS, Example, Feeding
+from snn_deploy.watch.feeding import ASK_FOR_STEPS, Way
 from snn_deploy.watch.harness import Harness
 
 
 class GraphBuilder:
     """`steps` are those of the data. The graph has more if the model pads time at its end."""
 
-    def __init__(
-        self, harness: Harness, feeding: Feeding, example: Example, traced: RunOverTime, steps: int
-    ) -> None:
+    def __init__(self, harness: Harness, way: Way, traced: RunOverTime, steps: int) -> None:
+        example, feeding = way
         self._harness, self._feeding, self._example, self._traced = harness, feeding, example, traced
         self._program, self._given_steps = traced.tracer.program, steps
         self._lengths = [steps, *(traced.padded_lengths(steps) if example.temporal else ())]
@@ -89,7 +88,8 @@ class GraphBuilder:
         results = self._program.results
         for layer, node in assembly.made.items():
             steps = [(results[at.op], at.positions) for at in layer.outputs if at.op in results]
-            if len(layer.outputs) == len(steps) >= self._given_steps and layer.kind in (ir.Neuron, ir.Cell):
+            seen_at_each_step = len(steps) == len(layer.outputs) and len(steps) >= self._given_steps
+            if seen_at_each_step and layer.kind in (ir.Neuron, ir.Cell):
                 yield (
                     node.name,
                     ProbedNeuron(node.shape, graph.bounds[node.name].binary, steps, layer.time_axis),

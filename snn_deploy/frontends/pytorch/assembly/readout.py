@@ -17,7 +17,6 @@ from snn_deploy.frontends.pytorch.rolling.roller import Roller
 from snn_deploy.frontends.pytorch.tracing.aten.layers import pool_node
 from snn_deploy.frontends.pytorch.tracing.positions import Positions
 from snn_deploy.frontends.pytorch.tracing.program import (
-    ARITHMETIC,
     NONLINEAR,
     UNNAMED,
     Op,
@@ -43,7 +42,8 @@ def plain_ending(roller: Roller, output: TracedTensor, shape: ir.Shape) -> Graph
     if when is When.MEAN and summed:
         tap_sum.factor_out(float(roller.steps))
         return GraphOutput(shape, tap_sum, ir.Readout.SUM)
-    return GraphOutput(shape, tap_sum, ir.Readout.LAST if when == roller.steps - 1 > 0 else ir.Readout.MEAN)
+    at_last_step = roller.steps > 1 and when == roller.steps - 1
+    return GraphOutput(shape, tap_sum, ir.Readout.LAST if at_last_step else ir.Readout.MEAN)
 
 
 def ending_with_head(roller: Roller, flow: Dataflow, output: TracedTensor, shape: ir.Shape) -> GraphOutput:
@@ -85,14 +85,17 @@ def _last_placed(roller: Roller, flow: Dataflow, output: TracedTensor, means: bo
         op = waiting.pop()
         if program.is_constant(op):
             continue
-        if op.kind not in ARITHMETIC or op.kind is OpKind.NORM or op.multiplies_data or program.joins(op):
+        paths_meet = op.multiplies_data or program.joins(op)
+        only_rescales = op.kind in (OpKind.SUM, OpKind.PRODUCT) and not paths_meet
+        if not only_rescales:
             try:
                 placement = roller.place(op)
                 if means or placement.when is not When.MEAN:
                     found[op] = placement
                     continue
             except Blocked:
-                if op.kind in NONLINEAR and len(program.siblings(op)[0]) > 1 and (op.jumps or flow.loop(op)):
+                repeats = len(program.siblings(op)[0]) > 1
+                if op.kind in NONLINEAR and repeats and (op.jumps or flow.loop(op)):
                     raise  # a neuron is no part of a head
         waiting.extend(new := set(program.parents(op)) - seen)
         seen |= new
@@ -132,12 +135,8 @@ def with_softmax_in_head(graph: ir.Graph) -> ir.Graph:
     while isinstance(tail[-1], ir.Reshape) or (isinstance(tail[-1], ir.Affine) and not tail[-1].per_step):
         tail.append(graph[tail[-1].inputs[0]])
     summed = graph.readout in (ir.Readout.MEAN, ir.Readout.SUM)
-    if (
-        graph.head
-        or not summed
-        or not isinstance(tail[-1], ir.Softmax)
-        or len(graph.readers[tail[-1].name]) > 1
-    ):
+    ends_in_softmax = isinstance(tail[-1], ir.Softmax) and len(graph.readers[tail[-1].name]) <= 1
+    if graph.head or not summed or not ends_in_softmax:
         return graph
     while isinstance(graph[tail[-1].inputs[0]], ir.Reshape):
         tail.append(graph[tail[-1].inputs[0]])

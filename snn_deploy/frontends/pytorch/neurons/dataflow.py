@@ -70,12 +70,8 @@ class Dataflow:
         for parent in self.program.parents(op):
             *_, scaled = rescalings(self.program, parent) if parent.kind in ARITHMETIC else [parent]
             [test, *others] = [scaled] if scaled.jumps else self.program.parents(scaled) or [scaled]
-            if (
-                others
-                or not test.jumps
-                or test.size != op.size
-                or not test.site.path.startswith(op.site.path)
-            ):
+            in_same_module = test.site.path.startswith(op.site.path)
+            if others or not test.jumps or test.size != op.size or not in_same_module:
                 return False
             found.add((test.call_site, self.loop(membrane_of(self.program, test) or test)))
         sites, potentials = map(set, zip(*found, strict=True))
@@ -97,10 +93,13 @@ class Dataflow:
         while waiting:  # latest first, so that an operation's readers are settled before it
             op = self.program.ops[-heapq.heappop(waiting)]
             loop = self.loop(op)
-            if (own and loop == own) or (signed and op.jumps and op.site.path.startswith(last.site.path)):
+            in_own_loop = own and loop == own
+            one_of_its_signs = signed and op.jumps and op.site.path.startswith(last.site.path)
+            if in_own_loop or one_of_its_signs:
                 modules.add(op.site.path)
             elif op not in inside:
-                other_layer = loop and ((len(outputs) == 1 and op.size == last.size) or self._is_spike(op))
+                last_step_of_a_loop = len(outputs) == 1 and op.size == last.size
+                other_layer = loop and (last_step_of_a_loop or self._is_spike(op))
                 if other_layer or op.site.path not in modules or not self._serves_only(op, inside):
                     continue
             inside.add(op)
@@ -130,7 +129,8 @@ class Dataflow:
         gate = all(op.kind is OpKind.PRODUCT for op in outputs)
         for op in sorted(inside - outputs, key=lambda op: op.index):
             parents = inside.intersection(self.program.parents(op))
-            if op.kind in ARITHMETIC and not op.multiplies_data and not self.loop(op) and parents <= linear:
+            is_linear = op.kind in ARITHMETIC and not op.multiplies_data
+            if is_linear and not self.loop(op) and parents <= linear:
                 linear.add(op)
                 if op.kind is OpKind.NORM or self.program.joins(op):
                     layers.add(op)

@@ -102,6 +102,7 @@ class ExpressionReader:
             return ZERO
         if low > 0 and (op := program.owner(low)) in self._region and program.owner(high) is op:
             read = Elements(op, labels.moved(-op.first_label))
-            if read == op.whole or (op.size == reader.op.size and read.positions == positions):
+            same_elements = op.size == reader.op.size and read.positions == positions
+            if same_elements or read == op.whole:
                 return self._of(read)
         return self._inputs.setdefault(labels, Expression(INPUT, (), known, labels, self._step))

@@ -122,9 +122,9 @@ def fit_dynamics(program: TracedProgram, ops: Sequence[Op]) -> LifFit | None:
     glances = [Positions.of(np.arange(GLANCE) * (size // GLANCE + 1) % size)] if size > GLANCE**2 else []
     for home in dict.fromkeys([home_of(program, ops), program.root]):
         with np.errstate(all="ignore"):
-            if all(_RuleSearch(NeuronCalls(program, ops[:OPENING], home, few)).fit() for few in glances) and (
-                fit := _RuleSearch(NeuronCalls(program, ops, home, Positions(0, size))).fit()
-            ):
+            if not all(_RuleSearch(NeuronCalls(program, ops[:OPENING], home, few)).fit() for few in glances):
+                continue
+            if fit := _RuleSearch(NeuronCalls(program, ops, home, Positions(0, size))).fit():
                 return fit
     return None
 

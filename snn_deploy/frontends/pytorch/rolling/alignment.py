@@ -186,7 +186,7 @@ def _divided(weight: Weight, scale: Weight) -> Weight:
 def align(
     terms: Sequence[Iterable[StepTerm]], constants: list[Weight], moved_by: str, unambiguous: bool
 ) -> TapSum:
-    """`terms[t]` is the sum at step t. Unless it is `certain` that these are one layer's steps, check it."""
+    """`terms[t]` is the sum at step t. Unless these are `unambiguous` as one layer's steps, check it."""
     steps = len(terms)
     taps: dict[RolledLayer, list[LayerTap]] = {}
     for step, at_step in enumerate(terms):
@@ -201,11 +201,18 @@ def align(
                 if step + 1 in by_step:
                     by_step.setdefault(step, by_step[step + 1])
         used = {step for by_step in tap.weights.values() for step in by_step}
-        opening = steps > 2 and (used == {0} or used == set(range(1, steps)))  # step 0 is written apart
-        sliced = not tap.identity and len(used) == 1 < steps and not (unambiguous and _is_encoding(tap))
-        if sliced or (not unambiguous and not opening and len(used) < steps - max(map(abs, tap.weights))):
+        sliced = not tap.identity and steps > 1 and len(used) == 1  # as `x[:, t]` of a static x is
+        if sliced and not (unambiguous and _is_encoding(tap)):
+            raise NotRepeated
+        if not unambiguous and _misses_steps(tap, used, steps):
             raise NotRepeated
     return TapSum(found, constants, moved_by)
+
+
+def _misses_steps(tap: LayerTap, used: set[int], steps: int) -> bool:
+    """Whether it is `used` at fewer steps than its shifts explain: one by k has nothing to read at k."""
+    step_0_is_apart = steps > 2 and used in ({0}, set(range(1, steps)))
+    return not step_0_is_apart and len(used) < steps - max(map(abs, tap.weights))
 
 
 def _is_encoding(tap: LayerTap) -> bool:
@@ -228,7 +235,8 @@ def spread_over_time(terms: list[StepTerm], steps: int) -> tuple[When | int, lis
     if not times_seen:
         return When.ALWAYS, [terms] * steps
     last = times_seen == {steps - 1}
-    if len(times_seen) == 1 and not last and When.MEAN not in times_seen:
+    one_earlier_step = len(times_seen) == 1 and not last and When.MEAN not in times_seen
+    if one_earlier_step:
         raise NotRepeated
     spread: list[list[StepTerm]] = [[] for _ in range(steps)]
     for term in terms:
@@ -246,7 +254,9 @@ def _offset(term: StepTerm, step: int, steps: int, moved_by: str, unambiguous: b
     if term.step is When.MEAN:
         raise NotRepeated(term.layer.path, ACROSS_TIME)
     offset = term.step - step
-    if abs(offset) > MAX_OFFSET or (offset if unambiguous else abs(offset)) == steps - 1 > 1:
+    # The first step reads the last. The last may read the first, if these are surely one layer's steps.
+    wraps = steps > 2 and (offset if unambiguous else abs(offset)) == steps - 1
+    if abs(offset) > MAX_OFFSET or wraps:
         raise NotRepeated(
             moved_by,
             f"makes step {step} read step {term.step}; no delay line holds a shift that wraps around, or a "

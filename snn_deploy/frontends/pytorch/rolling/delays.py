@@ -32,7 +32,8 @@ def along_time(op: Op, axis: int, steps: int, align: Align) -> Placement:
     assert x.labels is not None
     given = TimeSplit(prod(x.shape[:axis]), x.shape[axis], axis)
     filled = np.flatnonzero(x.labels.array().reshape(given.outer, given.steps, -1).any(axis=(0, 2)))
-    if not 1 < len(filled) <= filled[-1] - filled[0] + 1 <= steps:
+    spans_the_steps = len(filled) > 1 and filled[-1] - filled[0] < steps  # any zeros round them are padding
+    if not spans_the_steps:
         raise NotRepeated
     first, shape = int(filled[0]), (*x.shape[:axis], *x.shape[axis + 1 :])
     slices = [given.step(x.labels.count, step) for step in range(first, filled[-1] + 1)]
@@ -127,8 +128,9 @@ def _matrix(op: Op, linear: ir.Linear, signal: RolledLayer, first: int, steps: i
     weight, bias = linear.weight[:, first : first + steps], linear.bias
     reads = np.argwhere(weight)
     offsets = reads[:, 1] - reads[:, 0]
-    banded = len(reads) and np.abs(offsets).max() <= MAX_OFFSET and not offsets.max() == steps - 1 > 1
-    if len(weight) != steps or not banded:
+    banded = len(reads) and np.abs(offsets).max() <= MAX_OFFSET
+    first_reads_last = banded and steps > 2 and offsets.max() == steps - 1
+    if len(weight) != steps or not banded or first_reads_last:
         reason = "mixes all time steps with a matrix, so it cannot run a step at a time."
         raise Blocked(op.site.path, f"{reason} Let each step read a few others alone.", op.site.line)
     tap = LayerTap(signal, Positions(0, signal.size))

@@ -111,9 +111,8 @@ class LifGuesses:
         if layer.kind is ir.Neuron:
             lif.threshold, lif.inclusive = rule.threshold, group[0].attributes.inclusive
             lif.reset, lif.reset_value = rule.reset, rule.reset_value
-            if lif.reset is ir.Reset.SUBTRACT_NEXT and same(
-                lif.reset_value, times(rule.decay, rule.threshold)
-            ):
+            decayed_threshold = times(rule.decay, rule.threshold)  # decay * (v - threshold * s)
+            if lif.reset is ir.Reset.SUBTRACT_NEXT and same(lif.reset_value, decayed_threshold):
                 lif.reset, lif.reset_value = ir.Reset.SUBTRACT, rule.threshold
             if not fit.remembers:  # any reset is the same then, and this one suits every target
                 lif.reset = ir.Reset.TO_VALUE

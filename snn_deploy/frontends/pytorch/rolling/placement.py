@@ -139,7 +139,8 @@ def layer_of(op: Op, split: TimeSplit | None, several_images: bool = False) -> R
     shape, given = (*lead, *op.shape[free:]), [(*lead, *x.shape[free:]) for x in op.operands]
     node = op.attributes.node
     assert node is not None
-    if isinstance(node, ir.Pool) and given[0][1] == shape[1] == node.kernel[0] == 1:  # torch's pooling in 1-D
+    # Torch pools in 1-D as in 2-D, over a map that is one element high.
+    if isinstance(node, ir.Pool) and given[0][1] == shape[1] == node.kernel[0] == 1:
         shape, given = (rows, shape[2]), [(rows, given[0][2])]
         divisor = node.divisor[0] if isinstance(node, ir.AvgPool) else None
         node = pool_node(node.kernel[1:], node.stride[1:], node.padding[1:], divisor)

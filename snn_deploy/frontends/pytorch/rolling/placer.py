@@ -151,7 +151,8 @@ class Placer(LinearExpander, ABC):
         op = elements.op
         if op in self.given:
             return LinearSum({elements: 1.0})
-        if (op.kind is OpKind.NORM or self.program.joins(op)) and not self.program.is_constant(op):
+        may_be_a_node = op.kind is OpKind.NORM or self.program.joins(op)
+        if may_be_a_node and not self.program.is_constant(op):
             if spikes := self._scaled_spikes(elements):
                 return spikes
             with suppress(Blocked):

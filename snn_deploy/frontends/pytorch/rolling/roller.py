@@ -73,9 +73,12 @@ class Roller(Placer):
         calls = len(self.program.siblings(op)[0])
         late = range(1, min(MAX_SKIPPED + 1, self.steps)) if calls != self.steps else ()
         opening_late = (guess for skipped in late for guess in self._called_in_turn(op, self.steps, skipped))
-        if op.kind in ELEMENTWISE and calls > 1 and self.flow.loop(op):
+        in_a_recurrence = op.kind in ELEMENTWISE and calls > 1 and self.flow.loop(op)
+        if in_a_recurrence:  # more likely a neuron that skips step 0 than a layer that runs once
             yield from opening_late
-        if self._head or (op.kind is not OpKind.SUM and not calls == self.steps > 1):
+        called_at_each_step = self.steps > 1 and calls == self.steps
+        dissolves = op.kind is OpKind.SUM  # a sum that runs once becomes a part of what reads it
+        if self._head or not (called_at_each_step or dissolves):
             yield [op], partial(self._once, op)
         yield from opening_late
         if op.kind is OpKind.CONV and op.shape[0] > 1 and not self._head:
@@ -109,8 +112,9 @@ class Roller(Placer):
                 return
         recurring = [found for found in candidates if self._recurs(found[0])]
         yield from self._lif.guesses([] if skipped else recurring)
+        late_sum = op.kind is OpKind.SUM and skipped
         for group, unambiguous in candidates:
-            if (group, unambiguous) not in recurring and (op.kind is not OpKind.SUM or not skipped):
+            if (group, unambiguous) not in recurring and not late_sum:
                 yield group, partial(self._step_by_step, group, skipped, unambiguous, several_images)
         yield from self._formulas.guesses(recurring, length)
 
@@ -182,7 +186,8 @@ class Roller(Placer):
     def _once(self, op: Op) -> Placements:
         """A layer that runs once: on a static input, on the last step, or on a mean over time."""
         body = self._formulas.lift([op.whole], 1) if op.kind in NONLINEAR else None
-        if body and not body.is_product and (op.kind is not OpKind.THRESHOLD or self._head):
+        is_neuron = op.kind is OpKind.THRESHOLD and not self._head
+        if body and not body.is_product and not is_neuron:
             layer = self._formulas.layer(op, None, body)
             values = [self._formulas.read(value) for [value] in body.inputs.values()]
         else:

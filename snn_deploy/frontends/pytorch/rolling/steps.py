@@ -29,6 +29,7 @@ class RunOverTime:
         counts, lengths = set(self.repeats.values()), [steps]
         for op in self.flow.ops:
             if op.kind is OpKind.CONV and steps > 1 and op.shape[0] == 1:
+                # With a padding of 2, a kernel of 3 makes 8 steps of 6, and the next neuron runs 8 times.
                 lengths += [size for size in op.shape[2:] if size in counts and size % steps and size > 1]
         return list(dict.fromkeys(lengths))[1:]
 
@@ -55,6 +56,7 @@ class RunOverTime:
                     return steps
                 if not surely and (remembers or (apart and not self.keeps_state)):
                     possible.append(steps)
+        # A neuron that sees no data at step 0 runs T - 1 times, and so votes for T too.
         return max(possible, key=lambda steps: (votes[steps] + counts[steps - 1], steps), default=None)
 
     def _cuts_a_longer_chain(self, group: list[Op]) -> bool:
@@ -64,12 +66,9 @@ class RunOverTime:
         for earlier, later in pairwise(calls):
             if later in members and earlier not in members:
                 before, after = membrane_of(program, earlier), membrane_of(program, later)
-                if (
-                    before
-                    and after
-                    and before is not after
-                    and depends_on(program, after, {before}, ARITHMETIC)
-                ):
+                if before is None or after is None or before is after:
+                    continue
+                if depends_on(program, after, {before}, ARITHMETIC):
                     return True
         return False
 

@@ -20,17 +20,16 @@ from snn_deploy.frontends.pytorch.tracing.identities import (
 )
 from snn_deploy.frontends.pytorch.tracing.labels import LabelStore, constant
 from snn_deploy.frontends.pytorch.tracing.positions import Positions
-from snn_deploy.frontends.pytorch.tracing.probe import CallNumber
 from snn_deploy.frontends.pytorch.tracing.program import (
     ELEMENTWISE,
     Attributes,
     CallResult,
     OpKind,
-    OpSite,
     TracedProgram,
     TracedTensor,
     latest_move,
 )
+from snn_deploy.frontends.pytorch.tracing.sites import CallNumber, OpSite
 from snn_deploy.ir import Shape
 from snn_deploy.ir.functions import FUNCTIONS
 
@@ -134,7 +133,8 @@ class AtenCall:
         program = self.program
         rectifies = function == "max" and is_scalar(others[0], 0)
         rounds = function in ("floor", "ceil", "trunc", "round", "sign")
-        if not (rectifies or rounds or (function == "min" and is_scalar(others[0], 1))):
+        caps = function == "min" and is_scalar(others[0], 1)
+        if not (rectifies or rounds or caps):
             return None
         if is_binary(program, x):
             return x

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from snn_deploy.frontends.pytorch.tracing.program import OpSite
+from snn_deploy.frontends.pytorch.tracing.sites import OpSite
 from snn_deploy.frontends.pytorch.tracing.statements import StatementUse, current_use
 from snn_deploy.messages.errors import Blocker
 

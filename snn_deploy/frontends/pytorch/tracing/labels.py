@@ -13,11 +13,11 @@ from snn_deploy.frontends.pytorch.tracing.program import (
     Attributes,
     Move,
     OpKind,
-    OpSite,
     TracedProgram,
     TracedTensor,
     latest_move,
 )
+from snn_deploy.frontends.pytorch.tracing.sites import OpSite
 
 _NOWHERE = OpSite("", "constant", (), "")
 

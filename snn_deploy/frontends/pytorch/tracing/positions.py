@@ -32,7 +32,8 @@ class Positions:
         """
         first = int(mask.argmax())
         start = int(indices[first]) - first
-        if 0 <= start <= size - mask.size and ((indices - np.arange(mask.size) == start) | ~mask).all():
+        fits = 0 <= start <= size - mask.size
+        if fits and ((indices - np.arange(mask.size) == start) | ~mask).all():
             return Positions(start, mask.size)
         return Positions.of(np.where(mask, indices, indices[first]))
 

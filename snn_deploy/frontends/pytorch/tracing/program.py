@@ -18,7 +18,7 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.frontends.pytorch.tracing.positions import Positions
-from snn_deploy.frontends.pytorch.tracing.probe import CallNumber
+from snn_deploy.frontends.pytorch.tracing.sites import CallNumber, OpSite
 from snn_deploy.ir import Shape
 from snn_deploy.ir.functions import FUNCTIONS
 from snn_deploy.messages.errors import Blocker, DeployError
@@ -58,20 +58,6 @@ class OpKind(Enum):
 ARITHMETIC = frozenset({OpKind.SUM, OpKind.PRODUCT, OpKind.NORM})
 ELEMENTWISE = ARITHMETIC | {OpKind.THRESHOLD, OpKind.FUNCTION}
 NONLINEAR = frozenset({OpKind.THRESHOLD, OpKind.FUNCTION, OpKind.PRODUCT})  # unless a factor is constant
-
-
-class OpSite(NamedTuple):
-    """Where an operation was called. The T copies of a layer share a site."""
-
-    path: str  # of the module
-    function: str
-    stack: Hashable  # identifies the chain of Python calls
-    line: str  # the user's file:line, if there is one
-
-    @property
-    def where(self) -> str:
-        """To follow a phrase in a message. A stock layer in an `nn.Sequential` has no line of the user's."""
-        return f" ({self.line})" if self.line else ""
 
 
 class CallResult(NamedTuple):

@@ -6,24 +6,18 @@ from dataclasses import dataclass
 import numpy as np
 from torch import nn
 
+from snn_deploy.frontends.pytorch.failures import ModelCrash
 from snn_deploy.frontends.pytorch.tracing.probe import run_batch
 from snn_deploy.frontends.pytorch.tracing.program import TracedProgram, TracedTensor
 from snn_deploy.frontends.pytorch.tracing.tracer import Tracer
 from snn_deploy.messages.errors import Blocker, DeployError
-from snn_deploy.watch.feeding import Feeding
+from snn_deploy.watch.feeding import Way
 from snn_deploy.watch.harness import Harness
 from snn_deploy.watch.outputs import NoSuchOutput
-from snn_deploy.watch.sites import modules_of
+from snn_deploy.watch.search import Watcher
+from snn_deploy.watch.sites import modules_as_shown
 
 WEIGHTS_CHANGE = "has weights that change as the model runs; switch off learning and decay in eval mode."
-
-
-class ModelCrash(DeployError):
-    """The model raised an exception, after the operations of `program`."""
-
-    def __init__(self, message: str, program: TracedProgram) -> None:
-        super().__init__(message)
-        self.operations, self.opens_with_linear = len(program.ops), program.opens_with_linear
 
 
 @dataclass(frozen=True)
@@ -39,52 +33,69 @@ class TracedRun:
         return self.tracer.program
 
 
-def trace_model(harness: Harness, feeding: Feeding, sample: np.ndarray) -> TracedRun:
-    """Stale state, and whatever else the model needs, shows only in a run. That run is then made again."""
-    following, first_crash, squeezes_known = True, None, False
+def trace_model(harness: Harness, way: Way) -> TracedRun:
+    """On the first sample of the way's example."""
     harness.flags_first_step = False
-    harness.forget_state()
-    while True:
-        model, x = harness.fresh(), feeding.tensor(sample)
-        tracer, crash = Tracer(model, x, following), None
-        try:
-            with harness.isolated(), tracer, tracer.escapes:
-                output = harness.call(model, x, feeding.layout, tracer.end_step)
-        except NoSuchOutput:
-            if not tracer.escapes.followed:
-                raise
-            following = False  # so that the message names what the model really returns
-            continue
-        except DeployError as error:
-            crash = ModelCrash(str(error), tracer.program)
-        state = harness.state_of(model, tracer.holds_data)
-        if harness.clear_stale(state):
-            squeezes_known = False
-        elif harness.squeezed_blindly and not squeezes_known:
-            squeezes_known = True
-            with suppress(DeployError):
-                run_batch(harness, feeding, sample.repeat(2, axis=0))
-        elif crash is None:
-            break
-        else:
-            first_crash, squeezes_known = first_crash or crash, False
-            if tracer.escapes.followed:  # the stand-in for an escaped value may be what it failed on
-                following = False
-            elif not harness.try_another_start(feeding.layout):
-                raise first_crash
-    tracer.blockers += _learning(model, tracer)
+    watcher = _TracingWatcher(harness, way)
+    left_data = watcher.run_from_clean_start(way.example.batch[:1])
+    tracer = watcher.tracer
+    tracer.blockers += _learning(watcher.model, tracer)
     if len(tracer.step_ends) > 1:
         keeps_state = _carries(tracer.program, tracer.step_ends[0])
     else:
-        keeps_state = bool(state) or harness.returned_state
-    return TracedRun(tracer, tracer.label_store.read(output), keeps_state)
+        keeps_state = left_data or harness.returned_state
+    return TracedRun(tracer, tracer.label_store.read(watcher.output), keeps_state)
+
+
+class _TracingWatcher(Watcher):
+    """`tracer` and `output` are those of the last run."""
+
+    def __init__(self, harness: Harness, way: Way) -> None:
+        super().__init__(harness, way)
+        self._following = True  # data that leaves PyTorch
+        self._two_samples_ran = self._knew_squeezes = False  # since the last traced run; before it
+
+    def try_once(self, batch: np.ndarray) -> ModelCrash | None:
+        harness, feeding = self.harness, self.way.feeding
+        self.model, x = harness.fresh(), feeding.tensor(batch)
+        tracer = self.tracer = Tracer(self.model, x, self._following)
+        crash = None
+        try:
+            with harness.isolated(), tracer, tracer.escapes:
+                self.output = harness.call(self.model, x, feeding.layout, tracer.end_step)
+        except NoSuchOutput:
+            if not self.stands_back():
+                raise
+            return self.try_once(batch)  # so that the message names what the model really returns
+        except DeployError as error:
+            crash = ModelCrash(str(error), len(tracer.program.ops), tracer.program.opens_with_linear)
+        self._knew_squeezes, self._two_samples_ran = self._two_samples_ran, False
+        return crash
+
+    def holds_data(self, value: object) -> bool:
+        return self.tracer.holds_data(value)
+
+    def learns(self, batch: np.ndarray, crashed: bool) -> bool:
+        """Two samples show which axes a bare `squeeze()` is meant to drop. Each start gets one try."""
+        if not self.harness.squeezed_blindly or self._knew_squeezes:
+            return False
+        self._two_samples_ran = True
+        with suppress(DeployError):
+            run_batch(self.harness, self.way.feeding, batch.repeat(2, axis=0))
+        return True
+
+    def stands_back(self) -> bool:
+        """The stand-in for a value that left PyTorch may be what the model failed on."""
+        followed = self.tracer.escapes.followed
+        self._following &= not followed
+        return followed
 
 
 def _learning(model: nn.Module, tracer: Tracer) -> list[Blocker]:
     """The modules in whose parameters the run has left data, as STDP does, be it by a change of zero."""
     return [
-        Blocker(path or tracer.program.root, WEIGHTS_CHANGE)
-        for path, module in modules_of(model).items()
+        Blocker(path, WEIGHTS_CHANGE)
+        for path, module in modules_as_shown(model)
         if any(map(tracer.holds_data, module._parameters.values()))
     ]
 

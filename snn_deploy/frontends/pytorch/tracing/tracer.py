@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,6 @@ from snn_deploy.frontends.pytorch.tracing.aten.decompositions import (
 from snn_deploy.frontends.pytorch.tracing.aten.translations import (
     Translator,
     is_elementwise,
-    is_random,
     may_start_a_layer,
     refusing,
     translation,
@@ -30,20 +29,12 @@ from snn_deploy.frontends.pytorch.tracing.escapes import EscapeTracker
 from snn_deploy.frontends.pytorch.tracing.labels import LabelStore, constant
 from snn_deploy.frontends.pytorch.tracing.masks import MASKED_CALLS, PICKS, MaskTracker, Selection
 from snn_deploy.frontends.pytorch.tracing.positions import Positions
-from snn_deploy.frontends.pytorch.tracing.probe import REDUCTIONS, CallNumber, CountingMode, call_name
-from snn_deploy.frontends.pytorch.tracing.program import (
-    Attributes,
-    Move,
-    OpKind,
-    OpSite,
-    TracedProgram,
-    TracedTensor,
-)
-from snn_deploy.frontends.pytorch.tracing.sites import SiteFinder
+from snn_deploy.frontends.pytorch.tracing.probe import REDUCTIONS
+from snn_deploy.frontends.pytorch.tracing.program import Attributes, Move, OpKind, TracedProgram, TracedTensor
+from snn_deploy.frontends.pytorch.tracing.sites import CallCounter, CallNumber, OpSite, SiteFinder
 from snn_deploy.ir import Shape
 from snn_deploy.messages.errors import Blocker
-
-_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")  # that their schemas do not declare
+from snn_deploy.watch.aten import Arguments, WatchingMode, arguments_by_name, operator_of
 
 
 class RandomDraw(NamedTuple):
@@ -58,7 +49,7 @@ class TracedReduction(NamedTuple):
     result: TracedTensor
 
 
-class Tracer(CountingMode):
+class Tracer(WatchingMode):
     """Run the model on `sample` under this mode and under its `escapes`, and `program` fills.
 
     Unless `following`, data that leaves PyTorch is not followed, and so is refused at once.
@@ -66,7 +57,7 @@ class Tracer(CountingMode):
 
     def __init__(self, model: nn.Module, sample: Tensor, following: bool) -> None:
         super().__init__()
-        self._sites = SiteFinder(model)
+        self._sites, self._counter = SiteFinder(model), CallCounter()
         self.program = TracedProgram(self._sites.root)
         self.label_store = LabelStore(self.program)
         self.escapes = EscapeTracker(self, following)
@@ -109,7 +100,7 @@ class Tracer(CountingMode):
             self.label_store.write(tensor, op.result)
         return tensor
 
-    def function_call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def function_call(self, func: Any, args: Any, kwargs: Arguments) -> Any:
         """Make a call of torch's Python API, which `escapes` has seen first."""
         self._function = getattr(func, "__name__", "")
         self._calls_in_function.clear()
@@ -121,53 +112,64 @@ class Tracer(CountingMode):
         return result
 
     def __torch_dispatch__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Arguments | None = None
     ) -> Any:
         with torch._C.DisableTorchFunction():
-            name = call_name(func)
-            number = None if self._decomposing else self.number(name)
+            name = operator_of(func).name
+            number = None if self._decomposing else self._counter.number(name)
             outputs = self._dispatch(func, args, kwargs or {}, number)
             if number and name in REDUCTIONS and self.holds_data(first := tree_leaves(outputs)[0]):
                 self.reductions[number] = TracedReduction(args[0].numel(), self.label_store.read(first))
             return outputs
 
-    def _dispatch(
-        self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], number: CallNumber | None
-    ) -> Any:
-        name = call_name(func)
+    def _dispatch(self, func: Any, args: Sequence[Any], kwargs: Arguments, number: CallNumber | None) -> Any:
+        """Views and calls on constants leave no operation."""
+        operator = operator_of(func)
         self._calls += 1
         given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         labelled = any(map(self.label_store.labelled, given))
         picked = bool(self._masks) and any(map(self._masks.of, given))
-        if func.is_view or name in _VIEWS or torch.Tag.inplace_view in func.tags:
-            if not labelled or not _is_composite(func):  # reshape may copy
+        if operator.view:
+            may_copy_data = labelled and operator.composite  # as reshape does
+            if not may_copy_data:
                 return self._view(func, args, kwargs, labelled)
-        elif not labelled and not picked and not may_start_a_layer(name, args):
+        elif not labelled and not picked and not may_start_a_layer(operator.name, args):
             outputs = func(*args, **kwargs)
-            if is_random(func) and isinstance(outputs, Tensor):
-                self.draws.append(RandomDraw(self.site(name), tuple(outputs.shape)))
+            if operator.random and isinstance(outputs, Tensor):
+                self.draws.append(RandomDraw(self.site(operator.name), tuple(outputs.shape)))
             return outputs
-        if _is_composite(func):  # they arrive whole under inference_mode
-            with self:
-                return func._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-        if any(tensor.layout is not torch.strided for tensor in given) and "mm" in name:
+        if operator.composite:
+            return self.call_in_parts(func, args, kwargs)
+        sparse_product = "mm" in operator.name and any(tensor.layout is not torch.strided for tensor in given)
+        if sparse_product:
             args = tree_map_only(Tensor, Tensor.to_dense, args)
-            func = torch.ops.aten.addmm.default if name == "_sparse_addmm" else func
-            name = call_name(func)
-        arguments = _by_name(func, args, kwargs)
+            func = torch.ops.aten.addmm.default if operator.name == "_sparse_addmm" else func
+        return self._trace(func, args, kwargs, number, given if picked else [])
+
+    def _trace(
+        self,
+        func: Any,
+        args: Sequence[Any],
+        kwargs: Arguments,
+        number: CallNumber | None,
+        picked: Sequence[Tensor],
+    ) -> Any:
+        """`picked` are the call's tensors, if the data has picked the elements of any."""
+        operator, arguments = operator_of(func), arguments_by_name(func, args, kwargs)
+        name = operator.name
         if (outputs := self._in_simpler_calls(func, name, arguments)) is not None:
             return outputs
         call = AtenCall(self.program, self.label_store, self.site(name), arguments, number)
         translate, selection = translation(func, call, self._function, self._calls), None
-        if is_random(func) and "self" in arguments:
+        if operator.random and "self" in arguments:
             self.draws.append(RandomDraw(call.site, tuple(arguments["self"].shape)))
         if picked or self._masks.sized_by_data(func, name, arguments):
-            if picked and is_elementwise(func):
-                selection = self._masks.through(given)
+            if picked and is_elementwise(operator):
+                selection = self._masks.through(picked)
             if selection is None:
                 translate, selection = refusing(PICKS), Selection()
         run = partial(func, *args, **kwargs)
-        if func._schema.is_mutable and "batch_norm" not in name:  # in eval mode a batch norm writes nothing
+        if operator.in_place:
             call.result = arguments.get("out", args[0])
             return self._trace_in_place(run, call, translate, selection)
         return self._trace_result(run(), call, translate, selection)
@@ -199,7 +201,8 @@ class Tracer(CountingMode):
         for tensor in tensors:
             if selection and tensor.ndim:
                 self._masks.mark(tensor, selection)
-        if not tensors and outputs is not None and (selection or _reads_data(call)):
+        gives_a_number = not tensors and outputs is not None
+        if gives_a_number and (selection or _reads_data(call)):
             self.escapes.number_taken(outputs)
         if filled := [tensor for tensor in tensors if tensor.numel()]:
             call.result, *others = filled
@@ -210,7 +213,7 @@ class Tracer(CountingMode):
             self._store(call, traced)
         return outputs
 
-    def _view(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], labelled: bool) -> Any:
+    def _view(self, func: Any, args: Sequence[Any], kwargs: Arguments, labelled: bool) -> Any:
         view = func(*args, **kwargs)
         if labelled and isinstance(view, Tensor) and view.dtype is not args[0].dtype:
             copy = view.clone()
@@ -226,7 +229,7 @@ class Tracer(CountingMode):
             self.blockers.append(Blocker(call.site.path, _located(reason, call.site)))
         return outputs
 
-    def _in_simpler_calls(self, func: Any, name: str, arguments: dict[str, Any]) -> Any:
+    def _in_simpler_calls(self, func: Any, name: str, arguments: Arguments) -> Any:
         simpler = DECOMPOSITIONS.get(name)
         if name in MASKED_CALLS:
             simpler = partial(self._masks.rewrite, name)
@@ -300,18 +303,3 @@ def _located(reason: str, site: OpSite) -> str:
         return reason
     cause, _, cure = reason.partition(";")
     return f"{cause}{site.where};{cure}" if cure else f"{cause.removesuffix('.')}{site.where}."
-
-
-@cache
-def _is_composite(func: Any) -> bool:
-    name = func.name()
-    return name.startswith("aten::") and torch._C._dispatch_has_kernel_for_dispatch_key(
-        name, "CompositeImplicitAutograd"
-    )
-
-
-def _by_name(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    schema = func._schema.arguments
-    defaults = {argument.name: argument.default_value for argument in schema if argument.has_default_value()}
-    given = defaults | {argument.name: value for argument, value in zip(schema, args, strict=False)} | kwargs
-    return {argument.name: given[argument.name] for argument in schema if argument.name in given}

@@ -11,6 +11,7 @@ from snn_deploy.frontends.pytorch.tracing.call import ONE, AtenCall, Unsupported
 from snn_deploy.frontends.pytorch.tracing.identities import is_binary, is_count
 from snn_deploy.frontends.pytorch.tracing.labels import constant
 from snn_deploy.frontends.pytorch.tracing.program import Attributes, OpKind, TracedTensor
+from snn_deploy.watch.aten import BATCH_NORMS
 
 ZERO = constant(0.0)
 _TESTS = {"gt": np.greater, "ge": np.greater_equal, "lt": np.less, "le": np.less_equal}
@@ -161,7 +162,5 @@ ARITHMETIC_CALLS: dict[str, Callable[[AtenCall], TracedTensor]] = {
     "bitwise_not": _on_booleans(_negation),
     "bitwise_and": _on_booleans(_both),
     "bitwise_or": _on_booleans(_either),
-    "native_batch_norm": _batch_norm,
-    "_native_batch_norm_legit": _batch_norm,
-    "_native_batch_norm_legit_no_training": _batch_norm,
+    **dict.fromkeys(BATCH_NORMS, _batch_norm),
 }

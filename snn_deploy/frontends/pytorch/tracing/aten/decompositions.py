@@ -13,14 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Arguments = dict[str, Any]
+from snn_deploy.watch.aten import CONVOLUTIONS, Arguments, each_axis
 
 aten = torch.ops.aten
-
-
-def each_axis(values: Sequence[int], rank: int) -> tuple[int, ...]:
-    """ATen lets one value stand for all axes."""
-    return tuple(values) * (rank // len(values))
 
 
 def _transposed_convolution(a: Arguments) -> Tensor | None:
@@ -220,8 +215,7 @@ def _adaptive_pool_3d(a: Arguments, maximum: bool = False) -> object:
 
 
 DECOMPOSITIONS: dict[str, Callable[[Arguments], object]] = {
-    "convolution": _transposed_convolution,
-    "_convolution": _transposed_convolution,
+    **dict.fromkeys(CONVOLUTIONS, _transposed_convolution),
     "native_layer_norm": _layer_norm,
     "native_group_norm": _group_norm,
     "var": _variance,

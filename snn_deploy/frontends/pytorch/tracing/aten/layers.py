@@ -14,11 +14,11 @@ import torch.nn.functional as F
 
 from snn_deploy import ir
 from snn_deploy.frontends.pytorch.tracing.aten.arithmetic import cast
-from snn_deploy.frontends.pytorch.tracing.aten.decompositions import each_axis
 from snn_deploy.frontends.pytorch.tracing.call import AtenCall
 from snn_deploy.frontends.pytorch.tracing.labels import constant
 from snn_deploy.frontends.pytorch.tracing.positions import Positions
 from snn_deploy.frontends.pytorch.tracing.program import UNNAMED, Attributes, OpKind, Reduction, TracedTensor
+from snn_deploy.watch.aten import CONVOLUTIONS, SOFTMAXES, adaptive_windows, each_axis
 
 
 def _convolution(call: AtenCall) -> TracedTensor:
@@ -106,8 +106,7 @@ def _adaptive_pool(kind: type[ir.Pool], call: AtenCall) -> TracedTensor:
     x, shape = call["self"], tuple(call.result.shape)
     labels, kernel, counts = call.label_store.labels_of(x), [], []
     for axis in (-2, -1):
-        size, out = x.shape[axis], np.arange(shape[axis])
-        starts, stops = out * size // len(out), -(-(out + 1) * size // len(out))
+        starts, stops = adaptive_windows(x.shape[axis], shape[axis])
         kernel.append(int((stops - starts).max()))
         counts.append(stops - starts)
         wanted = starts[:, None] + np.arange(kernel[-1])
@@ -157,8 +156,7 @@ def _normalise(call: AtenCall) -> TracedTensor:
 
 
 LAYER_CALLS: dict[str, Callable[[AtenCall], TracedTensor]] = {
-    "convolution": _convolution,
-    "_convolution": _convolution,
+    **dict.fromkeys(CONVOLUTIONS, _convolution),
     "mm": partial(_matrix_product, "self", "mat2"),
     "bmm": partial(_matrix_product, "self", "mat2"),
     "addmm": _addmm,
@@ -174,8 +172,7 @@ LAYER_CALLS: dict[str, Callable[[AtenCall], TracedTensor]] = {
     "max": partial(_reduce, "max"),
     "amin": partial(_reduce, "max", negated=True),
     "min": partial(_reduce, "max", negated=True),
-    "_softmax": _softmax,
-    "_safe_softmax": _softmax,
+    **dict.fromkeys(SOFTMAXES, _softmax),
     "_log_softmax": partial(_softmax, log=True),
     "native_layer_norm": _normalise,
 }

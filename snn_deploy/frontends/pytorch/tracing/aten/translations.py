@@ -19,43 +19,39 @@ from snn_deploy.frontends.pytorch.tracing.call import ONE, AtenCall, Unsupported
 from snn_deploy.frontends.pytorch.tracing.identities import is_count
 from snn_deploy.frontends.pytorch.tracing.masks import PICKS
 from snn_deploy.frontends.pytorch.tracing.positions import Positions
-from snn_deploy.frontends.pytorch.tracing.probe import COMPARISONS, call_name
+from snn_deploy.frontends.pytorch.tracing.probe import COMPARISONS
 from snn_deploy.frontends.pytorch.tracing.program import Move, TracedTensor
+from snn_deploy.watch.aten import BATCH_NORMS, COPIES, MOVES, Operator, operator_of
 
 Translator = Callable[[AtenCall], TracedTensor | None]  # None for a result that holds no data
 
 RANDOM = "draws random numbers that follow the data; draw them outside, and give them with --temporal."
-# Calls that only copy elements, so they can be run on the labels. Views need nothing at all.
-MOVES = frozenset(
-    """cat stack roll flip repeat constant_pad_nd reflection_pad1d reflection_pad2d replication_pad1d
-    replication_pad2d index index_select index_put index_copy gather slice_scatter select_scatter
-    pixel_shuffle pixel_unshuffle channel_shuffle upsample_nearest1d upsample_nearest2d im2col tril triu
-    reflection_pad3d replication_pad3d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
-    _upsample_nearest_exact3d diag_embed index_fill take scatter _unsafe_index""".split()  # noqa: SIM905
-)
-COPIES = {"clone": "self", "_to_copy": "self", "copy": "src", "fill": "value"}
-FILLS = frozenset({"zero", "new_zeros", "new_ones", "new_full", "new_empty", "new_empty_strided"})
+_MOVES = MOVES | {
+    *(f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)),
+    *("diag_embed", "index_fill", "take", "scatter", "_unsafe_index"),
+}
 _INDEX_ARGUMENTS = ("index", "indices")
 
 
 def translation(func: Any, call: AtenCall, called_as: str, serial: int) -> Translator:
     """`called_as` is the function of torch's that the model called, and `serial` counts the calls so far."""
-    name, holds_data = call_name(func), call.label_store.holds_data
-    if is_random(func):
-        overwrites = name.endswith("_like") or (func._schema.is_mutable and "noise" not in name)
+    operator, holds_data = operator_of(func), call.label_store.holds_data
+    name = operator.name
+    if operator.random:
+        overwrites = operator.fills or (operator.in_place and "noise" not in name)  # not rrelu_with_noise
         return _no_data if overwrites and not holds_data(call.arguments.get("p")) else refusing(RANDOM)
-    if name in FILLS or name.endswith("_like"):
+    if operator.fills:
         return _no_data
     if name in COPIES:
         return partial(_copy, COPIES[name])
-    if name in MOVES:
+    if name in _MOVES:
         indices = tree_leaves([call.arguments.get(key) for key in _INDEX_ARGUMENTS])
         return refusing(PICKS) if any(map(holds_data, indices)) else partial(_move, func, serial)
     if arithmetic := ARITHMETIC_CALLS.get(name):
         return partial(_in_result_type, arithmetic)
     if translate := LAYER_CALLS.get(name):
         return translate
-    if torch.Tag.pointwise in func.tags:
+    if operator.pointwise:
         return unknown_function
     return refusing(f"calls torch's {called_as or name.lstrip('_')}, for which the graph has no operation.")
 
@@ -67,24 +63,16 @@ def refusing(reason: str) -> Translator:
     return refuse
 
 
-def is_random(func: Any) -> bool:
-    return torch.Tag.nondeterministic_seeded in func.tags
-
-
-def is_elementwise(func: Any) -> bool:
-    name = call_name(func)
-    return (
-        torch.Tag.pointwise in func.tags
-        or name in COPIES
-        or (name in ARITHMETIC_CALLS and "norm" not in name)
-    )
+def is_elementwise(operator: Operator) -> bool:
+    name = operator.name
+    return operator.pointwise or name in COPIES or (name in ARITHMETIC_CALLS and name not in BATCH_NORMS)
 
 
 def may_start_a_layer(name: str, args: Sequence[Any]) -> bool:
     """A layer that reads an empty state sees no data yet, but the call is still that layer's step 0."""
     if name in STARTS_A_LAYER:
         return not args[1 if name == "addmm" else 0].any()
-    return name in COMPARISONS or (name in ARITHMETIC_CALLS and "batch_norm" in name)
+    return name in COMPARISONS or name in BATCH_NORMS
 
 
 def _no_data(call: AtenCall) -> None:

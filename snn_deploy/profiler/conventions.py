@@ -43,7 +43,8 @@ class LayerInput:
         """Which samples, or steps of them, hold only -1, 0 and 1. A black and white image is not spikes."""
         graded = self.seen.graded if each_step else self.seen.graded.sum(0)
         signed = self.seen.negative.sum(0) > 0
-        return (graded == 0) & (self.made_of_spikes | (self.is_data & (signed | (not self.static))))
+        may_be_events = self.is_data & (signed | (not self.static))
+        return (graded == 0) & (self.made_of_spikes | may_be_events)
 
 
 def events(operands: list[LayerInput], products: np.ndarray) -> Counts:

@@ -13,18 +13,19 @@ from snn_deploy.messages.errors import DeployError
 from snn_deploy.profiler.live.arithmetic import DECAYS_OF_A_STATE
 from snn_deploy.profiler.live.layer_counts import count_layers
 from snn_deploy.profiler.live.runner import LiveRunner
-from snn_deploy.profiler.outline import LayerOutline
 from snn_deploy.profiler.structure import Structure, Weighted
-from snn_deploy.watch.feeding import Example, Feeding
+from snn_deploy.profiler.tally import LayerOutline
+from snn_deploy.watch.feeding import Way
 from snn_deploy.watch.harness import Harness
 
 
 class GraphAudit:
     """`structure` is that of the graph, with the hints that make it count as the model does."""
 
-    def __init__(self, graph: ir.Graph, harness: Harness, example: Example, feeding: Feeding) -> None:
+    def __init__(self, graph: ir.Graph, harness: Harness, way: Way) -> None:
+        example, feeding = way
         self.structure, self._steps_given = Structure(graph), feeding.steps is not None
-        runner = LiveRunner(harness, example, replace(feeding, steps=graph.steps))
+        runner = LiveRunner(harness, Way(example, replace(feeding, steps=graph.steps)))
         try:
             run, _ = runner.run(example.batch[:1])
         except DeployError:  # a model may take only batches of one size
@@ -67,7 +68,8 @@ class GraphAudit:
             for node in graph.head.nodes:
                 if isinstance(node, Weighted | ir.MatMul) or _thresholds(node):
                     return f"{node.path} works on all time steps at once"
-        if self._run and graph.steps == 1 < self._run.shown_steps and not self._steps_given:
+        taken_as_one_step = graph.steps == 1 and not self._steps_given
+        if taken_as_one_step and self._run and self._run.shown_steps > 1:
             return f"it works on all its {self._run.shown_steps} time steps at once"
         if path := self._spikes_held_as_analog():
             return f"the graph holds the spikes that reach {path} as analog values"

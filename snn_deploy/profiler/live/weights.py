@@ -1,4 +1,4 @@
-"""The rules for convolutions and matrix products."""
+"""The rules for convolutions and matrix products, however they are written."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -8,13 +8,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from snn_deploy.profiler import rules
-from snn_deploy.profiler.live import measuring
-from snn_deploy.profiler.live.batch_axis import BatchDim, BatchDims, before, either
-from snn_deploy.profiler.live.fan_outs import ConvGeometry, FanOut
+from snn_deploy.profiler import conventions
+from snn_deploy.profiler.fan_outs import ConvGeometry, FanOut
+from snn_deploy.profiler.live import arithmetic, layers, measuring
+from snn_deploy.profiler.live.batch_axis import BatchDim, BatchDims, before, either, shifted
 from snn_deploy.profiler.live.records import LayerRecord, LayerSite, Measurement, RowHashes
+from snn_deploy.profiler.live.tag_table import has_storage
 from snn_deploy.profiler.live.tagged_call import TaggedCall
-from snn_deploy.profiler.live.tags import TaggedTensor, TensorTag, WeightedOutput, has_storage
+from snn_deploy.profiler.live.tags import (
+    BroadcastProduct,
+    Lineage,
+    Padded,
+    TaggedTensor,
+    TensorTag,
+    WeightedOutput,
+    opaque,
+)
+from snn_deploy.watch.aten import CONVOLUTIONS, each_axis
 
 
 class WeightedInput:
@@ -36,7 +46,7 @@ class WeightedInput:
         self._batch_dims, self._fan_out = batch_dims, fan_out
         call.tracker.confirm_spikes(value.tag)
         self.record = call.tracker.add(LayerRecord(site, self._measure(fan_out), (value.facts(),)))
-        if value.tag.before_neurons:
+        if value.tag.lineage.before_neurons:
             x = arranged(value.held)
             self.record.row_hashes = _row_hashes(x.flatten(1) if site.kind == "conv" else x, batch_dims)
 
@@ -56,8 +66,8 @@ class WeightedInput:
             if not kept.all() and (fewer := pruned(kept)):
                 self._prune(fewer)
 
-        tag = TensorTag(before_neurons=all(each.tag.before_neurons for each in call.values))
-        tag.weighted_output = WeightedOutput(self.record, fold_norm)
+        tag = opaque(call.values)
+        tag.pattern = WeightedOutput(self.record, fold_norm)
         call.store(tag, batch_dims=batch_dims)
 
     def _prune(self, fewer: FanOut) -> None:
@@ -85,7 +95,7 @@ def _hash_vector(size: int, device: torch.device) -> Tensor:
 def convolution(call: TaggedCall) -> None:
     x, weight, bias, *spatial, transposed, _, groups = call.args[:9]
     tracker, value, rank = call.tracker, call.value(x), weight.ndim - 2
-    stride, padding, dilation = (tuple(each) * (rank // len(each)) for each in spatial)
+    stride, padding, dilation = (each_axis(each, rank) for each in spatial)
     if value and not transposed and (added := _zeros_added(value)):
         value, leading = added
         x, padding = value.tensor, tuple(own + more for own, more in zip(padding, leading, strict=True))
@@ -120,9 +130,9 @@ def convolution(call: TaggedCall) -> None:
 def _zeros_added(value: TaggedTensor) -> tuple[TaggedTensor, list[int]] | None:
     """Zeros that `F.pad` has just added are padding too: its input, and its leading zeros on each axis."""
     x = value.tensor
-    if value.tag.padded is None or not x.is_contiguous():
+    if not isinstance(value.tag.pattern, Padded) or not x.is_contiguous():
         return None
-    source, widths = value.tag.padded
+    source, widths = value.tag.pattern
     unpadded_axes = [0] * (x.ndim - len(widths) // 2)
     leading, trailing = [*unpadded_axes, *widths[-2::-2]], [*unpadded_axes, *widths[::-2]]
     added = np.add(leading, trailing)[-x.ndim :]
@@ -197,7 +207,8 @@ def _linear(call: TaggedCall, x: Tensor, weight: Tensor, weights_first: bool) ->
     if "add" not in call.name:
         return
     added = call.args[0]
-    if not weights_first and not call.value(added) and added.shape == call.result.shape[1:]:
+    is_bias = not weights_first and not call.value(added) and added.shape == call.result.shape[1:]
+    if is_bias:
         record.linear_bias, record.bias_adds = len(added), len(call.result) * _nonzero_biases(call, added)
     else:
         record.elementwise = call.result.numel()
@@ -206,10 +217,10 @@ def _linear(call: TaggedCall, x: Tensor, weight: Tensor, weights_first: bool) ->
 def _note_mixed_steps(call: TaggedCall, site: LayerSite, value: TaggedTensor) -> None:
     """A parallel neuron multiplies [T, batch * neurons] by a T x T matrix. A column is no sample."""
     model_call, (steps, columns) = call.tracker.call, value.tensor.shape
-    if columns not in model_call.samples and not model_call.mixed_steps:
-        model_call.mixed_steps = steps
+    if columns not in model_call.samples and not model_call.clues.mixed_steps:
+        model_call.clues.mixed_steps = steps
         if value.may_hold_steps:
-            model_call.slices[site].update(range(steps))
+            model_call.clues.slices[site].update(range(steps))
 
 
 def _transposed(batch_dims: BatchDims, rank: int, new_rank: int | None = None) -> BatchDims:
@@ -231,7 +242,7 @@ def _record_constant_input(call: TaggedCall, site: LayerSite, x: Tensor, may_be_
 def _tag_if_dependent(call: TaggedCall) -> None:
     """With a constant input, the result still depends on the data if the bias or the kernel does."""
     if call.values:
-        call.store(TensorTag(), batch_dims=call.kept_batch_dims(call.result))
+        call.store(TensorTag(Lineage()), batch_dims=call.kept_batch_dims(call.result))
 
 
 def _attention(call: TaggedCall, first: TaggedTensor, second: TaggedTensor) -> None:
@@ -241,11 +252,11 @@ def _attention(call: TaggedCall, first: TaggedTensor, second: TaggedTensor) -> N
 
     def pairs(left: Tensor, right: Tensor) -> Tensor:
         right = right[:, None] if right.ndim == 1 else right
-        return rules.pairs(torch.atleast_2d(left).float(), right.float()).view(-1)
+        return conventions.pairs(torch.atleast_2d(left).float(), right.float()).view(-1)
 
     nonzero = [value.held if value.tag.binary else value.held != 0 for value in values]
     addends = [
-        value.addends() if value.tag.spiking else each for value, each in zip(values, nonzero, strict=True)
+        value.addends() if value.tag.spikes else each for value, each in zip(values, nonzero, strict=True)
     ]
     reached, weighted = pairs(*nonzero), pairs(*addends)
 
@@ -260,9 +271,48 @@ def _attention(call: TaggedCall, first: TaggedTensor, second: TaggedTensor) -> N
     measured = measuring.for_each_candidate(batch_dims, measure)
     record = tracker.add(LayerRecord(tracker.site("mat_mul"), measured, (first.facts(), second.facts())))
     record.dense = record.connections = record.synapses = prod(call.result.shape) * first.tensor.shape[-1]
-    tag = TensorTag(before_neurons=first.tag.before_neurons and second.tag.before_neurons)
-    call.store(tag, batch_dims=batch_dims)
+    call.store(opaque(values), batch_dims=batch_dims)
+
+
+def multiply(call: TaggedCall) -> None:
+    """The first half of a matrix product that is written as `(x[:, None] * weights).sum(-1)`."""
+    arithmetic.multiply(call)
+    value = call.values[0]
+    spread = len(call.values) == 1 and call.result.numel() > value.tensor.numel()
+    if spread and (product := call.tracker.tags.read(call.result)):
+        product.tag.pattern = BroadcastProduct(value, call.other_operand(value))
+
+
+def add_up(call: TaggedCall) -> None:
+    """The second half. Any other sum is a reduction."""
+    product = call.values[0]
+    shape, (dims, batch_dims) = product.tensor.shape, layers.reduced(call)
+    if not isinstance(product.tag.pattern, BroadcastProduct):
+        return layers.reduce(call)
+    value, weight = product.tag.pattern
+    if torch.broadcast_shapes(value.tensor.shape, weight.shape) != shape:
+        return layers.reduce(call)
+
+    def arranged(each: Tensor) -> Tensor:
+        """With one axis more than the product, so that it is a batch of matrices."""
+        return each[(None,) * (len(shape) + 1 - each.ndim)]
+
+    given, used = arranged(value.tensor).shape, arranged(weight != 0)
+    spread = [dim for dim, size in enumerate(shape) if given[dim + 1] < size]
+    keeps_outputs = not set(spread) <= set(dims)
+    sums_inputs = any(given[dim + 1] == used.shape[dim + 1] > 1 for dim in dims)
+    if not (keeps_outputs and sums_inputs):
+        return layers.reduce(call)
+    fan_out = used.sum([dim + 1 for dim in spread], keepdim=True).double()
+    own = shifted(value.batch_dims, len(given) - value.tensor.ndim)
+    site = call.tracker.site("linear")
+    record = WeightedInput(call, site, value, own, FanOut(fan_out, 0), arranged).record
+    record.dense = record.connections = product.tensor.numel()
+    record.synapses = int(fan_out.expand(given).sum())
+    call.tracker.call.broadcast_weights.add(site.path)
+    return call.store(opaque([value]), batch_dims=batch_dims)
 
 
 _PRODUCTS = ("mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addmv", "_addmm_activation", "_sparse_addmm")
-SYNAPSES = dict.fromkeys(("convolution", "_convolution"), convolution) | dict.fromkeys(_PRODUCTS, product)
+WEIGHT_RULES = dict.fromkeys(CONVOLUTIONS, convolution) | dict.fromkeys(_PRODUCTS, product)
+BROADCAST_RULES = {"mul": multiply, "sum": add_up, "mean": add_up}

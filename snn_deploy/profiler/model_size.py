@@ -1,27 +1,15 @@
-"""What follows from the weights alone: how many an input reaches, and the size of a network."""
+"""The size of a network, which follows from its weights alone."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from math import prod
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 
 from snn_deploy import ir
+from snn_deploy.profiler.fan_outs import nonzero_count
 
 _CONNECTING = nn.Linear, nn.modules.conv._ConvNd
 _RECURRENT = nn.RNNBase, nn.RNNCellBase
-
-
-def sliding_fan_out(used: np.ndarray, groups: int, sources: np.ndarray, given: ir.Shape) -> np.ndarray:
-    """How many of a convolution's `used` weights each element of an input of shape `given` reaches."""
-    grouped = used.reshape(groups, len(used) // groups, -1)
-    by_tap = grouped.sum(1, dtype=np.int32).reshape(given[0], -1).T
-    reached = np.zeros((prod(given[1:]), given[0]), np.int32)
-    for read, weights in zip(sources, by_tap, strict=True):
-        reached[read[read >= 0]] += weights
-    return reached.T.reshape(given)
 
 
 @dataclass(frozen=True)
@@ -59,13 +47,6 @@ class ModelSize:
             sum(values.nbytes for arrays in constants for values in arrays),
             _share_of_zeros(node.tensors()["weight"] for node in weighted),
         )
-
-
-def nonzero_count(weights: Tensor) -> int:
-    values = weights.detach().to_dense()
-    if values.is_cpu and values.dtype is torch.float32:  # NumPy is several times as fast as torch here
-        return int(np.count_nonzero(values.numpy() != 0))
-    return int(torch.count_nonzero(values))
 
 
 def _share_of_zeros(weights: Iterable[Tensor]) -> float | None:

@@ -1,0 +1,91 @@
+"""The ATen operators that a model's calls come down to: their kinds, and the mode that sees them."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Arguments = dict[str, Any]
+
+CONVOLUTIONS = ("convolution", "_convolution")
+BATCH_NORMS = ("native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training")
+SOFTMAXES = ("_softmax", "_safe_softmax")
+THRESHOLDS = ("gt", "ge", "lt", "le", "heaviside")
+COPIES = {"clone": "self", "_to_copy": "self", "copy": "src", "fill": "value"}
+"""Each gives the values of this argument, in the type and the shape of the result."""
+MOVES = frozenset(
+    """cat stack roll flip repeat constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d
+    replication_pad1d replication_pad2d replication_pad3d index index_select index_put index_copy gather
+    slice_scatter select_scatter pixel_shuffle pixel_unshuffle channel_shuffle upsample_nearest1d
+    upsample_nearest2d upsample_nearest3d im2col tril triu""".split()  # noqa: SIM905
+)
+"""They only copy elements, so they can be run again on whatever is known of each element."""
+
+_FILLS = ("zero", "new_zeros", "new_ones", "new_full", "new_empty", "new_empty_strided")
+_UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
+
+
+class Operator(NamedTuple):
+    """What torch declares of an operator, which is slow to ask for at each call."""
+
+    name: str  # the same for every overload, in place or not
+    view: bool
+    composite: bool  # it is defined by other operators
+    in_place: bool  # it writes to its first argument, or to `out`
+    pointwise: bool
+    random: bool
+    fills: bool  # it takes at most the shape and the type of its argument, as `zeros_like` does
+
+
+@cache
+def operator_of(func: Any) -> Operator:
+    name = str(func.overloadpacket.__name__).removesuffix("_")
+    view = func.is_view or name in _UNDECLARED_VIEWS or torch.Tag.inplace_view in func.tags
+    composite = func.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(
+        func.name(), "CompositeImplicitAutograd"
+    )
+    writes = func._schema.is_mutable and "batch_norm" not in name  # that writes its statistics, if anything
+    return Operator(
+        name=name,
+        view=view,
+        composite=composite,
+        in_place=writes and not view,
+        pointwise=torch.Tag.pointwise in func.tags,
+        random=torch.Tag.nondeterministic_seeded in func.tags,
+        fills=name in _FILLS or name.endswith("_like"),
+    )
+
+
+class WatchingMode(TorchDispatchMode):
+    """A subclass is given each ATen call in `__torch_dispatch__`, and must make it."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing here is compiled, and importing Dynamo takes seconds
+
+    def call_in_parts(self, func: Any, args: Sequence[Any], kwargs: Arguments) -> Any:
+        """Make a composite call so that this mode sees its parts. Under `inference_mode` it arrives whole."""
+        with self:
+            return func._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def arguments_by_name(func: Any, args: Sequence[Any], kwargs: Arguments) -> Arguments:
+    """In the order of the schema, with its defaults filled in."""
+    schema = func._schema.arguments
+    defaults = {argument.name: argument.default_value for argument in schema if argument.has_default_value()}
+    given = defaults | {argument.name: value for argument, value in zip(schema, args, strict=False)} | kwargs
+    return {argument.name: given[argument.name] for argument in schema if argument.name in given}
+
+
+def each_axis(values: Sequence[int], rank: int) -> tuple[int, ...]:
+    """ATen lets one value stand for all axes."""
+    return tuple(values) * (rank // len(values))
+
+
+def adaptive_windows(size: int, windows: int) -> tuple[np.ndarray, np.ndarray]:
+    """Where each window of an adaptive pool starts and stops on an axis of this `size`."""
+    index = np.arange(windows)
+    return index * size // windows, -(-(index + 1) * size // windows)
