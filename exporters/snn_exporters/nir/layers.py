@@ -52,14 +52,12 @@ def average(builder: NirBuilder, node: ir.AvgPool, given: ir.Shape, wire: Wire) 
     plain = (node.divisor == prod(node.kernel)).all() and not np.any(node.padding)
     if plain and _is_stock(node, given, wire):
         return builder.add(nir.AvgPool2d(*_geometry(node)), wire, node.shape, main=True)
-    return builder.times(sum_pool(builder, node, given, wire), 1 / node.divisor)
+    return builder.times(_sum_pool(builder, node, given, wire), 1 / node.divisor)
 
 
-def sum_pool(builder: NirBuilder, node: ir.Pool, given: ir.Shape, wire: Wire) -> Wire:
+def _sum_pool(builder: NirBuilder, node: ir.AvgPool, given: ir.Shape, wire: Wire) -> Wire:
     if _is_stock(node, given, wire):
-        return builder.add(
-            nir.SumPool2d(*_geometry(node)), wire, node.shape, main=isinstance(node, ir.AvgPool)
-        )
+        return builder.add(nir.SumPool2d(*_geometry(node)), wire, node.shape, main=True)
     ones, gaps = np.ones((given[0], 1, *node.kernel), np.float32), (1,) * len(node.kernel)
     if wire.shape == given:
         kernel = weights.ConvKernel(
@@ -71,12 +69,12 @@ def sum_pool(builder: NirBuilder, node: ir.Pool, given: ir.Shape, wire: Wire) ->
     return weights.matrix(builder, wire, weights.as_matrix(builder, depthwise, given), role=NodeRole.POOL)
 
 
-def _is_stock(node: ir.Pool, given: ir.Shape, wire: Wire) -> bool:
+def _is_stock(node: ir.AvgPool, given: ir.Shape, wire: Wire) -> bool:
     """Whether NIR's own pools can state its windows."""
     sides = zip(node.padding, node.kernel, strict=True)
     even = all(before == after <= size // 2 for (before, after), size in sides)
     return even and len(node.kernel) == 2 and wire.shape == given
 
 
-def _geometry(node: ir.Pool) -> tuple[np.ndarray, ...]:
+def _geometry(node: ir.AvgPool) -> tuple[np.ndarray, ...]:
     return np.array(node.kernel), np.array(node.stride), np.array(node.padding)[:, 0].copy()

@@ -7,6 +7,7 @@ import nir
 import numpy as np
 
 from snn_deploy import ir
+from snn_deploy.frontends.nir_reader.metadata import NodeRole
 from snn_exporters.nir.builder import OTHER_TARGETS, NirBuilder, Wire
 from snn_exporters.nir.valid import ValidLine
 from snn_exporters.synapses.maps import Inexpressible
@@ -38,6 +39,12 @@ def translate_dynamics(valid: ValidLine, node: ir.Dynamics, wire: Wire, early: b
     if not isinstance(node, ir.Neuron):
         return _potential(valid.builder, node, wire, main=True)
     return _hard_resetting(valid, node, wire, early) if hard_reset else _subtracting(valid, node, wire)
+
+
+def translate_threshold(valid: ValidLine, node: ir.Neuron, wire: Wire) -> Wire:
+    """A neuron without memory or gain, whose threshold already has its ties where they must fall."""
+    spikes = valid.builder.threshold(wire, node.threshold, NodeRole.LEVEL)
+    return valid.gate(spikes, valid.steps_of(node)) if _fires_while_waiting(node).any() else spikes
 
 
 def _fires_while_waiting(node: ir.Neuron) -> np.ndarray:

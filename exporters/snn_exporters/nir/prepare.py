@@ -9,6 +9,7 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.passes.pipeline import FOLD, TO_STREAM, Pass
+from snn_deploy.passes.spikes_only import SpikesOnly
 from snn_exporters.nir import weights
 from snn_exporters.nir.neurons import takes_its_gain
 from snn_exporters.nir.wiring import routes
@@ -34,12 +35,14 @@ def _into_pools(graph: ir.Graph) -> ir.Graph:
     return graph.with_nodes(nodes)
 
 
-PASSES = (
+TO_LAYERS = (
     FOLD,
     Pass("move gains into weights", _into_weights),
     Pass("turn reductions into pools", _into_pools),
     *TO_STREAM,
 )
+# NIR would need a dense matrix to stack thresholds, so each is a node of its own.
+SPIKES_ONLY = SpikesOnly(most_neurons=1024)
 
 
 def pairing_weights(given: list[ir.Shape]) -> int:

@@ -19,7 +19,7 @@ from snn_deploy.passes.pipeline import run_passes
 from snn_deploy.targets import Job, Target, Written
 from snn_exporters.nir.builder import spiking_names
 from snn_exporters.nir.importers import importer_note
-from snn_exporters.nir.prepare import PASSES
+from snn_exporters.nir.prepare import SPIKES_ONLY, TO_LAYERS
 from snn_exporters.nir.provenance import file_metadata
 from snn_exporters.nir.translate import NirTranslation, translate
 from snn_exporters.options import NirOptions
@@ -27,7 +27,7 @@ from snn_exporters.options import NirOptions
 
 class NirTarget(NirOptions, Target):
     operations = (*Target.operations, ir.Cell, ir.Elementwise, ir.Reduce, ir.Conv3d)
-    passes = PASSES
+    passes = (*TO_LAYERS, SPIKES_ONLY.as_pass)
     bounded_input = True
     stores_original = True
 
@@ -37,13 +37,13 @@ class NirTarget(NirOptions, Target):
 
     def blockers(self, graph: ir.Graph) -> list[Blocker]:
         try:
-            _translated(run_passes(graph, self.passes), DEFAULT_DT, dry_run=True)
+            _translated(run_passes(graph, TO_LAYERS), DEFAULT_DT, dry_run=True)
         except Refusal as refusal:
             return list(refusal.blockers)
         return []
 
     def write(self, job: Job, path: Path) -> Written:
-        graph = run_passes(job.graph, self.passes)
+        graph = run_passes(job.graph, TO_LAYERS)
         translation = _translated(graph, self.dt or DEFAULT_DT)
         builder = translation.builder
         additions = {"nodes": builder.origins} | job.for_the_host
@@ -63,7 +63,7 @@ class NirTarget(NirOptions, Target):
         self, job: Job, path: Path, batches: Iterable[np.ndarray], record: bool
     ) -> Generator[ir.Trace, None, None]:
         """Run the file's nodes and edges alone: a fault in them must not hide behind the metadata."""
-        graph = run_passes(job.graph, self.passes)
+        graph = run_passes(job.graph, TO_LAYERS)
         literal = read_literal(read_netlist(path, _facts(graph, self.dt or DEFAULT_DT)), ReadOptions())
         outputs = {name: LayerOutput(node, graph[name].lag) for name, node in spiking_names(graph).items()}
         engine = SequenceEngine(literal.graph)

@@ -10,7 +10,7 @@ that made the currents until it meets spikes, and those layers are written once 
 
 from collections.abc import Collection
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from math import prod
 
 import nir
@@ -19,13 +19,13 @@ import numpy as np
 from snn_deploy import ir
 from snn_deploy.frontends.nir_reader.metadata import INPUT, OUTPUT
 from snn_deploy.messages.errors import Blocker
-from snn_exporters.nir import layers, levels, thermometer, weights
+from snn_deploy.passes.spikes_only import CellOutput, LogicNeuron, Rewritten
+from snn_exporters.nir import layers, weights
 from snn_exporters.nir.builder import OTHER_TARGETS, NirBuilder, Wire
-from snn_exporters.nir.formulas import translate_formula
 from snn_exporters.nir.gating import Gating, TimedWire, impulse_response, read_until
 from snn_exporters.nir.loops import drop_implied_delays
-from snn_exporters.nir.neurons import EARLY_INPUT, translate_dynamics
-from snn_exporters.nir.prepare import pairing_weights
+from snn_exporters.nir.neurons import EARLY_INPUT, translate_dynamics, translate_threshold
+from snn_exporters.nir.prepare import SPIKES_ONLY, pairing_weights
 from snn_exporters.nir.valid import ValidLine, overlap, runs
 from snn_exporters.nir.wiring import translate_gather
 from snn_exporters.synapses.maps import Inexpressible
@@ -38,39 +38,46 @@ class _Ungatable(Exception):
 
 
 def translate(graph: ir.Graph, dt: float, dry_run: bool = False) -> "NirTranslation":
-    """A loop's delay is written before its input is, and NIR cannot undo a Flatten on the way back to it.
+    """`graph` has been through `TO_LAYERS`.
 
+    A loop's delay is written before its input is, and NIR cannot undo a Flatten on the way back to it.
     So where a loop comes back flattened, the translation starts again with a flat delay.
     """
-    flat_delays: set[str] = set()
-    while (translation := NirTranslation(graph, dt, dry_run, flat_delays)).delays_to_flatten:
+    rewritten, flat_delays = SPIKES_ONLY.rewrite(graph), set[str]()
+    while (translation := NirTranslation(graph, rewritten, dt, dry_run, flat_delays)).delays_to_flatten:
         flat_delays |= translation.delays_to_flatten
     return translation
 
 
 class NirTranslation:
-    """`builder` holds the whole file only if there are no `blockers` and no `delays_to_flatten`.
+    """`builder` holds the whole file only if there are no `blockers` and no `delays_to_flatten`."""
 
-    `needs_input_levels` says whether the file is right only for event counts within the input's `levels`.
-    """
-
-    def __init__(self, graph: ir.Graph, dt: float, dry_run: bool, flat_delays: Collection[str]) -> None:
-        self._graph, self._flat_delays = graph, flat_delays
-        self.builder = NirBuilder(graph, dt, dry_run)
+    def __init__(
+        self, layered: ir.Graph, rewritten: Rewritten, dt: float, dry_run: bool, flat_delays: Collection[str]
+    ) -> None:
+        self._graph, self._refused, self._levels = rewritten.graph, rewritten.refused, rewritten.levels
+        self.builder = NirBuilder(layered, dt, dry_run)
         self.blockers: list[Blocker] = []
         self.delays_to_flatten: set[str] = set()
-        self.needs_input_levels = False
-        self._valid = ValidLine(self.builder, graph.steps)
+        self._flat_delays = flat_delays
+        self._valid = ValidLine(self.builder, layered.steps)
         self._done: dict[str, TimedWire] = {}
         self._gated_copies: dict[tuple[str, Gating], TimedWire] = {}
         self._loop_delays: list[ir.Delay] = []
-        self._read_until = read_until(graph)
-        self._has_delays = any(isinstance(node, ir.Delay | ir.Window) for node in graph.nodes)
-        for node in graph.nodes:
+        self._read_until = read_until(self._graph)
+        # Other importers run no Scale. They run no Delay either, so a file that has one need not avoid it.
+        has_delays = any(isinstance(node, ir.Delay | ir.Window) for node in layered.nodes)
+        self._may_be_diagonal = set() if has_delays else {node.name for node in layered.nodes}
+        for node in self._graph.nodes:
             self._attempt(node)
         self._close_loops()
         if not (self.blockers or self.delays_to_flatten):
             self._finish()
+
+    @property
+    def needs_input_levels(self) -> bool:
+        """Whether the file is right only for event counts within the input's `levels`."""
+        return self._levels.relies_on_input
 
     def _attempt(self, node: ir.Node) -> None:
         """Translate a layer. If it is refused, an empty wire stands in, so that all blockers are found."""
@@ -99,6 +106,8 @@ class NirTranslation:
                 self.delays_to_flatten.add(delay.name)
             if first < source.lag:
                 self.blockers.append(Blocker(delay.path, EARLY_INPUT))
+            if line.terms[0] in fed_back.terms:  # no edge may lead from a node to itself
+                fed_back = self.builder.scale(fed_back, 1)
             self.builder.connect(fed_back, line.terms[0])
 
     def _finish(self) -> None:
@@ -125,44 +134,21 @@ class NirTranslation:
         return TimedWire(self._non_linear(node), node.lag)
 
     def _non_linear(self, node: ir.Node) -> Wire:
-        valid, given = self._valid, self._graph.given_shapes(node)
-        wires = [self._done[name].wire for name in node.inputs]
-        early = any(self._done[name].first < node.lag for name in node.inputs)
-        if isinstance(node, ir.Dynamics):
-            return translate_dynamics(valid, node, wires[0], early)
+        if node.name in self._refused:
+            raise Inexpressible(f"{self._refused[node.name]} {OTHER_TARGETS}")
         if isinstance(node, ir.MatMul):  # one that is small enough has become a product and a pool
             why = "multiplies two signals as matrices, which in NIR needs a node for each pair of values"
-            raise weights.too_large(pairing_weights(given), why)
-        operands = [self._used_levels(name) for name in node.inputs]
-        if isinstance(node, ir.MaxPool):
-            cure = f"Pool spikes, or pass --approximate to move the pool behind its neuron. {OTHER_TARGETS}"
-            [known] = thermometer.required_levels("takes the maximum of", cure, *operands)
-            sum_pool = partial(layers.sum_pool, self.builder, node, given[0])
-            return thermometer.maximum(valid, wires[0], known, sum_pool)
-        if isinstance(node, ir.Product):
-            factors = thermometer.required_levels("multiplies", OTHER_TARGETS, *operands)
-            return thermometer.product(valid, wires, factors)
-        assert isinstance(node, ir.Cell | ir.Elementwise)
+            raise weights.too_large(pairing_weights(self._graph.given_shapes(node)), why)
+        wire, first = self._done[node.inputs[0]]
+        early = first < node.lag
+        if isinstance(node, ir.Dynamics) and not isinstance(node, LogicNeuron):
+            return translate_dynamics(self._valid, node, wire, early)
         if early:
             raise Inexpressible(EARLY_INPUT)
-        bounds = [self._graph.bounds[name] for name in node.inputs]
-        return translate_formula(valid, node, wires, levels.of_formula(node, bounds, operands))
-
-    def _used_levels(self, name: str) -> levels.Levels:
-        """A node's levels, for a construction that relies on them."""
-        known, for_any_input = self._levels[name], self._levels_for_any_input[name]
-        if known is not None and (for_any_input is None or not np.array_equal(known, for_any_input)):
-            self.needs_input_levels = True
-        return known
-
-    @cached_property
-    def _levels(self) -> dict[str, levels.Levels]:
-        return levels.of_graph(self._graph)
-
-    @cached_property
-    def _levels_for_any_input(self) -> dict[str, levels.Levels]:
-        graph = self._graph
-        return levels.of_graph(graph.with_input(levels=None)) if graph.input.levels else self._levels
+        if isinstance(node, LogicNeuron):
+            return translate_threshold(self._valid, node, wire)
+        assert isinstance(node, CellOutput)
+        return self.builder.scale(wire, 1, main=True)
 
     def _input(self, node: ir.Input) -> Wire:
         """No NIR node adds an axis, so an input that the model first gives more axes comes with them."""
@@ -218,7 +204,7 @@ class NirTranslation:
             case ir.Gather():
                 return translate_gather(builder, node, wires)
         scales, own = (node.scale != 1).any(), self._valid.steps_of(node)
-        importable = steps is None and not self._has_delays and (scales or node.offset.any())
+        importable = steps is None and node.name in self._may_be_diagonal and (scales or node.offset.any())
         if importable and (diagonal := layers.as_diagonal(builder, node, wire)):
             return diagonal
         wire = builder.scale(wire, node.scale[0], main=True) if scales else wire
@@ -250,8 +236,10 @@ class NirTranslation:
         ends_by_itself = isinstance(node, ir.Input) and steps.stop >= self._graph.steps
         if ends_by_itself and not steps.start:
             return done
-        if (known := self._used_levels(node.name)) is not None:
-            return TimedWire(thermometer.gated(self._valid, done.wire, known, steps), steps.start)
+        if self.builder.is_bit(done.wire):
+            return TimedWire(self._valid.gate(done.wire, steps), steps.start)
+        if (levels := self._levels.of(node.name)) is not None:
+            return TimedWire(self._valid.gate_levels(done.wire, levels, steps), steps.start)
         if isinstance(node, ir.Input) and node.static:
             begun, ended = (self._delayed(self._held_input, step).wire for step in (steps.start, steps.stop))
             return TimedWire(self.builder.sum([begun, self.builder.scale(ended, -1)]), steps.start)

@@ -71,6 +71,14 @@ class ValidLine:
         """Spikes of 0 or 1 during `steps`, and zero at any other time: an AND with a pulse."""
         return self.builder.threshold(self.plus(spikes, 1, steps), 1.5, NodeRole.GATE)
 
+    def gate_levels(self, wire: Wire, levels: np.ndarray, steps: range) -> Wire:
+        """The same for a wire that has these `levels` during `steps`: a gated bit for each but the lowest."""
+        builder = self.builder
+        bits = (builder.threshold(wire, (low + high) / 2, NodeRole.LEVEL) for low, high in pairwise(levels))
+        heights = zip(bits, np.diff(levels), strict=True)
+        terms = [builder.times(self.gate(bit, steps), height) for bit, height in heights]
+        return self.plus(builder.sum_or_zero(terms, wire), levels[0], steps)
+
     def ones(self, shape: ir.Shape, steps: range) -> Wire:
         if len(shape) > len(SHAPE):
             return self.ones((int(np.prod(shape)),), steps)

@@ -1,7 +1,6 @@
 """Find the populations of a graph, and the input of each."""
 
 from dataclasses import replace
-from functools import partial
 from itertools import groupby
 from math import prod
 
@@ -10,12 +9,16 @@ from scipy.sparse import csr_array
 
 from snn_deploy import ir
 from snn_deploy.messages.errors import Blocker
+from snn_deploy.passes.spikes_only import LogicNeuron, SpikesOnly
 from snn_exporters.loihi.circuit import ZERO, Host, Kernel, Population, Role, flat
-from snn_exporters.loihi.lowering import logic, neurons
+from snn_exporters.loihi.lowering import neurons
 from snn_exporters.synapses import sums
 from snn_exporters.synapses.layers import as_map
 from snn_exporters.synapses.maps import ELSEWHERE, Inexpressible
 from snn_exporters.synapses.sums import SpikeSum, WeightedTrain
+
+# A population takes cores of its own, and NetX holds one chain of them, so thresholds are stacked.
+SPIKES_ONLY = SpikesOnly(most_neurons=255, whole_numbers=True, stacked=True)
 
 
 class PopulationFinder:
@@ -25,20 +28,21 @@ class PopulationFinder:
     """
 
     def __init__(self, graph: ir.Graph) -> None:
-        self.graph = graph = graph if graph.input.levels else graph.with_input(levels=(0, 1))
+        rewritten = SPIKES_ONLY.rewrite(graph if graph.input.levels else graph.with_input(levels=(0, 1)))
+        self.graph, self._refused = rewritten.graph, rewritten.refused
         self.steps = graph.steps + graph.latency
         self.populations: list[Population] = []
         self.terms: dict[str, tuple[WeightedTrain, ...]] = {}
         self.blockers: list[Blocker] = []
-        self.input_levels: tuple[int, int] | None = None
+        self.input_levels = self.graph.input.levels if rewritten.levels.relies_on_input else None
         self._sums: dict[str, SpikeSum] = {}
         self._in_progress: set[str] = set()
-        self._names = ir.Names(node.name for node in graph.nodes)
-        self._last = graph[graph.output]
-        while isinstance(self._last, ir.Reshape):
-            self._last = graph[self._last.inputs[0]]
-        self.output = self._last.name
-        for node in graph.nodes:
+        self._names = ir.Names(node.name for node in self.graph.nodes)
+        last = graph[graph.output]
+        while isinstance(last, ir.Reshape):
+            last = graph[last.inputs[0]]
+        self._last, self.output = self.graph[last.name], last.name
+        for node in self.graph.nodes:
             try:
                 self._visit(node)
             except Inexpressible as reason:
@@ -62,7 +66,7 @@ class PopulationFinder:
 
     def _has_population(self, node: ir.Node) -> bool:
         is_readout = isinstance(node, ir.Integrator) and node is self._last and not self._is_fed_back(node)
-        return is_readout or isinstance(node, ir.Neuron)
+        return is_readout or _is_the_models_neuron(node)
 
     def _sum(self, name: str) -> SpikeSum:
         """Computed on demand, since a delay in a loop reads a later node."""
@@ -81,15 +85,16 @@ class PopulationFinder:
         if isinstance(node, ir.Valid):
             valid = np.arange(self.steps) < self.graph.steps
             return SpikeSum((), np.multiply.outer(valid, np.ones(node.shape, np.float32)))
-        if isinstance(node, ir.Neuron):
+        if _is_the_models_neuron(node):
             return sums.spikes_of(node.name, node.shape, range(node.lag, self.steps))
         if node.name in self._in_progress:
             raise Inexpressible(f"is in a loop with no neuron, and only spikes travel in Lava. {ELSEWHERE}")
         self._in_progress.add(node.name)
         if isinstance(node, ir.AvgPool) and (crop := self._crop(node)):
             return sums.through(node, [crop], self.steps)
-        given, bounds = [*map(self._sum, node.inputs)], [self.graph.bounds[name] for name in node.inputs]
-        fire = partial(self._fire, node)
+        given = [*map(self._sum, node.inputs)]
+        if node.name in self._refused:
+            raise Inexpressible(f"{self._refused[node.name]} {ELSEWHERE}")
         match node:
             case ir.MatMul():
                 products = prod(node.shape) * self.graph[node.inputs[0]].shape[-1]
@@ -97,33 +102,18 @@ class PopulationFinder:
                     "multiplies two activations as matrices; a synapse's weight is fixed, so each of the "
                     f"{products:,} products would need neurons of its own. {ELSEWHERE}"
                 )
-            case ir.Product():
-                return logic.product(given, bounds, fire)
-            case ir.Elementwise():
-                return logic.formula(node, given, bounds, fire, self.steps)
-            case ir.MaxPool() if not bounds[0].binary and (scale := self._scale_before(node)):
-                [spikes] = scale.inputs
-                pooled = logic.extreme(node, self._sum(spikes), self.graph.bounds[spikes], fire, self.steps)
-                return sums.through(replace(scale, shape=node.shape), [pooled], self.steps)
-            case ir.MaxPool() | ir.Reduce(reduction=ir.Reduction.MAX | ir.Reduction.MIN):
-                return logic.extreme(node, given[0], bounds[0], fire, self.steps)
+            case LogicNeuron():  # a whole number is above 2.5 where it is above 2, which integers can hold
+                excess = replace(given[0], constant=given[0].constant - np.floor(node.threshold))
+                return self._fire(self.graph[node.part_of], node.name, excess)
             case ir.Integrator():
                 return neurons.unrolled(node, given[0], self.steps)
         return sums.through(node, given, self.steps)
 
-    def _scale_before(self, pool: ir.MaxPool) -> ir.Affine | None:
-        """The layer before the pool, if it keeps the order within each channel and so can come after it."""
-        node = self.graph[pool.inputs[0]]
-        if not isinstance(node, ir.Affine) or node.scale.min() < 0:
-            return None
-        return node if prod(node.scale.shape[2:] + node.offset.shape[2:]) == 1 else None
-
-    def _fire(self, node: ir.Node, value: SpikeSum) -> SpikeSum:
+    def _fire(self, layer: ir.Node, name: str, value: SpikeSum) -> SpikeSum:
         """Add logic neurons that fire where `value` is above zero, and give their spikes."""
         if any(term.source is Host.INPUT for term in value.terms):
             self.input_levels = self.graph.input.levels
-        name = self._names.fresh(f"{node.name}.logic")
-        self._add(replace(self._blank(node, name, value.shape), role=Role.LOGIC, threshold=ZERO), value)
+        self._add(replace(self._blank(layer, name, value.shape), role=Role.LOGIC, threshold=ZERO), value)
         return sums.spikes_of(name, value.shape, range(self.steps))
 
     def _crop(self, pool: ir.AvgPool) -> SpikeSum | None:
@@ -148,7 +138,8 @@ class PopulationFinder:
             groups=shape[0],
         )
         terms = tuple(sums.weighted(self._sum(source.name).terms, corner))
-        return self._fire(pool, SpikeSum(terms, sums.zero(shape).constant))
+        name = self._names.fresh(f"{pool.name}.logic")
+        return self._fire(pool, name, SpikeSum(terms, sums.zero(shape).constant))
 
     def _blank(self, node: ir.Node, name: str, shape: ir.Shape) -> Population:
         """A readout without memory."""
@@ -182,3 +173,7 @@ class PopulationFinder:
                 )
         self.populations.append(replace(population, bias=flat(population.bias + bias, bias.shape)))
         self.terms[population.name] = tuple(terms)
+
+
+def _is_the_models_neuron(node: ir.Node) -> bool:
+    return isinstance(node, ir.Neuron) and not isinstance(node, LogicNeuron)

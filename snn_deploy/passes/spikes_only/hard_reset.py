@@ -16,13 +16,15 @@ LinearForm = dict[str | None, np.ndarray]
 
 
 class HardReset(NamedTuple):
-    """The formula's name `spike` is what `neuron` gives for the weighted `inputs` plus `bias`.
+    """The formula's name `spike` is what a `Neuron` with these `parameters` gives.
 
-    `first_input` comes at the first step only, and stands for the initial potential.
+    It gets the weighted `inputs` plus `bias`. `first_input` comes at the first step only, and stands for the
+    initial potential.
     """
 
     spike: str
-    neuron: ir.Neuron
+    parameters: dict[str, np.ndarray]
+    inclusive: bool
     inputs: dict[str, np.ndarray]
     bias: np.ndarray
     first_input: np.ndarray
@@ -56,19 +58,15 @@ def _fitted(
         return None
     bias = weight * silent[None]
     reset_value = (weight * fired[None] - bias) / decay
-    neuron = ir.Neuron(
-        name=cell.name,
-        path=cell.path,
-        shape=cell.shape,
-        lag=cell.lag,
+    lif = {"gain": 1, "decay": decay[0], "threshold": -excess[None][0], "reset_value": reset_value[0]}
+    return HardReset(
+        spike=rule.result,
+        parameters={name: ir.per_element(values, cell.shape) for name, values in lif.items()},
         inclusive=rule.function == "ge",
-        gain=ir.per_element(1, cell.shape),
-        decay=ir.per_element(decay[0], cell.shape),
-        threshold=ir.per_element(-excess[None][0], cell.shape),
-        reset_value=ir.per_element(reset_value[0], cell.shape),
+        inputs={name: value for name, value in excess.items() if name and name != state},
+        bias=bias,
+        first_input=(weight * cell.initial[state] - bias)[0],
     )
-    inputs = {name: value for name, value in excess.items() if name and name != state}
-    return HardReset(rule.result, neuron, inputs, bias, (weight * cell.initial[state] - bias)[0])
 
 
 def _forms(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from snn_exporters.nir.levels import midpoints
+from snn_deploy.passes.spikes_only.levels import midpoints
 
 ElementFunction = Callable[[np.ndarray], np.ndarray]
 """Per-element, in float32. Its constants may give the result more elements than the argument."""
@@ -15,27 +15,24 @@ _FAR = np.float32(2.0**100)
 _TINY = np.finfo(np.float32).tiny
 
 
-class Stair(NamedTuple):
-    """The function rises by `height` where x > `place`."""
-
-    place: np.ndarray
-    height: np.ndarray
-
-
 class Staircase(NamedTuple):
+    """The function rises by `heights[k]` where x > `places[k]`."""
+
     base: np.ndarray
-    stairs: list[Stair]
+    places: list[np.ndarray]
+    heights: list[np.ndarray]
 
     @property
     def is_finite(self) -> bool:
-        return all(np.isfinite(x).all() for x in (self.base, *(stair.height for stair in self.stairs)))
+        return all(np.isfinite(x).all() for x in (self.base, *self.heights))
 
 
 def on_levels(function: ElementFunction, levels: np.ndarray) -> Staircase:
     """For any function, of an argument that takes only these values."""
-    values = [function(np.array(x, np.float32)) for x in levels]
-    stairs = zip(midpoints(levels), np.diff(values, axis=0), strict=True)
-    return Staircase(values[0], [Stair(np.array(place), height) for place, height in stairs if height.any()])
+    values = np.array([function(np.array(x, np.float32)) for x in levels])
+    heights = np.diff(values, axis=0)
+    rises = heights.any(axis=tuple(range(1, heights.ndim)))
+    return Staircase(values[0], list(midpoints(levels)[rises]), list(heights[rises]))
 
 
 def by_bisection(function: ElementFunction) -> Staircase | None:
@@ -47,9 +44,9 @@ def by_bisection(function: ElementFunction) -> Staircase | None:
     if not (abs(np.array([base, top])) < np.sqrt(_FAR)).all():  # it does not level off
         return None
     far = int(_FAR.view(np.int32))
-    start, value, stairs = np.full(base.shape, -far), base, list[Stair]()
+    start, value, found = np.full(base.shape, -far), base, Staircase(base, [], [])
     while (rising := value != top).any():
-        if len(stairs) == MAX_STAIRS:
+        if len(found.places) == MAX_STAIRS:
             return None
         low, high = start, np.full(base.shape, far)
         while (high - low > 1).any():
@@ -57,9 +54,10 @@ def by_bisection(function: ElementFunction) -> Staircase | None:
             low, high = np.where(same, middle, low), np.where(same, high, middle)
         place, following = np.where(rising, _float(low), 0), function(_float(high))
         place = np.where(abs(place) < _TINY, np.where(place < 0, -_TINY, 0), place)  # no denormals
-        stairs.append(Stair(place, following - value))
+        found.places.append(place)
+        found.heights.append(following - value)
         start, value = high, following
-    return Staircase(base, stairs)
+    return found
 
 
 def _float(rank: np.ndarray) -> np.ndarray:
