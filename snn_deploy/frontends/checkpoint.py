@@ -20,9 +20,7 @@ from snn_deploy.nn.zoo.architecture import Architecture
 from snn_deploy.nn.zoo.network import Network
 
 METADATA_KEY = "snn_deploy"
-# What version 2 added. A network that needs none of it is stored as version 1, which older releases open.
-VERSION_2_OPTIONS = {"surrogate_width", "detach_reset", "shift_on"}
-VERSION_2_NETWORKS = ("sew-resnet19-rte", "sew-resnet20-rte")
+VERSION = 2  # version 1 lacks some options, which its networks had at their defaults
 
 
 class _CheckpointMetadata(CheckedSettings):
@@ -50,17 +48,15 @@ class Checkpoint:
 
 def save_checkpoint(path: str | Path, model: Network, training: Mapping[str, Any] | None = None) -> None:
     """`training` is a record of how the weights were made; nothing reads it back."""
-    version = _lowest_version(model.architecture)
     metadata = _CheckpointMetadata(
-        version=version,
+        version=VERSION,
         architecture=model.architecture,
         split_points=_split_points(model),
         training=dict(training or {}),
     )
-    text = metadata.model_dump_json(exclude={"architecture": VERSION_2_OPTIONS} if version == 1 else None)
     tensors = {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
     with atomic_output(path) as draft:
-        draft.write_bytes(safetensors.torch.save(tensors, {METADATA_KEY: text}))
+        draft.write_bytes(safetensors.torch.save(tensors, {METADATA_KEY: metadata.model_dump_json()}))
 
 
 def load_checkpoint(path: str | Path) -> Checkpoint:
@@ -84,11 +80,6 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
     return Checkpoint(model.eval(), architecture.steps, architecture.temporal, architecture.input_shape)
 
 
-def _lowest_version(architecture: Architecture) -> int:
-    changed = architecture.model_dump(include=VERSION_2_OPTIONS, exclude_defaults=True)
-    return 2 if changed or architecture.name in VERSION_2_NETWORKS else 1
-
-
 def _split_points(model: Network) -> dict[str, tuple[int, int]]:
     shifts = {name: module for name, module in model.named_modules() if isinstance(module, TemporalShift)}
     return {name: (int(shift.split[0]), int(shift.split[1])) for name, shift in shifts.items()}
@@ -105,7 +96,7 @@ def _parse(path: str | Path, text: str | None) -> _CheckpointMetadata:
         version = fields["version"]
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise DeployError(f"{path} is damaged: its metadata cannot be read") from error
-    if version not in (1, 2):
+    if version not in (1, VERSION):
         raise DeployError(f"{path} has checkpoint version {version}, not 1 or 2; upgrade snn-deploy")
     return _CheckpointMetadata.checked(fields, f"metadata in {path}")
 

@@ -40,17 +40,18 @@ def metadata(path):
         return json.loads(file.metadata()["snn_deploy"])
 
 
-def test_a_network_that_version_1_can_hold_is_stored_as_version_1(tmp_path):
+def test_a_network_of_version_1_is_stored_again_as_version_2(tmp_path):
     stored = metadata(FIXTURE)
     save_checkpoint(tmp_path / "again", load_checkpoint(FIXTURE).model, stored["training"])
-    assert metadata(tmp_path / "again") == stored
+    stored["architecture"] |= {"surrogate_width": None, "detach_reset": True, "shift_on": "spikes"}
+    assert metadata(tmp_path / "again") == stored | {"version": 2}
 
 
 @pytest.mark.parametrize(
     "options",
     [{"shift_on": "currents"}, {"surrogate_width": 2}, {"detach_reset": False}, {"name": "sew-resnet19-rte"}],
 )
-def test_later_options_need_version_2(tmp_path, options):
+def test_the_options_of_version_2_are_kept(tmp_path, options):
     model = zoo.build(**{"name": "demo", "width": 0.05} | options)
     save_checkpoint(tmp_path / "net", model)
     assert metadata(tmp_path / "net")["version"] == 2
