@@ -52,10 +52,8 @@ def compare(earlier: StoredProfile, profile: Profile) -> Comparison:
 
 def comparison_grid(comparison: Comparison) -> Grid:
     costly = [c for c in comparison.layers if any(side and side.energy_j for side in (c.before, c.after))]
-    columns = ("Layer", "AC change", "MAC change", "Before", "After", "LayerChange")
-    return Grid(
-        "LayerChange from the earlier run", columns, [_row(c) for c in (*costly, comparison.per_sample)]
-    )
+    columns = ("Layer", "AC change", "MAC change", "Before", "After", "Change")
+    return Grid("Change from the earlier run", columns, [_row(c) for c in (*costly, comparison.per_sample)])
 
 
 def _row(change: LayerChange) -> tuple[str, ...]:

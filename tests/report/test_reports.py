@@ -130,7 +130,8 @@ def test_comparing_shows_the_change_by_layer(result, tmp_path):
     verdicts = {row[0]: row[-1] for row in comparison.comparison_grid(change).rows}
     growth = result.per_sample.energy_j / earlier.per_sample.energy_j - 1
     assert (verdicts["conv"], verdicts["conv#3"], verdicts["Total"]) == ("+0.0%", "new", f"{growth:+.1%}")
-    assert not change.warnings and "Change from the earlier run" in printed(result, change)
+    assert not change.warnings and "\nChange from the earlier run" in printed(result, change)
+    assert comparison.comparison_grid(change).columns[-1] == "Change"
 
 
 def test_comparing_across_rules_warns(oddly_named, stored):
