@@ -22,7 +22,7 @@ def demo(
     """
     from snn_deploy.api.demonstration import demonstrate
     from snn_deploy.report.demo import demo_report
-    from snn_deploy.report.html import write_profile_page
+    from snn_deploy.report.profile import write_profile_page
 
     result = demonstrate(output)
     write_profile_page(result.profile, output / "report.html")

@@ -53,9 +53,8 @@ def profile(
     from snn_deploy.data.distributed import rank
     from snn_deploy.files.user_code import is_spec
     from snn_deploy.messages.progress import log
-    from snn_deploy.report import comparison, terminal
-    from snn_deploy.report.html import write_figures, write_profile_page
-    from snn_deploy.report.spreadsheet import write_profile_csv
+    from snn_deploy.report import comparison
+    from snn_deploy.report.profile import profile_report, write_figures, write_profile_csv, write_profile_page
 
     Pricing(convention, table := cost_table(tech), step_time)  # a bad request stops before any work
     earlier = comparison.read_earlier(compare) if compare else None
@@ -97,4 +96,4 @@ def profile(
             write(result, path)
             log.info("Wrote %s", path)
     printed = result.to_dict() | ({"comparison": asdict(change)} if change else {})
-    show(json, printed, lambda: terminal.profile_report(result, change))
+    show(json, printed, lambda: profile_report(result, change))

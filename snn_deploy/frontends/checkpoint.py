@@ -9,7 +9,7 @@ from typing import Any
 import safetensors
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from snn_deploy.files import atomic_output, note_read
 from snn_deploy.ir.graph import InputStatistics
@@ -21,6 +21,7 @@ from snn_deploy.nn.zoo.network import Network
 
 METADATA_KEY = "snn_deploy"
 VERSION = 2  # version 1 lacks some options, which its networks had at their defaults
+_ONLY_FOR_TRAINING = ("training", "momentum")
 
 
 class _CheckpointMetadata(CheckedSettings):
@@ -69,8 +70,7 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
         raise DeployError(f"cannot read the checkpoint {path}: {error}") from error
     architecture = metadata.architecture
     # Nothing is allocated for a network that the metadata declares and the file does not hold.
-    with torch.device("meta"):
-        model = zoo.build(**architecture.model_dump())
+    model = _without_weights(architecture)
     _check_tensors(path, tensors, model.state_dict())
     model.load_state_dict(tensors, assign=True)
     points = _split_points(model)
@@ -78,6 +78,34 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
     if points != metadata.split_points or not in_range:
         raise DeployError(f"{path} is damaged: its split points are out of range or differ from its metadata")
     return Checkpoint(model.eval(), architecture.steps, architecture.temporal, architecture.input_shape)
+
+
+def first_difference(network: nn.Module, architecture: Architecture) -> str | None:
+    """The path of a module or an attribute in which `network` differs from a new one, weights aside.
+
+    A checkpoint stores the options and not the modules, so it would lose that edit.
+    """
+    found, expected = _described(network), _described(_without_weights(architecture))
+    for path in expected | found:
+        if path not in found or path not in expected or found[path] != expected[path]:
+            return path
+    return None
+
+
+def _described(network: nn.Module) -> dict[str, object]:
+    described: dict[str, object] = {}
+    for path, module in network.named_modules(prefix="network"):
+        described[path] = type(module)
+        for name, value in vars(module).items():
+            is_setting = isinstance(value, int | float | str | tuple) and not name.startswith("_")
+            if (is_setting and name not in _ONLY_FOR_TRAINING) or name == "forward":
+                described[f"{path}.{name}"] = value
+    return described | {f"network.{name}": value.shape for name, value in network.state_dict().items()}
+
+
+def _without_weights(architecture: Architecture) -> Network:
+    with torch.device("meta"):
+        return zoo.build(**architecture.model_dump())
 
 
 def _split_points(model: Network) -> dict[str, tuple[int, int]]:

@@ -8,14 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from snn_deploy.files.user_code import resolve, running, user_error
+from snn_deploy.files.user_code import resolve, running
 from snn_deploy.frontends.weights import load_weights
 from snn_deploy.messages.diagnostics import warn
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.watch.devices import OnCpu
 from snn_deploy.watch.settings import Settings, literal, parse_settings, set_attributes
-
-__all__ = ["build_model", "user_error"]
 
 
 def build_model(

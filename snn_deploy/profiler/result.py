@@ -157,4 +157,4 @@ class Profile:
 
     def _repr_html_(self) -> str:
         """For notebooks. The report is looked up late, since it builds on this module."""
-        return str(import_module("snn_deploy.report.html").notebook_view(self))
+        return str(import_module("snn_deploy.report.profile").notebook_view(self))

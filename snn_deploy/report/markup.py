@@ -6,7 +6,6 @@ import re
 import unicodedata
 
 from snn_deploy.report.figures import Grid
-from snn_deploy.report.spreadsheet import inert
 
 COLUMNS_ON_A_PAGE = 7
 _LATEX = {
@@ -65,6 +64,12 @@ def as_csv(grid: Grid) -> str:
     rows = ([*map(inert, row[: grid.labels]), *row[grid.labels :]] for row in grid.rows)
     csv.writer(text, lineterminator="\n").writerows([map(inert, grid.columns), *rows])
     return text.getvalue()
+
+
+def inert(cell: object) -> object:
+    """Spreadsheets run a cell that opens like a formula."""
+    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if is_formula else cell
 
 
 def _one_line(cell: str) -> str:

@@ -1,7 +1,7 @@
 """Running the attacks on one batch, and judging each result on the deployed network."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, NamedTuple
 
@@ -21,7 +21,6 @@ from snn_deploy.robustness.attacks import (
     transferability,
 )
 from snn_deploy.robustness.gradients import Gradient, GradientEngine
-from snn_deploy.robustness.scoring import Scores
 from snn_deploy.training.perturb import Threat, input_gradient
 from snn_deploy.training.recipe import Distance, Seed
 
@@ -146,6 +145,39 @@ class Attacker:
 
     def _scoring(self, per_step: Predict) -> Predict:
         return lambda x: self._scores(per_step(x))
+
+
+class Scores:
+    """The class scores that attacks work on, from the output node's steps [T, B, ...].
+
+    They rank the classes as the model does, and have a gradient through any head.
+    """
+
+    def __init__(self, graph: ir.Graph, device: torch.device) -> None:
+        self._headless = replace(graph, head=None)
+        self._head = None
+        if graph.head:
+            self._head = GradientEngine(_without_final_softmax(graph.head), device, "surrogate")
+
+    def __call__(self, steps: Tensor) -> Tensor:
+        readout = self._headless.read_out(steps)
+        if self._head is None:
+            return self._headless.scores(readout).float()
+        return self._head.per_step(readout.float())[0].flatten(1)
+
+    def of_each_step(self, steps: Tensor) -> Tensor:
+        """[T, B, classes]. A head is given that one step's output at every step."""
+        if self._head is None:
+            return steps.flatten(2)
+        return torch.stack([self(step.expand_as(steps)) for step in steps])
+
+
+def _without_final_softmax(head: ir.Graph) -> ir.Graph:
+    """It changes no ranking, but a confident one would flatten every loss."""
+    last = head[head.output]
+    if isinstance(last, ir.Softmax) and last.shape[-1] == head.classes:
+        return head.with_nodes(head.nodes, last.inputs[0])
+    return head
 
 
 def _margin(scores: Predict, y: Tensor, x: Tensor) -> Tensor:

@@ -14,10 +14,9 @@ from snn_deploy.messages.errors import DeployError
 from snn_deploy.messages.progress import log, track
 from snn_deploy.nn.zoo.network import Network
 from snn_deploy.training.augment import augment
-from snn_deploy.training.methods import batch_loss
+from snn_deploy.training.methods import batch_loss, retract
 from snn_deploy.training.recipe import Recipe
 from snn_deploy.training.resume import RunState
-from snn_deploy.training.retraction import retract
 from snn_deploy.training.seeding import seeded
 
 SECONDS_BETWEEN_SAVES = 120

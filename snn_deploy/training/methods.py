@@ -1,15 +1,18 @@
-"""The loss of one batch under each training method."""
+"""What each training method does: the loss of one batch, and for RAT a step on the weights after it."""
 
 import math
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from snn_deploy.nn.zoo.network import Network
 from snn_deploy.training import losses
 from snn_deploy.training.perturb import Objective, Threat, input_gradient, pgd
 from snn_deploy.training.recipe import Recipe
+
+# As in RAT's own code, a linear layer with this many rows has a random share of them moved at each update.
+MANY_ROWS, SAMPLED_SHARE = 200, 0.3
 
 
 def batch_loss(model: Network, x: Tensor, labels: Tensor, recipe: Recipe) -> Tensor:
@@ -42,6 +45,23 @@ def batch_loss(model: Network, x: Tensor, labels: Tensor, recipe: Recipe) -> Ten
             logits["x"], logits["nudged"], labels, recipe.sr_step
         )
     return loss
+
+
+@torch.no_grad()
+def retract(model: nn.Module, beta: float) -> None:
+    """The regulariser of RAT (Ding et al., 2022), which bounds each layer's Lipschitz constant.
+
+    It pulls each weight matrix's singular values towards 1: W -= beta * (W W^T - I) W.
+    """
+    for layer in model.modules():
+        if not isinstance(layer, nn.Conv2d | nn.Linear):
+            continue
+        rows = torch.arange(len(layer.weight))
+        if isinstance(layer, nn.Linear) and len(rows) >= MANY_ROWS:
+            rows = torch.randperm(len(rows))[: int(SAMPLED_SHARE * len(rows))]
+        weights = layer.weight[rows]
+        matrix = weights.flatten(1)
+        layer.weight[rows] = weights - beta * (matrix @ matrix.T @ matrix - matrix).reshape(weights.shape)
 
 
 def _attacked(model: Network, x: Tensor, labels: Tensor, recipe: Recipe) -> Tensor:

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 from torch.nn.utils import prune
 
-from snn_deploy.frontends.model_loader import build_model, user_error
+from snn_deploy.files.user_code import user_error
+from snn_deploy.frontends.model_loader import build_model
 from snn_deploy.frontends.weights import load_weights
 from snn_deploy.messages.errors import DeployError
 

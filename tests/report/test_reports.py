@@ -15,9 +15,7 @@ from rich.console import Console
 
 from snn_deploy import DeployError, profile
 from snn_deploy.report import comparison, figures
-from snn_deploy.report.html import write_profile_page
-from snn_deploy.report.spreadsheet import write_profile_csv
-from snn_deploy.report.terminal import profile_report
+from snn_deploy.report.profile import profile_report, write_profile_csv, write_profile_page
 from tests.profiler import networks
 from tests.support.graphs import Builder, batch_for, shift_network
 

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from snn_deploy import DeployError, profile
 from snn_deploy.cli.main import app
 from snn_deploy.report import figures
-from snn_deploy.report.html import write_figures, write_profile_page
+from snn_deploy.report.profile import write_figures, write_profile_page
 from tests.support.models import Classifier, Lif, exact, images
 
 NAMES = ["a_b&c%", "[x]\\input{y}^~$#|<b>", "=1+é層"]

@@ -13,8 +13,8 @@ from snn_deploy.messages.errors import DeployError
 from snn_deploy.nn import zoo
 from snn_deploy.training import loop, methods
 from snn_deploy.training.loop import fit
+from snn_deploy.training.methods import retract
 from snn_deploy.training.recipe import Recipe
-from snn_deploy.training.retraction import retract
 
 
 def network(**options):

@@ -1,0 +1,93 @@
+"""A profile in each of its forms: terminal, notebook, page, PDF charts and CSV."""
+
+import csv
+from dataclasses import fields
+from pathlib import Path
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from snn_deploy.files import atomic_output
+from snn_deploy.messages.words import counted
+from snn_deploy.profiler.result import SCHEMA_VERSION, Figures, Profile
+from snn_deploy.report import figures
+from snn_deploy.report.comparison import Comparison, comparison_grid
+from snn_deploy.report.console import summary, table
+from snn_deploy.report.html import rendered, write_page
+from snn_deploy.report.markup import inert
+
+_FIRING = ("firing_rate", "neurons", "silent", "saturated")
+_COLUMNS = (
+    "name",
+    "path",
+    "kind",
+    *(f.name for f in fields(Figures)),
+    *_FIRING,
+    "non_spiking_mac",
+    "non_spiking_energy_j",
+)
+
+
+def profile_report(profile: Profile, change: Comparison | None = None) -> RenderableType:
+    """Detail first, so that the summary is what stays on the screen."""
+    grids = (
+        figures.layer_grid(profile),
+        figures.neuron_grid(profile),
+        figures.beside_grid(profile),
+        figures.shift_grid(profile),
+        figures.curve_grid(profile),
+        figures.size_grid(profile),
+        figures.convention_grid(profile),
+    )
+    parts: list[RenderableType] = [_table(grid) for grid in grids if grid.rows]
+    parts += [Text(profile.difference + "\n"), *(Text(line, style="dim") for line in profile.assumptions)]
+    size = f"{counted(profile.samples, 'sample')} of {counted(profile.timesteps, 'step')}"
+    heading = f"Estimate for {size}, convention {profile.convention}, cost table {profile.tech.name}"
+    parts += [Text(), Text(heading, style="bold")]
+    parts.append(summary([*figures.subject(profile), *figures.headline(profile)]))
+    if change:
+        parts += [Text(), _table(comparison_grid(change)), *map(Text, change.warnings)]
+    return Group(*parts)
+
+
+def _table(grid: figures.Grid) -> Table:
+    return table(grid.title, grid.columns, grid.rows, range(grid.labels))
+
+
+def notebook_view(profile: Profile) -> str:
+    title = f"Estimate under convention {profile.convention} and cost table {profile.tech.name}"
+    head = figures.Grid(title, ("", ""), [*figures.subject(profile), *figures.headline(profile)], labels=2)
+    grids = (
+        figures.convention_grid(profile),
+        figures.size_grid(profile),
+        figures.layer_grid(profile),
+        figures.neuron_grid(profile),
+    )
+    return rendered("notebook.html", grids=[head, *grids], warnings=profile.warnings)
+
+
+def write_profile_page(profile: Profile, path: str | Path) -> None:
+    from snn_deploy.report import charts  # matplotlib is slow to import
+
+    write_page("profile.html", path, profile=profile, figures=figures, charts=charts)
+
+
+def write_figures(profile: Profile, folder: str | Path) -> None:
+    from snn_deploy.report import charts
+
+    for chart in charts.charts_of(profile):
+        with atomic_output(Path(folder, f"{chart.name}.pdf")) as draft:
+            draft.write_bytes(charts.as_pdf(chart.axes))
+
+
+def write_profile_csv(profile: Profile, path: str | Path) -> None:
+    """One row for each layer."""
+    settings = {"convention": profile.convention, "tech": profile.tech.name, "schema_version": SCHEMA_VERSION}
+    with atomic_output(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow([*_COLUMNS, *settings])
+        for layer in profile.layers:
+            writer.writerow(
+                map(inert, [*(getattr(layer, column) for column in _COLUMNS), *settings.values()])
+            )
