@@ -34,20 +34,32 @@ def files_by_class(folder: Path, suffixes: tuple[str, ...]) -> ClassFiles:
 
 def _warnings(folder: Path, names: list[str], filled: list[str], loose: list[Path]) -> Iterator[str]:
     """Of each way in which the labels may not be those that the user meant."""
-    if all(name.isdecimal() for name in names) and names != sorted(names, key=int):
+    if _are_numbers_out_of_order(names):
         yield (
             f"The classes of {folder} are numbered by name, as torchvision does "
             f"({', '.join(names[:4])}, ...), and not by value. For that, pad the names with zeros."
         )
-    if empty := [name for name in names[: names.index(filled[-1])] if name not in filled]:
+    before_the_last_class = names[: names.index(filled[-1])]
+    if empty := [name for name in before_the_last_class if name not in filled]:
         yield (
             f"{folder / empty[0]} holds no samples, but takes a class number, which raises those after it. "
             "If it is no class, move it away."
         )
     if loose:
         yield f"Files beside the class folders, such as {loose[0]}, were left out."
-    if {"train"} < {name.lower() for name in filled} <= _SPLITS:
+    if _are_splits(filled):
         yield f"{', '.join(filled)} were read as the classes of {folder}; name one of them."
+
+
+def _are_numbers_out_of_order(names: list[str]) -> bool:
+    """As 1, 10 and 2 are."""
+    return all(name.isdecimal() for name in names) and names != sorted(names, key=int)
+
+
+def _are_splits(names: list[str]) -> bool:
+    """As train and test are."""
+    lower = {name.lower() for name in names}
+    return "train" in lower and len(lower) > 1 and lower <= _SPLITS
 
 
 def _visible(name: str) -> bool:

@@ -26,11 +26,15 @@ def as_classes(y: np.ndarray) -> np.ndarray | None:
     """From whole numbers, a column of them or one-hot rows; None for anything else."""
     if y.ndim == 2 and y.shape[1] == 1:
         y = y[:, 0]
-    elif y.ndim == 2 and y.size and np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all():
+    elif _is_one_hot(y):
         y = y.argmax(axis=1)
     with np.errstate(invalid="ignore"):
         indices = y.astype(np.int64)
     return indices if y.ndim == 1 and (indices == y).all() else None
+
+
+def _is_one_hot(y: np.ndarray) -> bool:
+    return bool(y.ndim == 2 and y.size and np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all())
 
 
 def class_indices(y: np.ndarray, name: str) -> np.ndarray:

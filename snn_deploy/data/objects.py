@@ -86,12 +86,17 @@ def _loader(loader: DataLoader, name: str) -> Store:
 
         text = f"{name} gives time-first batches, [T, B, ...]; axis 1 was read as the samples."
         return replace(store, chunks=swapped, warnings=(text,))
-    if axis is None and any(x.shape[1:2] == (loader.batch_size,) for x, _ in islice(store.chunks(1), 1)):
+    if axis is None and _has_second_axis(store, loader.batch_size):
         text = (
             f"{name} may give time-first batches, as axis 1 has the batch's size; it was read sample-first."
         )
         return replace(store, warnings=(text,))
     return store
+
+
+def _has_second_axis(store: Store, size: int | None) -> bool:
+    """Whether axis 1 of the first chunk has that size."""
+    return any(x.shape[1:2] == (size,) for x, _ in islice(store.chunks(1), 1))
 
 
 def _sample_axes(loader: DataLoader, name: str) -> list[int | None]:

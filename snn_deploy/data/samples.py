@@ -68,11 +68,13 @@ class Samples:
         if temporal and self.sample_shape:
             check_steps(self.sample_shape[0])
         preprocessing = self.preprocessing(temporal=temporal, shape=shape)
-        typed = float_targets if self.regression or (self._float_labels and outputs == 1) else class_indices
+        are_targets = self.regression or (self._float_labels and outputs == 1)
+        typed = float_targets if are_targets else class_indices
+        may_be_unscaled = not temporal and self._dtype != np.uint8 and self._std is None
         for text in self._store.warnings:
             warn(text)
         for index, (stored, y) in enumerate(rebatched(self._chunks(batch_size), batch_size)):
-            if index == 0 and not temporal and self._dtype != np.uint8 and self._std is None:
+            if index == 0 and may_be_unscaled:
                 self._warn_of_pixels(stored)
             x = _preprocessed(stored, preprocessing)
             if not np.isfinite(x).all():

@@ -24,7 +24,7 @@ def can_reshape(stored: Shape, wanted: Shape) -> bool:
         return False
     if len(needed) == 1:
         return not looks_channels_last(given)  # the model may have been trained on either order
-    return len(given) == 1 and len(needed) == 2
+    return len(given) == 1 and len(needed) == 2  # as 784 to 28 x 28
 
 
 def can_transpose(stored: Shape, wanted: Shape) -> bool:

@@ -88,7 +88,8 @@ def choose_keys(keys: Collection[str], name: str) -> tuple[str, str | None]:
     y = next((by_lower[key] for key in LABEL_KEYS if key in by_lower), None)
     if x is None and len(keys) == 1:
         return next(iter(keys)), None
-    if x is None or (str(x).lower() == "x_test" and "x_train" in by_lower):
+    holds_both_splits = str(x).lower() == "x_test" and "x_train" in by_lower
+    if x is None or holds_both_splits:
         held = ", ".join(map(str, keys)) or "nothing"
         raise DeployError(f"{name} holds {held}; save the samples as x and the labels as y")
     if {"x", "t", "p"} <= by_lower.keys():

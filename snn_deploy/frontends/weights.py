@@ -125,23 +125,30 @@ def _check_keys(state: State, expected: State, path: Path) -> None:
     reshaped = [
         f"{key} is {tuple(state[key].shape)} in the file and {tuple(own.shape)} in the model"
         for key, own in expected.items()
-        if isinstance(own, Tensor) and key in state and not nn.parameter.is_lazy(own)
-        if state[key].shape != own.shape and not state[key].numel() == own.numel() == 1
+        if key in state and not _fits(state[key], own)
     ]
     faults = {"missing from the file": missing, "not in the model": extra, "of another shape": reshaped}
     if lines := [f"  {len(keys)} {fault}: {_listed(keys)}" for fault, keys in faults.items() if keys]:
         raise DeployError("\n".join([f"{path} does not fit the model; check its name and --arg", *lines]))
 
 
+def _fits(saved: Any, own: Any) -> bool:
+    """A lazy layer takes any shape, and a single number may be saved with an axis or without."""
+    if not isinstance(own, Tensor) or nn.parameter.is_lazy(own):
+        return True
+    return saved.shape == own.shape or saved.numel() == own.numel() == 1
+
+
 def _check_values(state: State, expected: State, path: Path) -> None:
-    broken = [
-        key
-        for key, value in state.items()
-        if isinstance(value, Tensor) and value.is_floating_point()
-        if value.isnan().any() or (isinstance(expected[key], nn.Parameter) and value.isinf().any())
-    ]
-    if broken:
+    if broken := [key for key, value in state.items() if _is_broken(value, expected[key])]:
         raise DeployError(f"{path} holds NaN or infinite values in {_listed(broken)}")
+
+
+def _is_broken(saved: Any, own: Any) -> bool:
+    """A buffer may be infinite on purpose, as a mask or a bound is."""
+    if not isinstance(saved, Tensor) or not saved.is_floating_point():
+        return False
+    return bool(saved.isnan().any() or (isinstance(own, nn.Parameter) and saved.isinf().any()))
 
 
 def _listed(keys: list[str]) -> str:

@@ -1,6 +1,7 @@
 """Figures as people read them, and the tables that the terminal and the page share."""
 
 from dataclasses import dataclass
+from math import ceil
 
 from matplotlib.ticker import EngFormatter
 
@@ -160,7 +161,7 @@ def shift_grid(profile: Profile) -> Grid:
 
 def curve_grid(profile: Profile) -> Grid:
     """Of a long run, only a few evenly spaced stops, ending with the last."""
-    stops = profile.curve[:: -((len(profile.curve) - 1) // MAX_STOPS + 1)][::-1]
-    stops = stops if profile.steps else []
+    stride = ceil(len(profile.curve) / MAX_STOPS)
+    stops = profile.curve[::-stride][::-1] if profile.steps else []
     rows = [(str(s.steps), str(s.elapsed_steps), joules(s.energy_j), percent(s.accuracy)) for s in stops]
     return Grid("Stopping early", ("After step", "Steps elapsed", "Energy", "Accuracy"), list(rows), labels=0)

@@ -13,6 +13,7 @@ Column = tuple[str, str, list[float | None]]
 
 _PREFIXES = dict(zip(range(-5, 5), ("f", "p", "n", "µ", "m", "", "k", "M", "G", "T"), strict=True))
 _PLAIN = ("steps", "ratio")
+_BASE_UNITS = ("B", "J", "s", "W")
 
 
 def run_grid(runs: Runs, convention: str | None, exact: bool) -> Grid:
@@ -73,7 +74,8 @@ def doubts(runs: Runs, convention: str | None, by_layer: bool) -> Iterator[str]:
         "kind of input": lambda run: run.input_kind,
         "step time": lambda run: run.step_time_s and f"{run.step_time_s:g} s",
     }
-    if any(prices(run.tech).keys() - {"ac", "mac", "spikes"} for run in runs.values()):
+    prices_other_actions = any(prices(run.tech).keys() - {"ac", "mac", "spikes"} for run in runs.values())
+    if prices_other_actions:
         aspects["way of counting actions other than ACs and MACs"] = lambda run: run.counted_on or "graph"
     for aspect, read in aspects.items():
         known = {name: value for name, run in runs.items() if (value := read(run)) is not None}
@@ -117,14 +119,14 @@ def _grid(title: str, labels: dict[str, list[str]], columns: list[Column], exact
 def _written(heading: str, unit: str, values: list[float | None], exact: bool) -> tuple[str, list[str]]:
     """One unit for the whole column, chosen by its largest figure."""
     if exact:
-        return f"{heading} ({unit})" if unit in tuple("BJsW") else heading, [
-            "" if v is None else repr(v) for v in values
-        ]
+        cells = ["" if value is None else repr(value) for value in values]
+        return f"{heading} ({unit})" if unit in _BASE_UNITS else heading, cells
     factor, form = 1.0, "{:.4g}"
     if unit == "%":
         factor, form = 100, "{:.2f}"
     elif unit not in _PLAIN and (largest := max(value or 0 for value in values)):
-        power = min(max(floor(log10(largest) / 3), min(_PREFIXES) if unit else 0), max(_PREFIXES))
+        lowest = min(_PREFIXES) if unit else 0  # a count is never given in thousandths
+        power = min(max(floor(log10(largest) / 3), lowest), max(_PREFIXES))
         factor, unit = 1000.0**-power, _PREFIXES[power] + unit
     cells = ["" if value is None else form.format(value * factor) for value in values]
     return f"{heading} ({unit})" if unit and unit not in _PLAIN else heading, cells

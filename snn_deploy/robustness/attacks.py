@@ -66,7 +66,8 @@ class _UnitBox:
     def __init__(self, x: Tensor, threat: Threat) -> None:
         self._x, self._threat = x, threat
         self._low = max(threat.low, float(x.min()) - threat.eps)
-        self._span = min(threat.high, float(x.max()) + threat.eps) - self._low or 1.0
+        high = min(threat.high, float(x.max()) + threat.eps)
+        self._span = (high - self._low) or 1.0
         plane = x.shape[-2:] if x.dim() > 2 else (1, x.shape[-1])
         self.images = ((x - self._low) / self._span).reshape(len(x), -1, *plane).contiguous()
         self.eps = threat.eps / self._span

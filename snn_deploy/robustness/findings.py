@@ -64,6 +64,7 @@ def summarise(
             by_gradient.setdefault(variant.attack, {})[variant.gradient] = _worst_case([correct])
     attacks = {name: _worst_case(runs) for name, runs in survived.items()}
     white_box = [attacks[name] for name in by_gradient]
+    square_beats_gradients = "square" in attacks and attacks["square"] < min(white_box, default=0)
     accuracy = _worst_case([clean])
     worst_case = _worst_case([correct for runs in survived.values() for correct in runs])
     transfers = [outcome.transfer for outcome in outcomes if outcome.transfer is not None]
@@ -77,7 +78,7 @@ def summarise(
         clean_plus_robust=accuracy + worst_case,
         attacks=attacks,
         by_gradient=by_gradient,
-        gradient_masking="square" in attacks and attacks["square"] < min(white_box, default=0),
+        gradient_masking=square_beats_gradients,
         per_step={
             "clean": _accuracy_of_each_step([outcome.clean_steps for outcome in outcomes]),
             "attacked": _accuracy_of_each_step([outcome.attacked_steps for outcome in outcomes]),

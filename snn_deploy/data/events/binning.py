@@ -63,12 +63,14 @@ class Binning:
             raise DeployError(f"{recording.name} has an event before time 0; give --from-first-event")
         if self.width is not None:
             return np.minimum(times // self.width, self.steps).astype(np.int64)
-        return np.minimum(times * self.steps // (times.max(initial=0) or 1), self.steps - 1).astype(np.int64)
+        duration = times.max(initial=0) or 1
+        return np.minimum(times * self.steps // duration, self.steps - 1).astype(np.int64)
 
     def _places(self, recording: Recording) -> np.ndarray:
         places = np.zeros(len(recording.t), np.int64)
         for axis, values, size in self._axes(recording):
-            if (outside := values[~((values >= 0) & (values < size) & (values == np.floor(values)))]).size:
+            on_sensor = (values >= 0) & (values < size) & (values == np.floor(values))
+            if (outside := values[~on_sensor]).size:
                 raise DeployError(
                     f"{recording.name} has an event at {axis} = {outside[0]}, outside the sensor "
                     f"{','.join(map(str, self.sensor))}, whose {axis} is whole, from 0 to {size - 1}; "

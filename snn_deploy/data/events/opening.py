@@ -83,9 +83,9 @@ def _object(source: Any, name: str) -> Recordings:
         )
     if _is_recording(source):
         source = [source]
-    elif isinstance(source, tuple) and len(source) == 2 and not _is_item(source[0]):
+    elif _is_pair(source) and not _is_item(source[0]):  # (recordings, labels)
         return formats.labelled(_object(source[0], name), as_array(source[1], f"the labels of {name}"))
-    elif isinstance(source, tuple) and len(source) == 2 and np.isscalar(source[1]):
+    elif _is_item(source):
         source = [source]
 
     def read(index: int, item: Any) -> Labelled:
@@ -112,9 +112,13 @@ def _is_recording(value: Any) -> bool:
     return isinstance(value, Mapping) or (isinstance(value, np.ndarray | torch.Tensor) and value.ndim == 2)
 
 
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, tuple) and len(value) == 2
+
+
 def _is_item(value: Any) -> bool:
     """A recording or (recording, label), and not a collection of recordings."""
-    return _is_recording(value) or (isinstance(value, tuple) and len(value) == 2 and np.isscalar(value[1]))
+    return _is_recording(value) or (_is_pair(value) and np.isscalar(value[1]))
 
 
 def _events_and_label(item: Any) -> tuple[Any, Any]:

@@ -67,7 +67,8 @@ def recording_of(events: Any, name: str) -> Recording:
                 "if it holds frames already, give --temporal in place of --sensor"
             )
         events = dict(zip("xytp", rows.reshape(-1, 4).T, strict=True))
-        if np.isin(events["t"], (-1, 0, 1)).all() and len(np.unique(events["p"])) > 2:
+        times_are_polarities = np.isin(events["t"], (-1, 0, 1)).all()
+        if times_are_polarities and len(np.unique(events["p"])) > 2:
             raise DeployError(f"{name} seems to have rows of (x, y, p, t); plain rows must be (x, y, t, p)")
     given = {str(key).lower(): key for key in events}
     keys = {column: given[key] for column, names in COLUMNS.items() for key in names[::-1] if key in given}
