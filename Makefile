@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
 
 .PHONY: demo test test-slow lint docs wheel-check
 
@@ -9,10 +9,11 @@ demo: .venv/installed
 	$(BIN)/snn-deploy demo
 
 test: .venv/installed-dev
-	$(PYTEST) -m "not slow"
+	$(PYTEST) --dist loadfile -m "not slow"
 
+# These lie in a few files, so whole files would not balance the two workers.
 test-slow: .venv/installed-dev
-	$(PYTEST) -m slow
+	$(PYTEST) --dist worksteal -m slow
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -1,7 +1,8 @@
-"""Runs the real `main()` as a new process would, and puts back what it changed in this one."""
+"""Runs the real `main()`, or a script, as a new process would, and puts back what it changed in this one."""
 
 import contextvars
 import os
+import runpy
 import signal
 import sys
 import warnings
@@ -21,11 +22,23 @@ HIDDEN_BY_DEFAULT = (DeprecationWarning, PendingDeprecationWarning, ImportWarnin
 
 
 def run_in_process(*arguments, cwd=None, env=None):
+    return _run(main, ["snn-deploy", *arguments], cwd, env)
+
+
+def run_script(path, *arguments, cwd=None):
+    def start():
+        sys.path.insert(0, str(Path(path).parent))
+        runpy.run_path(str(path), run_name="__main__")
+
+    return _run(start, [path, *arguments], cwd, None)
+
+
+def _run(start, arguments, cwd, env):
     """As `subprocess.run` with captured text. An exception that would print a traceback is raised instead.
 
     What a C library or a child process writes to the real streams is not captured.
     """
-    command, stdout, stderr = ["snn-deploy", *map(str, arguments)], StringIO(), StringIO()
+    command, stdout, stderr = list(map(str, arguments)), StringIO(), StringIO()
     settings = [
         patch.object(sys, "argv", command),
         patch.dict(os.environ, dict(os.environ if env is None else env), clear=True),
@@ -43,7 +56,7 @@ def run_in_process(*arguments, cwd=None, env=None):
         for setting in settings:
             stack.enter_context(setting)
         try:
-            contextvars.Context().run(main)
+            contextvars.Context().run(start)
         except SystemExit as stop:
             code = stop.code or 0
     return CompletedProcess(command, code, stdout.getvalue(), stderr.getvalue())

@@ -4,12 +4,12 @@ import re
 import runpy
 import shlex
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+
+from tests.in_process import run_script
 
 ROOT = Path(__file__).parents[2]
 IMAGES = ROOT / "snn_deploy/demo_files/images.npz"
@@ -17,10 +17,7 @@ FASHION = Path("/usr/share/datasets/fashion-mnist")
 NEEDS_FASHION = pytest.mark.skipif(not FASHION.is_dir(), reason="needs Debian's dataset-fashion-mnist")
 
 
-def python(folder, *arguments):
-    done = subprocess.run(
-        [sys.executable, *arguments], cwd=folder, capture_output=True, text=True, check=False
-    )
+def printed_by(done):
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -36,28 +33,36 @@ def readme_blocks(language):
         ("from_spikingjelly", [], r"events +[1-9][\d,]+ ACs"),
         ("event_data", [], r"after step 8: accuracy (8|9|10)\d%"),
         ("compare_shifts", [IMAGES, IMAGES, "out", "--limit", "16"], r"\| paper \|.*\| 4 \+ 2 \|"),
-        pytest.param("compare_methods", [FASHION, "out", "--limit", "2"], r"\| rte \|", marks=NEEDS_FASHION),
+        pytest.param(
+            "compare_methods",
+            [FASHION, "out", "--limit", "2"],
+            r"\| rte \|",
+            marks=[NEEDS_FASHION, pytest.mark.slow],
+        ),
         pytest.param("train_demo", [FASHION, "out", "--limit", "64"], "after rte", marks=NEEDS_FASHION),
     ],
     ids=lambda value: value if str(value).isidentifier() else "",
 )
 def test_example(tmp_path, script, arguments, printed):
-    assert re.search(printed, python(tmp_path, ROOT / f"examples/{script}.py", *arguments))
+    assert re.search(
+        printed, printed_by(run_script(ROOT / f"examples/{script}.py", *arguments, cwd=tmp_path))
+    )
 
 
-def test_the_readmes_commands_on_the_hand_written_example(tmp_path):
+def test_the_readmes_commands_on_the_hand_written_example(cli, tmp_path):
     shutil.copy(ROOT / "examples/hand_written.py", tmp_path / "model.py")
-    assert re.search(r"accuracy [6-9]\d%", python(tmp_path, "model.py"))
+    assert re.search(r"accuracy [6-9]\d%", printed_by(run_script(tmp_path / "model.py", cwd=tmp_path)))
     (tmp_path / "runs/hand_written.pth").rename(tmp_path / "best.pth")
     np.savez(tmp_path / "test.npz", **{name: values[:8] for name, values in np.load(IMAGES).items()})
     lines = [line for block in readme_blocks("sh") for line in block.splitlines()]
     commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("snn-deploy ")]
     assert len(commands) >= 3
     for command in commands:
-        assert python(tmp_path, "-m", "snn_deploy", *command)
+        assert printed_by(cli(*command, cwd=tmp_path))
     [code] = readme_blocks("python")
     setting = "import numpy, snn_deploy, model; x = numpy.load('test.npz')['x']; model = model.Net()\n"
-    assert float(python(tmp_path, "-c", setting + code)) > 0
+    (tmp_path / "readme.py").write_text(setting + code)
+    assert float(printed_by(run_script(tmp_path / "readme.py", cwd=tmp_path))) > 0
 
 
 @pytest.mark.parametrize("name", ["support", "reference"])

@@ -14,9 +14,15 @@ from snn_deploy.nn import zoo
 
 WITHOUT_ATTENTION = [name for name in zoo.NAMES if name != "spikformer"]
 SHIFTS = {"demo": 2, "spikformer": 4, "vgg9": 7, "resnet34": 16, "sew-resnet19-rte": 9, "sew-resnet20-rte": 9}
-SLOW = pytest.mark.skipif(
+EXHAUSTIVE = pytest.mark.skipif(
     not os.environ.get("SNN_DEPLOY_EXHAUSTIVE"), reason="takes minutes; set SNN_DEPLOY_EXHAUSTIVE=1"
 )
+# Between them they have every kind of layer: spike-add and membrane shortcuts, both pools, and attention.
+QUICK = ("demo", "resnet18", "sew-resnet18", "spikformer")
+
+
+def in_its_tier(name, *values):
+    return pytest.param(name, *values, marks=() if name in QUICK else pytest.mark.slow)
 
 
 @cache
@@ -37,7 +43,7 @@ def captured(name, shift_on="spikes"):
         return snn_deploy.capture(model.eval(), x, steps=2), x.numpy(), model(x).numpy()
 
 
-@pytest.mark.parametrize("name", zoo.NAMES)
+@pytest.mark.parametrize("name", [in_its_tier(name) for name in zoo.NAMES])
 def test_captured_and_profiled(name):
     graph, x, expected = captured(name)
     np.testing.assert_allclose(SequenceEngine(graph).trace(x).output, expected, atol=1e-4)
@@ -46,7 +52,7 @@ def test_captured_and_profiled(name):
     assert profile.latency_steps == SHIFTS.get(name, 8)
 
 
-@pytest.mark.parametrize("name", zoo.NAMES)
+@pytest.mark.parametrize("name", [in_its_tier(name) for name in zoo.NAMES])
 def test_only_attention_stands_in_the_way_of_a_target(name):
     blockers = snn_deploy.check(captured(name)[0]).blockers
     blocked = {target for target in ("onnx", "nir", "loihi2") if blockers[target]}
@@ -56,10 +62,10 @@ def test_only_attention_stands_in_the_way_of_a_target(name):
 @pytest.mark.parametrize(
     ("name", "target"),
     [
-        *((name, "onnx") for name in zoo.NAMES),
-        *((name, "nir") for name in WITHOUT_ATTENTION),
-        *(pytest.param(name, "c", marks=SLOW) for name in zoo.NAMES if name.endswith("-rte")),
-        *(pytest.param(name, "loihi2", marks=SLOW) for name in WITHOUT_ATTENTION),
+        *(in_its_tier(name, "onnx") for name in zoo.NAMES),
+        *(in_its_tier(name, "nir") for name in WITHOUT_ATTENTION),
+        *(pytest.param(name, "c", marks=EXHAUSTIVE) for name in zoo.NAMES if name.endswith("-rte")),
+        *(pytest.param(name, "loihi2", marks=EXHAUSTIVE) for name in WITHOUT_ATTENTION),
     ],
 )
 def test_exported(name, target, tmp_path):
@@ -73,7 +79,7 @@ def test_exported(name, target, tmp_path):
     ("name", "target"),
     [
         *(("demo", target) for target in ("onnx", "nir", "c")),
-        ("resnet20", "nir"),
+        in_its_tier("resnet20", "nir"),
         ("spikformer", "onnx"),
     ],
 )
@@ -85,7 +91,7 @@ def test_a_shift_on_currents_is_exported(name, target, tmp_path):
     assert snn_deploy.export(graph, x, target, tmp_path / "out").verification.spike_agreement == 1
 
 
-@SLOW
+@EXHAUSTIVE
 def test_a_shift_on_currents_runs_in_lava():
     graph, x, expected = captured("demo", "currents")
     result = snn_deploy.simulate(graph, x, "lava", precision="float")

@@ -224,6 +224,7 @@ def test_the_page_keeps_notes_as_text(tmp_path):
     assert page.count("data:image/svg+xml") == 2
 
 
+@pytest.mark.slow
 def test_two_ranks_give_what_one_process_does(torchrun):
     options = ["--limit=20", "--batch-size=8", "--iterations=2", "--queries=5", "--eps=16/255", "--json"]
     run = torchrun("attack", DEMO / "demo.safetensors", "--data", DEMO / "images.npz", *options)

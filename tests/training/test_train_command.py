@@ -23,12 +23,13 @@ def data(tmp_path):
     return tmp_path / "stripes.npz"
 
 
-def test_two_ranks_train_through_the_command(tmp_path, data, torchrun):
+@pytest.mark.parametrize("launcher", ["cli", pytest.param("torchrun", marks=pytest.mark.slow)])
+def test_one_rank_or_two_train_through_the_command(tmp_path, data, launcher, request):
     output = tmp_path / "net.safetensors"
     command = ["train", "demo", "--json"]
     command += ["--data", data, "--test-data", data, "-o", output, "--method=rte", "--width=0.25"]
     command += ["--epochs=8", "--batch-size=15", "--lr=0.03", "--mean=0.4", "--arg=attack_steps=1"]
-    run = torchrun(*command)
+    run = request.getfixturevalue(launcher)(*command)
     assert run.returncode == 0, run.stderr
     result, model = json.loads(run.stdout), load_checkpoint(output).model
     stored = np.load(data)
