@@ -9,7 +9,9 @@ from torch import nn
 
 from snn_deploy import ir
 from snn_deploy.api.capturing import capture
-from snn_deploy.data import Samples
+from snn_deploy.data import Samples, open_samples
+from snn_deploy.deployment.preparation import Prepared, prepare
+from snn_deploy.deployment.request import Request
 from snn_deploy.messages.argument_types import described
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.plugins.registry import refuse_taken_names
@@ -26,6 +28,12 @@ def graph_of(given: ir.Graph | nn.Module, samples: Samples | None) -> ir.Graph:
     if samples is None:
         raise DeployError("a model must be run to be understood; pass a few samples as `data`")
     return capture(given, samples)
+
+
+def prepared_for(request: Request, given: ir.Graph | nn.Module, data: Any, calibration: Any) -> Prepared:
+    samples = open_samples(data)
+    graph = graph_of(given, samples)
+    return prepare(graph, samples, request, None if calibration is None else open_samples(calibration))
 
 
 def refuse_hidden_options(target: str, function: Callable[..., Any]) -> None:

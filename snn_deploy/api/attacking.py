@@ -16,8 +16,8 @@ from snn_deploy.data import Batch, Samples, distributed, open_samples
 from snn_deploy.data.feeding import check_statistics, checked_batches, preprocessing_for
 from snn_deploy.deployment.calibration import calibration_batch
 from snn_deploy.deployment.model_check import ModelCheck
-from snn_deploy.deployment.options import LOIHI, Request, checked_request
 from snn_deploy.deployment.preparation import in_integers
+from snn_deploy.deployment.request import LOIHI, Request, target_request
 from snn_deploy.engine.batching import default_batch_size, samples_to_keep
 from snn_deploy.engine.fastest import fastest_engine
 from snn_deploy.engine.sequence import SequenceEngine, choose_device
@@ -137,7 +137,7 @@ def _integers(precision: str, name: str | None, options: dict[str, Any]) -> Requ
     if precision != "fixed":
         raise DeployError(f"--target chooses whose integers are judged; add --precision fixed for {name}'s")
     refuse_hidden_options(name, attack)
-    return checked_request(name, options, precision)
+    return target_request(name, options, precision)
 
 
 def _require_classes(graph: ir.Graph, first: Batch) -> None:

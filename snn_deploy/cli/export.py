@@ -57,10 +57,12 @@ def export(
     refuse_overwriting([output], [*model.files, *data.files, calibration, *options.values()])
 
     from snn_deploy.api import exporting
-    from snn_deploy.deployment.options import checked_request
+    from snn_deploy.deployment.request import target_request
     from snn_deploy.report.deployment import export_report
 
-    checked_request(target, options, precision, approximate, max_loss)  # before the slow capture
+    target_request(
+        target, options, precision, max_loss=max_loss
+    )  # a bad option fails before the slow capture
     result = exporting.export(
         *load(model, data),
         target,

@@ -64,15 +64,13 @@ def simulate(
 
     from snn_deploy.api import simulation
     from snn_deploy.data.distributed import rank
-    from snn_deploy.deployment.options import checked_request
-    from snn_deploy.engine.sequence import choose_device
+    from snn_deploy.deployment.request import backend_request
     from snn_deploy.messages.progress import log
     from snn_deploy.report import raster
     from snn_deploy.report.deployment import simulation_report
 
     # A bad option fails here, before the slow capture.
-    checked_request(backend, options, precision, approximate, max_loss, backend in ENGINES)
-    choose_device(device)
+    backend_request(backend, options, precision, device, max_loss=max_loss)
     if plot:
         raster.check_picture_name(plot)
     result = simulation.simulate(

@@ -1,6 +1,7 @@
 """The links from the graph to an artefact. Each form is run, and must repeat the one before it."""
 
 from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from snn_deploy.engine.verify import Mismatch, find_mismatch, layer_of, require_
 from snn_deploy.integers import IntegerNetwork, Rounding
 from snn_deploy.messages.diagnostics import warn
 from snn_deploy.messages.words import counted
-from snn_deploy.passes.pipeline import DROP_IDENTITIES, Pass, each_form
+from snn_deploy.passes.pipeline import DROP_IDENTITIES, each_form
 
 FLOAT_ROUNDING = 1e-5  # of the float side of an integer link, which is itself a float32 sum
 
@@ -21,7 +22,7 @@ FLOAT_ROUNDING = 1e-5  # of the float side of an integer link, which is itself a
 class Chain:
     """All float forms are held to the graph itself, so that small errors cannot add up along the way."""
 
-    def __init__(self, prepared: Prepared, passes: tuple[Pass, ...], artefact: str | None) -> None:
+    def __init__(self, prepared: Prepared, artefact: str | None) -> None:
         """`artefact` names the last form, unless that is the graph's or the integers' own engine."""
         job = prepared.job
         self._graph, self._network = job.graph, job.fixed
@@ -35,12 +36,16 @@ class Chain:
 
         if not _same_work(job.graph, prepared.exact):
             add(DROP_IDENTITIES.name, _Recorded(job.graph))
-        for each, form in each_form(job.graph, passes):
+        for each, form in each_form(job.graph, prepared.request.runner.passes):
             add(each.name, _Recorded(form))
         if own := _float_form(prepared):
             add("float form", own)
         self._integer_link = f"{before} -> integers" if job.fixed else ""
         self._last_link = f"{'integers' if job.fixed else before} -> {artefact}" if artefact else None
+
+    @cached_property
+    def _float_engine(self) -> SequenceEngine:
+        return fastest_engine(self._graph)
 
     @property
     def links(self) -> tuple[str, ...]:
@@ -51,7 +56,7 @@ class Chain:
         for link, form in self._forms.items():
             _require(link, find_mismatch(self._reference, batch, form.trace(batch)))
         if self._network:
-            spikes = fastest_engine(self._graph).trace(batch, record=True).spikes
+            spikes = self._float_engine.trace(batch, record=True).spikes
             _require(self._integer_link, next(_past_rounding(self._network, batch, spikes), None))
 
     def check_artefact(self, batch: np.ndarray, artefact: ir.Trace) -> None:
@@ -77,7 +82,7 @@ class _Recorded:
 def _float_form(prepared: Prepared) -> ir.Source | None:
     if prepared.job.fixed:
         return prepared.job.fixed.float_form()
-    return prepared.target.float_form(prepared.job.graph) if prepared.target else None
+    return prepared.request.runner.float_form(prepared.job.graph)
 
 
 def _same_work(given: ir.Graph, exact: ir.Graph) -> bool:

@@ -38,6 +38,11 @@ class Checked:
     silent_layers: tuple[str, ...]
 
 
+def check_verify(verify: Verify) -> None:
+    if verify not in (None, "all") and (type(verify) is not int or verify < 1):
+        raise DeployError(f'verify must be a number of samples from 1 up, or "all", not {verify!r}')
+
+
 def broken(link: str, mismatch: Mismatch) -> VerificationError:
     return VerificationError(f'the link "{link}" is broken: {mismatch}')
 
@@ -49,8 +54,7 @@ class ModelCheck:
     """
 
     def __init__(self, graph: ir.Graph, verify: Verify = None, fewest: int = FEWEST) -> None:
-        if verify not in (None, "all") and (type(verify) is not int or verify < 1):
-            raise DeployError(f'verify must be a number of samples from 1 up, or "all", not {verify!r}')
+        check_verify(verify)
         self.checks_all = verify == "all"
         self._graph, self._engine = graph, SequenceEngine(graph)
         self._fewest = verify if isinstance(verify, int) else fewest

@@ -1,7 +1,9 @@
 """The installed targets, by name, and which of them takes which option."""
 
+import sys
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
@@ -74,4 +76,10 @@ def loading(name: str) -> Iterator[None]:
 
 
 def _installed(group: str) -> dict[str, EntryPoint]:
+    return _scanned(group, tuple(sys.path))
+
+
+@cache
+def _scanned(group: str, search_path: tuple[str, ...]) -> dict[str, EntryPoint]:
+    """A scan reads every package's metadata, in about 10 ms. It is repeated only for another `sys.path`."""
     return {each.name: each for each in entry_points(group=group)}

@@ -7,8 +7,8 @@ from snn_deploy.plugins import registry
 
 def install(monkeypatch, **kinds):
     """Each class becomes the target of that name, beside the installed ones or in place of one."""
-    real = registry.entry_points
-    added = [SimpleNamespace(name=name, load=lambda kind=kind: kind) for name, kind in kinds.items()]
+    real = registry._installed
+    added = {name: SimpleNamespace(load=lambda kind=kind: kind) for name, kind in kinds.items()}
     monkeypatch.setattr(
-        registry, "entry_points", lambda group: [*real(group=group), *added * (group == registry.TARGETS)]
+        registry, "_installed", lambda group: real(group) | (added if group == registry.TARGETS else {})
     )

@@ -90,6 +90,20 @@ def test_an_export_says_what_was_done_to_the_data(tmp_path):
     assert any(steps in note for note in result.notes)
 
 
+def test_a_target_that_drops_a_batch_is_stopped(monkeypatch, tmp_path):
+    class Hasty(OnnxTarget):
+        def run(self, job, path, batches, record):
+            yield from list(super().run(job, path, batches, record))[:-1]
+
+    install(monkeypatch, onnx=Hasty)
+    x = images(2, 6, 6)
+    graph = snn_deploy.capture(shift_classifier(), x)
+    with pytest.raises(snn_deploy.VerificationError, match="did not run all the samples"):
+        snn_deploy.export(graph, x, "onnx", tmp_path / "net.onnx")
+    with pytest.raises(snn_deploy.VerificationError, match="did not run all the samples"):
+        snn_deploy.simulate(graph, x, "onnx", batch_size=2)
+
+
 def test_a_target_that_records_no_spikes_is_warned_of(monkeypatch, tmp_path):
     class Unrecorded(OnnxTarget):
         def run(self, job, path, batches, record):
