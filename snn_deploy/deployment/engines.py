@@ -10,8 +10,8 @@ import torch
 from snn_deploy import ir
 from snn_deploy.engine.batching import default_batch_size, kernel_batch_size
 from snn_deploy.engine.fastest import fastest_engine
-from snn_deploy.engine.stream import StreamEngine
-from snn_deploy.targets import TO_STREAM, Blocker, Job, Target, Written, run_passes
+from snn_deploy.program import FloatProgram, lower
+from snn_deploy.targets import TO_STREAM, Blocker, Job, Target, Written
 
 TraceBatch = Callable[[np.ndarray, bool], ir.Trace]  # a batch, and whether to record its spikes
 
@@ -53,12 +53,12 @@ class ReferenceBackend(BuiltIn):
 
 
 class StreamBackend(BuiltIn):
-    """The graph on delay lines, a step at a time."""
+    """The program, which has delay lines and goes a step at a time."""
 
     passes = TO_STREAM
 
     def built(self, job: Job) -> TraceBatch:
-        return StreamEngine(run_passes(job.graph, self.passes), self.device).trace
+        return FloatProgram(job.graph, lower(job.graph), self.device).trace
 
 
 BUILT_IN = {"reference": ReferenceBackend, "stream": StreamBackend}

@@ -82,7 +82,7 @@ class _PeakRecorder:
                 self.spikes[node.name].append(own.contiguous().numpy())
 
         steps = self._engine.run(torch.tensor(batch), observe=observe)
-        _note(self._output, graph.output, _largest(steps))
+        keep_largest(self._output, graph.output, _largest(steps))
         return steps.numpy()
 
     def peaks(self) -> Peaks:
@@ -91,23 +91,21 @@ class _PeakRecorder:
 
     def _flat(self, table: dict[str, Tensor]) -> dict[str, np.ndarray]:
         for name, values in table.items():
-            if not values.isfinite().all():
-                path = self._graph[name].path
-                raise DeployError(f"layer {path} gets NaN or infinite input from the calibration data")
+            require_finite(self._graph[name], float(values.max()))
         return {name: values.flatten().double().numpy() for name, values in table.items()}
 
     def _measure(self, node: ir.Dynamics, x: Tensor, spikes: Tensor) -> None:
         parameters, x = self._engine.parameters[node.name], x.float()
         if node.synapse_decay is not None:
             x = _leaked(self._engine.every_step(x).clone(), parameters["synapse_decay"])
-        _note(self._currents, node.name, _largest(x) * parameters["gain"].abs())
+        keep_largest(self._currents, node.name, _largest(x) * parameters["gain"].abs())
         if node.name in self._wanted:
             assert isinstance(node, ir.Neuron)
             x = self._engine.every_step(x) * parameters["gain"]
             if node.reset is not ir.Reset.NONE:
                 decay = parameters["decay"] if node.reset is ir.Reset.SUBTRACT else 1
                 x[1:] -= spikes[:-1].float() * (parameters["reset_value"] * decay)
-            _note(self._potentials, node.name, _largest(_leaked(x, parameters["decay"])))
+            keep_largest(self._potentials, node.name, _largest(_leaked(x, parameters["decay"])))
 
 
 def _leaked(x: Tensor, decay: Tensor) -> Tensor:
@@ -123,5 +121,10 @@ def _largest(x: Tensor) -> Tensor:
     return torch.from_numpy(np.maximum(values.max((0, 1)), -values.min((0, 1)))).float()
 
 
-def _note(table: dict[str, Tensor], name: str, values: Tensor) -> None:
+def keep_largest(table: dict[str, Tensor], name: str, values: Tensor) -> None:
     table[name] = torch.maximum(table.get(name, values), values)
+
+
+def require_finite(node: ir.Node, peak: float) -> None:
+    if not np.isfinite(peak):
+        raise DeployError(f"layer {node.path} gets NaN or infinite input from the calibration data")

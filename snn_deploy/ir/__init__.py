@@ -2,6 +2,7 @@
 
 from snn_deploy.ir.bounds import Bounds
 from snn_deploy.ir.formula import Formula, Instruction
+from snn_deploy.ir.functions import COMPARISONS, FUNCTIONS, Function
 from snn_deploy.ir.graph import Graph, Layout, Names, Readout, Source, Spikes, Trace
 from snn_deploy.ir.hints import CountingHints
 from snn_deploy.ir.nodes import (
@@ -41,6 +42,8 @@ from snn_deploy.ir.nodes import (
 )
 
 __all__ = [
+    "COMPARISONS",
+    "FUNCTIONS",
     "Add",
     "Affine",
     "AvgPool",
@@ -53,6 +56,7 @@ __all__ = [
     "Dynamics",
     "Elementwise",
     "Formula",
+    "Function",
     "Gather",
     "Graph",
     "Input",

@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from snn_deploy.ir.bounds import Bounds
-from snn_deploy.ir.functions import FUNCTIONS
+from snn_deploy.ir.functions import FUNCTIONS, Function
 
 Value = TypeVar("Value")
 
@@ -30,6 +30,26 @@ class Formula:
     instructions: tuple[Instruction, ...]
     result: str
 
+    @classmethod
+    def combining(cls, function: str, count: int) -> Self:
+        """Such as the sum of `count` arguments, taken from the left."""
+        arguments = tuple(f"x{index}" for index in range(count))
+        result, instructions = arguments[0], []
+        for index, argument in enumerate(arguments[1:], start=1):
+            instructions.append(Instruction(f"y{index}", function, (result, argument)))
+            result = f"y{index}"
+        return cls(arguments=arguments, constants={}, instructions=tuple(instructions), result=result)
+
+    @classmethod
+    def in_turn(cls, *operations: tuple[str, str, np.ndarray]) -> Self:
+        """Of one argument. Each operation is a function, with the name and the values of a constant."""
+        result, instructions = "x", []
+        for function, name, _ in operations:
+            instructions.append(Instruction(f"with_{name}", function, (result, name)))
+            result = f"with_{name}"
+        constants = {name: values for _, name, values in operations}
+        return cls(arguments=("x",), constants=constants, instructions=tuple(instructions), result=result)
+
     @property
     def per_step(self) -> bool:
         return any(len(values) > 1 for values in self.constants.values())
@@ -46,12 +66,17 @@ class Formula:
         known |= dict(zip(self.arguments, given, strict=True)) | dict(states)
         return self.run(known, lambda function, operands: FUNCTIONS[function].bounds(*operands))
 
-    def is_sound(self, states: Collection[str], wanted: Iterable[str]) -> bool:
+    def is_sound(
+        self,
+        states: Collection[str],
+        wanted: Iterable[str],
+        find: Callable[[str], Function | None] = FUNCTIONS.get,
+    ) -> bool:
         """Whether each name is assigned once and before its use, and each call has its operands."""
         names = [*self.arguments, *self.constants, *states]
         known = set(names)
         for result, function, operands in self.instructions:
-            if function not in FUNCTIONS or FUNCTIONS[function].operands != len(operands):
+            if not (found := find(function)) or found.operands != len(operands):
                 return False
             if not known.issuperset(operands):
                 return False

@@ -48,6 +48,8 @@ def _extreme(pick: Callable[[float, float], float]) -> Callable[[Bounds, Bounds]
     return lambda a, b: Bounds(pick(a.low, b.low), pick(a.high, b.high), a.whole and b.whole)
 
 
+COMPARISONS = ("gt", "ge", "eq")
+
 FUNCTIONS: dict[str, Function] = {
     "add": Function(2, "({} + {})", torch.add, Bounds.plus),
     "sub": Function(2, "({} - {})", torch.sub, lambda a, b: a.plus(b.negated())),

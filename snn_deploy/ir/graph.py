@@ -228,6 +228,13 @@ class Graph:
         """From the output node's [T, B, ...] to what `forward` returns, sample axis first."""
         return self.through_head(self._over_time(steps))
 
+    def trace_of(self, output: np.ndarray, spikes: Mapping[str, np.ndarray]) -> Trace:
+        """From a back end's own arrays, in the shapes and the types that a trace has."""
+        typed = {
+            name: x.astype(bool if self.bounds[name].binary else np.float32) for name, x in spikes.items()
+        }
+        return Trace(np.ascontiguousarray(output, np.float32).reshape(len(output), *self.output_shape), typed)
+
     def through_head(self, readout: Values) -> Values:
         if self.head is None:
             return readout

@@ -30,12 +30,13 @@ def check_nodes(nodes: tuple[Node, ...], output: str, steps: int) -> None:
         visible = shapes if isinstance(node, Delay) else earlier
         if missing := [name for name in node.inputs if name not in visible]:
             raise DeployError(f"layer {node.path} reads {missing[0]}, which does not come before it")
-        for fault in _faults(node, [shapes[name] for name in node.inputs], steps):
+        for fault in faults_of(node, [shapes[name] for name in node.inputs], steps):
             raise DeployError(f"layer {node.path} {fault}")
         earlier.add(node.name)
 
 
-def _faults(node: Node, given: list[Shape], steps: int) -> Iterator[str]:
+def faults_of(node: Node, given: list[Shape], steps: int) -> Iterator[str]:
+    """Each continues the node's path. `given` are the shapes of its inputs."""
     if min(node.shape, default=0) < 1 or prod(node.shape) > MAX_ELEMENTS:
         yield f"has shape {node.shape}; it must hold from 1 to {MAX_ELEMENTS:,} elements"
     if len(given) not in node.arity or not node.fits(given):

@@ -7,6 +7,7 @@ from snn_deploy.messages.errors import Blocker, DeployError, Refusal, Verificati
 from snn_deploy.messages.progress import log
 from snn_deploy.messages.words import counted
 from snn_deploy.passes.pipeline import FOLD, LOWER_SHIFTS, TO_STREAM, Condition, Pass, run_passes
+from snn_deploy.targets.printing import ProgramTarget
 from snn_deploy.targets.target import Job, Target, Written, load_target
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "Job",
     "Pass",
     "Preprocessing",
+    "ProgramTarget",
     "QuantisedLayer",
     "Refusal",
     "Rounding",

@@ -5,9 +5,8 @@ import pytest
 
 from snn_deploy import ir
 from snn_deploy.engine.sequence import SequenceEngine
-from snn_deploy.engine.stream import StreamEngine
-from snn_deploy.passes.fold import fold_affines
 from snn_deploy.passes.lower_shifts import buffer_bits, lower_shifts
+from snn_deploy.program import FloatProgram, lower
 from tests.support.graphs import Builder, batch_for, shift_network
 
 
@@ -15,7 +14,7 @@ def streams_like_reference(graph, lowered=None):
     batch = batch_for(graph, 32)
     expected = SequenceEngine(graph).trace(batch, record=True)
     assert all(0.02 < spikes.mean() < 0.98 for spikes in expected.spikes.values())
-    found = StreamEngine(lowered or lower_shifts(fold_affines(graph))).trace(batch, record=True)
+    found = FloatProgram(graph, lower(lowered or graph)).trace(batch, record=True)
     same_spikes = all(np.array_equal(found.spikes[name], spikes) for name, spikes in expected.spikes.items())
     return same_spikes and np.array_equal(found.output, expected.output)
 
@@ -30,11 +29,10 @@ def test_each_look_ahead_shift_costs_one_step_and_changes_nothing(steps, shifts)
 
 def test_without_the_gate_before_the_window_spikes_differ():
     graph = shift_network()
-    lowered = lower_shifts(graph)
+    program = lower(graph)
     # Only the state is ungated: spikes are still read at the layer's lag.
-    engine = StreamEngine(
-        lowered.with_nodes(replace(n, lag=0) if isinstance(n, ir.Neuron) else n for n in lowered.nodes)
-    )
+    ungated = (replace(n, origin=0) if n.name in program.recorded else n for n in program.nodes)
+    engine = FloatProgram(graph, program.with_nodes(ungated))
     batch = batch_for(graph, 32)
     assert not np.array_equal(engine.trace(batch).output, SequenceEngine(graph).trace(batch).output)
 

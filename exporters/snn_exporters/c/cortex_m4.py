@@ -6,7 +6,7 @@ import subprocess
 from collections import Counter
 from pathlib import Path
 
-from snn_deploy.messages.errors import DeployError, VerificationError
+from snn_deploy.targets import DeployError, VerificationError
 from snn_exporters.c.host import error_text
 
 COMPILER, SYMBOLS, EMULATOR = "arm-none-eabi-gcc", "arm-none-eabi-nm", "qemu-system-arm"

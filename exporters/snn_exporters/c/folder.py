@@ -7,11 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.messages.errors import DeployError
-from snn_deploy.targets import Job
+from snn_deploy.integers import Scales
+from snn_deploy.targets import DeployError, Job
 from snn_exporters.c import cortex_m4, host
 from snn_exporters.c.emit.network import NetworkCode
-from snn_exporters.c.fixed.formats import InterfaceScales
 from snn_exporters.c.rendering import render
 
 DEFAULT_NAME = "snn"
@@ -47,7 +46,7 @@ def samples_to_store(examples: np.ndarray) -> np.ndarray:
     return examples[: int(np.clip(STORED_VALUES // examples[0].size, 1, STORED_SAMPLES))]
 
 
-def write_network(folder: Path, code: NetworkCode, job: Job, scales: InterfaceScales | None) -> None:
+def write_network(folder: Path, code: NetworkCode, job: Job, scales: Scales | None) -> None:
     """The two files that firmware needs."""
     folder.mkdir(exist_ok=True)
     preprocessing = job.preprocessing.instructions() if job.preprocessing else []
@@ -58,7 +57,7 @@ def write_network(folder: Path, code: NetworkCode, job: Job, scales: InterfaceSc
 
 
 def write_checks(
-    folder: Path, code: NetworkCode, graph: ir.Graph, scales: InterfaceScales | None, vectors: StoredVectors
+    folder: Path, code: NetworkCode, graph: ir.Graph, scales: Scales | None, vectors: StoredVectors
 ) -> None:
     values = {
         "graph": graph,

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from snn_deploy.messages.errors import DeployError, VerificationError
+from snn_deploy.targets import DeployError, VerificationError
 from snn_exporters.c.emit.network import NetworkCode, RecordedLayer
 from snn_exporters.c.rendering import render
 
@@ -60,7 +60,7 @@ class Executable:
             raise DeployError(
                 f"what CC built does not run here ({error.strerror}); set CC to a compiler for this machine"
             ) from error
-        sizes = [code.output_size * code.program.number.itemsize, *(steps * p.bytes for p in self.recorded)]
+        sizes = [code.output_size * code.dtype.itemsize, *(steps * p.bytes for p in self.recorded)]
         if result.returncode or len(result.stdout) != len(samples) * sum(sizes):
             raise VerificationError(f"the compiled network failed: {error_text(result)}")
         rows = np.frombuffer(result.stdout, np.uint8).reshape(len(samples), -1)
@@ -70,7 +70,7 @@ class Executable:
             values = part.view(layer.view.dtype).reshape(len(samples), steps, -1).swapaxes(0, 1)
             places = np.tensordot(layer.view.strides, np.indices(layer.node.shape), 1)
             spikes[layer.node.name] = values[:, :, places]
-        return output.view(code.program.number), spikes
+        return output.view(code.dtype), spikes
 
 
 @contextmanager

@@ -29,7 +29,7 @@ def render(template: str, code: NetworkCode, **values: Any) -> str:
         program=code.program,
         name=code.prefix,
         NAME=code.prefix.upper(),
-        number=text.TYPES[code.program.number],
+        number=text.TYPES[code.dtype],
         format=FORMAT,
         **values,
     )

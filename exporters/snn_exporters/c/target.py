@@ -8,50 +8,49 @@ from typing import Any
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.messages.errors import Blocker, DeployError, Refusal
-from snn_deploy.passes.lower_shifts import lags_of
-from snn_deploy.passes.pipeline import TO_STREAM
-from snn_deploy.targets import IntegerNetwork, Job, Target, Written
-from snn_exporters.c import fixed, folder, footprint, host
+from snn_deploy.integers import IntegerProgram, Scales, integer_program
+from snn_deploy.program import Widths, fused, lower
+from snn_deploy.targets import Blocker, DeployError, Job, ProgramTarget, Written
+from snn_exporters.c import folder, footprint, host
 from snn_exporters.c.emit.network import NetworkCode
-from snn_exporters.c.engine import as_recorded
-from snn_exporters.c.fixed.formats import INT16_MAX, InterfaceScales
-from snn_exporters.c.fixed.network import CNetwork
-from snn_exporters.c.lowering import float_program
 from snn_exporters.options import COptions
 
+WIDTHS = Widths(weight=8, input=16, state=30)
 MAX_CONSTANTS = 2**24  # compilers need about 100 bytes of memory for each
 MAX_STATE_VALUES = 2**27
 
 
-class CTarget(COptions, Target):
+class CTarget(COptions, ProgramTarget):
     precisions = ("float", "fixed")
-    operations = (*Target.operations, ir.Cell, ir.Elementwise, ir.Reduce, ir.Softmax, ir.Normalise, ir.Conv3d)
-    passes = TO_STREAM
-    holds_head = True
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         folder.checked_name(self.name)
 
     def blockers(self, graph: ir.Graph) -> list[Blocker]:
-        try:
-            lags_of(graph)
-        except Refusal as refusal:
-            return list(refusal.blockers)
-        too_many_constants = _past_limit(graph, _constants, MAX_CONSTANTS, "constants")
-        return too_many_constants + _past_limit(graph, _state_values, MAX_STATE_VALUES, "values of state")
+        return [
+            *super().blockers(graph),
+            *_past_limit(graph, _constants, MAX_CONSTANTS, "constants"),
+            *_past_limit(graph, _state_values, MAX_STATE_VALUES, "values of state"),
+        ]
 
-    def quantise(self, graph: ir.Graph, calibration: np.ndarray, precision: str) -> IntegerNetwork:
-        return fixed.quantise(graph, calibration)
+    def quantise(self, graph: ir.Graph, calibration: np.ndarray, precision: str) -> IntegerProgram:
+        return integer_program(graph, calibration, WIDTHS)
+
+    def code(self, job: Job) -> NetworkCode:
+        if network := _network(job):
+            return NetworkCode(network.program, self.name, sums_for_mean=job.graph.readout is ir.Readout.MEAN)
+        return NetworkCode(fused(lower(job.graph)), self.name)
 
     def write(self, job: Job, path: Path) -> Written:
         host.compiler()  # refuses early if there is none
-        code, network, samples = _code(job, self.name), _network(job), folder.samples_to_store(job.examples)
+        code, network, samples = self.code(job), _network(job), folder.samples_to_store(job.examples)
         scales = network.scales if network else None
         folder.write_network(path, code, job, scales)
         if network:
-            vectors = folder.StoredVectors(network.encode(samples), network.integers(samples)[0])
+            vectors = folder.StoredVectors(
+                network.encode(samples).astype(code.input_type), network.integers(samples)[0]
+            )
         else:
             # Not the model's outputs: one spike that rounding flips would fail a right build.
             with host.compiled(code, path, record=False) as executable:
@@ -64,38 +63,30 @@ class CTarget(COptions, Target):
         return Written((_how_to_scale(scales),), {"input_scale": scales.input, "output_scale": scales.output})
 
     def measure(self, job: Job, path: Path) -> Written:
-        return footprint.measured(_code(job, self.name), path)
+        return footprint.measured(self.code(job), path)
 
     def run(
         self, job: Job, path: Path, batches: Iterable[np.ndarray], record: bool
     ) -> Generator[ir.Trace, None, None]:
         graph, network = job.graph, _network(job)
-        with host.compiled(_code(job, self.name), path, record) as executable:
+        with host.compiled(self.code(job), path, record) as executable:
             for batch in batches:
                 if network:
                     yield network.decode(*executable.run(network.encode(batch)))
                 else:
-                    output, spikes = executable.run(batch)
-                    yield ir.Trace(
-                        output.reshape(len(batch), *graph.output_shape), as_recorded(graph, spikes)
-                    )
+                    yield graph.trace_of(*executable.run(batch))
 
 
-def _network(job: Job) -> CNetwork | None:
-    if job.fixed is None or isinstance(job.fixed, CNetwork):
+def _network(job: Job) -> IntegerProgram | None:
+    if job.fixed is None or isinstance(job.fixed, IntegerProgram):
         return job.fixed
     raise DeployError("these integers are another target's; take them from CTarget.quantise")
 
 
-def _code(job: Job, name: str) -> NetworkCode:
-    network = _network(job)
-    return NetworkCode(network.program if network else float_program(job.graph), name)
-
-
-def _how_to_scale(scales: InterfaceScales) -> str:
+def _how_to_scale(scales: Scales) -> str:
     return (
         f"Give inputs times {scales.input:.10g} as 16-bit integers, so up to "
-        f"{INT16_MAX / scales.input:.5g} in size; clip any beyond that. "
+        f"{WIDTHS.input_range[1] / scales.input:.5g} in size; clip any beyond that. "
         f"Outputs are the model's times {scales.output:.10g}."
     )
 

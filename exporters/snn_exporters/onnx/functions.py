@@ -4,12 +4,16 @@ from collections.abc import Sequence
 
 from onnx import TensorProto
 
+from snn_deploy.program import COPY
 from snn_exporters.onnx.builder import OnnxBuilder, scalar
 
 COMPARISONS = {"gt": "Greater", "ge": "GreaterOrEqual", "eq": "Equal"}
-SAME_NAME = {
-    *("add", "sub", "mul", "div", "neg", "abs", "min", "max", "floor", "ceil", "round", "sign"),
-    *("pow", "sqrt", "exp", "log", "sigmoid", "tanh", "erf", "sin", "cos", "atan"),
+OPERATORS = {
+    name: name.capitalize()
+    for name in (
+        *("add", "sub", "mul", "div", "neg", "abs", "min", "max", "floor", "ceil", "round", "sign"),
+        *("pow", "sqrt", "exp", "log", "sigmoid", "tanh", "erf", "sin", "cos", "atan"),
+    )
 }
 
 
@@ -22,8 +26,10 @@ class FunctionBuilder:
 
     def apply(self, function: str, operands: Sequence[str]) -> str:
         op, (x, *others) = self._op, operands
-        if function in SAME_NAME:
-            return op(function.capitalize(), *operands)
+        if function == COPY:
+            return x
+        if function in OPERATORS:
+            return op(OPERATORS[function], *operands)
         if function == "where":
             if x in self._as_booleans:
                 return op("Where", self._as_booleans[x], *others)

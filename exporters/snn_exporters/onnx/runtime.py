@@ -10,7 +10,7 @@ import torch
 from onnx import TensorProto, helper
 
 from snn_deploy import ir
-from snn_deploy.messages.errors import DeployError
+from snn_deploy.targets import DeployError
 from snn_exporters.onnx.builder import BATCH, INPUT, OUTPUT
 from snn_exporters.onnx.model import METADATA_KEY, VERSION
 

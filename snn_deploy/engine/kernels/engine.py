@@ -12,7 +12,7 @@ from snn_deploy import ir
 from snn_deploy.engine.cells import Fire, heaviside
 from snn_deploy.engine.kernels import loops
 from snn_deploy.engine.kernels.buffers import BufferPool
-from snn_deploy.engine.kernels.formulas import CompiledFormula, SpikeCounts, as_formula
+from snn_deploy.engine.kernels.formulas import CompiledFormula, SpikeCounts
 from snn_deploy.engine.kernels.layout import (
     FLOAT32,
     SPIKE_DTYPE,
@@ -173,9 +173,7 @@ class KernelEngine(SequenceEngine):
 
     def _formula(self, node: ir.Stateful | ir.Elementwise | ir.Add, channels_last: bool) -> CompiledFormula:
         if (node.name, channels_last) not in self._formulas:
-            if isinstance(node, ir.Add):
-                node = as_formula(node)
-            elif isinstance(node, ir.Dynamics):
+            if isinstance(node, ir.Dynamics):
                 node = node.cell
             self._formulas[node.name, channels_last] = CompiledFormula(node, channels_last)
         return self._formulas[node.name, channels_last]

@@ -19,7 +19,6 @@ from snn_deploy.engine.kernels.layout import FLOAT32, SPIKE_DTYPE, as_row
 from snn_deploy.engine.kernels.native import Memory, Size
 
 STRIP = 2048  # elements of one job, whose constants and states stay in the first-level cache over all steps
-COMPARISONS = ("gt", "ge", "eq")
 
 
 class NumberedFormula(NamedTuple):
@@ -61,11 +60,11 @@ class CompiledFormula:
     It computes in float32. `dtype` is the smallest that holds the result.
     """
 
-    def __init__(self, node: ir.Cell | ir.Elementwise, channels_last: bool) -> None:
+    def __init__(self, node: ir.Cell | ir.Elementwise | ir.Add, channels_last: bool) -> None:
         initial, updates = (node.initial, node.updates) if isinstance(node, ir.Cell) else ({}, {})
         self._formula = _numbered(node.formula, updates)
         functions = {each.result: each.function for each in node.formula.instructions}
-        self.dtype = SPIKE_DTYPE if functions.get(node.formula.result) in COMPARISONS else FLOAT32
+        self.dtype = SPIKE_DTYPE if functions.get(node.formula.result) in ir.COMPARISONS else FLOAT32
         constants, tables = [np.zeros(0)], []
         for values, uniform in zip(node.formula.constants.values(), self._formula.uniform, strict=True):
             tables.append((sum(map(len, constants)), len(values) - 1))
@@ -121,19 +120,6 @@ class CompiledFormula:
         return native.Call(
             _advance, (self._formula,), strips * shares, *arguments, *inputs, work=work
         ), counts
-
-
-def as_formula(node: ir.Add) -> ir.Elementwise:
-    """The same sum, taken from the left."""
-    terms = tuple(f"x{index}" for index in range(len(node.inputs)))
-    total, instructions = terms[0], []
-    for term in terms[1:]:
-        instructions.append(ir.Instruction(f"up to {term}", "add", (total, term)))
-        total = instructions[-1].result
-    formula = ir.Formula(arguments=terms, constants={}, instructions=tuple(instructions), result=total)
-    return ir.Elementwise(
-        name=node.name, path=node.path, shape=node.shape, inputs=node.inputs, formula=formula
-    )
 
 
 def _numbered(formula: ir.Formula, updates: Mapping[str, str]) -> NumberedFormula:

@@ -44,6 +44,11 @@ class Affine(Node):
     def varies_in_time(self) -> bool:
         return self.per_step
 
+    @property
+    def formula(self) -> Formula:
+        scaling = [("mul", "scale", self.scale)] if (self.scale != 1).any() else []
+        return Formula.in_turn(*scaling, *([("add", "offset", self.offset)] if self.offset.any() else []))
+
     def holds(self, name: str, shape: Shape, steps: int) -> bool:
         return broadcasts(shape, (steps, *self.shape))
 
@@ -77,6 +82,10 @@ class Add(Node):
     arity = ANY_NUMBER
     words = "adds signals"
 
+    @property
+    def formula(self) -> Formula:
+        return Formula.combining("add", len(self.inputs))
+
     def bounds(self, given: Sequence[Bounds]) -> Bounds:
         return reduce(Bounds.plus, given)
 
@@ -96,6 +105,10 @@ class Product(Node):
 
     arity = range(2, 3)
     words = "multiplies two signals"
+
+    @property
+    def formula(self) -> Formula:
+        return Formula.combining("mul", 2)
 
     def bounds(self, given: Sequence[Bounds]) -> Bounds:
         return given[0].times(given[1])

@@ -6,11 +6,9 @@ import numpy as np
 import pytest
 
 from snn_deploy.engine.sequence import SequenceEngine
+from snn_deploy.integers import integer_program
 from snn_deploy.targets import Job
 from snn_exporters.c import CTarget, folder
-from snn_exporters.c.emit.network import NetworkCode
-from snn_exporters.c.fixed import quantise
-from snn_exporters.c.lowering import float_program
 from tests.exporters import networks
 from tests.support import cells
 from tests.support.graphs import batch_for
@@ -42,13 +40,14 @@ def is_smooth(name):
 
 def job_for(graph, precision="float", batch=None):
     batch = batch_for(graph, 3) if batch is None else batch
-    return Job(graph=graph, examples=batch, fixed=quantise(graph, batch) if precision == "fixed" else None)
+    return Job(
+        graph=graph, examples=batch, fixed=integer_program(graph, batch) if precision == "fixed" else None
+    )
 
 
 def write_sources(job, path, name=None):
     """The two files alone, which takes no compiler."""
-    program = job.fixed.program if job.fixed else float_program(job.graph)
-    code = NetworkCode(program, CTarget(name=name).name)
+    code = CTarget(name=name).code(job)
     folder.write_network(path, code, job, job.fixed.scales if job.fixed else None)
     return code
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from snn_deploy import Refusal, VerificationError, export, ir
+from snn_deploy.integers import integer_program
 from snn_deploy.messages.diagnostics import collecting
 from snn_exporters.c import CTarget
-from snn_exporters.c.fixed import quantise
 from tests.exporters import networks
 from tests.exporters.c.building import (
     SANITISED,
@@ -41,7 +41,7 @@ def test_a_network_of_eighths_loses_nothing(name):
     assert_same(job.fixed.trace(job.examples, record=True), reference(job))
 
 
-@pytest.mark.usefixtures("quick_compiler")
+@pytest.mark.usefixtures("strict_compiler")
 @pytest.mark.parametrize("name", PIECEWISE_LINEAR[-21:])
 def test_c_equals_the_engine_and_keeps_within_its_bounds(name, tmp_path):
     job = job_for(off_the_grid(catalogue()[name]()), "fixed")
@@ -63,7 +63,7 @@ def analog_chain(events):
     return net.graph(cells.integer(net, cells.graded(net, wide)), readout=ir.Readout.SUM)
 
 
-@pytest.mark.usefixtures("quick_compiler")
+@pytest.mark.usefixtures("strict_compiler")
 @pytest.mark.parametrize(
     "make",
     [lambda: networks.stack(growing, steps=24), lambda: analog_chain(False), lambda: analog_chain(True)],
@@ -78,7 +78,7 @@ def test_the_extremes_of_the_input_overflow_nothing(make, tmp_path, monkeypatch)
     assert any("were clipped" in text for text in warnings)
 
 
-@pytest.mark.usefixtures("quick_compiler")
+@pytest.mark.usefixtures("strict_compiler")
 def test_each_kind_of_rounding_at_halves_and_below_zero(tmp_path):
     net = Builder((17,), steps=1)
     kinds = [
@@ -96,10 +96,10 @@ def test_each_kind_of_rounding_at_halves_and_below_zero(tmp_path):
 def test_other_cells_are_refused_by_name(name, words):
     graph = cells.cell_network(cells.CELLS[name])
     with pytest.raises(Refusal, match=rf"cell +{words}.*--precision float"):
-        quantise(graph, batch_for(graph))
+        integer_program(graph, batch_for(graph))
 
 
-@pytest.mark.usefixtures("quick_compiler")
+@pytest.mark.usefixtures("strict_compiler")
 def test_a_factor_made_of_spikes_is_piecewise_linear_and_stateless_products_are_taken(tmp_path):
     def block(net, x):
         text = "v = v * (1 - trace / 2) + x; y = v > 0.5; trace = trace / 2 + y"
@@ -110,7 +110,7 @@ def test_a_factor_made_of_spikes_is_piecewise_linear_and_stateless_products_are_
     assert not broken(job)
 
 
-@pytest.mark.usefixtures("quick_compiler")
+@pytest.mark.usefixtures("strict_compiler")
 @pytest.mark.parametrize("link", ["float form -> integers", "integers -> c artefact"])
 def test_export_names_the_link_and_the_layer_of_a_fault(link, tmp_path, monkeypatch):
     def damaged(network):
@@ -119,7 +119,9 @@ def test_export_names_the_link_and_the_layer_of_a_fault(link, tmp_path, monkeypa
 
     write = CTarget.write
     if link.endswith("integers"):
-        monkeypatch.setattr(CTarget, "quantise", lambda _, graph, x, precision: damaged(quantise(graph, x)))
+        monkeypatch.setattr(
+            CTarget, "quantise", lambda _, graph, x, precision: damaged(integer_program(graph, x))
+        )
     else:
         monkeypatch.setattr(CTarget, "write", lambda c, j, p: write(c, replace(j, fixed=damaged(j.fixed)), p))
     graph = shift_network(shifts=1)
@@ -190,12 +192,12 @@ def test_a_large_weight_from_a_dead_neuron_is_clipped_with_a_warning():
 def test_a_hot_pixel_does_not_set_the_inputs_scale():
     graph = perceptron()
     batch = np.random.default_rng(0).random((64, 40), np.float32)
-    usual = quantise(graph, batch).scales.input
+    usual = integer_program(graph, batch).scales.input
     batch[0, 0] = 1e5
-    assert quantise(graph, batch).scales.input >= usual / 2
+    assert integer_program(graph, batch).scales.input >= usual / 2
 
 
 def test_a_refusal_names_the_layer_and_not_the_neuron_that_it_was_merged_into():
     graph = cells.cell_network(lambda net, x: net.neuron(cells.LAYERS["gelu"](net, x)))
     with pytest.raises(Refusal, match=r"elementwise +computes erf"):
-        quantise(graph, batch_for(graph))
+        integer_program(graph, batch_for(graph))

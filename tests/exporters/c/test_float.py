@@ -25,7 +25,7 @@ from tests.support import cells
 from tests.support.graphs import Builder, batch_for, shift_network
 from tests.support.models import events, images
 
-pytestmark = pytest.mark.usefixtures("quick_compiler")
+pytestmark = pytest.mark.usefixtures("strict_compiler")
 
 
 @pytest.mark.parametrize("name", catalogue())

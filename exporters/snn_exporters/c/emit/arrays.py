@@ -6,7 +6,6 @@ from math import prod
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.ir.nodes.reductions import Reduction
 from snn_exporters.c.emit.function import CFunction
 from snn_exporters.c.emit.memory import ArrayView, DelayLine, strides_of
 from snn_exporters.c.emit.pointwise import expression
@@ -110,7 +109,7 @@ def emit_last_axis(code: CFunction, node: ir.Reduce | ir.Softmax | ir.Normalise)
             code.line(f"{each} {name} = {expression(code, function, name, term)};")
 
         if isinstance(node, ir.Reduce):
-            fold("result", "add" if node.reduction is Reduction.SUM else node.reduction.value, x)
+            fold("result", "add" if node.reduction is ir.Reduction.SUM else node.reduction.value, x)
             code.write(out, row, "result")
         elif isinstance(node, ir.Softmax):
             fold("largest", "max", x)

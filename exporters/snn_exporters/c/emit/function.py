@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from snn_deploy import ir
+from snn_deploy.program import FOREVER
 from snn_exporters.c.emit.memory import FRAME, OUTPUT, ArrayView, MemoryPlan
-from snn_exporters.c.emit.text import TYPES, Identifiers, offset
-from snn_exporters.c.program import FOREVER
+from snn_exporters.c.emit.text import TYPES, Identifiers, number_type, offset
 
 Strides = Sequence[int]
 
@@ -50,7 +50,8 @@ class CFunction:
         self.memory, self.program = memory, memory.program
         self.prefix, self.label, self.path = prefix, label, path
         self.name = f"{prefix}_layer_{label}"
-        self.number = TYPES[self.program.number]
+        self.dtype = number_type(self.program)
+        self.number = TYPES[self.dtype]
         self.summary = ""
         self.lines: list[str] = []
         self.parameters = {"state": f"{prefix}_state *state"}
@@ -114,7 +115,7 @@ class CFunction:
     def member(self, text: str, size: int, initial: str) -> str:
         """Add an array to the state, and give its C expression."""
         name = f"layer_{self._labels.fresh(f'{self.label} {text}')}"
-        self.members.append(StateArray(name, self.program.number, size, initial))
+        self.members.append(StateArray(name, self.dtype, size, initial))
         return f"state->{name}"
 
     def helper(self, name: str) -> str:
@@ -145,7 +146,7 @@ class CFunction:
         return f"{self.helper('bit')}({view.pointer}, {index})" if view.packed else f"{view.pointer}[{index}]"
 
     def write(self, view: ArrayView, index: str, value: str) -> None:
-        if view.dtype != self.program.number:
+        if view.dtype != self.dtype:
             value = f"({TYPES[view.dtype]}){value}" if self.program.integer else f"{value} != 0"
         self.line(f"{view.pointer}[{index}] = {value};")
 

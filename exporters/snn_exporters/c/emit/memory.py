@@ -1,14 +1,14 @@
 """Where each value lives. Buffers are shared by lifetime, in one pool for each type."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from math import ceil, prod
 
 import numpy as np
 
 from snn_deploy import ir
-from snn_exporters.c.emit.text import TYPES, Identifiers, narrowest
-from snn_exporters.c.program import Pointwise, StepProgram, Synapses, copy_of
+from snn_deploy.program import Phase, Pointwise, Program, Synapses, copy_of
+from snn_exporters.c.emit.text import TYPES, Identifiers, narrowest, number_type
 
 FRAME, OUTPUT = "frame", "output"
 
@@ -78,18 +78,22 @@ def pool_member(dtype: np.dtype) -> str:
 
 
 class MemoryPlan:
-    """`actions` is what a step does, in order: compute a node, or store a step in a delay line.
+    """For one C function, which reads the first of its `nodes` as `frame`, and writes the last to `output`.
+
+    `actions` is what it does, in order: compute a node, or store a step in a delay line.
 
     Maps have their channels last, so that the weights of one spike reach neighbouring sums. Delays, and
     reshapes that keep the order in memory, are views that cost nothing.
     """
 
-    def __init__(self, program: StepProgram, frame: np.dtype, members: Identifiers) -> None:
-        self.program = program = _with_copies_between_delays(program)
-        self._frame = frame
-        self.channels_last = _channels_last(program)
+    def __init__(
+        self, program: Program, nodes: Sequence[ir.Node], frame: np.dtype, members: Identifiers
+    ) -> None:
+        self.program, self._nodes, self._frame = program, nodes, frame
+        self._given, self.output = nodes[0], nodes[-1]
+        self.channels_last = _channels_last(nodes)
         self._roots: dict[str, str] = {}  # by node, the one whose memory it is a view of
-        for node in program.nodes:
+        for node in nodes:
             self._roots[node.name] = self._roots[node.inputs[0]] if self._is_alias(node) else node.name
         self.lines = self._lines(members)
         self.actions = list(self._actions())
@@ -103,8 +107,8 @@ class MemoryPlan:
             line = self.lines[root.inputs[0]]
             return ArrayView(line.pointer(root.steps), line.dtype, strides, line.packed)
         dtype = self._dtype(root.name)
-        if root is self.program.input or root is self.program.output:
-            return ArrayView(FRAME if root is self.program.input else OUTPUT, dtype, strides)
+        if root is self._given or root is self.output:
+            return ArrayView(FRAME if root is self._given else OUTPUT, dtype, strides)
         pool, start = f"state->{pool_member(dtype)}", self._buffers[root.name].start
         return ArrayView(f"{pool} + {start}" if start else pool, dtype, strides)
 
@@ -114,11 +118,13 @@ class MemoryPlan:
     def _dtype(self, name: str) -> np.dtype:
         program = self.program
         node, bounds = self._root(name), program.bounds[self._roots[name]]
-        if node is program.input:
+        if node is self._given:
             return self._frame
-        if node is program.output or isinstance(node, Synapses | ir.MatMul | ir.Softmax | ir.Normalise):
-            return program.number
-        return narrowest(bounds.low, bounds.high) if program.integer or bounds.binary else program.number
+        if node is self.output or isinstance(node, Synapses | ir.MatMul | ir.Softmax | ir.Normalise):
+            return number_type(program)
+        return (
+            narrowest(bounds.low, bounds.high) if program.integer or bounds.binary else number_type(program)
+        )
 
     def _strides(self, name: str) -> tuple[int, ...]:
         return strides_of(self.program[name].shape, name in self.channels_last)
@@ -130,8 +136,8 @@ class MemoryPlan:
 
     def _lines(self, members: Identifiers) -> dict[str, DelayLine]:
         lines: dict[str, DelayLine] = {}
-        delays = [node for node in self.program.nodes if isinstance(node, ir.Delay)]
-        for delay in sorted(delays, key=lambda node: -node.steps):
+        delays = [node for node in self._nodes if isinstance(node, ir.Delay)]
+        for delay in sorted(delays, key=lambda node: -node.steps):  # the longest names the line
             [name], size = delay.inputs, prod(delay.shape)
             if name not in lines:
                 member = f"past_{members.fresh(self.program[name].path)}"
@@ -143,31 +149,35 @@ class MemoryPlan:
     def _actions(self) -> Iterator[ir.Node | DelayLine]:
         """A delay line is written once its source is computed and its oldest row has been read."""
         due: dict[str, str] = {}  # by a line's source, the last node that must come before the write
-        for node in self.program.nodes:
+        for node in self._nodes:
             if node.name in self.lines:
                 due[node.name] = node.name
-            if not isinstance(node, ir.Delay):
+            if node is not self._given and not isinstance(node, ir.Delay):
                 for root in map(self._root, node.inputs):
                     if isinstance(root, ir.Delay):
                         due[root.inputs[0]] = node.name
         after: dict[str, list[DelayLine]] = {}
         for source, name in due.items():
             after.setdefault(name, []).append(self.lines[source])
-        for node in self.program.nodes:
-            if self._roots[node.name] == node.name and not isinstance(node, ir.Input | ir.Delay):
+        for node in self._nodes:
+            if (
+                self._roots[node.name] == node.name
+                and node is not self._given
+                and not isinstance(node, ir.Delay)
+            ):
                 yield node
             yield from after.get(node.name, ())
 
     def _lifetimes(self) -> dict[str, _Buffer]:
         buffers: dict[str, _Buffer] = {}
-        static = self.program.static
+        static = {each.node.name for each in self.program.during(Phase.ONCE)}
         for time, action in enumerate(self.actions):
             for name in (action.source,) if isinstance(action, DelayLine) else action.inputs:
                 if buffer := buffers.get(self._roots[name]):
                     buffer.last = time
                     if name in static and (isinstance(action, DelayLine) or action.name not in static):
                         buffer.lasting = True
-            if isinstance(action, ir.Node) and action is not self.program.output:
+            if isinstance(action, ir.Node) and action is not self.output:
                 buffers[action.name] = _Buffer(self._dtype(action.name), prod(action.shape), time, time)
         for node in self.actions:
             if isinstance(node, Pointwise) and (own := buffers.get(node.name)):
@@ -186,34 +196,34 @@ class MemoryPlan:
         return None
 
 
-def _with_copies_between_delays(program: StepProgram) -> StepProgram:
+def with_copies_between_delays(program: Program) -> Program:
     """A delay of a delay gets a copy between the two, so that either line may be written first."""
-    names, nodes, bounds = ir.Names(node.name for node in program.nodes), [], dict(program.bounds)
+    names, nodes, bounds = ir.Names(node.name for node in program.nodes), [], {}
     copies: dict[str, ir.Node] = {}
     for node in program.nodes:
         if isinstance(node, ir.Delay) and _is_view_of_delay(program, source := program[node.inputs[0]]):
             if source.name not in copies:
                 copies[source.name] = copy_of(source, names.fresh(source.name))
-                bounds[copies[source.name].name] = bounds[source.name]
+                bounds[copies[source.name].name] = program.bounds[source.name]
             node = replace(node, inputs=(copies[source.name].name,))
         nodes.append(node)
     with_copies = (each for node in nodes for each in (node, copies.get(node.name)) if each)
-    return replace(program, nodes=tuple(with_copies), bounds=bounds)
+    return program.with_nodes(with_copies, bounds)
 
 
-def _is_view_of_delay(program: StepProgram, node: ir.Node) -> bool:
+def _is_view_of_delay(program: Program, node: ir.Node) -> bool:
     while isinstance(node, ir.Reshape):
         node = program[node.inputs[0]]
     return isinstance(node, ir.Delay)
 
 
-def _channels_last(program: StepProgram) -> set[str]:
+def _channels_last(nodes: Sequence[ir.Node]) -> set[str]:
     """Convolutions, pools, and the per-element nodes and delays after them. The output is row-major."""
     found: set[str] = set()
     before = None
     while found != before:  # a delay follows its source, which may come later
         before = set(found)
-        for node in program.nodes[:-1]:
+        for node in nodes[:-1]:
             follows = isinstance(node, Pointwise | ir.Delay) and not found.isdisjoint(node.inputs)
             if follows or isinstance(node, ir.Conv | ir.MaxPool | ir.AvgPool):
                 found.add(node.name)

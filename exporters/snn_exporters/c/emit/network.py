@@ -7,13 +7,18 @@ from math import prod
 import numpy as np
 
 from snn_deploy import ir
+from snn_deploy.program import ALWAYS, FOREVER, Phase, Pointwise, Program
 from snn_exporters.c.emit import arrays, synapses
 from snn_exporters.c.emit.function import CFunction, StateArray, during
-from snn_exporters.c.emit.memory import ArrayView, DelayLine, MemoryPlan, pool_member
+from snn_exporters.c.emit.memory import (
+    ArrayView,
+    DelayLine,
+    MemoryPlan,
+    pool_member,
+    with_copies_between_delays,
+)
 from snn_exporters.c.emit.pointwise import emit_pointwise
-from snn_exporters.c.emit.text import Identifiers
-from snn_exporters.c.program import ALWAYS, FOREVER, Pointwise, StepProgram
-from snn_exporters.c.timing import needed_steps
+from snn_exporters.c.emit.text import Identifiers, number_type
 
 INTEGER_INPUT = np.dtype(np.int16)
 EVENT_BYTES = 8
@@ -32,17 +37,22 @@ class RecordedLayer:
 
 
 class NetworkCode:
-    """The functions of a program and of its head, and the statements that call them."""
+    """The functions of a fused program, and the C statements that call them at each `step` and at the `end`.
 
-    def __init__(self, program: StepProgram, prefix: str) -> None:
-        self.program, self.prefix = program, prefix
-        self.input_type = INTEGER_INPUT if program.integer else program.number
+    `sums_for_mean` says that integers add up the steps where the model takes their mean.
+    """
+
+    def __init__(self, program: Program, prefix: str, sums_for_mean: bool = False) -> None:
+        self.program = program = with_copies_between_delays(program)
+        self.prefix, self.sums_for_mean = prefix, sums_for_mean
+        self.dtype = number_type(program)
+        self.input_type = INTEGER_INPUT if program.integer else self.dtype
         self.functions: list[CFunction] = []
         self.recorded: list[RecordedLayer] = []
         self._labels, self._names = Identifiers(), Identifiers()
         self._pools: dict[np.dtype, int] = {}
-        self.step = list(self._calls(program, self.input_type))
-        self.head = list(self._calls(program.head, program.number)) if program.head else []
+        self.step = list(self._calls(self.input_type, Phase.ONCE, Phase.STEP))
+        self.end = list(self._calls(self.dtype, Phase.END))  # the template itself collects the steps
         self.events = max(function.events for function in self.functions)
         self.helpers = sorted({name for function in self.functions for name in function.helpers})
         self.adders = sorted({adder for function in self.functions for adder in function.adders})
@@ -62,11 +72,11 @@ class NetworkCode:
 
     @property
     def readout_size(self) -> int:
-        return self.step_output_size * (self.program.steps if self.program.readout is ir.Readout.STEPS else 1)
+        return prod(self.program.collect.shape)
 
     @property
     def output_size(self) -> int:
-        return prod(self.program.head.output.shape) if self.program.head else self.readout_size
+        return prod(self.program.result.shape)
 
     @property
     def last_step(self) -> int:
@@ -77,9 +87,9 @@ class NetworkCode:
     def shared(self) -> list[StateArray]:
         """The arrays that belong to no one layer."""
         members = [StateArray(pool_member(dtype), dtype, size) for dtype, size in self._pools.items()]
-        members.append(StateArray("step_output", self.program.number, self.step_output_size))
-        if self.program.head:
-            members.append(StateArray("readout", self.program.number, self.readout_size))
+        members.append(StateArray("step_output", self.dtype, self.step_output_size))
+        if self.end:
+            members.append(StateArray("readout", self.dtype, self.readout_size))
         return members
 
     @property
@@ -94,37 +104,33 @@ class NetworkCode:
         size = 4 + self.events * EVENT_BYTES + sum(member.bytes for member in self.members)
         return size + -size % 4
 
-    def _calls(self, program: StepProgram, frame: np.dtype) -> Iterator[str]:
-        """Build a program's functions, and give the statements that call them."""
-        is_head = program is not self.program
-        memory = MemoryPlan(program, frame, self._names)
-        needed = needed_steps(memory.program)
+    def _calls(self, frame: np.dtype, *phases: Phase) -> Iterator[str]:
+        """Build the functions of these phases, and give the C statements that call them."""
+        program = self.program
+        memory = MemoryPlan(program, [each.node for each in program.during(*phases)], frame, self._names)
         for dtype, size in memory.pools.items():
             self._pools[dtype] = max(self._pools.get(dtype, 0), size)
         for action in memory.actions:
-            steps = needed[action.source if isinstance(action, DelayLine) else action.name]
-            function = self._function(memory, action, steps)
+            function = self._function(memory, action)
             call = f"{function.name}({', '.join(function.parameters)});"
-            if is_head:
-                yield call
-            elif isinstance(action, DelayLine):
-                yield _if(during(steps), call)
+            if isinstance(action, DelayLine):
+                yield _if(during(program.statements[action.source].steps), call)
                 if action.depth > 1:
                     yield f"state->{action.cursor}[0] = (state->{action.cursor}[0] + 1) % {action.depth};"
             else:
-                yield from self._node_statements(memory, action, steps, call)
+                yield from self._node_call(memory, action, call)
 
-    def _node_statements(self, memory: MemoryPlan, node: ir.Node, steps: range, call: str) -> Iterator[str]:
-        program = memory.program
-        yield _if("new_frame" if node.name in program.static else during(steps), call)
-        if node is program.output and steps != ALWAYS:
+    def _node_call(self, memory: MemoryPlan, node: ir.Node, call: str) -> Iterator[str]:
+        _, phase, steps = self.program.statements[node.name]
+        yield _if("new_frame" if phase is Phase.ONCE else during(steps), call)
+        if node is memory.output and steps != ALWAYS:
             yield f"else for (int i = 0; i < {self.step_output_size}; i++) output[i] = 0;"
-        if node.name in program.recorded:
+        if own := self.program.recorded.get(node.name):
             number, view = len(self.recorded), memory.view(node.name)
             self.recorded.append(RecordedLayer(node, view))
-            yield f"{self.prefix.upper()}_RECORD({number}, state->step - {node.lag}, {view.pointer});"
+            yield f"{self.prefix.upper()}_RECORD({number}, state->step - {own.start}, {view.pointer});"
 
-    def _function(self, memory: MemoryPlan, action: ir.Node | DelayLine, steps: range) -> CFunction:
+    def _function(self, memory: MemoryPlan, action: ir.Node | DelayLine) -> CFunction:
         label = self._labels.fresh(f"{action.path} delay" if isinstance(action, DelayLine) else action.path)
         code = CFunction(memory, self.prefix, label, action.path, self._names)
         self.functions.append(code)
@@ -138,7 +144,7 @@ class NetworkCode:
         code.summary = f"{_kind(action)}, giving {' x '.join(map(str, action.shape))}"
         match action:
             case Pointwise():
-                emit_pointwise(code, action, steps)
+                emit_pointwise(code, action)
             case ir.Conv():
                 synapses.emit_conv(code, action)
             case ir.Linear():

@@ -6,11 +6,11 @@ from math import prod
 
 import numpy as np
 
-from snn_deploy.ir.formula import Instruction
+from snn_deploy import ir
+from snn_deploy.program import COPY, Pointwise, local_name
 from snn_exporters.c.emit.function import CFunction, during
 from snn_exporters.c.emit.memory import ArrayView, axis_order, strides_of
 from snn_exporters.c.emit.text import literal, narrowest, offset
-from snn_exporters.c.program import COPY, Pointwise, local_name
 
 # @name is a helper of the source file, and $name a function of libm.
 EXPRESSIONS = {
@@ -43,23 +43,19 @@ EXPRESSIONS = {
 }
 
 
-def emit_pointwise(code: CFunction, node: Pointwise, steps: range) -> None:
-    """One loop over the elements. `steps` are those in which the function is called."""
+def emit_pointwise(code: CFunction, node: Pointwise) -> None:
+    """One loop over the elements."""
     out, used = code.target(node.name), _used(node)
-    if node.cell and steps.start < node.lag:
-        with code.block(f"if (state->step < {node.lag})"):
-            code.clear(out, prod(node.shape))
-            code.line("return;")
     arrays, gates = _arguments(code, node, used)
     texts: dict[str, str] = {}  # by a name of the formula, its variable or literal in C
     for name, values in node.formula.constants.items():
         if name in used and values.size == 1:
-            texts[name] = literal(values.astype(code.program.number).flat[0])
+            texts[name] = literal(values.astype(code.dtype).flat[0])
         elif name in used:
             arrays[name] = _constant(code, node, name, values)
     for name, values in node.initial.items():
         member = code.member(local_name(name), prod(node.shape), _initial(code, node, name, values))
-        arrays[name] = ArrayView(member, code.program.number, out.strides)
+        arrays[name] = ArrayView(member, code.dtype, out.strides)
     with code.each_element(node.shape, out.strides, *(view.strides for view in arrays.values())) as offsets:
         for (name, view), index in zip(arrays.items(), offsets[1:], strict=True):
             if name in used:
@@ -101,7 +97,7 @@ def _declared(code: CFunction, name: str, value: str) -> str:
     return variable
 
 
-def _computed(code: CFunction, instruction: Instruction, texts: Mapping[str, str]) -> str:
+def _computed(code: CFunction, instruction: ir.Instruction, texts: Mapping[str, str]) -> str:
     result, function, operands = instruction
     given = [texts[name] for name in operands]
     if function == COPY:
@@ -123,7 +119,7 @@ def _used(node: Pointwise) -> set[str]:
 def _stored(code: CFunction, values: np.ndarray, channels_last: bool) -> np.ndarray:
     """`values`, whose first axis is the step, in the order and the type of their table."""
     order = [0, *(axis + 1 for axis in axis_order(values.ndim - 1, channels_last))]
-    dtype = narrowest(values.min(), values.max()) if code.program.integer else code.program.number
+    dtype = narrowest(values.min(), values.max()) if code.program.integer else code.dtype
     return values.transpose(order).astype(dtype)
 
 
@@ -133,7 +129,7 @@ def _constant(code: CFunction, node: Pointwise, name: str, values: np.ndarray) -
     pointer = code.table(local_name(name), stored)
     if len(values) > 1:
         row = code.local("row")
-        step = offset(("state->step", 1), start=-node.lag)
+        step = offset(("state->step", 1), start=-node.origin)
         code.line(f"const int {row} = {code.helper('clamp')}({step}, 0, {len(values) - 1});")
         pointer = f"({pointer} + {row} * {values[0].size})"
     return ArrayView(pointer, stored.dtype, strides_of(values.shape[1:], channels_last))
@@ -142,6 +138,6 @@ def _constant(code: CFunction, node: Pointwise, name: str, values: np.ndarray) -
 def _initial(code: CFunction, node: Pointwise, name: str, values: np.ndarray) -> str:
     """The C expression of element i of a state after a reset."""
     if values.min() == values.max():
-        return literal(values.astype(code.program.number).flat[0])
+        return literal(values.astype(code.dtype).flat[0])
     stored = _stored(code, np.broadcast_to(values, node.shape)[None], node.name in code.memory.channels_last)
     return f"{code.table(f'{local_name(name)} initial', stored)}[i]"

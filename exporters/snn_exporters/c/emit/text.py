@@ -5,6 +5,8 @@ import textwrap
 
 import numpy as np
 
+from snn_deploy.program import Program
+
 TYPES = {
     np.dtype(np.float32): "float",
     np.dtype(np.int8): "int8_t",
@@ -29,6 +31,11 @@ class Identifiers:
             name = f"{wanted}_{self._uses[wanted]}"
         self._uses[name] = 1
         return name
+
+
+def number_type(program: Program) -> np.dtype:
+    """Of sums, states and outputs."""
+    return np.dtype(np.int32 if program.integer else np.float32)
 
 
 def commented(text: str) -> str:

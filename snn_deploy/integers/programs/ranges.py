@@ -7,27 +7,24 @@ import torch
 from torch import Tensor
 
 from snn_deploy import ir
-from snn_deploy.messages.errors import DeployError
-from snn_exporters.c.engine import ProgramEngine, read_out
-from snn_exporters.c.program import COMPARISONS, Pointwise, StepProgram, Synapses
+from snn_deploy.integers.calibration import keep_largest, require_finite
+from snn_deploy.program import Interpreter, Pointwise, Program, Synapses
 
 OUTLIER = 2**10  # a neuron this many times the median's size saturates, so that the rest stay precise
 
 
-class ProgramCalibration:
+class Ranges:
     """Runs the program on `batches`. `activity` is, by layer of synapses, each input's sum of squares."""
 
-    def __init__(self, program: StepProgram, batches: Iterable[np.ndarray]) -> None:
+    def __init__(self, program: Program, batches: Iterable[np.ndarray]) -> None:
         self._program = program
         self._peaks = {program.input.name: 0.0}
         self._element_peaks: dict[str, Tensor] = {}
         self.activity: dict[str, np.ndarray] = {}
-        engine, readouts = ProgramEngine(program), []
-        for chunk in batches:
-            self._peaks[program.input.name] = max(self.peak(program.input.name), float(np.abs(chunk).max()))
-            steps, _ = engine.run(torch.tensor(chunk, dtype=torch.float32)[None], observe=self._observe)
-            readouts.append(read_out(program, steps)[0].numpy())
-        self.head = ProgramCalibration(program.head, readouts) if program.head else None
+        interpreter = Interpreter(program)
+        for batch in batches:
+            self._peaks[program.input.name] = max(self.peak(program.input.name), float(np.abs(batch).max()))
+            interpreter.run(batch, observe=self._observe)
 
     def peak(self, name: str) -> float:
         """The largest magnitude that a node gave."""
@@ -55,17 +52,16 @@ class ProgramCalibration:
             given = values[node.inputs[0]].movedim(2 if isinstance(node, ir.Conv) else -1, 0)
             squares = given.flatten(1).square().sum(1).double().numpy()
             self.activity[node.name] = self.activity.get(node.name, 0) + squares
-        if not np.isfinite(peak):
-            raise DeployError(f"layer {node.path} gets NaN or infinite values from the calibration data")
+        require_finite(node, peak)
 
     def _observe_formula(self, node: Pointwise, values: Mapping[str, Tensor]) -> float:
         """Update each element's peak, and give the largest. Spikes are counts, and take no part in it."""
-        peaks = self._element_peaks.get(node.name, torch.zeros(node.shape))
-        spikes = {each.result for each in node.formula.instructions if each.function in COMPARISONS}
+        peaks = self._element_peaks
+        peaks.setdefault(node.name, torch.zeros(node.shape))
+        spikes = {each.result for each in node.formula.instructions if each.function in ir.COMPARISONS}
         for name in values.keys() - node.formula.constants.keys() - spikes - {node.name}:
-            peaks = torch.maximum(peaks, values[name].abs().amax((0, 1)))
-        self._element_peaks[node.name] = peaks
-        return float(peaks.max())
+            keep_largest(peaks, node.name, values[name].abs().amax((0, 1)))
+        return float(peaks[node.name].max())
 
 
 def _constants_at_scale(node: Pointwise) -> Iterator[str]:

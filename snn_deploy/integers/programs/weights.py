@@ -1,4 +1,4 @@
-"""Rounds weights to int8, with a step for each output channel."""
+"""Rounds weights to integers, with a step for each output channel."""
 
 from dataclasses import dataclass
 
@@ -6,15 +6,15 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.integers.search import row_steps
-from snn_exporters.c.program import Synapses
+from snn_deploy.program.nodes import Synapses
+from snn_deploy.program.widths import largest_in
 
-MAX_WEIGHT = 127
 MOST_CLIPPED = 1 / 8  # the share of a channel's weights that may be clipped
 LEAST_GAIN = 4.5  # clipping must make the step this many times finer: over two bits
 
 
 @dataclass(frozen=True)
-class Int8Weights:
+class RoundedWeights:
     """A weight is its integer times its channel's step, and is off by at most its entry in `errors`.
 
     `clipped` counts those that did not fit. The two sums of squares are over the whole layer.
@@ -28,21 +28,22 @@ class Int8Weights:
     squared_size: float
 
 
-def rounded_weights(node: Synapses, activity: np.ndarray | None) -> Int8Weights:
+def rounded_weights(node: Synapses, activity: np.ndarray | None, bits: int) -> RoundedWeights:
     """With the `activity` of each input channel, a large weight from a silent input may be clipped."""
     rows = node.weight.reshape(len(node.weight), -1).astype(np.float64)
-    steps = _unclipped_steps(rows)
+    most = largest_in(bits)
+    steps = _unclipped_steps(rows, most)
     if activity is not None:
-        finer = row_steps(rows, _by_weight(node, activity), MAX_WEIGHT)[:, None]
+        finer = row_steps(rows, _by_weight(node, activity), most)[:, None]
         # Clipping is wrong on data that calibration did not see, so it is only for a few gross outliers.
-        outliers = (np.abs(rows) > (MAX_WEIGHT + 0.5) * finer).sum(axis=1, keepdims=True)
+        outliers = (np.abs(rows) > (most + 0.5) * finer).sum(axis=1, keepdims=True)
         few = outliers <= max(MOST_CLIPPED * rows.shape[1], 1)
         steps = np.where(few & (LEAST_GAIN * finer < steps), finer, steps)
-    integers = np.clip(np.rint(rows / steps), -MAX_WEIGHT, MAX_WEIGHT)
-    beyond = np.abs(rows) - MAX_WEIGHT * steps
+    integers = np.clip(np.rint(rows / steps), -most, most)
+    beyond = np.abs(rows) - most * steps
     errors = np.maximum(np.minimum(np.abs(rows), steps / 2), beyond)
-    return Int8Weights(
-        integers=integers.astype(np.int8).reshape(node.weight.shape),
+    return RoundedWeights(
+        integers=integers.astype(np.min_scalar_type(-most)).reshape(node.weight.shape),
         steps=steps[:, 0],
         errors=errors.reshape(node.weight.shape),
         clipped=int((beyond > steps / 2).sum()),
@@ -51,10 +52,10 @@ def rounded_weights(node: Synapses, activity: np.ndarray | None) -> Int8Weights:
     )
 
 
-def _unclipped_steps(rows: np.ndarray) -> np.ndarray:
+def _unclipped_steps(rows: np.ndarray, most: int) -> np.ndarray:
     """The step that fits each row's largest weight, or the next power of two if that keeps the row exact."""
     largest = np.abs(rows).max(axis=1, keepdims=True)
-    steps = np.where(largest > 0, largest, largest.max() or 1.0) / MAX_WEIGHT
+    steps = np.where(largest > 0, largest, largest.max() or 1.0) / most
     powers = 2 ** np.ceil(np.log2(steps))
     return np.where((rows % powers == 0).all(axis=1, keepdims=True), powers, steps)
 

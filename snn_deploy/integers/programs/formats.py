@@ -5,14 +5,11 @@ from math import floor, inf, log2
 
 import numpy as np
 
+from snn_deploy.integers.programs.weights import RoundedWeights
 from snn_deploy.ir.bounds import Bounds
-from snn_exporters.c.fixed.weights import Int8Weights
+from snn_deploy.program.widths import WORD, Widths, largest_in
 
-INT32_MAX = 2**31 - 1
-INT16_MIN, INT16_MAX = -(2**15), 2**15 - 1
-STATE_MIN, STATE_MAX = -(2**29), 2**29 - 1  # states saturate at 30 bits, so that a few of them can be added
-HEADROOM = 64  # 32-bit values may reach this multiple of their peak in calibration
-NARROW_HEADROOM = 8  # and 16-bit values this
+WORD_MAX = largest_in(WORD)
 
 
 @dataclass(frozen=True)
@@ -45,6 +42,16 @@ class FixedPoint:
     def single_scale(self) -> float:
         assert not isinstance(self.scale, np.ndarray)
         return self.scale
+
+    @property
+    def rounding(self) -> "RoundingBound":
+        """For an exact value that is put into this format."""
+        error = 0.0 if self.whole else 0.5 / self.single_scale
+        return RoundingBound(error, self.magnitude / self.single_scale - 2 * error)
+
+    def encode(self, values: np.ndarray) -> np.ndarray:
+        """From the model's units. What is out of range saturates."""
+        return np.rint(values * np.float64(self.single_scale)).clip(self.low, self.high).astype(np.int64)
 
     def with_zero(self, name: str) -> "FixedPoint":
         """The format of a node or an argument `name`, which is zero outside its own steps."""
@@ -80,19 +87,14 @@ class QuantisationRecord:
 
     formats: dict[str, FixedPoint] = field(default_factory=dict)  # of nodes, and of the values in formulas
     reads: dict[tuple[str, int], RoundingBound] = field(default_factory=dict)  # by node and input number
-    results: dict[str, RoundingBound] = field(default_factory=dict)  # of instructions, and of the output
-    weights: dict[str, Int8Weights] = field(default_factory=dict)
+    results: dict[str, RoundingBound] = field(default_factory=dict)  # of instructions
+    weights: dict[str, RoundedWeights] = field(default_factory=dict)
     constants: list[RoundedConstant] = field(default_factory=list)
-    head: "QuantisationRecord | None" = None
 
 
-@dataclass(frozen=True)
-class InterfaceScales:
-    """What the model's values are multiplied by in the arguments of the C functions."""
-
-    input: float
-    step_output: float
-    output: float
+def headroom(bits: int) -> int:
+    """Values of this width may reach this multiple of their peak in calibration: 8 for 16 bits, 64 for 30."""
+    return 2 ** (bits // 5)
 
 
 def power_scale(peak: float, largest: float) -> float:
@@ -100,9 +102,9 @@ def power_scale(peak: float, largest: float) -> float:
     return 2.0 ** floor(log2(largest / (peak or 1.0)))
 
 
-def state_scale(peak: float) -> float:
-    return power_scale(peak, -STATE_MIN / HEADROOM)
+def scale_for(peak: float, bits: int) -> float:
+    return power_scale(peak, 2 ** (bits - 1) / headroom(bits))
 
 
-def state_format(name: str, scale: float) -> FixedPoint:
-    return FixedPoint(name, scale, STATE_MIN, STATE_MAX)
+def state_format(name: str, scale: float, widths: Widths) -> FixedPoint:
+    return FixedPoint(name, scale, *widths.state_range)

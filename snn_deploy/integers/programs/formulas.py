@@ -8,19 +8,19 @@ from math import log2
 import numpy as np
 import torch
 
-from snn_deploy.ir.bounds import Bounds
-from snn_deploy.ir.functions import FUNCTIONS
-from snn_exporters.c.fixed.builder import MAX_SHIFT, IntegerFormulaBuilder
-from snn_exporters.c.fixed.formats import (
-    STATE_MAX,
-    STATE_MIN,
+from snn_deploy.integers.programs.builder import MAX_SHIFT, IntegerFormulaBuilder
+from snn_deploy.integers.programs.formats import (
+    WORD_MAX,
     FixedPoint,
     QuantisationRecord,
     RoundedConstant,
     RoundingBound,
     state_format,
 )
-from snn_exporters.c.program import COMPARISONS, COPY, Pointwise, local_name
+from snn_deploy.ir.bounds import Bounds
+from snn_deploy.ir.functions import COMPARISONS, FUNCTIONS
+from snn_deploy.program.nodes import COPY, Pointwise, local_name
+from snn_deploy.program.widths import WORD, Widths
 
 ROUNDS_BEFORE_WIDENING = 3
 ERROR_STEPS = 2  # of one instruction: two operands are brought to the scale, and the result is rounded
@@ -37,12 +37,12 @@ class NotPiecewiseLinear(Exception):
 
 
 def in_integers(
-    node: Pointwise, inputs: Sequence[FixedPoint], scale: float, record: QuantisationRecord
+    node: Pointwise, inputs: Sequence[FixedPoint], scale: float, widths: Widths, record: QuantisationRecord
 ) -> Pointwise:
     """Each state starts in the format of its initial value, and widens until its update fits."""
-    states = {name: _initial_format(name, values, scale) for name, values in node.initial.items()}
+    states = {name: _initial_format(name, values, scale, widths) for name, values in node.initial.items()}
     for attempt in count():
-        quantiser = _FormulaQuantiser(node, inputs, states, scale)
+        quantiser = _FormulaQuantiser(node, inputs, states, scale, widths)
         to_limits = attempt >= ROUNDS_BEFORE_WIDENING
         wider = {name: quantiser.widened_state(name, to_limits) for name in states}
         if wider == states:
@@ -55,12 +55,18 @@ class _FormulaQuantiser:
     """Translates a node's instructions on the assumption that its states have the given formats."""
 
     def __init__(
-        self, node: Pointwise, inputs: Sequence[FixedPoint], states: Mapping[str, FixedPoint], scale: float
+        self,
+        node: Pointwise,
+        inputs: Sequence[FixedPoint],
+        states: Mapping[str, FixedPoint],
+        scale: float,
+        widths: Widths,
     ) -> None:
         self._node, self._inputs, self._states, self._scale = node, inputs, states, scale
-        self._builder, self._record = IntegerFormulaBuilder(node), QuantisationRecord()
+        self._widths, (self._least, self._most) = widths, widths.state_range
+        self._builder, self._record = IntegerFormulaBuilder(node, widths), QuantisationRecord()
         self._analog = _analog_values(node, inputs)
-        self._limit = STATE_MAX / max(scale, 1)
+        self._limit = self._most / max(scale, 1)
         self._updates: dict[str, str] = {}
         self._values: dict[str, SignalOrConstant] = {**states}
         self._values |= {name: values.astype(np.float64) for name, values in node.formula.constants.items()}
@@ -80,11 +86,11 @@ class _FormulaQuantiser:
         """
         old, update = self._states[name], self._node.updates[name]
         if old.whole and not _is_whole(self._values[update]):
-            return state_format(name, self._scale)
+            return state_format(name, self._scale, self._widths)
         new = self._builder.clamped(self._as_integers(update, old.whole))
         self._updates[name] = new.name
-        low = STATE_MIN if to_limits and new.low < old.low else min(new.low, old.low)
-        high = STATE_MAX if to_limits and new.high > old.high else max(new.high, old.high)
+        low = self._least if to_limits and new.low < old.low else min(new.low, old.low)
+        high = self._most if to_limits and new.high > old.high else max(new.high, old.high)
         return replace(old, low=low, high=high)
 
     def finished(self, record: QuantisationRecord) -> Pointwise:
@@ -100,7 +106,10 @@ class _FormulaQuantiser:
             node,
             inputs=tuple(given.name for given in self._inputs),
             formula=self._builder.formula(node.formula.arguments, result),
-            initial={name: _rounded(node.initial[name], x.single_scale) for name, x in self._states.items()},
+            initial={
+                name: _rounded(node.initial[name], x.single_scale, self._widths)
+                for name, x in self._states.items()
+            },
             updates=self._updates,
         )
 
@@ -109,8 +118,10 @@ class _FormulaQuantiser:
         value, scale = self._values[name], 1.0 if whole else self._scale
         if isinstance(value, FixedPoint):
             return self._builder.rescaled(value, scale, whole)[0]
-        constant = self._builder.constant(local_name(name), _rounded(value, scale), scale, whole)
-        error = np.maximum(0.5 / scale, np.abs(value) - STATE_MAX / scale)
+        constant = self._builder.constant(
+            local_name(name), _rounded(value, scale, self._widths), scale, whole
+        )
+        error = np.maximum(0.5 / scale, np.abs(value) - self._most / scale)
         self._record.constants.append(
             RoundedConstant(self._node.name, local_name(name), constant.name, scale, value, error)
         )
@@ -172,7 +183,7 @@ class _FormulaQuantiser:
         scale = 1.0 if whole else self._scale
         ratio, quantity = scale / x.single_scale, local_name(name)
         factor, error = self._builder.factor(quantity, exact * ratio, x)
-        allowed = np.maximum(error, np.abs(exact * ratio) + 2 * STATE_MIN) / ratio  # a huge one saturates
+        allowed = np.maximum(error, np.abs(exact * ratio) - WORD_MAX / 2) / ratio  # a huge one saturates
         self._record.constants.append(
             RoundedConstant(
                 self._node.name, quantity, factor.name, factor.single_scale * ratio, exact, allowed
@@ -196,7 +207,7 @@ class _FormulaQuantiser:
         builder, bits = self._builder, int(log2(x.single_scale))
         if bits <= 0:
             return builder.rescaled(x, 1.0, whole=True)[0]
-        bits = min(bits, 30)  # a finer scale holds only values below a half
+        bits = min(bits, WORD - 2)  # a finer scale holds only values below a half
         x, almost_one = builder.clamped(x), (1 << bits) - 1
         if function == "ceil":
             x = builder.added(label, x, builder.constant("k", almost_one))
@@ -209,10 +220,10 @@ class _FormulaQuantiser:
         return _as_count(builder.shifted(label, x, bits))
 
 
-def _initial_format(name: str, values: np.ndarray, scale: float) -> FixedPoint:
+def _initial_format(name: str, values: np.ndarray, scale: float, widths: Widths) -> FixedPoint:
     whole = _is_whole(values)
     scale = 1.0 if whole else scale
-    integers = _rounded(values, scale)
+    integers = _rounded(values, scale, widths)
     return FixedPoint(name, scale, int(integers.min()), int(integers.max()), whole)
 
 
@@ -233,8 +244,8 @@ def _is_whole(value: SignalOrConstant) -> bool:
     return value.whole if isinstance(value, FixedPoint) else Bounds.of(value).whole
 
 
-def _rounded(values: np.ndarray, scale: float) -> np.ndarray:
-    return np.rint(np.clip(values.astype(np.float64) * scale, STATE_MIN, STATE_MAX)).astype(np.int64)
+def _rounded(values: np.ndarray, scale: float, widths: Widths) -> np.ndarray:
+    return np.rint(np.clip(values.astype(np.float64) * scale, *widths.state_range)).astype(np.int64)
 
 
 def _as_count(x: FixedPoint) -> FixedPoint:

@@ -1,4 +1,4 @@
-"""Builds integer formulas. It tracks each value's range, and saturates wherever 32 bits could overflow."""
+"""Builds integer formulas. It tracks each value's range, and saturates wherever a word could overflow."""
 
 from dataclasses import replace
 from math import floor, log2
@@ -6,19 +6,20 @@ from math import floor, log2
 import numpy as np
 
 from snn_deploy import ir
+from snn_deploy.integers.programs.formats import WORD_MAX, FixedPoint
 from snn_deploy.ir.formula import Formula, Instruction
-from snn_exporters.c.fixed.formats import INT32_MAX, STATE_MAX, STATE_MIN, FixedPoint
-from snn_exporters.c.program import local_name
+from snn_deploy.program.nodes import local_name
+from snn_deploy.program.widths import Widths
 
 MAX_SHIFT = 62
 COMMON_SHIFT_RANGE = 2**37  # up to here, 31-bit factors with one shift err by at most 64 integer steps
 
 
 class IntegerFormulaBuilder:
-    """Collects the instructions and constants of one node. A `label` becomes a variable's name in C."""
+    """Collects the instructions and constants of one node. A `label` becomes a printed variable's name."""
 
-    def __init__(self, node: ir.Node) -> None:
-        self._node, self._names = node, ir.Names()
+    def __init__(self, node: ir.Node, widths: Widths) -> None:
+        self._node, self._names, self._state_range = node, ir.Names(), widths.state_range
         self.constants: dict[str, np.ndarray] = {}
         self.instructions: list[Instruction] = []
 
@@ -40,21 +41,23 @@ class IntegerFormulaBuilder:
 
     def emit(self, label: str, function: str, low: int, high: int, *operands: FixedPoint | int) -> FixedPoint:
         """Add an instruction whose result lies in [low, high], at the scale of its last `FixedPoint`."""
-        assert max(-low, high) <= INT32_MAX, "an operand was not saturated"
+        assert max(-low, high) <= WORD_MAX, "an operand was not saturated"
         names = tuple((self.constant("k", x) if isinstance(x, int) else x).name for x in operands)
         result = self._fresh(label)
         self.instructions.append(Instruction(result, function, names))
         like = next(x for x in reversed(operands) if isinstance(x, FixedPoint))
         return replace(like, name=result, low=low, high=high)
 
-    def clamped(self, x: FixedPoint, low: int = STATE_MIN, high: int = STATE_MAX) -> FixedPoint:
+    def clamped(self, x: FixedPoint, within: tuple[int, int] | None = None) -> FixedPoint:
+        """By default, within the range of a state."""
+        low, high = within or self._state_range
         if low <= x.low and x.high <= high:
             return x
         least, most = (min(max(end, low), high) for end in (x.low, x.high))
         return self.emit(f"{local_name(x.name)} held", "clamp", least, most, x, low, high)
 
     def added(self, label: str, a: FixedPoint, b: FixedPoint, subtract: bool = False) -> FixedPoint:
-        if a.magnitude + b.magnitude > INT32_MAX:
+        if a.magnitude + b.magnitude > WORD_MAX:
             a, b = self.clamped(a), self.clamped(b)
         if subtract:
             return self.emit(label, "sub", a.low - b.high, a.high - b.low, a, b)
@@ -68,11 +71,11 @@ class IntegerFormulaBuilder:
         """a b / 2^shift, rounded. It takes 64 bits, or saturates, only if the ranges call for that."""
         half = (1 << shift) // 2
         least, most = (int(end) for end in a.bounds.times(b.bounds)[:2])
-        if max(-least, most) + half > INT32_MAX:
+        if max(-least, most) + half > WORD_MAX:
             low, high = (least + half) >> shift, (most + half) >> shift
-            if max(-low, high) <= INT32_MAX:
+            if max(-low, high) <= WORD_MAX:
                 return self.emit(label, "scale", low, high, a, b, shift)
-            return self.emit(label, "scale_clamp", STATE_MIN, STATE_MAX, a, b, shift)
+            return self.emit(label, "scale_clamp", *self._state_range, a, b, shift)
         product = a if b.low == b.high == 1 else self.emit(label, "mul", least, most, a, b)
         if not shift:
             return product
@@ -84,9 +87,9 @@ class IntegerFormulaBuilder:
         largest = float(np.abs(ratio).max())
         shift = 0
         if largest and x.magnitude > 1:  # times a spike, any fraction would be rounded away
-            shift = min(max(floor(log2(INT32_MAX / largest)), 0), MAX_SHIFT)
+            shift = min(max(floor(log2(WORD_MAX / largest)), 0), MAX_SHIFT)
         error = 0.5 / 2**shift
-        integers = np.rint(np.clip(np.multiply(ratio, 2.0**shift), -INT32_MAX, INT32_MAX)).astype(np.int64)
+        integers = np.rint(np.clip(np.multiply(ratio, 2.0**shift), -WORD_MAX, WORD_MAX)).astype(np.int64)
         while shift and not (integers & 1).any():  # a smaller factor may spare a 64-bit product
             integers, shift = integers >> 1, shift - 1
         return self.constant(label, integers, 2.0**shift), error
@@ -107,10 +110,10 @@ class IntegerFormulaBuilder:
 
     def _times_by_channel(self, label: str, x: FixedPoint, ratio: np.ndarray) -> FixedPoint:
         """A shift for each channel is slower, but keeps one huge ratio from taking the others' precision."""
-        shifts = np.clip(np.floor(np.log2(INT32_MAX / ratio)), 0, MAX_SHIFT)
-        factors = np.rint(np.minimum(ratio * 2**shifts, INT32_MAX))
+        shifts = np.clip(np.floor(np.log2(WORD_MAX / ratio)), 0, MAX_SHIFT)
+        factors = np.rint(np.minimum(ratio * 2**shifts, WORD_MAX))
         operands = x, self.constant("factor", factors), self.constant("shift", shifts)
-        return self.emit(label, "scale_clamp", STATE_MIN, STATE_MAX, *operands)
+        return self.emit(label, "scale_clamp", *self._state_range, *operands)
 
     def _fresh(self, label: str) -> str:
         return f"{self._node.name}:integer:{self._names.fresh(label)}"

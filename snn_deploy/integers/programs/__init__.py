@@ -1,0 +1,1 @@
+"""A program in integers of any widths, in which no input can overflow."""
