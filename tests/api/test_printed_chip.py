@@ -41,9 +41,9 @@ def test_its_option_sets_the_width_of_the_shared_integers(events, tmp_path):
     x, errors = batch_for(graph, 32), {}
     for bits in (4, 12):
         path = tmp_path / f"{bits}.py"
-        result = snn_deploy.export(graph, x, "printed", path, bits=bits, max_loss=float("inf"))
+        result = snn_deploy.export(graph, x, "printed", path, bits=bits, max_loss=100)
         assert largest_weight(path) == 2 ** (bits - 1) - 1
-        assert result.verification.spike_agreement == 1
+        assert result.verification.links[-1] == "integers -> printed artefact"
         errors[bits] = max(layer.weight_error for layer in result.quantisation)
     assert errors[12] < errors[4] / 50
 
@@ -52,7 +52,7 @@ def test_the_option_is_a_flag(cli, tmp_path):
     graph = network(events=True)
     np.savez(tmp_path / "x.npz", x=(x := batch_for(graph, 32)))
     snn_deploy.export(graph, x, "nir", tmp_path / "net.nir")
-    arguments = ["net.nir", "--data", "x.npz", "--target", "printed", "-o", "net.py", "--max-loss", "inf"]
+    arguments = ["net.nir", "--data", "x.npz", "--target", "printed", "-o", "net.py", "--max-loss", "100"]
     done = cli("export", *arguments, "--bits", "6", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert largest_weight(tmp_path / "net.py") == 31

@@ -25,9 +25,9 @@ def graph(monkeypatch):
         [(name, entry)] = eval(f"{{{row}}}", names).items()
         monkeypatch.setitem(names[table], name, entry)
     net = Builder((6,), events=True)
-    bent = cells.elementwise(net, [net.input], "y = sinh x")
-    text = "s = sinh x; u = add v s; y = gt u limit; v' = where y zero u"
-    return net.graph(cells.cell(net, [bent], text, {"v": 0}, limit=2.0, zero=0.0))
+    bent = cells.elementwise(net, [net.input], "sinh(x)")
+    text = "v = v + sinh(x); y = v > 2; v = where(y, 0, v)"
+    return net.graph(cells.cell(net, [bent], text, {"v": 0}))
 
 
 def by_hand(x):
@@ -44,7 +44,7 @@ def test_it_runs_on_every_engine(graph, backend):
     x = batch_for(graph)
     assert 0.05 < by_hand(x).mean() < 0.5
     found = snn_deploy.simulate(graph, x, backend, precision="float", verify="all")
-    np.testing.assert_array_equal(found.outputs, by_hand(x))
+    np.testing.assert_array_equal(found.output, by_hand(x))
 
 
 def test_targets_without_a_rule_refuse_it_by_name(graph):

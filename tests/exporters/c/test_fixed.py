@@ -8,6 +8,8 @@ import pytest
 from snn_deploy import Refusal, VerificationError, export, ir
 from snn_deploy.integers import integer_program
 from snn_deploy.messages.diagnostics import collecting
+from snn_deploy.program import Widths
+from snn_deploy.targets import Job
 from snn_exporters.c import CTarget
 from tests.exporters import networks
 from tests.exporters.c.building import (
@@ -23,6 +25,7 @@ from tests.exporters.c.building import (
 from tests.exporters.networks import assert_same
 from tests.support import cells
 from tests.support.graphs import Builder, batch_for, shift_network
+from tests.tiers import partly_slow
 
 PIECEWISE_LINEAR = [name for name in catalogue() if not is_smooth(name)]
 
@@ -42,7 +45,7 @@ def test_a_network_of_eighths_loses_nothing(name):
 
 
 @pytest.mark.usefixtures("strict_compiler")
-@pytest.mark.parametrize("name", PIECEWISE_LINEAR[-21:])
+@pytest.mark.parametrize("name", partly_slow(PIECEWISE_LINEAR[-21:], 3))
 def test_c_equals_the_engine_and_keeps_within_its_bounds(name, tmp_path):
     job = job_for(off_the_grid(catalogue()[name]()), "fixed")
     unseen = batch_for(job.graph, 2, seed=1) * (3 if job.graph.temporal else 3.1)
@@ -201,3 +204,20 @@ def test_a_refusal_names_the_layer_and_not_the_neuron_that_it_was_merged_into():
     graph = cells.cell_network(lambda net, x: net.neuron(cells.LAYERS["gelu"](net, x)))
     with pytest.raises(Refusal, match=r"elementwise +computes erf"):
         integer_program(graph, batch_for(graph))
+
+
+@pytest.mark.usefixtures("strict_compiler")
+@pytest.mark.parametrize(
+    "widths", [Widths(weight=4), Widths(weight=12), Widths(input=8), Widths(state=16)], ids=str
+)
+def test_other_widths_keep_their_bounds_and_print_the_same_bits(widths, tmp_path):
+    graph = off_the_grid(shift_network())
+    x = batch_for(graph, 8)
+    job = Job(graph=graph, examples=x, fixed=integer_program(graph, x, widths))
+    weights = [node.weight for node in job.fixed.program.nodes if hasattr(node, "weight")]
+    assert max(np.abs(each).max() for each in weights) == 2 ** (widths.weight - 1) - 1
+    found = job.fixed.trace(x, record=True)
+    assert all(spikes.any() for spikes in found.spikes.values())
+    assert not broken(job)
+    if widths.input == 16:  # the only width that C's interface has
+        assert_same(run_in_c(job, tmp_path), found)

@@ -24,11 +24,12 @@ from tests.frontends.pytorch.styles import RandomNetwork
 from tests.support import cells
 from tests.support.graphs import Builder, batch_for, shift_network
 from tests.support.models import events, images
+from tests.tiers import partly_slow
 
 pytestmark = pytest.mark.usefixtures("strict_compiler")
 
 
-@pytest.mark.parametrize("name", catalogue())
+@pytest.mark.parametrize("name", partly_slow(catalogue(), 4))
 def test_each_construct(name, tmp_path):
     job = job_for(catalogue()[name]())
     found, expected = run_in_c(job, tmp_path), reference(job)
@@ -39,7 +40,7 @@ def test_each_construct(name, tmp_path):
         assert_same(found, expected)
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", partly_slow(range(10), 3))
 def test_random_models_give_pytorchs_spikes(seed, tmp_path):
     model = RandomNetwork(seed)
     x = events(model.steps, 2, 4, 4) if model.temporal else images(2, 4, 4)

@@ -30,7 +30,7 @@ def shell(command, folder):
 
 
 @NEEDS_EMULATOR
-@pytest.mark.parametrize("precision", ["float", "fixed"])
+@pytest.mark.parametrize("precision", [pytest.param("float", marks=pytest.mark.slow), "fixed"])
 def test_the_demo_on_this_machine_and_on_a_cortex_m4(precision, tmp_path):
     images = np.load(DEMO / "images.npz")["x"][:16].astype(np.float32) / 255
     graph, folder = snn_deploy.load(str(DEMO / "demo.safetensors")), tmp_path / "net"
