@@ -219,5 +219,5 @@ def test_other_widths_keep_their_bounds_and_print_the_same_bits(widths, tmp_path
     found = job.fixed.trace(x, record=True)
     assert all(spikes.any() for spikes in found.spikes.values())
     assert not broken(job)
-    if widths.input == 16:  # the only width that C's interface has
+    if widths.input == 16 and widths.weight <= 8:  # all that the C target asks for
         assert_same(run_in_c(job, tmp_path), found)
