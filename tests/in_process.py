@@ -17,7 +17,11 @@ import torch
 from snn_deploy.cli.main import main
 from snn_deploy.messages.progress import log
 
-NOT_THE_USERS = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]))
+NOT_THE_USERS = (
+    sys.prefix,
+    sys.base_prefix,
+    *(str(Path(file).parents[1]) for file in (__file__, torch.__file__)),
+)
 HIDDEN_BY_DEFAULT = (DeprecationWarning, PendingDeprecationWarning, ImportWarning, ResourceWarning)
 
 

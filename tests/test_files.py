@@ -1,24 +1,34 @@
-import os
-import py_compile
 import shutil
-import sys
-from contextlib import nullcontext
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from threading import Barrier
 
 import h5py
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
-from torch.utils.data import DataLoader, Dataset
+import torch
+from safetensors.numpy import load_file, save_file
 
-from snn_deploy.data import open_samples
-from snn_deploy.files import atomic_output, write_text
-from snn_deploy.files.user_code import resolve
+import snn_deploy
+from snn_deploy.cli.profile import CHARTS
+from snn_deploy.files import atomic_output, check_output, write_text
+from snn_deploy.frontends.checkpoint import save_checkpoint
+from snn_deploy.messages.diagnostics import collecting
 from snn_deploy.messages.errors import DeployError
+from snn_deploy.nn import zoo
+from tests.support.models import images, shift_classifier
+
+FIXTURES = Path(__file__).with_name("fixtures")
 
 
-def write_folder(path, text):
-    with atomic_output(path) as draft:
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("SNN_DEPLOY_CACHE", str(folder := tmp_path_factory.mktemp("cache")))
+    return folder
+
+
+def write_folder(path, text, force=False):
+    with atomic_output(path, force) as draft:
         draft.mkdir()
         (draft / "manifest").write_text(text)
 
@@ -34,7 +44,7 @@ def test_a_folder_replaces_its_earlier_version_but_never_other_files(tmp_path):
 
 def test_an_interruption_leaves_the_earlier_file_and_no_draft(tmp_path):
     (tmp_path / "out").write_text("earlier")
-    with pytest.raises(KeyboardInterrupt), atomic_output(tmp_path / "out") as draft:
+    with pytest.raises(KeyboardInterrupt), atomic_output(tmp_path / "out", force=True) as draft:
         draft.write_text("half")
         raise KeyboardInterrupt
     assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
@@ -64,33 +74,134 @@ def test_a_users_folder_with_the_same_names_is_no_export(tmp_path):
     assert (tmp_path / "manifest").read_text() == "mine"
 
 
-@pytest.mark.parametrize("name", ["x_1.npy", "y_1.npy", "link", "hard", "sizes_of_net.py", "table.txt"])
-def test_no_output_replaces_what_was_read_however_it_was_found(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(sys, "path", [*sys.path])
-    monkeypatch.delitem(sys.modules, "sizes_of_net", raising=False)
-    np.save(tmp_path / "x_1.npy", np.ones((2, 3)))
-    np.save(tmp_path / "y_1.npy", np.arange(2))
-    (tmp_path / "link").symlink_to("y_1.npy")
+@pytest.mark.parametrize("name", ["x_1.npy", "link", "hard", "net.py", "images", "images/cat/1.png", "."])
+def test_not_even_force_replaces_a_named_input(tmp_path, name):
+    (tmp_path / "images/cat").mkdir(parents=True)
+    for file in ("x_1.npy", "net.py", "images/cat/1.png"):
+        (tmp_path / file).write_text("mine")
+    (tmp_path / "link").symlink_to("x_1.npy")
     (tmp_path / "hard").hardlink_to(tmp_path / "x_1.npy")
-    (tmp_path / "table.txt").write_text("1 2")
-    (tmp_path / "sizes_of_net.py").write_text(f"open({str(tmp_path / 'table.txt')!r}).close()")
-    py_compile.compile(tmp_path / "sizes_of_net.py")
-    (tmp_path / "net.py").write_text("import sizes_of_net")
-    open_samples(tmp_path / "x_*.npy")
-    resolve(f"{tmp_path}/net.py:sizes_of_net")
-    before = (tmp_path / name).read_bytes()
+    inputs = [tmp_path / "x_*.npy", f"{tmp_path}/net.py:Net", tmp_path / "images", np.ones(2), None]
+    with pytest.raises(DeployError, match="also reads"):
+        check_output(tmp_path / name, inputs, force=True)
+    check_output(tmp_path / "images/new.png", inputs)
+
+
+def test_a_file_of_any_format_is_ours_until_it_is_edited(tmp_path):
+    (path := tmp_path / "table.tex").touch()
+    (link := tmp_path / "latest").symlink_to(path)
+    write_text(path, "first")
+    write_text(link, "second")
+    assert link.is_symlink() and path.read_text() == "second"
+    path.write_text("edited")
+    with pytest.raises(DeployError, match="--force"):
+        write_text(link, "third")
+    assert path.read_text() == "edited"
+    write_text(path, "third", force=True)
+    assert path.read_text() == "third"
+
+
+def test_a_file_that_appears_during_the_work_is_kept(tmp_path):
+    with pytest.raises(DeployError, match="--force"), atomic_output(tmp_path / "out") as draft:
+        draft.write_text("ours")
+        (tmp_path / "out").write_text("mine")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+@pytest.mark.parametrize(
+    "name", ["export_v1.nir", "export_v2.nir", "export_v1.onnx", "netx_v1.net", "simulation_v1.npz"]
+)
+def test_the_outputs_of_earlier_releases_are_replaced(tmp_path, name):
+    write_text(shutil.copy(FIXTURES / name, tmp_path), "new")
+    assert (tmp_path / name).read_text() == "new"
+
+
+@pytest.mark.parametrize("name", ["checkpoint_v1.safetensors", "checkpoint_v2.safetensors"])
+def test_only_weights_replace_a_checkpoint(tmp_path, name):
+    path = shutil.copy(FIXTURES / name, tmp_path)
+    with pytest.raises(DeployError, match="holds trained weights"):
+        write_text(path, "a report")
+    with atomic_output(path) as draft:
+        save_file({"w": np.ones(2)}, draft)
+    assert list(load_file(path)) == ["w"]
+
+
+def test_other_peoples_files_in_our_formats_are_kept(tmp_path):
+    torch.save({"w": torch.ones(2)}, tmp_path / "best.pth")
+    save_file({"w": np.ones(2)}, tmp_path / "best.safetensors")
+    np.savez(tmp_path / "mine.npz", output=[1], predictions=[1])
+    with h5py.File(tmp_path / "other.nir", "w") as file:
+        file["node/metadata/about"] = "for snn_deploy"
+    (tmp_path / "cut.nir").write_bytes((FIXTURES / "export_v1.nir").read_bytes()[:300])
+    (tmp_path / "paper.pdf").write_bytes(b"%PDF-1.5\n/PTEX.InfoDict << /Creator (snn-deploy) >>")
+    (tmp_path / "notes.html").write_text("<!doctype html>Written by snn-deploy, then by me")
+    for path in tmp_path.iterdir():
+        with pytest.raises(DeployError, match="not known as an output"):
+            check_output(path, weights=True)
+
+
+def test_export_keeps_an_unrelated_checkpoint_and_its_own_data(tmp_path):
+    x, model = images(2, 6, 6, samples=3), shift_classifier()
+    np.save(data := tmp_path / "x.npy", x)
+    torch.save(model.state_dict(), best := tmp_path / "best.pth")
+    with pytest.raises(DeployError, match="force=True"):
+        snn_deploy.export(model, data, "onnx", best)
     with pytest.raises(DeployError, match="also reads it"):
-        write_text(tmp_path / name, "result")
-    assert (tmp_path / name).read_bytes() == before
+        snn_deploy.export(model, data, "onnx", data, force=True)
+    assert torch.load(best, weights_only=True).keys() == model.state_dict().keys()
+    snn_deploy.export(model, data, "onnx", best, force=True)
+    assert b"snn-deploy" in best.read_bytes()[:20]
 
 
-def test_a_program_may_replace_what_it_read_itself_or_we_wrote(tmp_path):
-    (path := tmp_path / "out.npy").write_text("earlier")
-    assert path.read_text() == "earlier"
-    for value in (1, 2):
-        with atomic_output(path) as draft:
-            np.save(draft, [[value]])
-        assert next(open_samples(path).batches(1, temporal=False)).x == value
+def test_commands_take_force_and_their_reports_are_known_on_any_machine(cli, tmp_path, cache):
+    np.save(tmp_path / "x.npy", np.random.default_rng(0).random((2, 1, 12, 12)))
+    save_checkpoint(tmp_path / "net.safetensors", zoo.build("demo", width=0.25, input_shape=(1, 12, 12)))
+    (tmp_path / "charts").mkdir()
+    for command, names in {
+        "profile --csv a.csv --html a.html --figures charts": ["a.csv", "a.html", "charts/firing_rates.pdf"],
+        "simulate --save a.npz --plot a.png": ["a.npz", "a.png"],
+        "simulate --plot a.svg": ["a.svg"],
+    }.items():
+        arguments = [*command.split(), "net.safetensors", "--data", "x.npy"]
+        for name in reversed(names):
+            (tmp_path / name).write_text("mine")
+            assert f"cannot write {name}" in cli(*arguments, cwd=tmp_path).stderr
+        assert cli(*arguments, "--force", cwd=tmp_path).returncode == 0
+        for name in names:
+            check_output(tmp_path / name)
+    assert {path.stem for path in (tmp_path / "charts").iterdir()} == set(CHARTS)
+    assert not list(cache.iterdir())
+
+
+@pytest.mark.parametrize("as_folder", [False, True])
+def test_of_two_writers_at_once_one_wins_whole_and_says_so(tmp_path, as_folder):
+    both_drafted, path = Barrier(2), tmp_path / "out"
+    parts = ("a", "b") if as_folder else ("",)
+
+    def write(text):
+        with collecting() as warnings, atomic_output(path) as draft:
+            for part in parts:
+                (draft / part).parent.mkdir(exist_ok=True)
+                (draft / part).write_text(text)
+            both_drafted.wait(10)
+        return [text for warning in warnings if "Another run wrote" in warning]
+
+    with ThreadPoolExecutor(2) as pool:
+        [last] = [text for said in pool.map(write, ["one", "two"]) for text in said]
+    assert {(path / part).read_text() for part in parts} == {last}
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_force_replaces_our_names_in_a_folder_and_keeps_the_rest(tmp_path):
+    with atomic_output(kit := tmp_path / "kit") as draft:
+        draft.mkdir()
+        for name in ("manifest", "stale", "edited"):
+            (draft / name).write_text("ours")
+    for name in ("manifest", "edited", "thesis"):
+        (kit / name).write_text("mine")
+    write_folder(kit, "new", force=True)
+    found = {path.name: path.read_text() for path in kit.glob("[!.]*")}
+    assert found == {"manifest": "new", "edited": "mine", "thesis": "mine"}
 
 
 @pytest.mark.parametrize("name", ["n" * 300, f"new/{'n' * 300}/out"])
@@ -100,59 +211,9 @@ def test_a_name_that_is_too_long_leaves_nothing(tmp_path, name):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("edited", [None, "run.py", "README.md", "manifest.json"])
-def test_a_folder_of_the_first_release_is_replaced_unless_it_was_edited(tmp_path, edited):
-    shutil.unpack_archive(
-        Path(__file__).with_name("fixtures") / "loihi2_folder_v1.zip", kit := tmp_path / "kit"
-    )
-    for path in kit.iterdir():
-        os.utime(path, (1e9, 1e9))
-    if edited:
-        (kit / edited).write_text((kit / edited).read_text() + "\n")
-    with pytest.raises(DeployError, match="empty folder") if edited else nullcontext():
+def test_a_folder_without_a_record_needs_force(tmp_path):
+    shutil.unpack_archive(FIXTURES / "loihi2_folder_v1.zip", kit := tmp_path / "kit")
+    with pytest.raises(DeployError, match="--force"):
         write_folder(kit, "new")
-    assert (kit / "run.py").exists() == bool(edited)
-
-
-class Parts(Dataset):
-    def __init__(self, paths):
-        self.paths = paths
-
-    def __len__(self):
-        return len(self.paths)
-
-    def __getitem__(self, index):
-        return np.load(self.paths[index])
-
-
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_file_that_only_a_loaders_worker_reads_is_kept(tmp_path):
-    paths = [tmp_path / f"{index}.npy" for index in range(4)]
-    for path in paths:
-        np.save(path, np.ones(3))
-    loader = DataLoader(Parts(paths), 2, num_workers=1, multiprocessing_context="fork")
-    assert len(list(open_samples(loader).batches(2, temporal=False))) == 2
-    with pytest.raises(DeployError, match="also reads it"):
-        write_text(paths[3], "output")
-    assert np.load(paths[3]).sum() == 3
-
-
-def test_data_and_weights_that_code_may_have_read_from_c_are_kept(tmp_path):
-    def hdf5(path, key):
-        with h5py.File(path, "w") as file:
-            file[key] = 1
-
-    def weights(path):
-        save_file({"w": np.ones(2)}, path)
-
-    hdf5(tmp_path / "data", "x")
-    hdf5(tmp_path / "network", "node")
-    weights(tmp_path / "weights")
-    for name in ("data", "weights"):
-        before = (tmp_path / name).read_bytes()
-        with pytest.raises(DeployError, match=f"it holds .* {name}"), atomic_output(tmp_path / name) as draft:
-            hdf5(draft, "node")
-        assert (tmp_path / name).read_bytes() == before
-    with atomic_output(tmp_path / "weights") as draft:
-        weights(draft)
-    write_text(tmp_path / "network", "another export")
+    write_folder(kit, "new", force=True)
+    assert (kit / "manifest").read_text() == "new"

@@ -61,7 +61,7 @@ class Demonstration:
         }
 
 
-def demonstrate(folder: Path) -> Demonstration:
+def demonstrate(folder: Path, force: bool = False) -> Demonstration:
     shipped = Path(str(files("snn_deploy"))) / "demo_files"
     samples = open_samples(shipped / "images.npz")
     log.info("Capturing the network")
@@ -75,7 +75,7 @@ def demonstrate(folder: Path) -> Demonstration:
         return Row(backend, precision, len(found), accuracy, agreement)
 
     for target in ("nir", "onnx"):
-        log.info("Wrote %s", export(graph, samples, target, folder / f"demo.{target}").path)
+        log.info("Wrote %s", export(graph, samples, target, folder / f"demo.{target}", force=force).path)
     log.info("Counting operations")
     energy = profile(graph, samples)
     rows, lava_error = [row("pytorch", "float", expected)], None

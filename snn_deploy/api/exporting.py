@@ -17,12 +17,13 @@ from snn_deploy.deployment.loss import Loss
 from snn_deploy.deployment.model_check import Verify
 from snn_deploy.deployment.preparation import Prepared
 from snn_deploy.deployment.request import target_request
-from snn_deploy.files import atomic_output
+from snn_deploy.files import atomic_output, check_output
 from snn_deploy.integers import QuantisedLayer
 from snn_deploy.messages.argument_types import type_checked
 from snn_deploy.messages.diagnostics import collecting, warn
 from snn_deploy.messages.errors import VerificationError
 from snn_deploy.messages.progress import log
+from snn_deploy.plugins.options import files_among
 
 SCHEMA_VERSION = 1
 
@@ -60,6 +61,7 @@ def export(
     verify: Verify = None,
     max_loss: float | None = None,
     calibration: Any = None,
+    force: bool = False,
     **options: Any,
 ) -> Export:
     """Write `graph` for a target: nir, onnx, c, loihi2 or netx. Samples chosen from `data` verify it.
@@ -68,19 +70,21 @@ def export(
     not compute what the model does, or loses more than `max_loss` points; `path` is then untouched.
     `verify` is a number of samples, or "all". Scales come from `calibration`, by default from `data`.
     `approximate` allows a reset to zero in place of a subtracting one, and a max pool behind its neurons.
+    `force` also replaces a file that snn-deploy did not write, but never an input.
     `options` are the target's own, named as its flags are, such as `streaming=True` for onnx.
     """
     refuse_hidden_options(target, export)
     request = target_request(
         target, options, precision, approximate=approximate, verify=verify, max_loss=max_loss
     )
+    check_output(path, [data, calibration, *files_among(vars(request.runner))], force=force)
     with collecting() as warnings:
         prepared = prepared_for(request, graph, data, calibration)
         if request.runner.stores_original:
             original = replace(prepared.exact, hints=counting_hints(prepared.model, prepared.samples))
             prepared = replace(prepared, job=replace(prepared.job, original=original))
         try:
-            with atomic_output(path) as draft:
+            with atomic_output(path, force) as draft:
                 log.info("Checking the %s export", target)
                 verification, verdict, written, measured = exported(prepared, draft)
         except VerificationError as error:

@@ -82,11 +82,11 @@ class Simulation(Shown):
             "approximation": asdict(self.approximation) if self.approximation else None,
         }
 
-    def save(self, path: str | Path) -> None:
-        """An .npz file of `output`, `predictions` and `spikes/<layer>`."""
+    def save(self, path: str | Path, *, force: bool = False) -> None:
+        """An .npz file of `output`, `predictions` and `spikes/<layer>`. `force` is as for `export`."""
         arrays: dict[str, Any] = {f"spikes/{name}": spikes for name, spikes in self.spikes.items()}
         arrays |= {"schema_version": SCHEMA_VERSION, "output": self.output, "predictions": self.predictions}
-        with atomic_output(path) as draft, draft.open("wb") as file:
+        with atomic_output(path, force) as draft, draft.open("wb") as file:
             np.savez_compressed(file, **arrays)
 
 

@@ -9,6 +9,7 @@ import torch
 
 from snn_deploy.data import Samples, check_labels, distributed, open_samples
 from snn_deploy.engine.sequence import choose_device
+from snn_deploy.files import check_output
 from snn_deploy.frontends.checkpoint import first_difference, load_checkpoint, save_checkpoint
 from snn_deploy.messages.argument_types import described, type_checked
 from snn_deploy.messages.diagnostics import collecting, warn
@@ -59,6 +60,7 @@ def train(
     warm_start: str | Path | None = None,
     device: str | torch.device = "cpu",
     resume: bool = False,
+    force: bool = False,
     **keywords: Any,
 ) -> TrainingResult:
     """Train a network of the zoo on labelled `data`, and write its checkpoint to `output`.
@@ -67,8 +69,10 @@ def train(
 
     `model` is a name in `zoo.NAMES`, or a network from `zoo.build`, which is trained in place. The options
     of the network and of the recipe, given as keywords or in the mapping `options`, override the preset's.
+    `force` also replaces a file that snn-deploy did not write, but never an input.
     """
     _check_types(model, options)
+    check_output(output, [data, test_data, preset, warm_start], force=force, weights=True)
     state_file = _state_file(Path(output), resume)
     with collecting() as warnings:
         samples, place = open_samples(data), choose_device(device)
@@ -93,7 +97,7 @@ def train(
                 log.warning("to continue, repeat the command with --resume")
             raise
         if distributed.rank() == 0:
-            save_checkpoint(output, network, recipe.model_dump())
+            save_checkpoint(output, network, recipe.model_dump(), force)
             state_file.unlink()
         warn_of_silent_layers(network, examples, recipe.batch_size, place)
         return TrainingResult(

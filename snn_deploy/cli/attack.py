@@ -7,8 +7,9 @@ import typer
 
 from snn_deploy.cli.data_options import DataOptions
 from snn_deploy.cli.model_options import ModelOptions, load
-from snn_deploy.cli.options import BatchSize, Device, Json, number, one_of, option
+from snn_deploy.cli.options import BatchSize, Device, Force, Json, number, one_of, option
 from snn_deploy.cli.output import refuse_overwriting, show
+from snn_deploy.plugins.options import files_among
 
 
 def attack(
@@ -52,6 +53,7 @@ def attack(
     html: Annotated[Path | None, option("FILE", "Write a report as one self-contained page.")] = None,
     batch_size: BatchSize = None,
     device: Device = "cpu",
+    force: Force = False,
     json: Json = False,
     **options: Any,
 ) -> None:
@@ -62,7 +64,7 @@ def attack(
     \b
       snn-deploy attack model.py:Net --weights best.pth --data test.npz --limit 1000 --eps 8/255
     """
-    refuse_overwriting([html], [*model.files, *data.files])
+    refuse_overwriting([html], [*model.files, *data.files, *files_among(options)], force)
     radius = number(eps, "--eps")
     mean, std = data.normalisation()
 
@@ -95,5 +97,5 @@ def attack(
     # The figures first: they may have taken hours, and the page can fail to be written.
     show(json, result.to_dict(), lambda: attack_report(result))
     if html and rank() == 0:
-        write_attack_page(result, html)
+        write_attack_page(result, html, force)
         log.info("Wrote %s", html)

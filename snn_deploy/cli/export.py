@@ -11,6 +11,7 @@ from snn_deploy.cli.model_options import ModelOptions, load
 from snn_deploy.cli.options import (
     Approximate,
     Calibration,
+    Force,
     Json,
     MaxLoss,
     OwnPrecision,
@@ -20,6 +21,7 @@ from snn_deploy.cli.options import (
     option,
 )
 from snn_deploy.cli.output import refuse_overwriting, show
+from snn_deploy.plugins.options import files_among
 
 
 def export(
@@ -39,6 +41,7 @@ def export(
     verify: Verify = None,
     max_loss: MaxLoss = None,
     calibration: Calibration = None,
+    force: Force = False,
     json: Json = False,
     **options: Any,
 ) -> None:
@@ -54,7 +57,7 @@ def export(
         if model.pick is None:
             raise UsageError("give the file or folder to write, as -o PATH")
         output, model = Path(model.pick), replace(model, pick=None)
-    refuse_overwriting([output], [*model.files, *data.files, calibration, *options.values()])
+    refuse_overwriting([output], [*model.files, *data.files, calibration, *files_among(options)], force)
 
     from snn_deploy.api import exporting
     from snn_deploy.deployment.request import target_request
@@ -72,6 +75,7 @@ def export(
         verify=verify,
         max_loss=max_loss,
         calibration=data.open(model.steps, calibration) if calibration else None,
+        force=force,
         **options,
     )
     show(json, result.to_dict(), lambda: export_report(result))

@@ -60,6 +60,10 @@ def _samples_or_all(text: str | None) -> int | str | None:
 
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+Force = Annotated[
+    bool,
+    typer.Option("--force", help="Also replace a file that snn-deploy did not write, but never an input."),
+]
 Device = Annotated[str, option("DEVICE", "cpu, cuda or cuda:N.")]
 BatchSize = Annotated[int | None, option("N", "Samples in a batch. By default, what suits the model.", min=1)]
 OwnPrecision = Annotated[

@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from contextvars import ContextVar
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Any, TextIO
 
 from rich.console import Console, RenderableType
 
-from snn_deploy.files import check_output, note_read
+from snn_deploy.files import check_output
 from snn_deploy.messages import diagnostics
 from snn_deploy.messages.errors import DeployError
 
@@ -30,16 +30,11 @@ def reserved_stdout() -> Iterator[None]:
         yield
 
 
-def refuse_overwriting(outputs: Iterable[Path | None], inputs: Iterable[str | Path | None]) -> None:
-    """Stop before any work if an output is one of the inputs, `file.py:name` included, or another output.
-
-    Inputs that are found later are guarded when the output is written.
-    """
-    for given in map(str, filter(None, inputs)):
-        note_read(given, given.rpartition(":")[0])
+def refuse_overwriting(outputs: Iterable[Path | None], inputs: Sequence[object], force: bool) -> None:
+    """Stop before any work if an output is an input, another output, or without `force` someone's file."""
     taken = set()
     for output in filter(None, outputs):
-        check_output(output)
+        check_output(output, inputs, force=force)
         if (place := os.path.realpath(output)) in taken:
             raise DeployError(f"cannot write {output}: this command also writes something else to it")
         taken.add(place)

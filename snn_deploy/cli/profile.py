@@ -9,9 +9,11 @@ import typer
 
 from snn_deploy.cli.data_options import DataOptions
 from snn_deploy.cli.model_options import ModelOptions
-from snn_deploy.cli.options import BatchSize, Device, Json, Verify
+from snn_deploy.cli.options import BatchSize, Device, Force, Json, Verify
 from snn_deploy.cli.output import refuse_overwriting, show
 from snn_deploy.messages import diagnostics
+
+CHARTS = ("energy_by_layer", "stopping_early", "firing_rates", "spike_raster")  # what --figures may write
 
 
 def profile(
@@ -41,12 +43,14 @@ def profile(
     ] = None,
     batch_size: BatchSize = None,
     device: Device = "cpu",
+    force: Force = False,
     json: Json = False,
 ) -> None:
     """Count operations and spikes, and estimate energy."""
-    refuse_overwriting([csv, html], [*model.files, *data.files, tech, compare])
     if figures and figures.exists() and not figures.is_dir():
         raise typer.BadParameter(f"{figures} is a file; give a folder", param_hint="--figures")
+    charts = [figures / f"{name}.pdf" for name in CHARTS] if figures else []
+    refuse_overwriting([csv, html, *charts], [*model.files, *data.files, tech, compare], force)
 
     from snn_deploy.api import profiling
     from snn_deploy.api.pricing import Pricing, cost_table
@@ -93,7 +97,7 @@ def profile(
     change = comparison.compare(earlier, result) if earlier else None
     for path, write in ((csv, write_profile_csv), (html, write_profile_page), (figures, write_figures)):
         if path and rank() == 0:
-            write(result, path)
+            write(result, path, force)
             log.info("Wrote %s", path)
     printed = result.to_dict() | ({"comparison": asdict(change)} if change else {})
     show(json, printed, lambda: profile_report(result, change))

@@ -10,6 +10,7 @@ from snn_deploy.cli.options import (
     BatchSize,
     Calibration,
     Device,
+    Force,
     Json,
     MaxLoss,
     OwnPrecision,
@@ -19,6 +20,7 @@ from snn_deploy.cli.options import (
     option,
 )
 from snn_deploy.cli.output import refuse_overwriting, show
+from snn_deploy.plugins.options import files_among
 
 ENGINES = ("reference", "stream")
 
@@ -47,6 +49,7 @@ def simulate(
     calibration: Calibration = None,
     batch_size: BatchSize = None,
     device: Device = "cpu",
+    force: Force = False,
     json: Json = False,
     **options: Any,
 ) -> None:
@@ -60,7 +63,7 @@ def simulate(
     """
     if spikes and not save:
         raise UsageError("--spikes needs --save FILE, to put the spike trains in")
-    refuse_overwriting([save, plot], [*model.files, *data.files, calibration])
+    refuse_overwriting([save, plot], [*model.files, *data.files, calibration, *files_among(options)], force)
 
     from snn_deploy.api import simulation
     from snn_deploy.data.distributed import rank
@@ -87,9 +90,9 @@ def simulate(
         **options,
     )
     if save and rank() == 0:
-        result.save(save)
+        result.save(save, force=force)
     if plot and rank() == 0:
-        raster.write_raster(result.spikes, plot)
+        raster.write_raster(result.spikes, plot, force)
     show(json, result.to_dict(), lambda: simulation_report(result))
     for path in filter(None, (save, plot)):
         log.info("Wrote %s", path)

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from snn_deploy.cli.data_options import DataOptions
-from snn_deploy.cli.options import Device, Json, UsageError, option
-from snn_deploy.cli.output import refuse_overwriting, show
+from snn_deploy.cli.options import Device, Force, Json, UsageError, option
+from snn_deploy.cli.output import show
+from snn_deploy.files import check_output
 
 if TYPE_CHECKING:
     from snn_deploy.api.training import TrainingResult
@@ -83,6 +84,7 @@ def train(
         bool, typer.Option("--resume", help="Continue an interrupted run of the same command.")
     ] = False,
     device: Device = "cpu",
+    force: Force = False,
     json: Json = False,
 ) -> None:
     """Train a network of the TS-SNN and RTE papers.
@@ -94,7 +96,7 @@ def train(
     """
     if malformed := [pair for pair in arg or () if "=" not in pair]:
         raise UsageError(f"--arg takes key=value, not {malformed[0]!r}")
-    refuse_overwriting([output], [*data.files, test_data, preset, init])
+    check_output(output, [*data.files, test_data, preset, init], force=force, weights=True)
     flags = {
         "steps": steps,
         "width": width,
@@ -129,6 +131,7 @@ def train(
         warm_start=init,
         device=device,
         resume=resume,
+        force=force,
     )
     show(json, result.to_dict(), lambda: _summary(result))
 

@@ -1,11 +1,11 @@
-"""Telling an earlier export, unedited, from a folder that holds someone's work."""
+"""Putting a folder in place: over an earlier export, or on request among someone's work."""
 
-import hashlib
 import json
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from snn_deploy.files.reads import unnoted
+from snn_deploy.files.authorship import digest
+from snn_deploy.files.replacing import FORCE
 from snn_deploy.messages.errors import DeployError
 
 RECORD = ".snn-deploy.json"
@@ -13,58 +13,60 @@ VERSION = 1
 
 _CACHES = {"__pycache__", ".DS_Store", "Thumbs.db"}
 
-# Version 0.1 wrote its loihi2 folder with no record. The scripts and the start of the README never varied.
-_OLD_SCRIPTS = {
-    "run.py": "48d103a73e505fa1a5cfb0120e375722537c33e3ed7c5aabce353a7445847349",
-    "compat.py": "887f547d35ec2eb1718e2d658851f3313167a812f5037a5069b116c03b415a27",
-}
-_OLD_README_BYTES = 1333
-_OLD_README_DIGEST = "146056fe68139f6a3e4abe9e2d64b41d51e28060b18cd6e50271a637b06cec53"
-_OLD_DATA = ("manifest.json", "parameters.npz", "vectors.npz")
-_OLD_CLOCK_SLACK = 2  # seconds
+
+def place_folder(draft: Path, destination: Path, aside: Path, force: bool) -> None:
+    """What is replaced goes to `aside`, and comes back if the move fails."""
+    _write_record(draft)
+    if destination.is_dir() and (reason := _someones_work(destination)):
+        if not force:
+            raise DeployError(f"{reason}; choose an empty folder, or {FORCE}")
+        _merge(draft, destination)
+        return
+    try:
+        if destination.exists():
+            destination.replace(aside)
+        draft.replace(destination)
+    except BaseException:
+        if aside.exists() and not destination.exists():
+            aside.replace(destination)
+        raise
 
 
-def write_record(folder: Path) -> None:
-    digests = {path.relative_to(folder).as_posix(): _digest(path) for path in files_in(folder)}
-    digests.pop(RECORD, None)
+def _someones_work(folder: Path) -> str | None:
+    """None if each file is as we wrote it, or is a build product that our own `.gitignore` there lists."""
+    ours = _recorded(folder)
+    products = _build_products(folder, ours)
+    for name in _names_in(folder):
+        if name in ours and not _is_unedited(folder, name, ours):
+            return f"{folder / name} was edited after its export"
+        is_product = any(fnmatchcase(name.split("/")[0], each) for each in products)
+        if not (name in ours or is_product or (name == RECORD and ours)):
+            return f"{folder} holds other files, such as {name}"
+    return None
+
+
+def _merge(draft: Path, folder: Path) -> None:
+    """Replace the files that have our names, and drop what an earlier export left. All others stay."""
+    new, ours = _names_in(draft), _recorded(folder)
+    for name in new:
+        parents = [folder / parent for parent in Path(name).parents[:-1]]
+        in_the_way = [path for path in parents if path.is_symlink() or path.is_file()]
+        if in_the_way or (folder / name).is_dir():
+            raise DeployError(
+                f"cannot write {folder}: {[*in_the_way, folder / name][0]} is in the way; move it"
+            )
+    stale = [name for name in _names_in(folder) if name not in new and _is_unedited(folder, name, ours)]
+    for name in new:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (draft / name).replace(folder / name)
+    for name in stale:
+        (folder / name).unlink()
+
+
+def _write_record(folder: Path) -> None:
+    digests = {name: digest(folder / name) for name in _names_in(folder) if name != RECORD}
     text = json.dumps({"version": VERSION, "sha256": digests}, indent=1)
     (folder / RECORD).write_text(text + "\n", encoding="utf-8")
-
-
-def files_in(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.rglob("*") if _is_file(path, folder))
-
-
-def check_replaceable(folder: Path) -> None:
-    """Each file must be as we wrote it, or a build product that our own `.gitignore` there lists."""
-    with unnoted():
-        ours = _recorded(folder) or _of_old_export(folder)
-        products = _build_products(folder / ".gitignore", ours)
-        for path in folder.rglob("*"):
-            name = path.relative_to(folder).as_posix()
-            if not _is_file(path, folder) or (name == RECORD and ours):
-                continue
-            if name not in ours and not any(fnmatchcase(name.split("/")[0], each) for each in products):
-                raise DeployError(f"{folder} holds other files, such as {name}; choose an empty folder")
-            if name in ours and (path.is_symlink() or not path.is_file() or _digest(path) != ours[name]):
-                raise DeployError(f"{path} was edited after its export; move it, or choose an empty folder")
-
-
-def _build_products(gitignore: Path, digests: dict[str, str]) -> list[str]:
-    if not gitignore.is_file() or digests.get(gitignore.name) != _digest(gitignore):
-        return []
-    return [line.strip("/") for line in gitignore.read_text("utf-8").split()]
-
-
-def _is_file(path: Path, folder: Path) -> bool:
-    if _CACHES.intersection(path.relative_to(folder).parts):
-        return False
-    return path.is_symlink() or not path.is_dir()
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _recorded(folder: Path) -> dict[str, str]:
@@ -75,18 +77,19 @@ def _recorded(folder: Path) -> dict[str, str]:
         return {}
 
 
-def _of_old_export(folder: Path) -> dict[str, str]:
-    """The record that a folder of version 0.1 would have had. A file newer than its scripts was edited."""
-    if not all((folder / name).is_file() for name in (*_OLD_SCRIPTS, *_OLD_DATA, "README.md")):
-        return {}
-    readme = (folder / "README.md").read_bytes()
-    if hashlib.sha256(readme[:_OLD_README_BYTES]).hexdigest() != _OLD_README_DIGEST:
-        return {}
-    if not readme.splitlines()[-1].startswith(b"- Neurons reset"):
-        return {}
-    latest = (folder / "compat.py").stat().st_mtime + _OLD_CLOCK_SLACK
-    varying = {
-        name: _digest(folder / name) if (folder / name).stat().st_mtime <= latest else ""
-        for name in (*_OLD_DATA, "README.md")
-    }
-    return _OLD_SCRIPTS | varying
+def _is_unedited(folder: Path, name: str, ours: dict[str, str]) -> bool:
+    path = folder / name
+    return name in ours and path.is_file() and not path.is_symlink() and digest(path) == ours[name]
+
+
+def _build_products(folder: Path, ours: dict[str, str]) -> list[str]:
+    if not _is_unedited(folder, ".gitignore", ours):
+        return []
+    return [line.strip("/") for line in (folder / ".gitignore").read_text("utf-8").split()]
+
+
+def _names_in(folder: Path) -> list[str]:
+    """Of files and links, at any depth."""
+    files = (path for path in sorted(folder.rglob("*")) if path.is_symlink() or not path.is_dir())
+    names = (path.relative_to(folder) for path in files)
+    return [name.as_posix() for name in names if not _CACHES.intersection(name.parts)]

@@ -1,107 +1,72 @@
 """Outputs are written as drafts, and take their place whole or not at all."""
 
 import os
+import stat
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from snn_deploy.files import folders, reads
-from snn_deploy.messages.errors import DeployError
-
-
-def check_output(destination: str | Path) -> None:
-    """Refuse, before the work is done, a name that cannot be written or a file that is an input."""
-    with _writing(destination):
-        path = Path(os.path.realpath(destination))
-        with suppress(FileNotFoundError):
-            path.stat()  # a name that is too long, a loop of links, a file in place of a folder
-        if path.exists() and not (path.is_file() or path.is_dir()):
-            raise DeployError(f"cannot write {destination}: it is not a regular file")
-        _refuse_inputs([path], destination)
+from snn_deploy.files.authorship import claim, holds_weights
+from snn_deploy.files.folders import place_folder
+from snn_deploy.files.replacing import check_output, write_errors
+from snn_deploy.messages.diagnostics import warn
 
 
 @contextmanager
-def atomic_output(destination: str | Path, updating: bool = False) -> Iterator[Path]:
+def atomic_output(destination: str | Path, force: bool = False, *, scratch: bool = False) -> Iterator[Path]:
     """Yield a path to write a file or folder at; it replaces `destination` if the block succeeds.
 
-    It never replaces an input, unless it is `updating` a file of our own such as a cache. A folder replaces
-    only an empty one or an earlier export, unedited.
+    Without `force` it replaces only what is empty or ours. A call that names inputs runs `check_output`
+    first. A `scratch` file, such as the state of a run, is rewritten often, and is not remembered as ours.
     """
-    if not updating:
-        check_output(destination)
+    check_output(destination, force=force, weights=True)  # whether it holds weights shows later
     path = Path(os.path.realpath(destination))
     with (
-        _writing(destination),
+        write_errors(destination),
         _parents(path),
-        tempfile.TemporaryDirectory(dir=path.parent, prefix=".snn-deploy-") as scratch,
+        tempfile.TemporaryDirectory(dir=path.parent, prefix=".snn-deploy-") as room,
     ):
-        draft = Path(scratch, "new", path.name)
+        draft, found = Path(room, "new", path.name), _identity(path)
         draft.parent.mkdir()
         yield draft
-        if draft.is_dir():
-            _place_folder(draft, path, Path(scratch, "old"))
-        else:
-            if not updating:
-                _refuse_inputs([path], destination)  # data is read lazily, so there may be new ones
-                _refuse_unseen_input(path, draft, destination)
-            reads.note_written(draft)
-            draft.replace(path)
+        with _taking_turns(path.parent):
+            check_output(destination, force=force, weights=draft.is_file() and holds_weights(draft))
+            overtaken = _identity(path) not in (None, found)
+            if draft.is_dir():
+                place_folder(draft, path, Path(room, "old"), force)
+            else:
+                if not scratch:
+                    claim(draft)
+                draft.replace(path)
+        if overtaken:
+            warn(f"Another run wrote {destination} while this one was writing it. It now holds this one's.")
 
 
-def write_text(destination: str | Path, text: str) -> None:
-    with atomic_output(destination) as draft:
+def write_text(destination: str | Path, text: str, force: bool = False) -> None:
+    with atomic_output(destination, force) as draft:
         draft.write_text(text, encoding="utf-8", newline="")
 
 
-def _refuse_inputs(paths: list[Path], destination: str | Path) -> None:
-    for path in reads.inputs_among(paths):
-        what = "it" if path == Path(os.path.realpath(destination)) else path
-        raise DeployError(f"cannot write {destination}: this command also reads {what}; choose another name")
-
-
-def _refuse_unseen_input(path: Path, draft: Path, destination: str | Path) -> None:
-    """Libraries open these formats from C, so a model or Dataset may have read the file unnoticed."""
-    if path.is_file() and (kind := _format_read_from_c(path)) and kind != _format_read_from_c(draft):
-        raise DeployError(f"cannot write {destination}: it holds {kind}; remove it, or choose another name")
-
-
-def _format_read_from_c(path: Path) -> str | None:
-    with reads.unnoted(), suppress(OSError), path.open("rb") as file:
-        start = file.read(10)
-        if start[4:] == b'\0\0\0\0{"':  # the length of a JSON header, and that header
-            return "safetensors weights"
-        if start.startswith(b"\x89HDF"):
-            import h5py
-
-            with h5py.File(file) as tree:
-                return None if {"node", "layer"} & set(tree) else "HDF5 data"  # NIR and NetX are networks
+def _identity(path: Path) -> tuple[int, int] | None:
+    """It changes when an output takes the place of what is there. Inode numbers alone are reused."""
+    with suppress(FileNotFoundError):
+        status = path.stat()
+        return status.st_ino, status.st_mtime_ns if stat.S_ISREG(status.st_mode) else 0
     return None
 
 
-def _place_folder(draft: Path, destination: Path, aside: Path) -> None:
-    folders.write_record(draft)
-    reads.note_written(*folders.files_in(draft))
-    if not destination.is_dir():
-        draft.replace(destination)
-        return
-    folders.check_replaceable(destination)
-    _refuse_inputs(folders.files_in(destination), destination)
-    try:
-        destination.replace(aside)
-        draft.replace(destination)
-    except BaseException:
-        if not destination.exists():
-            aside.replace(destination)
-        raise
-
-
 @contextmanager
-def _writing(destination: str | Path) -> Iterator[None]:
-    try:
+def _taking_turns(folder: Path) -> Iterator[None]:
+    """One writer at a time looks at what is in `folder` and replaces it. This needs no lock file."""
+    with ExitStack() as stack:
+        with suppress(ImportError, OSError):  # Windows and NFS cannot lock a folder
+            import fcntl
+
+            handle = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, handle)
+            fcntl.flock(handle, fcntl.LOCK_EX)
         yield
-    except OSError as error:
-        raise DeployError(f"cannot write {destination}: {error.strerror or error}") from error
 
 
 @contextmanager

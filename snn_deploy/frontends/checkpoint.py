@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from snn_deploy.files import atomic_output, note_read
+from snn_deploy.files import atomic_output
 from snn_deploy.ir.graph import InputStatistics
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.nn import TemporalShift, zoo
@@ -47,7 +47,9 @@ class Checkpoint:
         return None
 
 
-def save_checkpoint(path: str | Path, model: Network, training: Mapping[str, Any] | None = None) -> None:
+def save_checkpoint(
+    path: str | Path, model: Network, training: Mapping[str, Any] | None = None, force: bool = False
+) -> None:
     """`training` is a record of how the weights were made; nothing reads it back."""
     metadata = _CheckpointMetadata(
         version=VERSION,
@@ -56,12 +58,11 @@ def save_checkpoint(path: str | Path, model: Network, training: Mapping[str, Any
         training=dict(training or {}),
     )
     tensors = {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
-    with atomic_output(path) as draft:
+    with atomic_output(path, force) as draft:
         draft.write_bytes(safetensors.torch.save(tensors, {METADATA_KEY: metadata.model_dump_json()}))
 
 
 def load_checkpoint(path: str | Path) -> Checkpoint:
-    note_read(path)
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata = _parse(path, (file.metadata() or {}).get(METADATA_KEY))

@@ -8,7 +8,6 @@ import safetensors
 import safetensors.torch
 from torch import Tensor, nn
 
-from snn_deploy.files import note_read
 from snn_deploy.files.torch_files import load_torch_file
 from snn_deploy.files.user_code import running
 from snn_deploy.messages.diagnostics import warn
@@ -37,7 +36,6 @@ def _read(path: Path) -> Any:
         raise DeployError(f"there is no file {path}")
     if path.suffix.lower() != ".safetensors":
         return load_torch_file(path)
-    note_read(path)
     try:
         return safetensors.torch.load_file(path)
     except (OSError, safetensors.SafetensorError) as error:

@@ -1,6 +1,8 @@
 """A target's own options: the attributes of its class that have a pydantic `Field`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, get_type_hints
 
 from pydantic.fields import FieldInfo
@@ -33,3 +35,8 @@ def declared_options(kind: type) -> dict[str, Option]:
             if options[name].field.default is PydanticUndefined:
                 raise TypeError(f"its option {name} needs a default")
     return options
+
+
+def files_among(options: Mapping[str, object]) -> list[Path]:
+    """The values that are paths. Text is left out: `--name net -o net` reads no file."""
+    return [value for value in options.values() if isinstance(value, Path)]

@@ -33,10 +33,11 @@ def attack_report(result: Robustness) -> RenderableType:
     return Group(*tables, *result.notes, _scope(result), summary)
 
 
-def write_attack_page(result: Robustness, path: str | Path) -> None:
+def write_attack_page(result: Robustness, path: str | Path, force: bool = False) -> None:
     write_page(
         "attack.html",
         path,
+        force,
         result=result,
         scope=_scope(result),
         headline=_headline(result),

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
+from snn_deploy.files.authorship import PICTURE_METADATA
 from snn_deploy.profiler.result import Profile
 
 BLUE, ORANGE, GREY = "#2563a8", "#e08a1e", "#9aa3ad"
@@ -44,7 +45,9 @@ def as_pdf(axes: Axes) -> bytes:
     picture = io.BytesIO()
     with rc_context({"pdf.fonttype": 42}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        axes.figure.canvas.print_figure(picture, format="pdf", metadata={"CreationDate": None})
+        axes.figure.canvas.print_figure(
+            picture, format="pdf", metadata={**PICTURE_METADATA, "CreationDate": None}
+        )
     return picture.getvalue()
 
 

@@ -10,9 +10,9 @@ from snn_deploy.files import write_text
 from snn_deploy.report import figures
 
 
-def write_page(template: str, path: str | Path, **values: Any) -> None:
+def write_page(template: str, path: str | Path, force: bool, **values: Any) -> None:
     """Fill a template that extends `base.html`. Every value is escaped."""
-    write_text(path, rendered(template, version=version("snn-deploy"), **values))
+    write_text(path, rendered(template, version=version("snn-deploy"), **values), force)
 
 
 def rendered(template: str, **values: Any) -> str:

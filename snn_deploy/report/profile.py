@@ -67,24 +67,24 @@ def notebook_view(profile: Profile) -> str:
     return rendered("notebook.html", grids=[head, *grids], warnings=profile.warnings)
 
 
-def write_profile_page(profile: Profile, path: str | Path) -> None:
+def write_profile_page(profile: Profile, path: str | Path, force: bool = False) -> None:
     from snn_deploy.report import charts  # matplotlib is slow to import
 
-    write_page("profile.html", path, profile=profile, figures=figures, charts=charts)
+    write_page("profile.html", path, force, profile=profile, figures=figures, charts=charts)
 
 
-def write_figures(profile: Profile, folder: str | Path) -> None:
+def write_figures(profile: Profile, folder: str | Path, force: bool = False) -> None:
     from snn_deploy.report import charts
 
     for chart in charts.charts_of(profile):
-        with atomic_output(Path(folder, f"{chart.name}.pdf")) as draft:
+        with atomic_output(Path(folder, f"{chart.name}.pdf"), force) as draft:
             draft.write_bytes(charts.as_pdf(chart.axes))
 
 
-def write_profile_csv(profile: Profile, path: str | Path) -> None:
+def write_profile_csv(profile: Profile, path: str | Path, force: bool = False) -> None:
     """One row for each layer."""
     settings = {"convention": profile.convention, "tech": profile.tech.name, "schema_version": SCHEMA_VERSION}
-    with atomic_output(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+    with atomic_output(path, force) as draft, draft.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
         writer.writerow([*_COLUMNS, *settings])
         for layer in profile.layers:

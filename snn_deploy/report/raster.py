@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from snn_deploy.files import atomic_output
+from snn_deploy.files.authorship import PICTURE_METADATA
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.messages.words import percent
 
@@ -21,7 +22,7 @@ def check_picture_name(path: Path) -> None:
         raise DeployError(f"cannot plot to {path}; its name must end in {', '.join(FORMATS)}")
 
 
-def write_raster(spikes: Mapping[str, np.ndarray], path: Path) -> None:
+def write_raster(spikes: Mapping[str, np.ndarray], path: Path, force: bool = False) -> None:
     """`spikes` are [samples, T, ...] by layer. Layers and neurons are thinned evenly where there are many."""
     if not spikes:
         raise DeployError("there are no spikes to plot: the network has no spiking layer")
@@ -38,8 +39,8 @@ def write_raster(spikes: Mapping[str, np.ndarray], path: Path) -> None:
         axes.set_ylabel("Neuron")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     figure.axes[-1].set_xlabel("Step")
-    with atomic_output(path) as draft:
-        figure.savefig(draft)
+    with atomic_output(path, force) as draft:
+        figure.savefig(draft, format=path.suffix[1:].lower(), metadata=dict(PICTURE_METADATA))
 
 
 def _evenly(count: int, most: int) -> np.ndarray:

@@ -43,7 +43,7 @@ class RunState:
         # Through memory, as torch.save hides a full disk behind an error of its own.
         buffer = io.BytesIO()
         torch.save(state, buffer)
-        with atomic_output(path, updating=True) as draft:
+        with atomic_output(path, force=True, scratch=True) as draft:
             draft.write_bytes(buffer.getbuffer())
 
     def load(self, path: Path) -> None:

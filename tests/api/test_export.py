@@ -42,7 +42,7 @@ def test_a_mismatch_names_the_layer_and_keeps_the_old_file(monkeypatch, tmp_path
     path.write_text("earlier")
     faulty(monkeypatch, lambda node: replace(node, **change(node)) if node.name == name else node)
     with pytest.raises(snn_deploy.VerificationError, match=message) as caught:
-        snn_deploy.export(graph, x, "onnx", path)
+        snn_deploy.export(graph, x, "onnx", path, force=True)
     assert caught.value.exit_code == 3
     assert path.read_text() == "earlier"
     assert list(tmp_path.iterdir()) == [path]

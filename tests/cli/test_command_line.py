@@ -144,7 +144,9 @@ def test_a_full_disk_leaves_the_earlier_export_whole(cli_process, files, tmp_pat
     def little_room():
         resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
 
-    done = cli_process("export", *given(files), "--target", target, "-o", path, preexec_fn=little_room)
+    done = cli_process(
+        "export", *given(files), "--target", target, "-o", path, "--force", preexec_fn=little_room
+    )
     assert done.returncode == 1
     assert "error: cannot write" in done.stderr
     assert "Traceback" not in done.stderr

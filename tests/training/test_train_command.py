@@ -71,9 +71,12 @@ def test_an_interrupted_run_is_kept_until_it_is_resumed(tmp_path, data, monkeypa
 def test_a_warm_start_continues_from_a_checkpoint_of_the_same_network(tmp_path, data):
     path = tmp_path / "a.safetensors"
     cold = train("demo", data, path, SMALL)
-    assert train("demo", data, path, SMALL, warm_start=path).losses[0] < cold.losses[0]
+    with pytest.raises(DeployError, match="also reads it"):
+        train("demo", data, path, SMALL, warm_start=path)
+    later = tmp_path / "b.safetensors"
+    assert train("demo", data, later, SMALL, warm_start=path).losses[0] < cold.losses[0]
     with pytest.raises(DeployError, match="another network"):
-        train("demo", data, path, SMALL | {"width": 0.5}, warm_start=path)
+        train("demo", data, later, SMALL | {"width": 0.5}, warm_start=path)
 
 
 def test_keywords_train_the_papers_variants_and_the_checkpoint_keeps_them(tmp_path, data):
@@ -146,7 +149,7 @@ IMAGES, LABELS = np.zeros((4, 1, 12, 12), np.float32), np.arange(4)
 def test_bad_input_leaves_an_earlier_checkpoint_whole(tmp_path, samples, options, cause):
     (tmp_path / "a.safetensors").write_text("earlier")
     with pytest.raises(DeployError, match=cause):
-        train("demo", samples, tmp_path / "a.safetensors", options)
+        train("demo", samples, tmp_path / "a.safetensors", options, force=True)
     assert (tmp_path / "a.safetensors").read_text() == "earlier"
 
 

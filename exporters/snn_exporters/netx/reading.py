@@ -11,7 +11,6 @@ from snn_deploy.data import Samples
 from snn_deploy.data.feeding import spread
 from snn_deploy.engine.batching import samples_to_keep
 from snn_deploy.engine.sequence import SequenceEngine
-from snn_deploy.files import note_read
 from snn_deploy.frontends.nir_reader.hdf5 import read_tree
 from snn_deploy.ir.validity import MAX_STEPS, check_steps
 from snn_deploy.messages.errors import DeployError
@@ -37,7 +36,6 @@ def read_netx(
     signal: ir.Signal | None = None,
 ) -> ir.Graph:
     """With `samples`, the graph's notes or warnings say how far it is from the file's integers."""
-    note_read(path)
     file = NetxGroup(read_tree(path, "NetX"), str(path), [])
     layers = layers_in(file)
     if not any(layer.lif for layer in layers):

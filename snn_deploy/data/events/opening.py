@@ -17,7 +17,6 @@ from snn_deploy.data.folders import files_by_class
 from snn_deploy.data.objects import repeatably
 from snn_deploy.data.opening import from_code, labels_beside, matching, open_store
 from snn_deploy.data.store import EVENT_LABEL_KEYS, LABEL_KEYS, as_array
-from snn_deploy.files import note_read
 from snn_deploy.files.user_code import is_spec, running
 from snn_deploy.messages.errors import DeployError
 
@@ -43,7 +42,6 @@ def _file(path: Path) -> Recordings:
             f"cannot read events from {path}: they are {', '.join(formats.READERS)} or a folder of those, "
             "unpacked. For a camera's format, give a Dataset as --data file.py:function"
         )
-    note_read(path)
     return formats.READERS[path.suffix.lower()](path)
 
 
@@ -60,7 +58,6 @@ def _folder(folder: Path) -> Recordings:
     files = listing.files
     if not files:
         raise DeployError(f"{folder} holds no .bin, .npy or .npz recordings; name a file in it instead")
-    note_read(*files)
 
     def at(index: int) -> Labelled:
         found = _file(files[index])

@@ -8,7 +8,6 @@ from typing import Any
 import h5py
 import numpy as np
 
-from snn_deploy.files import note_read
 from snn_deploy.ir.validity import MAX_NODES
 from snn_deploy.messages.errors import DeployError
 
@@ -27,7 +26,6 @@ def read_tree(path: Path, kind: str = "NIR") -> Tree:
     """Text comes as `str`, and numbers as arrays. All limits are checked before any array is read."""
     if not path.is_file():
         raise DeployError(f"there is no file {path}")
-    note_read(path)
     try:
         _check_string_heaps(path)
         with h5py.File(path, "r") as file:
