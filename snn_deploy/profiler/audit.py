@@ -10,8 +10,8 @@ from dataclasses import replace
 from snn_deploy import ir
 from snn_deploy.ir.functions import FUNCTIONS
 from snn_deploy.messages.errors import DeployError
-from snn_deploy.profiler.live.arithmetic import DECAYS_OF_A_STATE
 from snn_deploy.profiler.live.layer_counts import count_layers
+from snn_deploy.profiler.live.rules.arithmetic import DECAYS_OF_A_STATE
 from snn_deploy.profiler.live.runner import LiveRunner
 from snn_deploy.profiler.structure import Structure, Weighted
 from snn_deploy.profiler.tally import LayerOutline

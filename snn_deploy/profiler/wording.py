@@ -21,11 +21,11 @@ RULES = {
 
 
 def assumptions(outline: Outline, convention: str, table: CostTable) -> list[str]:
-    reading = "spikes, a count of n being n spikes" if outline.spiking_input else "analog"
+    input_kind = "spikes, a count of n being n spikes" if outline.spiking_input else "analog"
     priced = [action for action in table.costs if convention == "events" or action in ("ac", "mac")]
     lines = [
         f"Convention {convention}: {RULES[convention]}",
-        f"The input is taken as {reading}; --input-kind changes that.",
+        f"The input is taken as {input_kind}; --input-kind changes that.",
         f"Energy is an estimate from cost table {table.name}"
         + (f" ({table.description})" if table.description else "")
         + f". It prices only: {', '.join(priced)}.",

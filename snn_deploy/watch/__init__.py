@@ -2,6 +2,7 @@
 
 - `harness` calls a fresh copy (`copying`) from its initial `state`, with the user's `settings`, on any of
   their `devices` and at any `batch_size`. `feeding` lays the samples out, and `outputs` picks the result.
-- `aten` has the dispatch mode and the kinds of ATen operator; `sites` says where a call was made.
+- `aten` has the dispatch mode and the kinds of ATen operator; `sites` says where a call was made, and
+  `storage` where a tensor lies.
 - `search` finds out how the model takes its data.
 """

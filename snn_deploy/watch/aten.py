@@ -85,6 +85,12 @@ def each_axis(values: Sequence[int], rank: int) -> tuple[int, ...]:
     return tuple(values) * (rank // len(values))
 
 
+def reduced_axes(dim: int | Sequence[int] | None, rank: int) -> list[int]:
+    """In order, from the `dim` of a reduction. None and an empty list both stand for all."""
+    listed = [dim] if isinstance(dim, int) else dim or range(rank)
+    return sorted({axis % rank for axis in listed}) if rank else []
+
+
 def adaptive_windows(size: int, windows: int) -> tuple[np.ndarray, np.ndarray]:
     """Where each window of an adaptive pool starts and stops on an axis of this `size`."""
     index = np.arange(windows)

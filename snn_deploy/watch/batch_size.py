@@ -66,12 +66,13 @@ class ShapeRewriter(TorchFunctionMode):
         self._changes = changes
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        start = int(func in _METHODS)
-        if (start or func in _FACTORIES) and len(args) > start:
+        is_method = func in _METHODS
+        start = 1 if is_method else 0  # of the shape: x.view(32, -1), but torch.zeros(32, 10)
+        if (is_method or func in _FACTORIES) and len(args) > start:
             packed = isinstance(args[start], list | tuple)
             shape = list(args[start] if packed else args[start:])
             leading = [length for length in shape[:2] if isinstance(length, int)]
-            if len(shape) > 1 or start:
+            if len(shape) > 1 or is_method:
                 self.seen[tuple(leading)] = None
                 if (axis := next((i for i, n in enumerate(leading) if n in self._changes), None)) is not None:
                     shape[axis] = self._changes[shape[axis]]

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from snn_deploy import ir
 from snn_deploy.ir import Layout
 
+CALLS_ARE_STEPS = "the model keeps state between calls, and each call is one time step; give --steps"
 ASK_FOR_STEPS = "If forward takes one step a call, or a time axis, give --steps and --layout."
 
 _STEP = re.compile(r"t|ts|step|(time|cur|current)_?(step|t)?|(t|step|time)_(idx|index)")
@@ -112,7 +113,8 @@ class Stepper:
 def _is_open(parameter: inspect.Parameter) -> bool:
     """One whose default is a flag, a word or a number other than zero is a setting."""
     default = parameter.default
-    return not isinstance(default, bool | str) and not (isinstance(default, int | float) and default)
+    nonzero_number = isinstance(default, int | float) and default != 0
+    return not (isinstance(default, bool | str) or nonzero_number)
 
 
 def first_step_flag(model: nn.Module) -> str | None:

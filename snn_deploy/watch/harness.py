@@ -47,7 +47,7 @@ class Harness:
         self.draw: object = None  # the state of the generators after the last run, if that changed it
         self.returned_state = False
         self.squeezed_blindly = False  # a single sample, before a larger batch showed which axes to keep
-        self._squeezed: dict[object, list[Axes]] = {}  # by several samples, for each way of calling
+        self._squeezed: dict[object, list[Axes]] = {}  # by several samples, for each layout and shape
         self._weights = self._weight_versions()
         self._copier = Copier()
         model = getattr(model, "_orig_mod", model)
@@ -143,8 +143,8 @@ class Harness:
         return again
 
     def try_another_start(self, layout: ir.Layout) -> bool:
-        """After a run that failed, change how a sample begins. False if every way has been tried."""
-        if self.start.try_another_way():
+        """After a run that failed, change how a sample begins. False if every start has been tried."""
+        if self.start.try_another_spelling():
             return True
         self.forget_state()
         has_flag = layout is ir.Layout.STEP and first_step_flag(self.pristine) is not None
@@ -164,14 +164,14 @@ class Harness:
         return stack
 
     @contextmanager
-    def _keeping_batch_axis(self, samples: int, way: object) -> Iterator[None]:
-        with SqueezeGuard(self._squeezed.get(way, ()) if samples == 1 else ()) as squeezes:
+    def _keeping_batch_axis(self, samples: int, called_as: object) -> Iterator[None]:
+        with SqueezeGuard(self._squeezed.get(called_as, ()) if samples == 1 else ()) as squeezes:
             try:
                 yield
             finally:
                 if samples > 1:
-                    self._squeezed[way] = squeezes.dropped
-                self.squeezed_blindly = len(squeezes.dropped) > len(self._squeezed.get(way, ()))
+                    self._squeezed[called_as] = squeezes.dropped
+                self.squeezed_blindly = len(squeezes.dropped) > len(self._squeezed.get(called_as, ()))
 
 
 def _to_eval_mode(model: nn.Module) -> None:

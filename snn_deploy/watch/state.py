@@ -52,7 +52,7 @@ class InitialState:
         self._seen: set[StateSlot] = set()
         self._kinds: set[type] = set()  # of the modules to reset
         self._rows: list[StateSlot] = []  # each holds one row, to be repeated for every sample
-        self._way = 0
+        self._spelling = 0
 
     def settle(self, state: dict[StateSlot, int], make_copy: Callable[[], nn.Module]) -> bool:
         """Whether a run that left `state` must be made again."""
@@ -78,10 +78,10 @@ class InitialState:
         held_for_a_batch = any(len(value) > 1 for values in held.values() for value in values)
         return bool(suspects) or held_for_a_batch
 
-    def try_another_way(self) -> bool:
+    def try_another_spelling(self) -> bool:
         """Models differ in how they spell an empty state."""
-        self._way += 1
-        return bool(self.emptied or self._rows) and self._way <= len(_EMPTY)
+        self._spelling += 1
+        return bool(self.emptied or self._rows) and self._spelling <= len(_EMPTY)
 
     @property
     def needed(self) -> bool:
@@ -91,8 +91,10 @@ class InitialState:
         self._reset(copy)
         for slot, holder, key in _slots(copy):
             if slot in self.emptied:
-                holder[key] = _EMPTY[self._way % len(_EMPTY)]()
-            elif slot in self._rows and self._way < len(_EMPTY):  # at last, its first axis is no batch axis
+                holder[key] = _EMPTY[self._spelling % len(_EMPTY)]()
+            elif slot in self._rows and self._spelling < len(
+                _EMPTY
+            ):  # at last, its first axis is no batch axis
                 holder[key] = tree_map_only(Tensor, lambda x: _repeated(x, samples), holder[key])
 
     def _reset(self, copy: nn.Module) -> None:

@@ -21,7 +21,7 @@ from snn_deploy.ir import Layout
 from snn_deploy.messages.errors import Blocker, DeployError, Refusal
 from snn_deploy.messages.words import counted
 from snn_deploy.watch.batch_size import FixedBatch
-from snn_deploy.watch.feeding import ASK_FOR_STEPS, Feeding, Way, first_step_flag
+from snn_deploy.watch.feeding import ASK_FOR_STEPS, CALLS_ARE_STEPS, Feeding, Way, first_step_flag
 from snn_deploy.watch.harness import Harness
 from snn_deploy.watch.sites import every_path
 
@@ -132,10 +132,7 @@ class Attempt:
         if given_a_time_axis and not self.likely and self.own_steps:
             raise self._other_steps(self.own_steps)
         if self.waits_for_steps:
-            raise DeployError(
-                "the model keeps state between calls, and each call is one time step; give --steps, or "
-                "--temporal if axis 1 of the data is time"
-            )
+            raise DeployError(f"{CALLS_ARE_STEPS}, or --temporal if axis 1 of the data is time")
 
     def _misreads_time(self, graph: ir.Graph) -> bool:
         """With the wrong axis for time, a neuron's steps are spelt out as layers, or in the head."""

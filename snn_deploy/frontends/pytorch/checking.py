@@ -108,11 +108,8 @@ class GraphCheck:
         """Freeze what is drawn once for each sample. The same noise at every step would be another model."""
         draws, steps = self._traced.tracer.draws, self._steps
         counts = Counter(site for site, _ in draws)
-        each_step = [
-            site
-            for site, shape in draws
-            if steps > 1 and (counts[site] >= steps or steps in _time_axes(shape))
-        ]
+        repeated = (site for site, shape in draws if counts[site] >= steps or steps in _time_axes(shape))
+        each_step = list(repeated) if steps > 1 else []
         if each_step or not draws:
             path, line = (
                 (each_step[0].path, each_step[0].where) if draws else (self._traced.tracer.program.root, "")

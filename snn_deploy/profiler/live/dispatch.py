@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from snn_deploy.profiler.live import layers
-from snn_deploy.profiler.live.arithmetic import ARITHMETIC_RULES, COMPARISONS
 from snn_deploy.profiler.live.batch_axis import LOST
 from snn_deploy.profiler.live.fused import FUSED
-from snn_deploy.profiler.live.moves import MOVE_RULES, note_copies
-from snn_deploy.profiler.live.tag_table import has_storage
+from snn_deploy.profiler.live.rules import layers
+from snn_deploy.profiler.live.rules.arithmetic import ARITHMETIC_RULES, COMPARISONS
+from snn_deploy.profiler.live.rules.moves import MOVE_RULES, note_copies
+from snn_deploy.profiler.live.rules.weights import BROADCAST_RULES, WEIGHT_RULES
 from snn_deploy.profiler.live.tagged_call import TaggedCall
 from snn_deploy.profiler.live.tags import Lineage, TaggedTensor, TensorTag, opaque
 from snn_deploy.profiler.live.tracker import TagTracker
-from snn_deploy.profiler.live.weights import BROADCAST_RULES, WEIGHT_RULES
 from snn_deploy.watch.aten import WatchingMode, arguments_by_name, operator_of
+from snn_deploy.watch.storage import has_storage, is_slice
 
 THROUGH_NUMPY = "NumPy"  # the name of that work under `unpriced`
 
@@ -41,7 +41,8 @@ def _handling(func: Any) -> OpHandling:
     operator = operator_of(func)
     name = operator.name
     rule: Callable[[TaggedCall], object] | None = _RULES.get(name, layers.unpriced)
-    if operator.view or operator.fills or (operator.in_place and operator.random):
+    overwrites_with_noise = operator.in_place and operator.random  # x.uniform_()
+    if operator.view or operator.fills or overwrites_with_noise:
         rule = None
     elif name not in _RULES and operator.pointwise:
         rule = TaggedCall.store_analog
@@ -118,7 +119,7 @@ class TaggingMode(WatchingMode):
                 if (value := tracker.tags.read(each)) and value.tensor.numel():
                     values.append(value)
                     tag = value.tag
-                    if value.may_hold_steps and value.is_slice:
+                    if value.may_hold_steps and is_slice(value.tensor):
                         reader = tracker.site("slice"), position, entry, each.untyped_storage().data_ptr()
                         tracker.call.clues.slices[reader].add(each.storage_offset())
                     if tag.spikes and tag.spikes.unread:
@@ -134,7 +135,8 @@ class TaggingMode(WatchingMode):
         tracker.call.drew_noise |= name in _NOISE
         if name in COMPARISONS:
             tracker.call.idle_thresholds.add(tracker.paths[-1])
-        if handling.in_place and (handling.rule is None or name in _OVERWRITES):
+        leaves_only_constants = handling.rule is None or name in _OVERWRITES  # v.zero_(), v.copy_(v0)
+        if handling.in_place and leaves_only_constants:
             tracker.tags.overwritten_by_constants(result)
         elif name == "expand" and (value := tracker.tags.read(args[0])):
             note_copies(tracker.call, value, result)
@@ -161,6 +163,7 @@ def _keep_target(call: TaggedCall) -> None:
     if (value := call.value(target)) is None:
         call.old_target = target.clone()
     elif (spikes := value.tag.spikes) and (spikes.counts_itself or not spikes.is_sum):
+        # `addends` reads these from their values; any other sum has its terms.
         held = target.clone()
         for each in call.values:
             if each.tensor is target:

@@ -8,9 +8,9 @@ from torch.utils._pytree import tree_leaves
 from snn_deploy.ir import Layout, Signal
 from snn_deploy.profiler.live import spike_sums
 from snn_deploy.profiler.live.batch_axis import BatchDim, BatchDims
-from snn_deploy.profiler.live.tag_table import has_storage
 from snn_deploy.profiler.live.tags import Lineage, Spikes, TensorTag
 from snn_deploy.profiler.live.tracker import TagTracker
+from snn_deploy.watch.storage import has_storage
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +61,7 @@ class InputTagger:
         if known and not known.tag.lineage.is_data:
             return  # a state that the caller hands back
         tag = TensorTag(Lineage(is_data=True, before_neurons=not self._spec.temporal), call=call.number)
-        if first or (x.ndim > 1 and x.any()):
+        if first or (x.ndim > 1 and x.any()):  # not lengths, or an initial state of zeros
             call.inputs += 1
         # Two inputs may be slices of one storage, which has one tag.
         beside_analog = known is not None and known.tag.call == call.number and not known.tag.spikes

@@ -69,11 +69,12 @@ def count_layers(run: TimedRun) -> Iterator[LayerCounts]:
     for index, (site, records) in enumerate(run.layers.items()):
         behind_neurons = index >= last_firing
         is_readout = behind_neurons and records[0].reduced_length == run.steps
+        mixes_the_batch = any(_own(run, record) is None for record in records if record.measured)
         if site in run.further_thresholds:
             continue
         if site.kind == "neuron":
             yield _neurons(run, site, records)
-        elif not is_readout and all(_own(run, record) is not None for record in records if record.measured):
+        elif not is_readout and not mixes_the_batch:
             for group in _by_signal(records):
                 yield _LayerCounter(run, site, group, behind_neurons).counts()
     yield from _elementwise(run)

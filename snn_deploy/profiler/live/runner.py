@@ -15,7 +15,7 @@ from snn_deploy.profiler.live.hooks import ModelHooks
 from snn_deploy.profiler.live.inputs import InputSpec
 from snn_deploy.profiler.live.records import ModelCall
 from snn_deploy.profiler.live.timing import TimedRun
-from snn_deploy.watch.feeding import ASK_FOR_STEPS, Way
+from snn_deploy.watch.feeding import ASK_FOR_STEPS, CALLS_ARE_STEPS, Way
 from snn_deploy.watch.harness import Harness
 from snn_deploy.watch.search import Search, Watcher
 
@@ -131,5 +131,5 @@ def _best_guess(unlikely: Sequence[FirstRun]) -> FirstRun:
     best = min(unlikely, key=lambda first: first.run.axis is None)
     is_one_step = best.keeps_state and best.run.fires and best.run.steps == 1
     if is_one_step and best.runner.way.feeding.steps is None:
-        raise DeployError("the model keeps state between calls, and each call is one time step; give --steps")
+        raise DeployError(CALLS_ARE_STEPS)
     return best.runner.first_run(best.run.samples)  # again, since later ways have changed the harness

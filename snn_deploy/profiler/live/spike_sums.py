@@ -5,7 +5,7 @@ element of which train they are. The identity finds the same spike in two terms,
 on the channels that the shift leaves in place: that is one addend, with a factor of 1 + alpha.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, reduce
 from itertools import count
 from typing import NamedTuple
@@ -13,16 +13,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from snn_deploy.watch.storage import StorageView, storage_size, storage_view
+
 MOST_TERMS = 32  # more are added up, and lose their identities
 _IDENTITIES = 2**24 - 3  # float32 holds them; a prime, so that no usual stride is a multiple
 _SPACING = 7_368_787  # between the first identities of successive trains; a prime too
 _trains = count()
-
-
-class StorageView(NamedTuple):
-    shape: Sequence[int]
-    strides: Sequence[int]
-    offset: int
 
 
 class SumTerm(NamedTuple):
@@ -60,14 +56,6 @@ class StoredTerm:
 
 
 EMPTY = StoredTerm(frozenset(), ())
-
-
-def storage_view(x: Tensor) -> StorageView:
-    return StorageView(x.shape, x.stride(), int(x.storage_offset()))
-
-
-def storage_size(x: Tensor) -> int:
-    return x.untyped_storage().nbytes() // x.element_size()
 
 
 def fresh(like: Tensor, counts: Tensor | None = None) -> SumTerm:

@@ -9,15 +9,11 @@ from torch import Tensor, nn
 from snn_deploy.ir import Signal
 from snn_deploy.profiler.live import spike_sums
 from snn_deploy.profiler.live.batch_axis import BatchDims, either, strides_of
-from snn_deploy.profiler.live.spike_sums import StoredTerm, SumTerm, storage_size, storage_view
+from snn_deploy.profiler.live.spike_sums import StoredTerm, SumTerm
 from snn_deploy.profiler.live.tags import Spikes, TaggedTensor, TensorTag, mixture
+from snn_deploy.watch.storage import has_storage, storage_size, storage_view, whole_storage
 
 _SEQUENCES = (list, tuple)
-
-
-def has_storage(x: Tensor) -> bool:
-    """Sparse and nested tensors have no single one, and so no tag."""
-    return x.layout is torch.strided and not x.is_nested
 
 
 class TagTable:
@@ -71,7 +67,7 @@ def _terms_after_write(
     """Plain spikes store no counts, so they get them here if the storage as a whole becomes a sum."""
     earlier = list(old.spikes.stored_terms) if old and old.spikes else []
     if merged.is_sum and old and old.signal is Signal.SPIKES:
-        everything = x.as_strided((storage_size(x),), (1,), 0)
+        everything = whole_storage(x)
         earlier = [spike_sums.EMPTY.written(everything, TaggedTensor(everything, old).terms()[0])]
     if merged.is_sum and new.signal is Signal.SPIKES:
         terms = [spike_sums.with_counts(terms[0], x.float().abs())]

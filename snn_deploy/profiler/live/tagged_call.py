@@ -13,6 +13,7 @@ from snn_deploy.profiler.live.records import LayerRecord
 from snn_deploy.profiler.live.spike_sums import SumTerm
 from snn_deploy.profiler.live.tags import Lineage, SpikeCandidate, Spikes, TaggedTensor, TensorTag, analog
 from snn_deploy.profiler.live.tracker import TagTracker
+from snn_deploy.watch.storage import is_slice
 
 
 @dataclass(slots=True, eq=False)
@@ -80,6 +81,7 @@ class TaggedCall:
         tracker, result = self.tracker, self.result
         tag.call = tracker.call.number
         if (lineage := tag.lineage).before_neurons:
+            # As in `x * torch.ones(T, 1, 1)`.
             grew = batch_dims is None and all(value.tensor.numel() < result.numel() for value in self.values)
             lineage.repeated |= any(value.repeated for value in self.values)
             lineage.broadcast |= grew or any(value.tag.lineage.broadcast for value in self.values)
@@ -87,7 +89,7 @@ class TaggedCall:
             batch_dims = self.broadcast_batch_dims()
         if tag.spikes:
             terms = [spike_sums.expanded(term, result) for term in terms] or [spike_sums.fresh(result)]
-        if self.in_place and result.numel() < spike_sums.storage_size(result):
+        if self.in_place and is_slice(result):
             tracker.confirm_spikes(tag)
             tracker.tags.put_part(result, tag, batch_dims, list(terms))
         else:

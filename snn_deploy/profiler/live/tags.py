@@ -14,7 +14,8 @@ from snn_deploy.ir import Signal
 from snn_deploy.profiler.live import spike_sums
 from snn_deploy.profiler.live.batch_axis import LOST, BatchDims, BatchStrides, dims_of
 from snn_deploy.profiler.live.records import InputFacts, LayerRecord
-from snn_deploy.profiler.live.spike_sums import StorageView, StoredTerm, SumTerm, storage_size
+from snn_deploy.profiler.live.spike_sums import StoredTerm, SumTerm
+from snn_deploy.watch.storage import StorageView, is_slice
 
 
 @dataclass(slots=True)
@@ -224,15 +225,13 @@ class TaggedTensor:
         lineage = self.tag.lineage
         return lineage.before_neurons and not (lineage.broadcast or self.repeated)
 
-    @property
-    def is_slice(self) -> bool:
-        return self.tensor.numel() < storage_size(self.tensor)
-
     def potential(self) -> Hashable:
         """The same for all tensors that differ only by a constant's scaling or offset."""
         if self.tag.potential is None:
             self.tag.potential = object()
-        return (self.tag.potential, self.tensor.storage_offset()) if self.is_slice else self.tag.potential
+        if is_slice(self.tensor):
+            return self.tag.potential, self.tensor.storage_offset()
+        return self.tag.potential
 
     @property
     def known_spikes(self) -> Spikes:

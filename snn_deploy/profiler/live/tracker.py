@@ -11,13 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from snn_deploy import watch
-from snn_deploy.profiler.live import fused
+from snn_deploy.profiler.live import fused, rules
 from snn_deploy.profiler.live.records import LayerRecord, LayerSite, ModelCall
-from snn_deploy.profiler.live.tag_table import TagTable, has_storage
+from snn_deploy.profiler.live.tag_table import TagTable
 from snn_deploy.profiler.live.tags import TensorTag
 from snn_deploy.watch.sites import SourcePositions
+from snn_deploy.watch.storage import has_storage
 
 Derived = TypeVar("Derived")
+_OUR_PACKAGES = (__package__, rules.__name__, watch.__name__)
 
 
 class TagTracker:
@@ -83,4 +85,4 @@ class TagTracker:
 def _is_ours(frame: FrameType) -> bool:
     """The plain calls that stand in for a fused kernel count as the model's."""
     scope = frame.f_globals
-    return scope.get("__package__") in (__package__, watch.__name__) and scope is not vars(fused)
+    return scope.get("__package__") in _OUR_PACKAGES and scope is not vars(fused)

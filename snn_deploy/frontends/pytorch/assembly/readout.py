@@ -95,7 +95,8 @@ def _last_placed(roller: Roller, flow: Dataflow, output: TracedTensor, means: bo
                     continue
             except Blocked:
                 repeats = len(program.siblings(op)[0]) > 1
-                if op.kind in NONLINEAR and repeats and (op.jumps or flow.loop(op)):
+                fires_or_remembers = op.jumps or flow.loop(op)
+                if op.kind in NONLINEAR and repeats and fires_or_remembers:
                     raise  # a neuron is no part of a head
         waiting.extend(new := set(program.parents(op)) - seen)
         seen |= new

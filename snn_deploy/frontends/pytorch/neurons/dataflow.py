@@ -71,7 +71,8 @@ class Dataflow:
             *_, scaled = rescalings(self.program, parent) if parent.kind in ARITHMETIC else [parent]
             [test, *others] = [scaled] if scaled.jumps else self.program.parents(scaled) or [scaled]
             in_same_module = test.site.path.startswith(op.site.path)
-            if others or not test.jumps or test.size != op.size or not in_same_module:
+            is_one_threshold = not others and test.jumps and test.size == op.size
+            if not (is_one_threshold and in_same_module):
                 return False
             found.add((test.call_site, self.loop(membrane_of(self.program, test) or test)))
         sites, potentials = map(set, zip(*found, strict=True))

@@ -65,7 +65,8 @@ class _Matcher:
         output = self._build(self._outputs[self._step], {})
         while True:
             for variable, value in self._bound.items():
-                if variable.function in (CONSTANT, INPUT) or (variable.function == STATE and not self._step):
+                is_initial_state = variable.function == STATE and self._step == 0
+                if variable.function in (CONSTANT, INPUT) or is_initial_state:
                     variable.values[self._step] = value
             if self._switches > MAX_SWITCHES or self._states > MAX_STATES:
                 raise NotRepeated
@@ -141,7 +142,7 @@ class _Matcher:
         if (variable, value) in self._failed:
             return False
         mark = len(self._bound)
-        for pairs in self._ways(variable, value):
+        for pairs in self._alternatives(variable, value):
             if all(self._matches(*pair) for pair in pairs):
                 self._bound[variable] = value
                 return True
@@ -158,7 +159,7 @@ class _Matcher:
         self._failed.add((variable, value))
         return False
 
-    def _ways(self, variable: TemplateNode, value: Expression) -> Iterator[Pairs]:
+    def _alternatives(self, variable: TemplateNode, value: Expression) -> Iterator[Pairs]:
         function, operands = variable.function, variable.operands
         if not operands:
             if value.known is not None or self._can_hold(function, value):
@@ -177,7 +178,9 @@ class _Matcher:
     def _solves(self, variable: TemplateNode, side: int, value: Expression) -> bool:
         """Whether some value of one operand gives exactly the constant that the model folded."""
         free, other = variable.operands[side], self._idle(variable.operands[1 - side])
-        if free.function in (CONSTANT, INPUT) or other is None or other.known is None or value.known is None:
+        if other is None or other.known is None or value.known is None:
+            return False
+        if free.function in (CONSTANT, INPUT):  # only a state or a function is solved for
             return False
         if side and variable.function not in COMMUTATIVE:
             needed = evaluated(variable.function, [other.known, value.known])
@@ -190,7 +193,9 @@ class _Matcher:
 
     def _can_hold(self, function: str, value: Expression) -> bool:
         if function == STATE:
-            return self._step > 0 and (value.step < self._step or self._step <= self._first)
+            from_an_earlier_step = value.step < self._step
+            no_earlier_output = self._step <= self._first  # as where the model skips its first steps
+            return self._step > 0 and (from_an_earlier_step or no_earlier_output)
         return function == value.function
 
     def _idle(self, variable: TemplateNode) -> Expression | None:

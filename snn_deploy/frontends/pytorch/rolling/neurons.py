@@ -80,9 +80,8 @@ class LifGuesses:
         membrane = membrane_of(flow.program, op) or op
         own = flow.loop(membrane)
         fed_by = (each.op for each in fit.currents[-1].terms if each.op.kind in NONLINEAR)
-        return bool(own) and any(
-            flow.loop(x) == own and x.call_site not in (op.call_site, membrane.call_site) for x in fed_by
-        )
+        other_calls = (x for x in fed_by if x.call_site not in (op.call_site, membrane.call_site))
+        return bool(own) and any(flow.loop(x) == own for x in other_calls)
 
     def _place(self, group: Sequence[Op], fit: LifFit, unambiguous: bool) -> Placements:
         layer, placer = self.layer(group, fit, None), self._placer
@@ -155,7 +154,8 @@ class FormulaGuesses:
         """None for a bare threshold or product, which have nodes of their own."""
         outputs = [Elements(op, split.step(op.size, step)) for step in range(split.steps)]
         body = self.lift(outputs, split.steps)
-        if body.is_product or (op.kind is OpKind.THRESHOLD and not body.initial):
+        bare_threshold = op.kind is OpKind.THRESHOLD and not body.initial
+        if body.is_product or bare_threshold:
             return None
         layer = self.layer(op, split, body)
         self._wire(layer, body, op, unambiguous=False)
@@ -170,14 +170,16 @@ class FormulaGuesses:
         if body.is_product:
             layer.kind = ir.Product
         else:
-            layer.kind = ir.Cell if body.initial or (body.jumps and self._recorded) else ir.Elementwise
+            fires = body.jumps and self._recorded
+            layer.kind = ir.Cell if body.initial or fires else ir.Elementwise
             layer.parameters = body
         return layer
 
     def _wire(self, layer: RolledLayer, body: CellBody, op: Op, unambiguous: bool) -> None:
         by_input = (list(map(self.read, steps)) for steps in body.inputs.values())
         layer.operands = [self._placer.align(values, op.moved_by, unambiguous) for values in by_input]
-        layer.static = not (body.initial or body.varies_by_step) and all(x.static for x in layer.operands)
+        changes_by_itself = body.initial or body.varies_by_step
+        layer.static = not changes_by_itself and all(x.static for x in layer.operands)
 
     def read(self, value: Expression) -> LinearSum:
         """An input of a formula at one step."""

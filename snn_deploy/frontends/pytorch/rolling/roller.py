@@ -194,10 +194,12 @@ class Roller(Placer):
             layer, values = self._layer(op, None, self._head), self._arguments(op, _whole)
         spread = [self.spread(value, op.moved_by) for value in values]
         when, *others = {when for when, _ in spread} - {When.ALWAYS} or {When.ALWAYS}
-        if others or (when is When.MEAN and layer.kind not in LINEAR_NODES):
+        bends_a_mean = when is When.MEAN and layer.kind not in LINEAR_NODES  # f(mean(x)) is not mean(f(x))
+        if others or bends_a_mean:
             raise NotRepeated(layer.path, ACROSS_TIME)
         # The last of T batch norms, one for each step, is no layer of its own.
-        if when == self.steps - 1 and (op.kind is OpKind.NORM or layer.kind not in LAST_STEP_NODES):
+        may_follow_the_last_step = op.kind is not OpKind.NORM and layer.kind in LAST_STEP_NODES
+        if when == self.steps - 1 and not may_follow_the_last_step:
             raise NotRepeated
         if layer.kind is ir.Cell:
             layer.outputs = [op.whole] * self.steps
@@ -241,7 +243,8 @@ def _connect(layer: RolledLayer, operands: list[TapSum]) -> Positions | None:
     if layer.kind is ir.Neuron:
         _take_threshold(layer, operands[0])
     has_formula = isinstance(layer.parameters, CellBody)
-    if layer.operand_shapes or layer.outputs or has_formula or not operands[0].taps:
+    has_its_own_order = layer.operand_shapes or layer.outputs or has_formula
+    if has_its_own_order or not operands[0].taps:
         return None
     first = operands[0].taps[0]
     if first.identity or first.layer.size != layer.size:

@@ -79,7 +79,10 @@ def left_by_cancelling(
     for _ in range(3):  # each round opens the latest sum among the terms
         for weight, operand in terms:
             op = producer(program, operand)
-            if op is None or not operand.holds_data or operand.shape != terms[0][1].shape or op.size != size:
+            if op is None or not operand.holds_data:
+                return None
+            is_broadcast = operand.shape != terms[0][1].shape or op.size != size
+            if is_broadcast:
                 return None
             op = next((other for other in weights if _same_result(program, op, other, DEPTH)), op)
             weights[op] = weights.get(op, 0) + weight

@@ -18,6 +18,7 @@ from snn_deploy.frontends.pytorch.tracing.program import (
     latest_move,
 )
 from snn_deploy.frontends.pytorch.tracing.sites import OpSite
+from snn_deploy.watch.storage import storage_size, storage_view, whole_storage
 
 _NOWHERE = OpSite("", "constant", (), "")
 
@@ -86,8 +87,7 @@ class LabelStore:
 
     def write(self, tensor: Tensor, operand: TracedTensor) -> None:
         """`tensor` now holds `operand`."""
-        storage = tensor.untyped_storage()
-        size = storage.nbytes() // tensor.element_size()
+        storage, size = tensor.untyped_storage(), storage_size(tensor)
         whole = tensor.is_contiguous() and tensor.numel() == size
         if whole and operand.labels is None:
             self._stored.pop(storage, None)
@@ -109,8 +109,8 @@ class LabelStore:
         """Labels for a storage that had none: zero under `tensor`, and constants for the rest."""
         if tensor.numel() == size:
             return _StorageLabels(np.zeros(size, np.int64), False, None)
-        rest = tensor.as_strided((size,), (1,), 0).clone()
-        rest.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).zero_()
+        rest = whole_storage(tensor).clone()
+        rest.as_strided(*storage_view(tensor)).zero_()
         return _StorageLabels(self.labels_of(constant(rest)), False, None)
 
     def _find(self, value: object) -> _StorageLabels | None:

@@ -77,11 +77,9 @@ class MaskTracker:
         """What an element-wise call on these gives, if it does the same as on the whole tensors."""
         picked = [selection for x in operands if (selection := self.of(x))]
         mask = picked[0].mask
-        if mask is None or not all(
-            self._picks_by(x, mask) or (x.numel() == 1 and not self.of(x)) for x in operands
-        ):
-            return None
-        return picked[0]
+        but_for_scalars = (x for x in operands if x.numel() != 1 or self.of(x))
+        one_mask = mask is not None and all(self._picks_by(x, mask) for x in but_for_scalars)
+        return picked[0] if one_mask else None
 
     def _mask(self, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor | None:
         """The mask over the first axes of `x` that `indices` are, or that `nonzero` made them from."""

@@ -20,7 +20,8 @@ class Positions:
     def of(indices: np.ndarray) -> "Positions":
         flat = indices.reshape(-1)
         start = int(flat[0]) if flat.size else 0
-        if not flat.size or (flat[-1] - start == flat.size - 1 and (flat[1:] - flat[:-1] == 1).all()):
+        spans_a_run = flat.size and flat[-1] - start == flat.size - 1  # quick, and mostly decisive
+        if not flat.size or (spans_a_run and (flat[1:] - flat[:-1] == 1).all()):
             return Positions(start, flat.size)
         return Positions(start, flat.size, flat if indices.flags.owndata else flat.copy())
 

@@ -35,6 +35,7 @@ from snn_deploy.frontends.pytorch.tracing.sites import CallCounter, CallNumber, 
 from snn_deploy.ir import Shape
 from snn_deploy.messages.errors import Blocker
 from snn_deploy.watch.aten import Arguments, WatchingMode, arguments_by_name, operator_of
+from snn_deploy.watch.storage import is_slice
 
 
 class RandomDraw(NamedTuple):
@@ -282,7 +283,7 @@ class Tracer(WatchingMode):
             if traced.labels.count != tensor.numel():
                 labels = np.broadcast_to(self.label_store.labels_of(traced), tuple(tensor.shape))
                 traced = replace(traced, labels=Positions.of(labels))
-            if tensor.nbytes < tensor.untyped_storage().nbytes():  # an assignment to a slice
+            if is_slice(tensor):  # as in `out[t] = spikes`
                 traced = replace(traced, last_move=Move(self._calls, call.site.path))
             self.label_store.write(tensor, replace(traced, shape=tuple(tensor.shape)))
         elif self.label_store.labelled(tensor):

@@ -40,7 +40,9 @@ def _test_of_spikes(
     call: AtenCall, x: TracedTensor, other: TracedTensor, test: np.ufunc
 ) -> TracedTensor | None:
     """`s > 0.5` and `s == 1` are the spikes themselves."""
-    if other.value is None or other.value.size > 1 or x.labels is None or not is_binary(call.program, x):
+    if other.value is None or other.value.size > 1:  # it must be one number
+        return None
+    if x.labels is None or not is_binary(call.program, x):
         return None
     silent, firing = test([0, 1], other.value.item())
     if silent == firing:

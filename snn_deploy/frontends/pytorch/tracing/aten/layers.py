@@ -18,7 +18,7 @@ from snn_deploy.frontends.pytorch.tracing.call import AtenCall
 from snn_deploy.frontends.pytorch.tracing.labels import constant
 from snn_deploy.frontends.pytorch.tracing.positions import Positions
 from snn_deploy.frontends.pytorch.tracing.program import UNNAMED, Attributes, OpKind, Reduction, TracedTensor
-from snn_deploy.watch.aten import CONVOLUTIONS, SOFTMAXES, adaptive_windows, each_axis
+from snn_deploy.watch.aten import CONVOLUTIONS, SOFTMAXES, adaptive_windows, each_axis, reduced_axes
 
 
 def _convolution(call: AtenCall) -> TracedTensor:
@@ -122,9 +122,7 @@ def _adaptive_pool(kind: type[ir.Pool], call: AtenCall) -> TracedTensor:
 def _reduce(reduction: Reduction, call: AtenCall, negated: bool = False) -> TracedTensor:
     """The reduced axes are moved to the end. A minimum is the `negated` maximum of the negated values."""
     x = cast(call, "self") if call.arguments.get("dtype") else call["self"]
-    dims = call.arguments.get("dim")
-    listed = [dims] if isinstance(dims, int) else dims or range(len(x.shape))
-    reduced = sorted({axis % len(x.shape) for axis in listed if x.shape})
+    reduced = reduced_axes(call.arguments.get("dim"), len(x.shape))
     kept = [axis for axis in range(len(x.shape)) if axis not in reduced]
     x = call.arranged(x, tuple(x.shape[axis] for axis in kept + reduced), tuple(kept + reduced))
     shape, attributes = x.shape[: len(kept)], Attributes(reduction=reduction, batch_axes=len(kept))

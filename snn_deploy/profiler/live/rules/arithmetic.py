@@ -151,7 +151,8 @@ def _analog_sum(call: TaggedCall, parts: list[tuple[TaggedTensor, float]]) -> No
         spikes, earlier = value.tag.spikes, value.tag.pattern
         if spikes and spikes.feedback and spikes.feedback.path == call.tracker.paths[-1]:
             spikes.feedback.record()
-        if len(parts) < 2 or abs(sign) != 1 or value.tensor.shape != result.shape:
+        may_cancel_later = len(parts) == 2 and abs(sign) == 1 and value.tensor.shape == result.shape
+        if not may_cancel_later:
             continue
         if isinstance(earlier, StraightThrough) and earlier.sums_left:
             hidden = earlier._replace(sign=earlier.sign * int(sign), sums_left=earlier.sums_left - 1)
@@ -257,7 +258,8 @@ def _whole(call: TaggedCall, binary: bool = True) -> None:
     own = [value.tag for value in call.values]
     tags = [tag.pattern.tag if isinstance(tag.pattern, Complement) else tag for tag in own]
     parts = [tag.spikes for tag in tags if tag.spikes and tag.spikes.whole]
-    if len(parts) < len(tags) or all(isinstance(tag.pattern, Complement) for tag in own):
+    only_complements = all(isinstance(tag.pattern, Complement) for tag in own)  # (1 - s) * (1 - r)
+    if len(parts) < len(tags) or only_complements:
         return _to_analog(call)
     binary &= all(part.binary for part in parts) and call.name not in ("sub", "rsub")
     if call.tracker.call.drew_noise and any(map(_is_encoded, tags)):

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from snn_deploy.profiler import conventions
 from snn_deploy.profiler.fan_outs import ConvGeometry, FanOut
-from snn_deploy.profiler.live import arithmetic, layers, measuring
+from snn_deploy.profiler.live import measuring
 from snn_deploy.profiler.live.batch_axis import BatchDim, BatchDims, before, either, shifted
 from snn_deploy.profiler.live.records import LayerRecord, LayerSite, Measurement, RowHashes
-from snn_deploy.profiler.live.tag_table import has_storage
+from snn_deploy.profiler.live.rules import arithmetic, layers
 from snn_deploy.profiler.live.tagged_call import TaggedCall
 from snn_deploy.profiler.live.tags import (
     BroadcastProduct,
@@ -25,6 +25,7 @@ from snn_deploy.profiler.live.tags import (
     opaque,
 )
 from snn_deploy.watch.aten import CONVOLUTIONS, each_axis
+from snn_deploy.watch.storage import has_storage
 
 
 class WeightedInput:
@@ -195,7 +196,8 @@ def _linear(call: TaggedCall, x: Tensor, weight: Tensor, weights_first: bool) ->
             _transposed(batch_dims, x.ndim, call.result.ndim) if transposed else batch_dims, pruned
         )
         record = measured.record
-        if transposed and x.ndim == 2 and weight.shape == (len(x), len(x)):
+        mixes_the_rows = transposed and x.ndim == 2 and weight.shape == (len(x), len(x))
+        if mixes_the_rows:
             _note_mixed_steps(call, site, value)
     else:
         may_be_data = min(weight.ndim, x.ndim) > 1 and tracker.owner(weight) != 0

@@ -21,7 +21,7 @@ from snn_deploy.profiler.live.tags import (
     mixture,
     opaque,
 )
-from snn_deploy.watch.aten import BATCH_NORMS, SOFTMAXES, adaptive_windows
+from snn_deploy.watch.aten import BATCH_NORMS, SOFTMAXES, adaptive_windows, reduced_axes
 
 # Element-wise operations for each value that they read, as the graph's like operations state them.
 _ACROSS_ELEMENTS = {
@@ -101,10 +101,8 @@ def pool(call: TaggedCall) -> None:
 def reduced(call: TaggedCall) -> tuple[list[int], BatchDims]:
     """The axes that a reduction runs over, and where it leaves the batch."""
     value = call.values[0]
-    x, given = value.tensor, call.argument("dim")
-    dims = sorted(
-        {dim % max(x.ndim, 1) for dim in ([given] if isinstance(given, int) else given or range(x.ndim))}
-    )
+    x = value.tensor
+    dims = reduced_axes(call.argument("dim"), x.ndim)
 
     def kept(batch: BatchDim) -> BatchDim | None:
         if batch.dim in dims:

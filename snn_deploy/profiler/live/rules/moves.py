@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snn_deploy.profiler.live import arithmetic, spike_sums
+from snn_deploy.profiler.live import spike_sums
 from snn_deploy.profiler.live.batch_axis import LOST, BatchDims, either, shifted
 from snn_deploy.profiler.live.records import ModelCall
+from snn_deploy.profiler.live.rules import arithmetic
 from snn_deploy.profiler.live.tagged_call import TaggedCall
 from snn_deploy.profiler.live.tags import Padded, TaggedTensor, analog, mixture
 from snn_deploy.watch.aten import MOVES
