@@ -10,9 +10,9 @@ from snn_deploy.nn import zoo
 from tests.frontends.pytorch.styles import RandomNetwork
 from tests.support.models import Apply, conv_block, events, exact, images
 
-SLOW = bool(os.environ.get("SNN_DEPLOY_EXHAUSTIVE"))
-NETWORKS = zoo.NAMES if SLOW else ("demo", "resnet20", "sew-resnet19", "spikformer")
-SEEDS = range(120 if SLOW else 20)
+EXHAUSTIVE = bool(os.environ.get("SNN_DEPLOY_EXHAUSTIVE"))
+NETWORKS = zoo.NAMES if EXHAUSTIVE else ("demo", "resnet20", "sew-resnet19", "spikformer")
+SEEDS = range(120 if EXHAUSTIVE else 20)
 
 
 def figures(result):
@@ -46,16 +46,19 @@ def test_on_the_zoo(name):
     assert 0.02 < result.firing_rate < 0.9 and result.shifts
 
 
-def test_on_random_networks_in_random_styles():
+@pytest.mark.parametrize(
+    "seeds", [SEEDS[:6], pytest.param(SEEDS, marks=pytest.mark.slow)], ids=["few", "all"]
+)
+def test_on_random_networks_in_random_styles(seeds):
     fired = 0
-    for seed in SEEDS:
+    for seed in seeds:
         model = RandomNetwork(seed)
         x = events(model.steps, 2, 4, 4) if model.temporal else images(2, 4, 4)
         result = assert_equal_counts(
             model, x, seed, steps=1 if model.steps == 1 else None, temporal=model.temporal
         )
         fired += 0 < result.firing_rate < 1
-    assert fired > 0.85 * len(SEEDS)
+    assert fired > 0.85 * len(seeds)
 
 
 READOUTS = {"mean": lambda x: x.mean(0), "sum": lambda x: x.sum(0), "last": lambda x: x[-1]}

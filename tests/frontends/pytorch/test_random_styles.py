@@ -1,6 +1,7 @@
 """Networks and coding styles drawn at random are each identical to PyTorch, or refused."""
 
 import numpy as np
+import pytest
 import torch
 
 import snn_deploy
@@ -10,9 +11,12 @@ from tests.support.models import events, images
 SEEDS = range(40)
 
 
-def test_never_different():
+@pytest.mark.parametrize(
+    "seeds", [SEEDS[:10], pytest.param(SEEDS, marks=pytest.mark.slow)], ids=["few", "all"]
+)
+def test_never_different(seeds):
     refused, fired = [], 0
-    for seed in SEEDS:
+    for seed in seeds:
         model = RandomNetwork(seed)
         x = events(model.steps, 2, 4, 4) if model.temporal else images(2, 4, 4)
         try:
@@ -29,4 +33,4 @@ def test_never_different():
             np.testing.assert_array_equal(result.output, expected, f"seed {seed}, {backend}")
         fired += all(0 < spikes.mean() < 1 for spikes in result.spikes.values())
     assert len(refused) <= 2, refused
-    assert fired > 0.9 * len(SEEDS)
+    assert fired > 0.9 * len(seeds)
