@@ -1,6 +1,5 @@
 """A verifying compiler and energy profiler for spiking networks trained in PyTorch."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from snn_deploy.messages.errors import DeployError, Refusal, VerificationError
@@ -35,24 +34,37 @@ __all__ = [
     "training",
 ]
 
-# Loaded on first use, so that `snn-deploy --help` does not wait for torch.
-_HOMES = {
-    "Events": "data",
-    "Profiler": "api.live_profiling",
-    "attack": "api.attacking",
-    "capture": "api.capturing",
-    "check": "api.checking",
-    "export": "api.exporting",
-    "load": "api.capturing",
-    "profile": "api.profiling",
-    "simulate": "api.simulation",
-    "train": "api.training",
-}
-
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(import_module(f"snn_deploy.{_HOMES[name]}"), name)
-    if name in ("nn", "training"):
-        return import_module(f"snn_deploy.{name}")
-    raise AttributeError(f"module 'snn_deploy' has no attribute {name!r}")
+    """Each name is imported on first use, so that `snn-deploy --help` does not wait for torch."""
+    found: Any
+    match name:
+        case "nn":
+            import snn_deploy.nn as found
+        case "training":
+            import snn_deploy.training as found
+        case "Events":
+            from snn_deploy.data import Events as found
+        case "Profiler":
+            from snn_deploy.api.live_profiling import Profiler as found
+        case "attack":
+            from snn_deploy.api.attacking import attack as found
+        case "capture":
+            from snn_deploy.api.capturing import capture as found
+        case "check":
+            from snn_deploy.api.checking import check as found
+        case "export":
+            from snn_deploy.api.exporting import export as found
+        case "load":
+            from snn_deploy.api.capturing import load as found
+        case "profile":
+            from snn_deploy.api.profiling import profile as found
+        case "simulate":
+            from snn_deploy.api.simulation import simulate as found
+        case "train":
+            from snn_deploy.api.training import train as found
+        case _:
+            raise AttributeError(f"module 'snn_deploy' has no attribute {name!r}")
+    if name in ("Profiler", "check", "export", "profile", "simulate"):
+        import snn_deploy.report.notebook  # noqa: F401 (how a notebook shows their results)
+    return found

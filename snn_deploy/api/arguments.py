@@ -12,8 +12,8 @@ from snn_deploy.api.capturing import capture
 from snn_deploy.data import Samples, open_samples
 from snn_deploy.deployment.preparation import Prepared, prepare
 from snn_deploy.deployment.request import Request
-from snn_deploy.messages.argument_types import described
 from snn_deploy.messages.errors import DeployError
+from snn_deploy.messages.validation import described
 from snn_deploy.plugins.registry import refuse_taken_names
 
 

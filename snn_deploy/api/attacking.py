@@ -21,10 +21,10 @@ from snn_deploy.deployment.request import LOIHI, Request, target_request
 from snn_deploy.engine.batching import default_batch_size, samples_to_keep
 from snn_deploy.engine.fastest import fastest_engine
 from snn_deploy.engine.sequence import SequenceEngine, choose_device
-from snn_deploy.messages.argument_types import type_checked
 from snn_deploy.messages.diagnostics import collecting, warn
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.messages.progress import track
+from snn_deploy.messages.validation import type_checked
 from snn_deploy.plugins.registry import applicable
 from snn_deploy.profiler.meter import Meter
 from snn_deploy.profiler.structure import Structure

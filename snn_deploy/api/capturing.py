@@ -17,10 +17,10 @@ from snn_deploy.frontends.model_loader import build_model
 from snn_deploy.frontends.pytorch.search import capture_graph
 from snn_deploy.frontends.readers import reader_of
 from snn_deploy.ir.validity import MAX_ELEMENTS, check_steps
-from snn_deploy.messages.argument_types import described, type_checked
 from snn_deploy.messages.diagnostics import warn
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.messages.progress import log
+from snn_deploy.messages.validation import described, type_checked
 from snn_deploy.watch.feeding import Example, Way
 from snn_deploy.watch.harness import Harness
 from snn_deploy.watch.search import possible_ways

@@ -8,15 +8,15 @@ from torch import nn
 
 from snn_deploy import ir
 from snn_deploy.api.arguments import graph_of, refuse_hidden_options
-from snn_deploy.api.showing import Shown
 from snn_deploy.data import open_samples
 from snn_deploy.data.feeding import spread
 from snn_deploy.deployment.blockers import as_given_to, blockers_of
 from snn_deploy.deployment.calibration import event_levels
 from snn_deploy.deployment.model_check import FEWEST, ModelCheck
-from snn_deploy.messages.argument_types import type_checked
 from snn_deploy.messages.diagnostics import collecting, warn
 from snn_deploy.messages.errors import Blocker, DeployError
+from snn_deploy.messages.showing import Shown
+from snn_deploy.messages.validation import type_checked
 from snn_deploy.passes.lower_shifts import buffer_bits, lags_of, lower_shifts
 from snn_deploy.plugins.registry import applicable, target_names
 from snn_deploy.targets import Target, load_target
@@ -52,8 +52,6 @@ class Check(Shown):
     notes: tuple[str, ...]
     head: tuple[str, ...] = ()  # what the model does to the readout
     warnings: tuple[str, ...] = ()
-
-    _report = "check_report"
 
     @property
     def ready(self) -> bool:

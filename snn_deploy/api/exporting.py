@@ -10,7 +10,6 @@ from torch import nn
 from snn_deploy import ir
 from snn_deploy.api.arguments import prepared_for, refuse_hidden_options
 from snn_deploy.api.profiling import counting_hints
-from snn_deploy.api.showing import Shown
 from snn_deploy.deployment.approximation import Approximation
 from snn_deploy.deployment.driver import Verification, exported
 from snn_deploy.deployment.loss import Loss
@@ -19,10 +18,11 @@ from snn_deploy.deployment.preparation import Prepared
 from snn_deploy.deployment.request import target_request
 from snn_deploy.files import atomic_output, check_output
 from snn_deploy.integers import QuantisedLayer
-from snn_deploy.messages.argument_types import type_checked
 from snn_deploy.messages.diagnostics import collecting, warn
 from snn_deploy.messages.errors import VerificationError
 from snn_deploy.messages.progress import log
+from snn_deploy.messages.showing import Shown
+from snn_deploy.messages.validation import type_checked
 from snn_deploy.plugins.options import files_among
 
 SCHEMA_VERSION = 1
@@ -42,8 +42,6 @@ class Export(Shown):
     approximation: Approximation | None
     loss: Loss | None = None
     warnings: tuple[str, ...] = ()
-
-    _report = "export_report"
 
     def to_dict(self) -> dict[str, Any]:
         return {"schema_version": SCHEMA_VERSION} | asdict(self) | {"path": str(self.path)}

@@ -16,10 +16,10 @@ from snn_deploy.api.pricing import Pricing, ProfileRequest
 from snn_deploy.data import distributed
 from snn_deploy.data.scoring import Scorer
 from snn_deploy.ir.validity import check_steps
-from snn_deploy.messages.argument_types import described, type_checked
 from snn_deploy.messages.diagnostics import collecting, warn
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.messages.progress import log
+from snn_deploy.messages.validation import described, type_checked
 from snn_deploy.profiler.live.hooks import ModelHooks
 from snn_deploy.profiler.live.inputs import InputSpec
 from snn_deploy.profiler.live.records import ModelCall

@@ -13,9 +13,9 @@ from snn_deploy import ir
 from snn_deploy.data import Batch, Samples
 from snn_deploy.data.events.binning import bin_microseconds
 from snn_deploy.deployment.model_check import Verify
-from snn_deploy.messages.argument_types import described
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.messages.progress import track
+from snn_deploy.messages.validation import described
 from snn_deploy.profiler.model_size import ModelSize
 from snn_deploy.profiler.result import Profile
 from snn_deploy.profiler.structure import Structure

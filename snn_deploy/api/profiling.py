@@ -22,9 +22,9 @@ from snn_deploy.engine.kernels.engine import KernelEngine
 from snn_deploy.engine.sequence import SequenceEngine, choose_device
 from snn_deploy.frontends.pytorch.failures import Uncaptured
 from snn_deploy.frontends.pytorch.source import InBatches, TorchSource
-from snn_deploy.messages.argument_types import described, type_checked
 from snn_deploy.messages.diagnostics import collecting, warn
 from snn_deploy.messages.errors import DeployError, Refusal, VerificationError
+from snn_deploy.messages.validation import described, type_checked
 from snn_deploy.profiler.audit import GraphAudit
 from snn_deploy.profiler.live.runner import FirstRun, find_way
 from snn_deploy.profiler.meter import Meter

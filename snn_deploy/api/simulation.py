@@ -11,7 +11,6 @@ from torch import nn
 
 from snn_deploy import ir
 from snn_deploy.api.arguments import prepared_for, refuse_hidden_options
-from snn_deploy.api.showing import Shown
 from snn_deploy.data.scoring import predictions
 from snn_deploy.deployment.approximation import Approximation
 from snn_deploy.deployment.driver import simulated
@@ -20,8 +19,9 @@ from snn_deploy.deployment.model_check import Checked, Verify
 from snn_deploy.deployment.request import backend_request
 from snn_deploy.files import atomic_output
 from snn_deploy.integers import QuantisedLayer
-from snn_deploy.messages.argument_types import type_checked
 from snn_deploy.messages.diagnostics import collecting
+from snn_deploy.messages.showing import Shown
+from snn_deploy.messages.validation import type_checked
 from snn_deploy.plugins.registry import target_names
 
 SCHEMA_VERSION = 1
@@ -54,8 +54,6 @@ class Simulation(Shown):
     reference_r2: float | None = None
     loss: Loss | None = None
     warnings: tuple[str, ...] = ()
-
-    _report = "simulation_report"
 
     @property
     def samples(self) -> int:

@@ -11,10 +11,10 @@ from snn_deploy.data import Samples, check_labels, distributed, open_samples
 from snn_deploy.engine.sequence import choose_device
 from snn_deploy.files import check_output
 from snn_deploy.frontends.checkpoint import first_difference, load_checkpoint, save_checkpoint
-from snn_deploy.messages.argument_types import described, type_checked
 from snn_deploy.messages.diagnostics import collecting, warn
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.messages.progress import log
+from snn_deploy.messages.validation import described, type_checked
 from snn_deploy.nn import zoo
 from snn_deploy.nn.zoo.architecture import Architecture
 from snn_deploy.nn.zoo.network import Network

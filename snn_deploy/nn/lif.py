@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from snn_deploy.messages.argument_types import type_checked
 from snn_deploy.messages.errors import DeployError
+from snn_deploy.messages.validation import type_checked
 from snn_deploy.nn.surrogates import SURROGATES, Surrogate, spike_slope
 
 

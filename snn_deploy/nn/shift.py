@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from snn_deploy.messages.argument_types import type_checked
 from snn_deploy.messages.errors import DeployError
+from snn_deploy.messages.validation import type_checked
 
 # The step that a direction reads, relative to the one it writes: a left shift reads the future.
 OFFSETS = {"L": 1, "R": -1, "0": 0}

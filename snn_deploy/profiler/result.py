@@ -1,11 +1,11 @@
 """What profiling gives. Figures are means for one sample, unless they are called `total`."""
 
 from dataclasses import asdict, dataclass, field, replace
-from importlib import import_module
 from typing import Any, Literal
 
 import numpy as np
 
+from snn_deploy.messages.showing import Shown
 from snn_energy import CostTable
 
 SCHEMA_VERSION = 1
@@ -104,7 +104,7 @@ class Unpriced:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Profile:
+class Profile(Shown):
     """Counts and estimated energy. `sample_energy_j` and the first sample's `raster` are not in the JSON."""
 
     samples: int
@@ -154,7 +154,3 @@ class Profile:
         values = asdict(replace(self, raster={}))
         del values["sample_energy_j"], values["raster"]
         return {"schema_version": SCHEMA_VERSION, **values, "tech": self.tech.model_dump()}
-
-    def _repr_html_(self) -> str:
-        """For notebooks. The report is looked up late, since it builds on this module."""
-        return str(import_module("snn_deploy.report.profile").notebook_view(self))

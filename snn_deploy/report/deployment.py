@@ -3,21 +3,19 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rich.console import Group, RenderableType
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from snn_deploy.api.checking import Check
+from snn_deploy.api.exporting import Export
+from snn_deploy.api.simulation import Simulation
 from snn_deploy.messages.errors import Blocker
 from snn_deploy.messages.words import counted, percent
 from snn_deploy.report.console import summary, table
-
-if TYPE_CHECKING:
-    from snn_deploy.api.checking import Check
-    from snn_deploy.api.exporting import Export
-    from snn_deploy.api.simulation import Simulation
 
 SHARE_KEYS = ("accuracy", "agreement", "agreement_alone", "weight_error")
 QUANTISATION_LEGEND = (
@@ -26,7 +24,7 @@ QUANTISATION_LEGEND = (
 )
 
 
-def check_report(check: "Check", with_reasons: bool = True) -> RenderableType:
+def check_report(check: Check, with_reasons: bool = True) -> RenderableType:
     """Leave out the reasons where an error will give them."""
     lines = [f"Steps: {check.timesteps}, layout {check.layout}, readout {check.readout}"]
     lines += [f"Then {step}" for step in check.head]
@@ -41,7 +39,7 @@ def check_report(check: "Check", with_reasons: bool = True) -> RenderableType:
     return Group(*parts)
 
 
-def _layer_table(check: "Check") -> Table:
+def _layer_table(check: Check) -> Table:
     records = []
     for layer in check.layers:
         if layer.kind == "reshape":
@@ -70,7 +68,7 @@ def _reasons(blockers: Mapping[str, Sequence[Blocker]]) -> Iterator[RenderableTy
         yield Text()
 
 
-def simulation_report(result: "Simulation") -> RenderableType:
+def simulation_report(result: Simulation) -> RenderableType:
     size = f"{counted(len(result.output), 'sample')} of {counted(result.timesteps, 'step')}"
     lines = [*_checks(result), f"Ran {size} on {result.backend}, in {result.precision} precision."]
     is_reference = (result.backend, result.precision, result.approximation) == ("reference", "float", None)
@@ -87,7 +85,7 @@ def simulation_report(result: "Simulation") -> RenderableType:
     return Group(*_cost(result), *map(Text, lines))
 
 
-def export_report(result: "Export") -> RenderableType:
+def export_report(result: Export) -> RenderableType:
     details = {key: value for key, value in result.details.items() if value not in (None, [], ())}
     parts = list(_cost(result))
     parts += [records_table(_label(key), value) for key, value in details.items() if _is_records(value)]
@@ -102,14 +100,14 @@ def export_report(result: "Export") -> RenderableType:
     return Group(*parts, *map(Text, lines), Text(f"Wrote {result.path}"))
 
 
-def _end_to_end(result: "Export") -> str:
+def _end_to_end(result: Export) -> str:
     found = result.verification
     shares = {"spikes": found.spike_agreement, "predictions": found.prediction_agreement}
     equal = [f"{percent(share)} of {what} equal" for what, share in shares.items() if share is not None]
     return "End to end: " + ", ".join([*equal, f"largest output error {found.max_output_error:.2g}"])
 
 
-def _checks(result: "Simulation | Export") -> Iterator[str]:
+def _checks(result: Simulation | Export) -> Iterator[str]:
     """Only a network with no change that it owns up to is called verified."""
     checked = result.verification
     if not checked.links:
@@ -129,7 +127,7 @@ def _checks(result: "Simulation | Export") -> Iterator[str]:
         yield f"Layers that never fired on those samples: {', '.join(checked.silent_layers)}."
 
 
-def _cost(result: "Simulation | Export") -> Iterator[RenderableType]:
+def _cost(result: Simulation | Export) -> Iterator[RenderableType]:
     """What integers or an approximation changed."""
     if loss := result.loss:
         samples = counted(loss.samples, "calibration sample")

@@ -55,7 +55,8 @@ def _table(grid: figures.Grid) -> Table:
     return table(grid.title, grid.columns, grid.rows, range(grid.labels))
 
 
-def notebook_view(profile: Profile) -> str:
+def profile_view(profile: Profile) -> str:
+    """For a notebook."""
     title = f"Estimate under convention {profile.convention} and cost table {profile.tech.name}"
     head = figures.Grid(title, ("", ""), [*figures.subject(profile), *figures.headline(profile)], labels=2)
     grids = (

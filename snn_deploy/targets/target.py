@@ -13,8 +13,8 @@ from pydantic import TypeAdapter, ValidationError
 from snn_deploy import ir
 from snn_deploy.data.preprocessing import Preprocessing
 from snn_deploy.integers import IntegerNetwork
-from snn_deploy.messages.argument_types import check_type, described
 from snn_deploy.messages.errors import Blocker, DeployError
+from snn_deploy.messages.validation import check_type, described
 from snn_deploy.passes.pipeline import Pass
 from snn_deploy.plugins.options import Option, declared_options, flag_of
 from snn_deploy.plugins.registry import applicable, loading, target_class, target_names

@@ -3,8 +3,8 @@
 from torch import Tensor
 from torch.nn import functional
 
-from snn_deploy.messages.argument_types import type_checked
 from snn_deploy.messages.errors import DeployError
+from snn_deploy.messages.validation import type_checked
 
 
 def divergence(clean: Tensor, attacked: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """What a user may get wrong in a call is a plain error, or a warning."""
 
 from functools import partial
+from pathlib import PurePath
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import torch
 from torch import nn
 
 import snn_deploy
-from snn_deploy import DeployError
+from snn_deploy import DeployError, ir
 from snn_deploy.data import open_samples
 from snn_deploy.nn import LIF, TemporalShift, zoo
 from snn_deploy.training import tet_loss
@@ -40,6 +41,20 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (6, 1, 12, 12), np.uint8), np
 def test_a_wrong_type(call, message):
     with pytest.raises(DeployError, match=message):
         call()
+
+
+def test_a_missing_or_unknown_argument_is_pythons_own_error():
+    with pytest.raises(TypeError, match="example_batch"):
+        snn_deploy.capture(MODEL)
+    with pytest.raises(TypeError, match="treshold"):
+        LIF(treshold=1)
+
+
+def test_enums_and_paths_of_any_class_are_taken(tmp_path):
+    graph = snn_deploy.capture(MODEL, X, input_kind=ir.Signal.ANALOG)
+    assert (
+        "Wrote" in snn_deploy.export(graph, X, "onnx", PurePath(tmp_path, "a"), approximate=0)._repr_html_()
+    )
 
 
 def test_scalars_of_numpy_and_torch_are_taken():

@@ -1,10 +1,12 @@
-"""What users' programs may rely on. `python -m tests.contracts.surface` adds what is new to surface.txt."""
+"""What the docs promise to programs. `python -m tests.contracts.surface` adds what is new to surface.txt."""
 
 import dataclasses
 import inspect
 import json
+import re
 import tempfile
 import typing
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -20,22 +22,37 @@ from snn_deploy.cli.target_options import TargetCommand, target_flags
 from snn_deploy.nn import zoo
 from snn_deploy.plugins.registry import target_names
 
+ROOT = Path(__file__).parents[2]
 PINNED = Path(__file__).with_suffix(".txt")
 BUILT_BY_USERS = (nn.LIF, nn.TemporalShift, snn_deploy.Events, snn_deploy.Profiler)
 
 
 def python_names():
-    for module in (snn_deploy, nn, zoo, training, snn_energy):
+    """The reference has all of the first four packages. Of the others, the docs show only a part."""
+    for module in (snn_deploy, nn, zoo, training):
         for name in module.__all__:
             yield from described(f"{module.__name__}.{name}", getattr(module, name))
-    yield from (f"snn_deploy.ir.{name}" for name in ir.__all__)
-    for name in targets.__all__:
-        value = getattr(targets, name)
-        yield from described(f"snn_deploy.targets.{name}", value)
-        if inspect.isclass(value):
-            yield from (f"snn_deploy.targets.{name}.{member}" for member in members(value))
+    for module in (ir, targets):
+        for name in shown(module.__all__):
+            yield f"{module.__name__}.{name}"
+    for kind in (targets.Target, targets.Job, targets.Written, targets.Blocker):
+        yield from (f"snn_deploy.targets.{kind.__name__}.{member}" for member in shown(members(kind)))
+    yield from (
+        f"snn_deploy.ir.Graph.{name}" for name in members(ir.Graph) if f"graph.{name}" in code_in_docs()
+    )
     yield from (f"snn_deploy.nn.zoo.build(name={name})" for name in zoo.NAMES)
-    yield from (f"snn_deploy.nn.zoo.build({name}=)" for name in zoo.Architecture.model_fields)
+    yield from (f"snn_deploy.nn.zoo.build({name}=)" for name in shown(zoo.Architecture.model_fields))
+
+
+@cache
+def code_in_docs():
+    pages = (ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/*.md"))
+    pieces = (re.findall(r"```.*?```|`[^`]+`", page.read_text("utf-8"), re.DOTALL) for page in pages)
+    return "\n".join(piece for found in pieces for piece in found)
+
+
+def shown(names):
+    return set(names) & set(re.findall(r"\w+", code_in_docs()))
 
 
 def described(name, value):
@@ -47,8 +64,8 @@ def described(name, value):
         default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
         yield f"{name}({place}{parameter.name}{default})"
     result = typing.get_type_hints(value).get("return") if inspect.isfunction(value) else None
-    if dataclasses.is_dataclass(result):
-        yield from (f"{name}().{member}" for member in members(result))
+    if dataclasses.is_dataclass(result) and result is not ir.Graph:
+        yield from (f"{name}().{member}" for member in shown(members(result)))
 
 
 def members(kind):

@@ -20,6 +20,7 @@ from snn_exporters.loihi.fixed import FixedNetwork
 from snn_exporters.loihi.lowering import outline_circuit, to_circuit
 from snn_exporters.loihi.timing import trace_of
 from snn_exporters.loihi.widths import fixed_point_blockers
+from snn_exporters.netx.integers import stored_network
 from snn_exporters.netx.stored import StoredGraph
 from snn_exporters.options import LavaOptions, Loihi2Options
 
@@ -43,7 +44,7 @@ class LavaTarget(LavaOptions, Target):
         from snn_exporters.loihi.quantise import quantise
 
         if isinstance(graph, StoredGraph):
-            return graph.integers(calibration)
+            return stored_network(graph, calibration)
         return quantise(graph, calibration, may_split=not isinstance(self, NetxTarget))
 
     def write(self, job: Job, path: Path) -> Written:

@@ -45,6 +45,7 @@ class StoredNetwork(LoihiNetwork):
 
 
 def stored_network(graph: StoredGraph, samples: np.ndarray) -> StoredNetwork:
+    """Nothing is calibrated. The `samples` measure how far each layer of the graph is from the integers."""
     if graph.whole_input and not np.array_equal(samples, np.rint(samples)):
         raise DeployError(
             "this NetX file has no input layer to encode fractions, so its integers take only spikes or "

@@ -17,6 +17,7 @@ from snn_deploy.messages.errors import DeployError
 from snn_deploy.messages.words import counted
 from snn_exporters.loihi.fixed import STATE_SHIFT
 from snn_exporters.netx.group import NetxGroup
+from snn_exporters.netx.integers import stored_network
 from snn_exporters.netx.layers import NetxLayer, dense_weight, input_weight, kernel_weight, layers_in
 from snn_exporters.netx.manifest import NetxManifest, manifest_in
 from snn_exporters.netx.nodes import NetxNodes, groups_of, least_plane
@@ -160,7 +161,7 @@ def _with_difference(graph: StoredGraph, samples: Samples | None) -> StoredGraph
         return replace(graph, notes=(*graph.notes, unmeasured))
     batch = spread(graph, samples, samples_to_keep(graph, MEASURED)).x
     try:
-        network = graph.integers(batch)
+        network = stored_network(graph, batch)
     except DeployError as error:
         reason = f"The float graph could not be compared with the file's integers: {error}"
         return replace(graph, warnings=(*graph.warnings, reason))

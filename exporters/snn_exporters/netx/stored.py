@@ -2,15 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
-
-import numpy as np
 
 from snn_deploy import ir
 from snn_exporters.loihi.fixed import MAX_INPUT, Lif
-
-if TYPE_CHECKING:
-    from snn_exporters.netx.integers import StoredNetwork
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -25,9 +19,3 @@ class StoredGraph(ir.Graph):
     input_limit: int = MAX_INPUT
     output_scale: float = 1.0
     whole_input: bool = False
-
-    def integers(self, samples: np.ndarray) -> "StoredNetwork":
-        """Nothing is calibrated. The `samples` measure how far each layer of the graph is from them."""
-        from snn_exporters.netx.integers import stored_network
-
-        return stored_network(self, samples)

@@ -7,6 +7,7 @@ import snn_deploy
 from snn_exporters.lava.fit import layer_fits, load_chip
 from snn_exporters.lava.packing import KernelLoad, LayerLoad, MatrixLoad, pack_in_tiles
 from snn_exporters.lava.wiring import manifest_of
+from snn_exporters.netx.integers import stored_network
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 
@@ -21,7 +22,7 @@ def cores(load):
 
 def cores_by_layer(path, chip=None):
     graph = snn_deploy.load(path)
-    network = graph.integers(np.zeros((1, *graph.sample_shape), np.float32))
+    network = stored_network(graph, np.zeros((1, *graph.sample_shape), np.float32))
     return [
         layer.cores
         for layer in layer_fits(manifest_of(network.circuit, network.neurons, 16), load_chip(chip))

@@ -11,6 +11,7 @@ import snn_deploy
 from snn_deploy import ir
 from snn_deploy.messages.errors import DeployError, VerificationError
 from snn_exporters.lava.supervisor import lava_worker
+from snn_exporters.netx.integers import stored_network
 from tests.exporters.netx.files import by_the_rule, conv, dense, neuron, pool, spike_trains, weights, write
 from tests.support.graphs import Builder, batch_for
 
@@ -88,7 +89,7 @@ def test_lava_dls_loader_means_the_same_by_a_delay(tmp_path):
     with lava_worker(tmp_path / "b.net", netx=True) as worker:
         theirs = worker.run(x[:1].astype(np.int32))["layer2"]
     assert theirs.any()
-    np.testing.assert_array_equal(graph.integers(x).trace(x[:1]).output, theirs.swapaxes(0, 1))
+    np.testing.assert_array_equal(stored_network(graph, x).trace(x[:1]).output, theirs.swapaxes(0, 1))
 
 
 def test_oxford(test_data):
