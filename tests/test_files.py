@@ -84,7 +84,9 @@ def test_not_even_force_replaces_a_named_input(tmp_path, name):
     inputs = [tmp_path / "x_*.npy", f"{tmp_path}/net.py:Net", tmp_path / "images", np.ones(2), None]
     with pytest.raises(DeployError, match="also reads"):
         check_output(tmp_path / name, inputs, force=True)
-    check_output(tmp_path / "images/new.png", inputs)
+    (tmp_path / "images/empty.png").touch()
+    for free in ("images/new.png", "images/empty.png"):
+        check_output(tmp_path / free, inputs)
 
 
 def test_a_file_of_any_format_is_ours_until_it_is_edited(tmp_path):

@@ -31,9 +31,9 @@ _SIMULATION_ARRAYS = {"schema_version.npy", "output.npy", "predictions.npy"}
 
 
 def is_ours(file: Path) -> bool:
-    """One that cannot be read is not."""
+    """An empty one counts, as it holds no one's work. One that cannot be read does not."""
     with suppress(OSError):
-        return _says_so(file) or _has_receipt(file)
+        return not file.stat().st_size or _says_so(file) or _has_receipt(file)
     return False
 
 
@@ -53,10 +53,6 @@ def claim(file: Path) -> None:
 def digest(file: Path) -> str:
     with file.open("rb") as opened:
         return hashlib.file_digest(opened, "sha256").hexdigest()
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("SNN_DEPLOY_CACHE") or user_cache_path("snn-deploy")).expanduser().absolute()
 
 
 def _says_so(file: Path) -> bool:
@@ -93,4 +89,5 @@ def _receipt(file: Path) -> Path:
 
 
 def _receipts() -> Path:
-    return cache_folder() / "written"
+    cache = os.environ.get("SNN_DEPLOY_CACHE") or user_cache_path("snn-deploy")
+    return Path(cache).expanduser() / "written"

@@ -36,7 +36,7 @@ def check_output(
                 raise DeployError(
                     f"cannot write {destination}: this command also reads {what}; choose another name"
                 )
-        if is_file and status.st_size and not force and (reason := _why_kept(path, weights)):
+        if is_file and not force and (reason := _why_kept(path, weights)):
             raise DeployError(f"cannot write {destination}: {reason}; choose another name, or {FORCE}")
 
 

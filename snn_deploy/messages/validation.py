@@ -26,7 +26,7 @@ _PLAIN: dict[Any, tuple[str, Any]] = {
     int: ("a whole number", int | bool | np.integer),
     float: ("a number", float | bool | np.number | np.ndarray | Tensor),
     str: ("a string", str),
-    Path: ("a path", InstanceOf[PathLike] | str),  # type: ignore[misc, type-arg, operator]
+    Path: ("a path", InstanceOf[PathLike] | str),
     Tensor: ("a tensor", Tensor),
     NoneType: ("None", NoneType),
 }
@@ -75,7 +75,7 @@ def _validator(function: Callable[..., Any]) -> Callable[..., None]:
     signature, hints = inspect.signature(function), get_type_hints(function)
     stand_in.__signature__ = signature  # type: ignore[attr-defined]
     stand_in.__annotations__ = {name: _accepted(hints.get(name)) for name in signature.parameters}
-    return validate_call(stand_in, config=_STRICT)
+    return validate_call(config=_STRICT)(stand_in)
 
 
 def _accepted(hint: Any) -> Any:
