@@ -51,7 +51,7 @@ class AttackVariant(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class AttackOutcome:
     """Which samples of a batch are classified correctly, as booleans."""
 
     clean: Tensor  # [B]
@@ -79,7 +79,7 @@ class Attacker:
         self._scores = Scores(graph, device)
         self._engines = {gradient: GradientEngine(graph, device, gradient) for gradient in settings.gradients}
 
-    def run(self, x: Tensor, y: Tensor) -> tuple[Outcome, Tensor]:
+    def run(self, x: Tensor, y: Tensor) -> tuple[AttackOutcome, Tensor]:
         """The outcome, and each sample's most harmful input: the one that leaves it the least margin."""
         clean_steps = self._judged(x)
         clean, lowest = _verdict(self._scores(clean_steps), y)
@@ -90,7 +90,7 @@ class Attacker:
             survived[key] = (clean & correct).cpu()
             worst[margin < lowest] = attacked[margin < lowest]
             lowest = torch.minimum(lowest, margin)
-        outcome = Outcome(
+        outcome = AttackOutcome(
             clean=clean.cpu(),
             survived=survived,
             clean_steps=self._correct_at_each_step(clean_steps, y),

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snn_deploy.robustness.attacker import AttackSettings, Outcome
+from snn_deploy.robustness.attacker import AttackOutcome, AttackSettings
 
 SCHEMA_VERSION = 1
 MASKING_WARNING = (
@@ -47,7 +47,7 @@ class Robustness:
 
 
 def summarise(
-    outcomes: Sequence[Outcome],
+    outcomes: Sequence[AttackOutcome],
     settings: AttackSettings,
     target: str | None,
     energy_j: dict[str, float],

@@ -16,7 +16,7 @@ from snn_deploy.engine.kernels.engine import KernelEngine
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.report.attack import write_attack_page
-from snn_deploy.robustness.attacker import AttackSettings, AttackVariant, Outcome
+from snn_deploy.robustness.attacker import AttackOutcome, AttackSettings, AttackVariant
 from snn_deploy.robustness.findings import summarise
 from tests.support.graphs import Builder, batch_for, shift_network
 
@@ -32,7 +32,7 @@ def own_labels(graph, samples=24):
 def outcome(**survived):
     runs = {AttackVariant(*key.partition("_")[::2]): torch.tensor(ok).bool() for key, ok in survived.items()}
     steps = torch.ones(3, 5).bool()
-    return Outcome(torch.tensor([1, 1, 1, 1, 0]).bool(), runs, steps, steps, None)
+    return AttackOutcome(torch.tensor([1, 1, 1, 1, 0]).bool(), runs, steps, steps, None)
 
 
 def test_the_worst_case_is_taken_for_each_sample():

@@ -66,7 +66,7 @@ class Operand(NamedTuple):
         return self._replace(constant=self.constant + constant)
 
 
-class LayerBuilder:
+class ThresholdBuilder:
     """Collects the `nodes` that replace `layer`. They have its path and its lag."""
 
     def __init__(self, graph: ir.Graph, layer: ir.Node, names: ir.Names, limits: Limits) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from snn_deploy import ir
 from snn_deploy.ir.functions import FUNCTIONS
 from snn_deploy.passes.spikes_only import staircases, thermometer
-from snn_deploy.passes.spikes_only.builder import LayerBuilder, Operand, Unbuildable
+from snn_deploy.passes.spikes_only.builder import Operand, ThresholdBuilder, Unbuildable
 from snn_deploy.passes.spikes_only.hard_reset import HardReset, find_hard_reset
 from snn_deploy.passes.spikes_only.levels import (
     BINARY,
@@ -32,7 +32,9 @@ _COMMON_NAMES = {"max": "a ReLU, a clamp or a maximum", "min": "a clamp or a min
 class FormulaBuilder:
     """Names become nodes only when they are read, so that a clamp may vanish into the rounding after it."""
 
-    def __init__(self, builder: LayerBuilder, node: ir.Cell | ir.Elementwise, levels: GraphLevels) -> None:
+    def __init__(
+        self, builder: ThresholdBuilder, node: ir.Cell | ir.Elementwise, levels: GraphLevels
+    ) -> None:
         self._builder, self._node, formula = builder, node, node.formula
         self._levels, self._bounds = partial(levels.in_formula, node), formula_bounds(builder.graph, node)
         self._zero = Operand.of(None, node.shape)

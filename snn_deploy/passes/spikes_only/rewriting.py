@@ -9,7 +9,7 @@ from snn_deploy.ir.validity import MAX_NODES
 from snn_deploy.messages.errors import Blocker, Refusal
 from snn_deploy.passes.pipeline import Condition, Pass
 from snn_deploy.passes.spikes_only import thermometer
-from snn_deploy.passes.spikes_only.builder import CellOutput, LayerBuilder, Limits, Operand, Unbuildable
+from snn_deploy.passes.spikes_only.builder import CellOutput, Limits, Operand, ThresholdBuilder, Unbuildable
 from snn_deploy.passes.spikes_only.formulas import FormulaBuilder
 from snn_deploy.passes.spikes_only.levels import GraphLevels
 
@@ -49,7 +49,7 @@ class SpikesOnly(Limits):
         refused, size = {}, len(graph.nodes)
         for layer in _non_linear(graph):
             try:
-                nodes = _built(LayerBuilder(graph, layer, names, self), levels)
+                nodes = _built(ThresholdBuilder(graph, layer, names, self), levels)
                 if size + len(nodes) > MAX_NODES:
                     raise Unbuildable(f"takes the network past {MAX_NODES:,} nodes with its thresholds.")
                 parts[layer.name], size = nodes, size + len(nodes)
@@ -76,7 +76,7 @@ def _non_linear(graph: ir.Graph) -> Iterator[ir.Node]:
                 yield node
 
 
-def _built(builder: LayerBuilder, levels: GraphLevels) -> list[ir.Node]:
+def _built(builder: ThresholdBuilder, levels: GraphLevels) -> list[ir.Node]:
     layer, value = builder.layer, _output(builder, levels)
     if isinstance(layer, ir.Cell):
         identity = ir.Formula(arguments=("x",), constants={}, instructions=(), result="x")
@@ -88,7 +88,7 @@ def _built(builder: LayerBuilder, levels: GraphLevels) -> list[ir.Node]:
     return builder.nodes
 
 
-def _output(builder: LayerBuilder, levels: GraphLevels) -> Operand:
+def _output(builder: ThresholdBuilder, levels: GraphLevels) -> Operand:
     layer, inputs = builder.layer, builder.layer.inputs
     if isinstance(layer, ir.Cell | ir.Elementwise):
         return FormulaBuilder(builder, layer, levels).output()

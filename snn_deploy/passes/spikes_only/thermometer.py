@@ -12,7 +12,7 @@ from math import isfinite, prod
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.passes.spikes_only.builder import LayerBuilder, Limits, Operand, Unbuildable
+from snn_deploy.passes.spikes_only.builder import Limits, Operand, ThresholdBuilder, Unbuildable
 from snn_deploy.passes.spikes_only.levels import Levels, are_whole, midpoints
 
 _OTHER_POOLS = (
@@ -21,7 +21,9 @@ _OTHER_POOLS = (
 )
 
 
-def extreme(builder: LayerBuilder, layer: ir.MaxPool | ir.Reduce, value: Operand, levels: Levels) -> Operand:
+def extreme(
+    builder: ThresholdBuilder, layer: ir.MaxPool | ir.Reduce, value: Operand, levels: Levels
+) -> Operand:
     """A maximum is an OR of each bit over the window. A minimum is minus the maximum of the negated input."""
     [known] = _required(builder.limits, "takes the maximum of", _OTHER_POOLS, levels)
     if isinstance(layer, ir.Reduce) and layer.reduction is ir.Reduction.MIN:
@@ -29,7 +31,7 @@ def extreme(builder: LayerBuilder, layer: ir.MaxPool | ir.Reduce, value: Operand
     return _maximum(builder, layer, value, known)
 
 
-def product(builder: LayerBuilder, values: list[Operand], levels: list[Levels]) -> Operand:
+def product(builder: ThresholdBuilder, values: list[Operand], levels: list[Levels]) -> Operand:
     """Only y, the factor with fewer levels, is taken apart, so a product with spikes is one threshold deep.
 
     Where a bit of y is 1, x meets its thresholds as it is; where it is 0, x is pushed below them all. So each
@@ -50,7 +52,7 @@ def product(builder: LayerBuilder, values: list[Operand], levels: list[Levels]) 
     return builder.sum(*terms, builder.scaled(y.plus(-b), a)).plus(a * b)
 
 
-def positive_part(builder: LayerBuilder, value: Operand, largest: float) -> Operand:
+def positive_part(builder: ThresholdBuilder, value: Operand, largest: float) -> Operand:
     """max(x, 0) of a whole number, which is how many of 0, 1, 2... it passes."""
     check_count(builder.limits, count := max(largest, 1))
     places = [whole + 0.5 for whole in range(int(count))]
@@ -79,13 +81,13 @@ def _required(limits: Limits, action: str, cure: str, *operands: Levels) -> list
     return known
 
 
-def _bits(builder: LayerBuilder, value: Operand, levels: np.ndarray) -> list[Operand]:
+def _bits(builder: ThresholdBuilder, value: Operand, levels: np.ndarray) -> list[Operand]:
     is_a_bit_already = are_whole(levels) and levels[-1] - levels[0] == 1
     return [value.plus(-levels[0])] if is_a_bit_already else builder.above(value, list(midpoints(levels)))
 
 
 def _maximum(
-    builder: LayerBuilder, layer: ir.MaxPool | ir.Reduce, value: Operand, levels: np.ndarray
+    builder: ThresholdBuilder, layer: ir.MaxPool | ir.Reduce, value: Operand, levels: np.ndarray
 ) -> Operand:
     if len(value.shape) == 1:  # bits are stacked on the first axis, which must not be the one that is reduced
         value = builder.add(ir.Reshape, [value], (1, *value.shape))
@@ -94,7 +96,7 @@ def _maximum(
     return builder.weighted_sum(ors, list(np.diff(levels))).plus(levels[0])
 
 
-def _window_sums(builder: LayerBuilder, layer: ir.MaxPool | ir.Reduce, bits: Operand) -> Operand:
+def _window_sums(builder: ThresholdBuilder, layer: ir.MaxPool | ir.Reduce, bits: Operand) -> Operand:
     if isinstance(layer, ir.Reduce):
         return builder.add(ir.Reduce, [bits], (*bits.shape[:-1], 1), reduction=ir.Reduction.SUM)
     shape = (bits.shape[0], *layer.shape[1:])

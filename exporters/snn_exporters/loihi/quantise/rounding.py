@@ -109,7 +109,7 @@ def _rounded(
 
 
 @dataclass(frozen=True, eq=False)
-class _RoundedWeights:
+class _RoundedProjections:
     """`correction` is the mean current that rounding lost, which the bias or else the clock gives back."""
 
     projections: tuple[Projection, ...]
@@ -120,7 +120,7 @@ class _RoundedWeights:
 
 def _rounded_weights(
     options: ScaleOptions, choice: ScaleChoice, scale: np.ndarray, data: LayerData
-) -> _RoundedWeights:
+) -> _RoundedProjections:
     population, parts, currents = options.population, list(options.parts), []
     correction, squared_errors, squared_weights = np.zeros(1), 0.0, 0.0
     # The clock comes last: with a synaptic decay it brings the bias, and so must carry the correction.
@@ -145,7 +145,7 @@ def _rounded_weights(
             lost = wanted - _mean(population, currents[-1])
             correction = correction + by_element(population, by_row(population, lost, np.mean))
     error = (squared_errors / squared_weights) ** 0.5 if squared_weights else 0.0
-    return _RoundedWeights(tuple(parts), currents, correction, float(error))
+    return _RoundedProjections(tuple(parts), currents, correction, float(error))
 
 
 def _lif(
