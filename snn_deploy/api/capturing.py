@@ -15,7 +15,7 @@ from snn_deploy.files.user_code import is_spec
 from snn_deploy.frontends.checkpoint import load_checkpoint
 from snn_deploy.frontends.model_loader import build_model
 from snn_deploy.frontends.pytorch.search import capture_graph
-from snn_deploy.frontends.readers import reader_of
+from snn_deploy.frontends.readers import options_taken, reader_of
 from snn_deploy.ir.validity import MAX_ELEMENTS, check_steps
 from snn_deploy.messages.diagnostics import warn
 from snn_deploy.messages.errors import DeployError
@@ -139,12 +139,12 @@ def load(
         temporal = True
     signal, suffix = choice(ir.Signal, input_kind, "input kind"), Path(model).suffix.lower()
     _refuse_for_whole_network(model, weights or arguments or settings or output is not None)
-    if suffix == ".nir":
-        return _announced(_read_nir(Path(model), samples, steps, temporal, signal, dt, nir_reset))
-    if nir_reset:
+    reader = reader_of(suffix)
+    own = options_taken(reader, dt=dt, nir_reset=nir_reset) if reader else {}
+    if nir_reset and "nir_reset" not in own:
         raise DeployError(f"--nir-reset is for a .nir file, and {model} is none")
-    if reader := reader_of(suffix):
-        return _announced(reader(Path(model), samples, steps=steps, temporal=temporal, signal=signal))
+    if reader:
+        return _announced(reader(Path(model), samples, steps=steps, temporal=temporal, signal=signal, **own))
     if suffix == ".safetensors":
         checkpoint = load_checkpoint(model)
         if steps not in (None, checkpoint.steps):
@@ -197,7 +197,7 @@ def build_module(
 
 def _refuse_for_whole_network(model: str | Path, options: object) -> None:
     suffix = Path(model).suffix.lower()
-    if options and (suffix in (".nir", ".safetensors") or reader_of(suffix)):
+    if options and (suffix == ".safetensors" or reader_of(suffix)):
         raise DeployError(
             f"{model} holds the whole network; --weights, --arg, --set and --output are for a model in code"
         )
@@ -266,24 +266,3 @@ def _usual_shapes(model: nn.Module) -> list[ir.Shape]:
     if first is None:
         raise DeployError("the model does not show the shape of its input; give --data or --input-shape")
     return list(dict.fromkeys((first[1], *[side] * (len(first) - 2)) for side in USUAL_SIDES))
-
-
-def _read_nir(
-    path: Path,
-    samples: Samples | None,
-    steps: int | None,
-    temporal: bool | None,
-    signal: ir.Signal | None,
-    dt: float | None,
-    reset: str | None,
-) -> ir.Graph:
-    from snn_deploy.frontends.nir_reader import read_nir
-
-    if temporal and samples is not None and samples.sample_shape:
-        steps = steps or samples.sample_shape[0]
-    shape = None if samples is None else samples.sample_shape
-    graph = read_nir(path, steps=steps, temporal=temporal, dt=dt, reset=reset, sample_shape=shape)
-    if signal is None and samples is None:
-        return graph
-    source = replace(graph.input, signal=signal or _usual_signal(samples, graph.temporal))
-    return graph.with_nodes(source if node is graph.input else node for node in graph.nodes)

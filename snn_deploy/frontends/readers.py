@@ -1,8 +1,9 @@
-"""Readers of other network files. A package registers one under the suffix that it reads, without the dot."""
+"""Readers of network files. A package registers one under the suffix that it reads, without the dot."""
 
 from importlib.metadata import entry_points
+from inspect import signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from snn_deploy import ir
 
@@ -22,9 +23,14 @@ class Reader(Protocol):
         temporal: bool | None,
         signal: ir.Signal | None,
     ) -> ir.Graph:
-        """What is None, the user has not said."""
+        """What is None, the user has not said. A reader that has a keyword `dt` is also given `--dt`."""
 
 
 def reader_of(suffix: str) -> Reader | None:
     found = entry_points(group=ENTRY_POINTS, name=suffix.lower().removeprefix("."))
     return next((each.load() for each in found), None)
+
+
+def options_taken(reader: Reader, **options: Any) -> dict[str, Any]:
+    """Those of the `options` that the reader has a keyword for."""
+    return {name: value for name, value in options.items() if name in signature(reader).parameters}

@@ -16,12 +16,13 @@ from typing import Any
 import numpy as np
 
 from snn_deploy.messages.errors import DeployError
-from snn_deploy.messages.progress import SECONDS_BETWEEN_LINES, log
+from snn_deploy.messages.progress import log
 from snn_exporters.lava.install import LAVA_DL, LAVA_NC, lava_python
 
 SCRIPTS = Path(__file__).with_name("worker")
 STALL_SECONDS = 300.0
 SECONDS_BETWEEN_CHECKS = 0.5
+SECONDS_BETWEEN_LINES = 10  # of progress
 SECONDS_TO_END = 5.0
 
 

@@ -11,10 +11,10 @@ from snn_deploy.data import Samples
 from snn_deploy.data.feeding import spread
 from snn_deploy.engine.batching import samples_to_keep
 from snn_deploy.engine.sequence import SequenceEngine
-from snn_deploy.frontends.nir_reader.hdf5 import read_tree
 from snn_deploy.ir.validity import MAX_STEPS, check_steps
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.messages.words import counted
+from snn_exporters.hdf5 import read_tree
 from snn_exporters.loihi.fixed import STATE_SHIFT
 from snn_exporters.netx.group import NetxGroup
 from snn_exporters.netx.integers import stored_network

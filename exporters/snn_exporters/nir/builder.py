@@ -11,10 +11,10 @@ import nir
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.frontends.nir_reader.hdf5 import MAX_ARRAY_ELEMENTS, MAX_BYTES
-from snn_deploy.frontends.nir_reader.metadata import INPUT, OUTPUT, VALID, NodeOrigin, NodeRole
 from snn_deploy.ir.validity import MAX_NODES
 from snn_deploy.messages.errors import Blocker, Refusal
+from snn_exporters.hdf5 import MAX_ARRAY_ELEMENTS, MAX_BYTES
+from snn_exporters.nir.reader.metadata import INPUT, OUTPUT, VALID, NodeOrigin, NodeRole
 
 OTHER_TARGETS = "Use --target c or onnx."  # the way out of every refusal
 

@@ -6,9 +6,9 @@ import nir
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.frontends.nir_reader.metadata import NodeRole
 from snn_exporters.nir import weights
 from snn_exporters.nir.builder import NirBuilder, Wire
+from snn_exporters.nir.reader.metadata import NodeRole
 from snn_exporters.nir.valid import ValidLine
 
 _WIDEST_DIAGONAL = 1024  # channels; a diagonal matrix grows as their square

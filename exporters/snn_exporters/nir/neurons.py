@@ -7,8 +7,8 @@ import nir
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.frontends.nir_reader.metadata import NodeRole
 from snn_exporters.nir.builder import OTHER_TARGETS, NirBuilder, Wire
+from snn_exporters.nir.reader.metadata import NodeRole
 from snn_exporters.nir.valid import ValidLine
 from snn_exporters.synapses.maps import Inexpressible
 

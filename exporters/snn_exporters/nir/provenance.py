@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.frontends.nir_reader import metadata, source
-from snn_deploy.frontends.nir_reader.hdf5 import Tree
 from snn_deploy.passes.fold import fold_affines, foldable
+from snn_exporters.hdf5 import Tree
 from snn_exporters.nir.builder import NirBuilder
+from snn_exporters.nir.reader import metadata, source
 
 
 def file_metadata(builder: NirBuilder, facts: metadata.ExportMetadata, original: ir.Graph) -> Tree:

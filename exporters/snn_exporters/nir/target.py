@@ -10,10 +10,6 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.engine.sequence import SequenceEngine
-from snn_deploy.frontends.nir_reader import metadata
-from snn_deploy.frontends.nir_reader.dialects import DEFAULT_DT, check_time_step
-from snn_deploy.frontends.nir_reader.literal import LayerOutput, ReadOptions, read_literal
-from snn_deploy.frontends.nir_reader.netlist import read_netlist
 from snn_deploy.messages.errors import Blocker, Refusal
 from snn_deploy.passes.pipeline import run_passes
 from snn_deploy.targets import Job, Target, Written
@@ -21,6 +17,10 @@ from snn_exporters.nir.builder import spiking_names
 from snn_exporters.nir.importers import importer_note
 from snn_exporters.nir.prepare import SPIKES_ONLY, TO_LAYERS
 from snn_exporters.nir.provenance import file_metadata
+from snn_exporters.nir.reader import metadata
+from snn_exporters.nir.reader.dialects import DEFAULT_DT, check_time_step
+from snn_exporters.nir.reader.literal import LayerOutput, ReadOptions, read_literal
+from snn_exporters.nir.reader.netlist import read_netlist
 from snn_exporters.nir.translate import NirTranslation, translate
 from snn_exporters.options import NirOptions
 

@@ -17,7 +17,6 @@ import nir
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.frontends.nir_reader.metadata import INPUT, OUTPUT
 from snn_deploy.messages.errors import Blocker
 from snn_deploy.passes.spikes_only import CellOutput, LogicNeuron, Rewritten
 from snn_exporters.nir import layers, weights
@@ -26,6 +25,7 @@ from snn_exporters.nir.gating import Gating, TimedWire, impulse_response, read_u
 from snn_exporters.nir.loops import drop_implied_delays
 from snn_exporters.nir.neurons import EARLY_INPUT, translate_dynamics, translate_threshold
 from snn_exporters.nir.prepare import SPIKES_ONLY, pairing_weights
+from snn_exporters.nir.reader.metadata import INPUT, OUTPUT
 from snn_exporters.nir.valid import ValidLine, overlap, runs
 from snn_exporters.nir.wiring import translate_gather
 from snn_exporters.synapses.maps import Inexpressible

@@ -10,9 +10,9 @@ import nir
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.frontends.nir_reader.metadata import VALID, NodeRole
 from snn_exporters.nir import weights
 from snn_exporters.nir.builder import NirBuilder, Wire
+from snn_exporters.nir.reader.metadata import VALID, NodeRole
 
 SHAPE = (1, 1, 1)
 

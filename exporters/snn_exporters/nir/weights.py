@@ -8,9 +8,9 @@ import nir
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.frontends.nir_reader.metadata import NodeRole
 from snn_deploy.ir.windows import windowed_shape
 from snn_exporters.nir.builder import OTHER_TARGETS, NirBuilder, Wire
+from snn_exporters.nir.reader.metadata import NodeRole
 from snn_exporters.synapses import maps
 from snn_exporters.synapses.layers import weights_of
 

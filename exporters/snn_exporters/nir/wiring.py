@@ -5,9 +5,9 @@ from math import prod
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.frontends.nir_reader.metadata import NodeRole
 from snn_exporters.nir import weights
 from snn_exporters.nir.builder import NirBuilder, Wire
+from snn_exporters.nir.reader.metadata import NodeRole
 
 _WHY = "moves values in a way that NIR has no node for"
 

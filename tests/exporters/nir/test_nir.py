@@ -10,11 +10,11 @@ import pytest
 import snn_deploy
 from snn_deploy import ir
 from snn_deploy.engine.sequence import SequenceEngine
-from snn_deploy.frontends.nir_reader import read_nir
 from snn_deploy.messages.errors import DeployError, Refusal
 from snn_deploy.passes.lower_shifts import buffer_bits, lower_shifts
 from snn_deploy.targets import Job
 from snn_exporters.nir import NirTarget
+from snn_exporters.nir.reader import read_nir
 from tests.exporters import networks
 from tests.exporters.networks import (
     BEYOND_NIR,

@@ -11,9 +11,9 @@ import pytest
 
 from snn_deploy import ir, profile
 from snn_deploy.engine.sequence import SequenceEngine
-from snn_deploy.frontends.nir_reader import read_nir
 from snn_deploy.messages.errors import DeployError
 from snn_exporters.nir import NirTarget
+from snn_exporters.nir.reader import read_nir
 from tests.exporters.networks import CONSTRUCTIONS, FORMULAS, MAPS, assert_same, exported, pool, stack
 from tests.exporters.nir.nir_interpreter import run_file
 from tests.support.graphs import batch_for, shift_network

@@ -8,11 +8,11 @@ import numpy as np
 from snn_deploy import ir
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.engine.verify import Mismatch, find_mismatch
-from snn_deploy.frontends.nir_reader import metadata, source, version1
-from snn_deploy.frontends.nir_reader.literal import LayerOutput, LiteralGraph
-from snn_deploy.frontends.nir_reader.netlist import Netlist
 from snn_deploy.messages.diagnostics import warn
 from snn_deploy.messages.errors import DeployError
+from snn_exporters.nir.reader import metadata, source, version1
+from snn_exporters.nir.reader.literal import LayerOutput, LiteralGraph
+from snn_exporters.nir.reader.netlist import Netlist
 
 MAX_VALUES = 2**30  # of one node over all steps of one sample
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from snn_deploy.frontends.nir_reader.hdf5 import Tree, read_tree
-from snn_deploy.frontends.nir_reader.metadata import KEY, ExportMetadata, parse_metadata
 from snn_deploy.messages.errors import DeployError
+from snn_exporters.hdf5 import Tree, read_tree
+from snn_exporters.nir.reader.metadata import KEY, ExportMetadata, parse_metadata
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Netlist:
 
 def read_netlist(path: Path, metadata: ExportMetadata | None = None) -> Netlist:
     """`metadata` stands in for the file's own, which is then not looked at."""
-    graph = read_tree(path).get("node")
+    graph = read_tree(path, "NIR").get("node")
     if _kind(graph) != "NIRGraph":
         raise DeployError(f"{path} holds no NIR graph")
     assert isinstance(graph, dict)

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from snn_deploy.engine.sequence import SequenceEngine
-from snn_deploy.frontends.nir_reader import read_nir
 from snn_deploy.messages.errors import DeployError
+from snn_exporters.nir.reader import read_nir
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

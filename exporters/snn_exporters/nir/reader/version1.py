@@ -14,11 +14,11 @@ from torch import Tensor
 
 from snn_deploy import ir
 from snn_deploy.engine.sequence import SequenceEngine
-from snn_deploy.frontends.nir_reader.literal import LiteralGraph
-from snn_deploy.frontends.nir_reader.metadata import NodeRole
-from snn_deploy.frontends.nir_reader.taps import merge_taps
 from snn_deploy.ir.graph import reachable
 from snn_deploy.passes.fold import fold_affines
+from snn_exporters.nir.reader.literal import LiteralGraph
+from snn_exporters.nir.reader.metadata import NodeRole
+from snn_exporters.nir.reader.taps import merge_taps
 
 
 def is_plain(literal: LiteralGraph) -> bool:

@@ -10,10 +10,10 @@ import torch
 from snn_deploy import ir
 from snn_deploy.data import open_samples
 from snn_deploy.engine.sequence import SequenceEngine
-from snn_deploy.frontends.nir_reader import read_nir
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.targets import Job
 from snn_exporters.nir import NirTarget
+from snn_exporters.nir.reader import read_nir
 from snn_exporters.onnx import OnnxTarget
 from tests.exporters.nir.nir_interpreter import Machine
 

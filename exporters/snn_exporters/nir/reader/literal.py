@@ -11,13 +11,13 @@ import torch
 
 from snn_deploy import ir
 from snn_deploy.engine.sequence import SequenceEngine
-from snn_deploy.frontends.nir_reader import ordering
-from snn_deploy.frontends.nir_reader.dialects import Assumptions, assumptions, check_time_step
-from snn_deploy.frontends.nir_reader.layers import NodeExpansion, Unreadable, convert
-from snn_deploy.frontends.nir_reader.metadata import VALID, ExportMetadata, NodeOrigin
-from snn_deploy.frontends.nir_reader.netlist import Netlist
 from snn_deploy.ir.graph import reachable
 from snn_deploy.messages.errors import Blocker, DeployError, Refusal
+from snn_exporters.nir.reader import ordering
+from snn_exporters.nir.reader.dialects import Assumptions, assumptions, check_time_step
+from snn_exporters.nir.reader.layers import NodeExpansion, Unreadable, convert
+from snn_exporters.nir.reader.metadata import VALID, ExportMetadata, NodeOrigin
+from snn_exporters.nir.reader.netlist import Netlist
 
 
 class ReadOptions(NamedTuple):

@@ -4,12 +4,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from snn_deploy import ir
-from snn_deploy.frontends.nir_reader.literal import ReadOptions, read_literal
-from snn_deploy.frontends.nir_reader.netlist import read_netlist
-from snn_deploy.frontends.nir_reader.restore import restored
+from snn_deploy.data import Samples
 from snn_deploy.messages.diagnostics import collecting
+from snn_exporters.nir.reader.literal import ReadOptions, read_literal
+from snn_exporters.nir.reader.netlist import read_netlist
+from snn_exporters.nir.reader.restore import restored
 
-__all__ = ["read_nir"]
+__all__ = ["read_for_data", "read_nir"]
 
 
 def read_nir(
@@ -32,3 +33,23 @@ def read_nir(
         graph = restored(net, read_literal(net, options))
     stored = net.metadata.preprocessing if net.metadata else None
     return replace(graph, warnings=tuple(warnings), statistics=stored.statistics() if stored else None)
+
+
+def read_for_data(
+    path: Path,
+    samples: Samples | None,
+    *,
+    steps: int | None,
+    temporal: bool | None,
+    signal: ir.Signal | None,
+    dt: float | None = None,
+    nir_reset: str | None = None,
+) -> ir.Graph:
+    """The plug-in: `read_nir`, with the steps, the shape and the kind of input that the data shows."""
+    shape = None if samples is None else samples.sample_shape
+    if temporal and shape:
+        steps = steps or shape[0]
+    graph = read_nir(path, steps=steps, temporal=temporal, dt=dt, reset=nir_reset, sample_shape=shape)
+    if signal is None and samples is not None:
+        signal = ir.Signal.SPIKES if graph.temporal and samples.holds_counts() else ir.Signal.ANALOG
+    return graph.with_input(signal=signal) if signal else graph

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.frontends.nir_reader.dialects import Assumptions
-from snn_deploy.frontends.nir_reader.hdf5 import Tree
-from snn_deploy.ir.nodes.base import broadcasts, by
+from snn_deploy.ir.nodes.base import broadcasts
 from snn_deploy.ir.validity import MAX_STEPS
 from snn_deploy.ir.windows import windowed_shape
+from snn_exporters.hdf5 import Tree
+from snn_exporters.nir.reader.dialects import Assumptions
 
 MAX_DISTINCT_DELAYS = 256
 _STEP_TOLERANCE = 1e-4
@@ -121,7 +121,7 @@ def _linear(expansion: NodeExpansion, node: Tree) -> None:
             else ""
         )
         raise Unreadable(
-            f"takes {inputs} inputs but gets {by(expansion.last.shape)}, so it cannot make "
+            f"takes {inputs} inputs but gets {'x'.join(map(str, expansion.last.shape))}, so it cannot make "
             f"shape ({outputs},).{transposed}"
         )
     expansion.add(ir.Linear, (*expansion.last.shape[:-1], outputs), weight=weight, bias=_bias(node))

@@ -1,4 +1,4 @@
-"""An HDF5 file as nested dictionaries. `nir.read` has no limits, and rejects some published files."""
+"""A NIR or NetX file as nested dictionaries. `nir.read` has no limits, and rejects some published files."""
 
 import mmap
 import struct
@@ -22,7 +22,7 @@ _HEAP_HEADER, _HEAP_OBJECT = struct.Struct("<8xQ"), struct.Struct("<H6xQ")
 Tree = dict[str, Any]
 
 
-def read_tree(path: Path, kind: str = "NIR") -> Tree:
+def read_tree(path: Path, kind: str) -> Tree:
     """Text comes as `str`, and numbers as arrays. All limits are checked before any array is read."""
     if not path.is_file():
         raise DeployError(f"there is no file {path}")

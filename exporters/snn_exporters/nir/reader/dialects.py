@@ -12,10 +12,10 @@ import numpy as np
 from scipy.special import lambertw
 
 from snn_deploy import ir
-from snn_deploy.frontends.nir_reader.hdf5 import Tree
-from snn_deploy.frontends.nir_reader.netlist import Netlist
 from snn_deploy.messages.diagnostics import warn
 from snn_deploy.messages.errors import DeployError
+from snn_exporters.hdf5 import Tree
+from snn_exporters.nir.reader.netlist import Netlist
 
 DEFAULT_DT = 1e-4
 NORSE_DT = 1e-6  # its exporter multiplies time constants by its step of 0.001 s, which squares the step

@@ -17,8 +17,8 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from snn_deploy import ir
-from snn_deploy.frontends.nir_reader.hdf5 import Tree
 from snn_deploy.ir.nodes import OPERATIONS
+from snn_exporters.hdf5 import Tree
 
 KEY = "snn_deploy_source"
 
