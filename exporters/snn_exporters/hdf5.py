@@ -8,8 +8,8 @@ from typing import Any
 import h5py
 import numpy as np
 
-from snn_deploy.ir.validity import MAX_NODES
-from snn_deploy.messages.errors import DeployError
+from snn_deploy.ir import MAX_NODES
+from snn_deploy.targets import DeployError
 
 MAX_NESTING = 32  # graphs within graphs
 MAX_ARRAY_ELEMENTS = 2**27

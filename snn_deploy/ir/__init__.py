@@ -3,9 +3,10 @@
 from snn_deploy.ir.bounds import Bounds
 from snn_deploy.ir.formula import Formula, Instruction
 from snn_deploy.ir.functions import COMPARISONS, FUNCTIONS, Function
-from snn_deploy.ir.graph import Graph, Layout, Names, Readout, Source, Spikes, Trace
+from snn_deploy.ir.graph import Graph, Layout, Names, Readout, Source, Spikes, Trace, reachable
 from snn_deploy.ir.hints import CountingHints
 from snn_deploy.ir.nodes import (
+    OPERATIONS,
     Add,
     Affine,
     AvgPool,
@@ -40,10 +41,17 @@ from snn_deploy.ir.nodes import (
     Window,
     per_element,
 )
+from snn_deploy.ir.nodes.base import broadcasts
+from snn_deploy.ir.order import stages_of
+from snn_deploy.ir.validity import MAX_NODES, MAX_STEPS, check_steps
+from snn_deploy.ir.windows import window_sources, windowed_shape
 
 __all__ = [
     "COMPARISONS",
     "FUNCTIONS",
+    "MAX_NODES",
+    "MAX_STEPS",
+    "OPERATIONS",
     "Add",
     "Affine",
     "AvgPool",
@@ -88,5 +96,11 @@ __all__ = [
     "Trace",
     "Valid",
     "Window",
+    "broadcasts",
+    "check_steps",
     "per_element",
+    "reachable",
+    "stages_of",
+    "window_sources",
+    "windowed_shape",
 ]

@@ -1,12 +1,19 @@
-"""What a target's author imports, beside `snn_deploy.ir`."""
+"""What the author of a target or a reader imports, beside `snn_deploy.ir`."""
 
-from snn_deploy.data.preprocessing import Preprocessing
+from snn_deploy.data import Samples
+from snn_deploy.data.feeding import spread
+from snn_deploy.data.preprocessing import Preprocessing, StoredPreprocessing
+from snn_deploy.engine.batching import samples_to_keep
+from snn_deploy.engine.sequence import SequenceEngine
+from snn_deploy.engine.verify import Mismatch, find_mismatch
 from snn_deploy.integers import IntegerNetwork, QuantisedLayer, Rounding
-from snn_deploy.messages.diagnostics import warn
+from snn_deploy.messages.diagnostics import collecting, warn
 from snn_deploy.messages.errors import Blocker, DeployError, Refusal, VerificationError
 from snn_deploy.messages.progress import log
 from snn_deploy.messages.words import counted
+from snn_deploy.passes.fold import foldable
 from snn_deploy.passes.pipeline import FOLD, LOWER_SHIFTS, TO_STREAM, Condition, Pass, run_passes
+from snn_deploy.passes.spikes_only import CellOutput, LogicNeuron, Rewritten, SpikesOnly
 from snn_deploy.targets.printing import ProgramTarget
 from snn_deploy.targets.target import Job, Target, Written, load_target
 
@@ -15,22 +22,35 @@ __all__ = [
     "LOWER_SHIFTS",
     "TO_STREAM",
     "Blocker",
+    "CellOutput",
     "Condition",
     "DeployError",
     "IntegerNetwork",
     "Job",
+    "LogicNeuron",
+    "Mismatch",
     "Pass",
     "Preprocessing",
     "ProgramTarget",
     "QuantisedLayer",
     "Refusal",
+    "Rewritten",
     "Rounding",
+    "Samples",
+    "SequenceEngine",
+    "SpikesOnly",
+    "StoredPreprocessing",
     "Target",
     "VerificationError",
     "Written",
+    "collecting",
     "counted",
+    "find_mismatch",
+    "foldable",
     "load_target",
     "log",
     "run_passes",
+    "samples_to_keep",
+    "spread",
     "warn",
 ]

@@ -7,7 +7,7 @@ import torch
 
 from snn_deploy import ir
 from snn_deploy.engine.kernels.engine import KernelEngine
-from snn_deploy.engine.kernels.synapses import Synapses
+from snn_deploy.engine.kernels.synapses import PackedWeights
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.ir.windows import windowed_shape
 from tests.profiler import networks
@@ -39,7 +39,7 @@ def test_both_kernels_round_alike(seed):
     graph, rng = random_convolution(seed), np.random.default_rng(seed)
     node, given = graph["conv"], graph.input.shape
     weight = rng.standard_normal(node.weight.shape, np.float32)
-    synapses = Synapses(weight, node.bias, node.sources(given), node.groups)
+    synapses = PackedWeights(weight, node.bias, node.sources(given), node.groups)
     x = np.maximum(rng.standard_normal((9, prod(given[1:]), given[0]), np.float32), 0)
     assert np.array_equal(synapses(x, dense=True), synapses(x, dense=False))
     assert np.array_equal(synapses(x)[4:5], synapses(x[4:5]))
@@ -49,7 +49,7 @@ def test_both_kernels_round_alike(seed):
 def test_integer_arithmetic(dense):
     rng = np.random.default_rng(0)
     weight, x = rng.integers(-256, 255, (70, 130), np.int32), rng.integers(-9000, 9000, (5, 1, 130), np.int32)
-    assert np.array_equal(Synapses(weight)(x, dense), x @ weight.T)
+    assert np.array_equal(PackedWeights(weight)(x, dense), x @ weight.T)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
 
-from snn_deploy.messages.errors import DeployError
+from snn_deploy.targets import DeployError
 
 DEFAULT_CHIP = Path(__file__).with_name("loihi2.toml")
 MAX_FILE_BYTES = 2**16

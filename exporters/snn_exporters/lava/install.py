@@ -17,8 +17,7 @@ from pathlib import Path
 from filelock import FileLock
 from platformdirs import user_cache_path
 
-from snn_deploy.messages.errors import DeployError
-from snn_deploy.messages.progress import log
+from snn_deploy.targets import DeployError, log
 
 PIP_OPTIONS = ("--no-deps", "--ignore-requires-python")
 

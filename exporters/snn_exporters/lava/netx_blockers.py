@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from math import prod
 
-from snn_deploy.messages.errors import Blocker
+from snn_deploy.targets import Blocker
 from snn_exporters.loihi.circuit import Circuit, Host, Kernel, Population
 
 MAX_DENSE = 2**26

@@ -15,8 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from snn_deploy.messages.errors import DeployError
-from snn_deploy.messages.progress import log
+from snn_deploy.targets import DeployError, log
 from snn_exporters.lava.install import LAVA_DL, LAVA_NC, lava_python
 
 SCRIPTS = Path(__file__).with_name("worker")

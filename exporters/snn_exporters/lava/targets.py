@@ -8,8 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.messages.errors import Blocker, DeployError, Refusal
-from snn_deploy.targets import IntegerNetwork, Job, Target, Written
+from snn_deploy.targets import Blocker, DeployError, IntegerNetwork, Job, Refusal, Target, Written
 from snn_exporters.lava.caveats import NOT_ON_SILICON, caveats
 from snn_exporters.lava.folder import interface, write_kit, write_network
 from snn_exporters.lava.netx_blockers import netx_blockers

@@ -12,9 +12,8 @@ from typing import TypeAlias
 import numpy as np
 from scipy.sparse import csr_array
 
-from snn_deploy.ir import Shape
-from snn_deploy.ir.order import stages_of
-from snn_deploy.messages.errors import DeployError
+from snn_deploy.ir import Shape, stages_of
+from snn_deploy.targets import DeployError
 from snn_exporters.synapses.kernel import Host, Kernel
 
 ZERO = np.zeros(1)
@@ -27,7 +26,7 @@ class Role(StrEnum):
     READOUT = "readout"  # never fires; its potential is the output
 
 
-Synapses: TypeAlias = Kernel | csr_array
+KernelOrMatrix: TypeAlias = Kernel | csr_array
 Signals: TypeAlias = dict[str | Host, np.ndarray]
 """By source, what it sends: [steps, batch, ...]. One that is the same at each step may have one step."""
 
@@ -53,7 +52,7 @@ class Projection:
 
     source: str | Host
     taps: tuple[Tap, ...]
-    synapses: Synapses
+    synapses: KernelOrMatrix
     exponent: int = 0
     relayed: bool = False
 

@@ -8,7 +8,7 @@ from math import prod
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.messages.diagnostics import warn
+from snn_deploy.targets import warn
 from snn_exporters.loihi.circuit import Circuit, Host, Population, Projection, Role, Signals
 from snn_exporters.loihi.fixed import FixedNetwork
 from snn_exporters.loihi.kernels.layout import channels_first, channels_last, positions_and_channels

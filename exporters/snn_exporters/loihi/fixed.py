@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from snn_deploy.ir.graph import Graph
-from snn_deploy.messages.diagnostics import warn
-from snn_deploy.messages.errors import DeployError
+from snn_deploy.ir import Graph
+from snn_deploy.targets import DeployError, warn
 from snn_exporters.loihi.circuit import Circuit
 
 MAX_WEIGHT = 2**7 - 1

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.messages.errors import Blocker
+from snn_deploy.targets import Blocker
 from snn_exporters.loihi import fixed
 from snn_exporters.loihi.circuit import Kernel, Population, Role
 from snn_exporters.loihi.lowering import outline_circuit

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.messages.errors import DeployError
+from snn_deploy.targets import DeployError
 from snn_exporters.hdf5 import Tree
 
 NEARLY_WHOLE = 1e-3  # SLAYER scales its integers back in float32

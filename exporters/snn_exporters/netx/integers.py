@@ -6,9 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.engine.batching import samples_to_keep
 from snn_deploy.integers import QuantisedLayer, Rounding, calibrate, compare_layers
-from snn_deploy.messages.errors import DeployError
+from snn_deploy.targets import DeployError, samples_to_keep
 from snn_exporters.loihi.circuit import Host, Kernel, Population, Projection, Role
 from snn_exporters.loihi.engine import Activity, FixedEngine
 from snn_exporters.loihi.fixed import DECAY_UNIT, MAX_WEIGHT, MAX_WEIGHT_EXPONENT, STATE_SHIFT

@@ -6,7 +6,7 @@ from math import prod
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.messages.errors import Blocker, Refusal
+from snn_deploy.targets import Blocker, Refusal
 from snn_exporters.loihi.fixed import DECAY_UNIT, MAX_CURRENT, MAX_DELAY, MAX_THRESHOLD, STATE_SHIFT, Lif
 from snn_exporters.netx.group import NetxGroup
 

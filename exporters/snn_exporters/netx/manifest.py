@@ -7,8 +7,7 @@ import h5py
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
 from snn_deploy import ir
-from snn_deploy.data.preprocessing import StoredPreprocessing
-from snn_deploy.messages.errors import DeployError
+from snn_deploy.targets import DeployError, StoredPreprocessing
 
 Scale = Annotated[float, Field(gt=1e-30, lt=1e30)]
 Shape = Annotated[tuple[PositiveInt, ...], Field(min_length=1, max_length=16)]

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.ir.windows import windowed_shape
 from snn_exporters.loihi.fixed import DECAY_UNIT, STATE_SHIFT, Lif
 from snn_exporters.netx.layers import (
     MAX_NEURONS,
@@ -127,7 +126,7 @@ class NetxNodes:
             lacking = np.subtract(least_plane(layer), given[1:]).clip(0, np.subtract(weight.shape[2:], 1))
             after = tuple((before + lacking).tolist())
         padding = tuple(zip(before, after, strict=True))
-        if windowed_shape(given[1:], weight.shape[2:], stride, padding, dilation) != layer.shape[1:]:
+        if ir.windowed_shape(given[1:], weight.shape[2:], stride, padding, dilation) != layer.shape[1:]:
             raise wrong_shape
         if given[0] * prod(np.add(given[1:], np.add(before, after)).tolist()) > 2 * MAX_NEURONS:
             raise layer.group.error(f"pads its input past the limit of {2 * MAX_NEURONS:,} values")

@@ -7,13 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.data import Samples
-from snn_deploy.data.feeding import spread
-from snn_deploy.engine.batching import samples_to_keep
-from snn_deploy.engine.sequence import SequenceEngine
-from snn_deploy.ir.validity import MAX_STEPS, check_steps
-from snn_deploy.messages.errors import DeployError
-from snn_deploy.messages.words import counted
+from snn_deploy.targets import DeployError, Samples, SequenceEngine, counted, samples_to_keep, spread
 from snn_exporters.hdf5 import read_tree
 from snn_exporters.loihi.fixed import STATE_SHIFT
 from snn_exporters.netx.group import NetxGroup
@@ -54,7 +48,7 @@ def _own(file: NetxGroup, layers: list[NetxLayer], manifest: NetxManifest, steps
     (first, *rest), interface, sources = layers, manifest.interface, list(manifest.neurons.values())
     if steps not in (None, manifest.steps):
         raise file.error(f"was exported with {manifest.steps} steps; leave out --steps")
-    check_steps(manifest.steps)
+    ir.check_steps(manifest.steps)
     temporal = prod(interface.input_shape) != prod(first.shape)
     frame = interface.input_shape[temporal:]
     sizes_fit = prod(frame) == prod(first.shape) and prod(interface.output_shape) == prod(layers[-1].shape)
@@ -96,13 +90,13 @@ def _foreign(
     if temporal and samples and samples.sample_shape:
         steps = steps or samples.sample_shape[0]
     if steps is None and "simulation" in file:
-        steps = file.subgroup("simulation").integer("tSample", 1, MAX_STEPS)
+        steps = file.subgroup("simulation").integer("tSample", 1, ir.MAX_STEPS)
     if steps is None and samples:
         raise file.error("does not say how many steps a sample takes; give --steps, or data with a time axis")
     if steps is None:
         steps = ASSUMED_STEPS
         notes.append(f"{steps} steps are assumed; give --data or --steps for another number.")
-    check_steps(steps)
+    ir.check_steps(steps)
     scale = 2 * input_weight(first.group) if encodes else 1
     if encodes:
         bias = first.lif.bias_mant.item() if first.lif else 0

@@ -11,8 +11,7 @@ import nir
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.ir.validity import MAX_NODES
-from snn_deploy.messages.errors import Blocker, Refusal
+from snn_deploy.targets import Blocker, Refusal
 from snn_exporters.hdf5 import MAX_ARRAY_ELEMENTS, MAX_BYTES
 from snn_exporters.nir.reader.metadata import INPUT, OUTPUT, VALID, NodeOrigin, NodeRole
 
@@ -107,10 +106,10 @@ class NirBuilder:
         arrays = [value for value in vars(node).values() if isinstance(value, np.ndarray)]
         self._bytes += sum(array.nbytes for array in arrays)
         largest = max((array.size for array in arrays), default=0)
-        if len(self.nodes) >= MAX_NODES or self._bytes > MAX_BYTES or largest > MAX_ARRAY_ELEMENTS:
+        if len(self.nodes) >= ir.MAX_NODES or self._bytes > MAX_BYTES or largest > MAX_ARRAY_ELEMENTS:
             reason = (
-                f"takes the file past what can be read back: {MAX_NODES:,} nodes, {MAX_BYTES >> 30} GiB, or "
-                f"{MAX_ARRAY_ELEMENTS:,} values in one array. {OTHER_TARGETS}"
+                f"takes the file past what can be read back: {ir.MAX_NODES:,} nodes, {MAX_BYTES >> 30} GiB, "
+                f"or {MAX_ARRAY_ELEMENTS:,} values in one array. {OTHER_TARGETS}"
             )
             raise Refusal("be exported to NIR", [Blocker(self.layer.path, reason)])
 

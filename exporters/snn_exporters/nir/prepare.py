@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.passes.pipeline import FOLD, TO_STREAM, Pass
-from snn_deploy.passes.spikes_only import SpikesOnly
+from snn_deploy.targets import FOLD, TO_STREAM, Pass, SpikesOnly
 from snn_exporters.nir import weights
 from snn_exporters.nir.neurons import takes_its_gain
 from snn_exporters.nir.wiring import routes

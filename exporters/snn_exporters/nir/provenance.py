@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.passes.fold import fold_affines, foldable
+from snn_deploy.targets import FOLD, foldable
 from snn_exporters.hdf5 import Tree
 from snn_exporters.nir.builder import NirBuilder
 from snn_exporters.nir.reader import metadata, source
@@ -26,7 +26,7 @@ def _with_folded_weights(graph: ir.Graph) -> ir.Graph:
     weights are zero.
     """
     nodes = {node.name: node for node in graph.nodes}
-    folded = {node.name: node for node in fold_affines(graph).nodes}
+    folded = {node.name: node for node in FOLD.run(graph).nodes}
     for norm in foldable(graph):
         own, layer = graph[norm.inputs[0]], folded[norm.inputs[0]]
         assert isinstance(own, ir.Conv | ir.Linear) and isinstance(layer, ir.Conv | ir.Linear)

@@ -9,10 +9,7 @@ import nir
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.engine.sequence import SequenceEngine
-from snn_deploy.messages.errors import Blocker, Refusal
-from snn_deploy.passes.pipeline import run_passes
-from snn_deploy.targets import Job, Target, Written
+from snn_deploy.targets import Blocker, Job, Refusal, SequenceEngine, Target, Written, run_passes
 from snn_exporters.nir.builder import spiking_names
 from snn_exporters.nir.importers import importer_note
 from snn_exporters.nir.prepare import SPIKES_ONLY, TO_LAYERS

@@ -17,8 +17,7 @@ import nir
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.messages.errors import Blocker
-from snn_deploy.passes.spikes_only import CellOutput, LogicNeuron, Rewritten
+from snn_deploy.targets import Blocker, CellOutput, LogicNeuron, Rewritten
 from snn_exporters.nir import layers, weights
 from snn_exporters.nir.builder import OTHER_TARGETS, NirBuilder, Wire
 from snn_exporters.nir.gating import Gating, TimedWire, impulse_response, read_until

@@ -8,7 +8,6 @@ import nir
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.ir.windows import windowed_shape
 from snn_exporters.nir.builder import OTHER_TARGETS, NirBuilder, Wire
 from snn_exporters.nir.reader.metadata import NodeRole
 from snn_exporters.synapses import maps
@@ -50,7 +49,7 @@ def conv(
         node = nir.Conv1d(size[0], weight, kernel.stride[0], padding[0], kernel.dilation[0], 1, bias)
     else:
         node = nir.Conv2d(size, weight, kernel.stride, padding, kernel.dilation, 1, bias)
-    shape = windowed_shape(size, weight.shape[2:], kernel.stride, kernel.padding, kernel.dilation)
+    shape = ir.windowed_shape(size, weight.shape[2:], kernel.stride, kernel.padding, kernel.dilation)
     return builder.add(node, wire, (len(weight), *shape), role, main=role is None)
 
 

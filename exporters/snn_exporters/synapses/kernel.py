@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from snn_deploy.ir.windows import Shape, window_sources
+from snn_deploy.ir import Shape, window_sources
 
 
 class Host(Enum):

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csr_array
 
-from snn_deploy.ir.nodes import Shape
+from snn_deploy.ir import Shape
 from snn_exporters.synapses.kernel import Kernel
 
 MAX_SYNAPSES = 2**26  # of one map that is not a convolution

@@ -29,7 +29,7 @@ class Method(Enum):
 
 
 class SynapseArguments(NamedTuple, Generic[Memory, Size]):
-    """The kernel's arguments, as `Synapses` gives them and as the kernel sees them."""
+    """The kernel's arguments, as `PackedWeights` gives them and as the kernel sees them."""
 
     x: Memory
     masks: Memory

@@ -25,7 +25,7 @@ from snn_deploy.engine.kernels.layout import (
 )
 from snn_deploy.engine.kernels.pools import pool_spikes
 from snn_deploy.engine.kernels.shifts import sum_taps
-from snn_deploy.engine.kernels.synapses import Synapses
+from snn_deploy.engine.kernels.synapses import PackedWeights
 from snn_deploy.engine.sequence import Observe, SequenceEngine
 from snn_deploy.ir.nodes.base import at_steps
 
@@ -44,7 +44,7 @@ class KernelEngine(SequenceEngine):
         self.spike_counts: dict[str, SpikeCounts] = {}
         self._buffers = BufferPool()
         self._formulas: dict[tuple[str, bool], CompiledFormula] = {}
-        self._packed: dict[str, Synapses] = {}
+        self._packed: dict[str, PackedWeights] = {}
 
     def run(
         self,
@@ -162,13 +162,13 @@ class KernelEngine(SequenceEngine):
             out[step], self.apply(node, [x[step, None] for x in given], step)[0].numpy()
         )
 
-    def _synapses(self, node: ir.Conv | ir.Linear) -> Synapses:
+    def _synapses(self, node: ir.Conv | ir.Linear) -> PackedWeights:
         if node.name not in self._packed:
             if isinstance(node, ir.Conv):
                 sources = node.sources(self.graph[node.inputs[0]].shape)
-                self._packed[node.name] = Synapses(node.weight, node.bias, sources, node.groups)
+                self._packed[node.name] = PackedWeights(node.weight, node.bias, sources, node.groups)
             else:
-                self._packed[node.name] = Synapses(node.weight, node.bias)
+                self._packed[node.name] = PackedWeights(node.weight, node.bias)
         return self._packed[node.name]
 
     def _formula(self, node: ir.Stateful | ir.Elementwise | ir.Add, channels_last: bool) -> CompiledFormula:

@@ -6,7 +6,7 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.engine.kernels.formulas import CompiledFormula
-from snn_deploy.engine.kernels.synapses import Synapses
+from snn_deploy.engine.kernels.synapses import PackedWeights
 
 Step = Callable[[int], object]
 """Fills one step of a node's output. Its inputs and that output are [steps, batch, *shape]."""
@@ -25,7 +25,7 @@ def sum_step(inputs: Sequence[np.ndarray], out: np.ndarray) -> Step:
     return add
 
 
-def linear_step(synapses: Synapses, x: np.ndarray, out: np.ndarray) -> Step:
+def linear_step(synapses: PackedWeights, x: np.ndarray, out: np.ndarray) -> Step:
     rows, results = (each.reshape(len(each), -1, 1, each.shape[-1]) for each in (x, out))
     return lambda step: synapses(rows[step], out=results[step])
 

@@ -27,7 +27,7 @@ DENSE_ABOVE = 0.5  # the share of non-zero inputs at which both methods take abo
 STREAM_ABOVE = 2**23  # bytes of output, which would have left the cache before they are read
 
 
-class Synapses:
+class PackedWeights:
     """The weights of a layer, packed for the kernel. Sums have the dtype of `weight`.
 
     `weight` is (out, in / groups, *kernel), or (out, in) for a linear layer. `sources`, from

@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.engine.kernels import native
-from snn_deploy.engine.kernels.code import INT32, LANES, Array, Code, Value, Variable
+from snn_deploy.engine.kernels import INT32, LANES, Array, Call, Code, Value, Variable
 from snn_exporters.loihi.fixed import DECAY_UNIT, STATE_LIMIT, STATE_SHIFT, Lif
 from snn_exporters.loihi.kernels.layout import element_order
 
@@ -58,7 +57,7 @@ class IntegerNeurons:
         features = _Features(self._keeps_current, self._feedbacks, len(voltages) > 0)
         arrays = np.ascontiguousarray(inputs, np.int32), self._parameters, state, spikes, voltages, overflows
         numbers = samples, size, len(inputs), span.start, span.stop, *self._timing
-        native.Call(_advance, (features,), jobs, *arrays, *numbers, work=len(span) * samples * size).run()
+        Call(_advance, (features,), jobs, *arrays, *numbers, work=len(span) * samples * size).run()
         return Overflows(*overflows.sum(axis=0).tolist())
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from snn_deploy import ir
-from snn_deploy.engine.kernels.synapses import Synapses
+from snn_deploy.engine.kernels import PackedWeights
 from snn_exporters.loihi.circuit import Kernel, Projection, is_dense
 from snn_exporters.loihi.fixed import STATE_LIMIT
 from snn_exporters.loihi.kernels import vnni
@@ -98,8 +98,8 @@ class _DenseWeights:
         self._suits_vnni = fits and vnni.has_vnni()
 
     @cached_property
-    def _by_event(self) -> Synapses:
-        return Synapses(self._weight.astype(np.int32), None, self._sources, self._groups)
+    def _by_event(self) -> PackedWeights:
+        return PackedWeights(self._weight.astype(np.int32), None, self._sources, self._groups)
 
     @cached_property
     def _by_vnni(self) -> vnni.VnniSynapses:

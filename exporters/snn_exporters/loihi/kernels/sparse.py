@@ -8,8 +8,7 @@ from math import ceil
 import numpy as np
 from scipy.sparse import csr_array
 
-from snn_deploy.engine.kernels import native
-from snn_deploy.engine.kernels.code import INT32, LANES, Array, Code, Value, Variable
+from snn_deploy.engine.kernels import INT32, LANES, Array, Call, Code, Value, Variable
 
 
 class SparseMatrix:
@@ -31,7 +30,7 @@ class SparseMatrix:
         padded = np.pad(x.ravel(), LANES)
         sums = np.empty((frames, blocks * LANES), np.int32)
         arguments = padded, x.shape[2], self._starts, self._columns, self._weights, blocks, sums
-        native.Call(_multiply, (), frames, *arguments, work=frames * self._weights.size).run()
+        Call(_multiply, (), frames, *arguments, work=frames * self._weights.size).run()
         return sums[:, : self._rows]
 
 

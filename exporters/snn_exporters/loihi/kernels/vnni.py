@@ -6,9 +6,7 @@ from math import ceil
 import numpy as np
 from llvmlite import binding
 
-from snn_deploy.engine.kernels import native
-from snn_deploy.engine.kernels.code import INT32, LANES, Array, Code, Value, Variable
-from snn_deploy.engine.kernels.layout import aligned
+from snn_deploy.engine.kernels import INT32, LANES, Array, Call, Code, Value, Variable, aligned
 
 GROUP = 4  # input channels that the instruction adds into each lane
 VECTORS, FRAMES = 4, 4  # their product is the number of sums that stay in registers
@@ -43,7 +41,7 @@ class VnniSynapses:
         arrays = words, self._sources, self._weights.view(np.int32), sums
         jobs = tiles * ceil(len(x) / FRAMES)
         sizes = *words.shape, taps, positions, tiles
-        native.Call(_accumulate, (), jobs, *arrays, *sizes, work=sums.size * taps).run()
+        Call(_accumulate, (), jobs, *arrays, *sizes, work=sums.size * taps).run()
         return sums[..., : self._outputs]
 
 

@@ -4,8 +4,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from snn_deploy import ir
-from snn_deploy.ir.order import stages_of
-from snn_deploy.messages.errors import Blocker, Refusal
+from snn_deploy.targets import Blocker, Refusal
 from snn_exporters.loihi.circuit import Circuit
 from snn_exporters.loihi.lowering.populations import PopulationFinder
 from snn_exporters.loihi.lowering.projections import connected
@@ -55,7 +54,7 @@ def _lower(graph: ir.Graph) -> PartialCircuit:
         name: [term for term in given if not isinstance(term.source, str) or term.source in found.terms]
         for name, given in found.terms.items()
     }
-    stages = stages_of({name: [term.source for term in given] for name, given in terms.items()})
+    stages = ir.stages_of({name: [term.source for term in given] for name, given in terms.items()})
     loops = {name: set(stage) for stage in stages for name in stage}
     populations = []
     for population in found.populations:

@@ -8,8 +8,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from snn_deploy import ir
-from snn_deploy.messages.errors import Blocker
-from snn_deploy.passes.spikes_only import LogicNeuron, SpikesOnly
+from snn_deploy.targets import Blocker, LogicNeuron, SpikesOnly
 from snn_exporters.loihi.circuit import ZERO, Host, Kernel, Population, Role, flat
 from snn_exporters.loihi.lowering import neurons
 from snn_exporters.synapses import sums

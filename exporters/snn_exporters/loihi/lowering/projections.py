@@ -8,8 +8,8 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csr_array
 
-from snn_deploy.ir.nodes import Shape
-from snn_exporters.loihi.circuit import Kernel, Population, Projection, Synapses, Tap
+from snn_deploy.ir import Shape
+from snn_exporters.loihi.circuit import Kernel, KernelOrMatrix, Population, Projection, Tap
 from snn_exporters.synapses import maps
 from snn_exporters.synapses.sums import WeightedTrain, merged
 
@@ -45,7 +45,7 @@ def _stays_kernel(weights: maps.Map, terms: int) -> TypeGuard[Kernel]:
     return isinstance(weights, Kernel) and (terms == 1 or not weights.depthwise or weights.groups == 1)
 
 
-def _final(weights: maps.Map, terms: int, shape: Shape) -> Synapses:
+def _final(weights: maps.Map, terms: int, shape: Shape) -> KernelOrMatrix:
     if _stays_kernel(weights, terms) and weights.output_shape == shape:
         return maps.with_even_padding(weights, MAX_GROUPS)
     return maps.matrix(weights)
@@ -70,7 +70,7 @@ def _joined(terms: list[WeightedTrain], loop: Collection[str], steps: int) -> Pr
     return Projection(source=source, taps=taps, synapses=kernel)
 
 
-def used_channels(synapses: Synapses) -> np.ndarray:
+def used_channels(synapses: KernelOrMatrix) -> np.ndarray:
     if isinstance(synapses, Kernel):
         return np.flatnonzero(synapses.weight.any(axis=(0, 2, 3)))
     return np.unique(synapses.indices[synapses.data != 0])

@@ -7,7 +7,7 @@ is inhibited between samples.
 
 from dataclasses import replace
 
-from snn_deploy.messages.errors import Blocker
+from snn_deploy.targets import Blocker
 from snn_exporters.loihi.circuit import Circuit, Host, Kernel, Population, Projection
 from snn_exporters.synapses.maps import ELSEWHERE
 

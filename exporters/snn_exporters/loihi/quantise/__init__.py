@@ -8,7 +8,7 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.integers import ReferenceRun, calibrate, compare_layers, with_input_range
-from snn_deploy.messages.errors import Refusal
+from snn_deploy.targets import Refusal
 from snn_exporters.loihi import fixed
 from snn_exporters.loihi.circuit import Circuit, Host, Role
 from snn_exporters.loihi.lowering import to_circuit

@@ -8,7 +8,7 @@ from math import ceil, floor, inf, log2, sqrt
 
 import numpy as np
 
-from snn_deploy.integers.search import clip_levels
+from snn_deploy.integers import clip_levels
 from snn_exporters.loihi import fixed
 from snn_exporters.loihi.circuit import Circuit, Host, Kernel, Population, Projection, Role
 from snn_exporters.loihi.quantise.inhibition import current_limit

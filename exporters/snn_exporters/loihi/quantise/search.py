@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.integers.calibration import Peaks, ReferenceRun
-from snn_deploy.integers.search import CLIP_LEVELS, least_error
+from snn_deploy.integers import CLIP_LEVELS, Peaks, ReferenceRun, least_error
 from snn_exporters.loihi.circuit import Circuit, Population, Role, Signals
 from snn_exporters.loihi.engine import host_payloads, source_shapes
 from snn_exporters.loihi.float_engine import FloatCircuit, tapped

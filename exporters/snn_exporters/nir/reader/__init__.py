@@ -4,8 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from snn_deploy import ir
-from snn_deploy.data import Samples
-from snn_deploy.messages.diagnostics import collecting
+from snn_deploy.targets import Samples, collecting
 from snn_exporters.nir.reader.literal import ReadOptions, read_literal
 from snn_exporters.nir.reader.netlist import read_netlist
 from snn_exporters.nir.reader.restore import restored

@@ -12,8 +12,7 @@ import numpy as np
 from scipy.special import lambertw
 
 from snn_deploy import ir
-from snn_deploy.messages.diagnostics import warn
-from snn_deploy.messages.errors import DeployError
+from snn_deploy.targets import DeployError, warn
 from snn_exporters.hdf5 import Tree
 from snn_exporters.nir.reader.netlist import Netlist
 

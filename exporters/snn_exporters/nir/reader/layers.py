@@ -6,9 +6,6 @@ from typing import Any
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.ir.nodes.base import broadcasts
-from snn_deploy.ir.validity import MAX_STEPS
-from snn_deploy.ir.windows import windowed_shape
 from snn_exporters.hdf5 import Tree
 from snn_exporters.nir.reader.dialects import Assumptions
 
@@ -61,7 +58,7 @@ class NodeExpansion:
             array = array.reshape(shape)
         elif array.size == 1 or (array.shape == shape[:1] and array.shape != shape[-1:]):
             array = array.reshape(-1, *[1] * (len(shape) - 1))
-        elif not broadcasts((1,) * (len(shape) - array.ndim) + array.shape, shape):
+        elif not ir.broadcasts((1,) * (len(shape) - array.ndim) + array.shape, shape):
             raise Unreadable(
                 f"is damaged: parameters of shape {array.shape} do not fit an input of shape {shape}."
             )
@@ -147,7 +144,7 @@ def _conv(expansion: NodeExpansion, node: Tree) -> None:
         padding = ((0, 0),) * rank
     else:
         raise Unreadable(f"is damaged: its padding is {node['padding']!r}, not a number, same or valid.")
-    shape = (len(weight), *windowed_shape(expansion.last.shape[1:], kernel, stride, padding, dilation))
+    shape = (len(weight), *ir.windowed_shape(expansion.last.shape[1:], kernel, stride, padding, dilation))
     expansion.add(
         ir.Conv,
         shape,
@@ -166,7 +163,7 @@ def _pool(expansion: NodeExpansion, node: Tree) -> None:
     padding = tuple((width, width) for width in _whole(node["padding"], 2))
     shape = (
         expansion.last.shape[0],
-        *windowed_shape(expansion.last.shape[1:], kernel, stride, padding, (1, 1)),
+        *ir.windowed_shape(expansion.last.shape[1:], kernel, stride, padding, (1, 1)),
     )
     divisor = ir.per_element(prod(kernel) if node["type"] == "AvgPool2d" else 1, shape)
     expansion.add(ir.AvgPool, shape, kernel=kernel, stride=stride, padding=padding, divisor=divisor)
@@ -206,9 +203,10 @@ def _delay(expansion: NodeExpansion, node: Tree) -> None:
             f"has a delay that is negative, or no whole number of steps of {expansion.dt:g} s; check --dt."
         )
     lengths = np.unique(steps)
-    if len(lengths) > MAX_DISTINCT_DELAYS or lengths[-1] > MAX_STEPS:
+    if len(lengths) > MAX_DISTINCT_DELAYS or lengths[-1] > ir.MAX_STEPS:
         raise Unreadable(
-            f"has over {MAX_DISTINCT_DELAYS} different delays, or one over {MAX_STEPS:,} steps; check --dt."
+            f"has over {MAX_DISTINCT_DELAYS} different delays, or one over {ir.MAX_STEPS:,} steps; "
+            "check --dt."
         )
     parts = []
     for length in lengths:

@@ -10,9 +10,7 @@ import numpy as np
 import torch
 
 from snn_deploy import ir
-from snn_deploy.engine.sequence import SequenceEngine
-from snn_deploy.ir.graph import reachable
-from snn_deploy.messages.errors import Blocker, DeployError, Refusal
+from snn_deploy.targets import Blocker, DeployError, Refusal, SequenceEngine
 from snn_exporters.nir.reader import ordering
 from snn_exporters.nir.reader.dialects import Assumptions, assumptions, check_time_step
 from snn_exporters.nir.reader.layers import NodeExpansion, Unreadable, convert
@@ -153,7 +151,7 @@ class _GraphReader:
             self.notes.append("Spikes take one step to go round each loop that has no Delay node.")
         if any(np.any(node.get("v_leak", 0)) for node in net.nodes.values()):
             self.notes.append("Each potential starts at its v_leak.")
-        return reachable(ordering.in_order(self._nodes), output), output
+        return ir.reachable(ordering.in_order(self._nodes), output), output
 
     def _convert_all(self) -> None:
         """Breadth first from the inputs, so that the shape arriving at each node is known."""

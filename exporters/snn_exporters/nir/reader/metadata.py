@@ -7,15 +7,13 @@ from typing import Annotated
 from pydantic import BaseModel, Field, JsonValue, ValidationError, field_serializer
 
 from snn_deploy import ir
-from snn_deploy.data.preprocessing import StoredPreprocessing
-from snn_deploy.ir.validity import MAX_STEPS
-from snn_deploy.messages.errors import DeployError
+from snn_deploy.targets import DeployError, StoredPreprocessing
 
 KEY = "snn_deploy"
 VERSION = 2
 INPUT, VALID, OUTPUT = "input", "valid", "output"
 
-Steps = Annotated[int, Field(ge=0, le=MAX_STEPS)]
+Steps = Annotated[int, Field(ge=0, le=ir.MAX_STEPS)]
 
 
 class NodeRole(StrEnum):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from snn_deploy.messages.errors import DeployError
+from snn_deploy.targets import DeployError
 from snn_exporters.hdf5 import Tree, read_tree
 from snn_exporters.nir.reader.metadata import KEY, ExportMetadata, parse_metadata
 

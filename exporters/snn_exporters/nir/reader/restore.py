@@ -6,10 +6,7 @@ from math import prod
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.engine.sequence import SequenceEngine
-from snn_deploy.engine.verify import Mismatch, find_mismatch
-from snn_deploy.messages.diagnostics import warn
-from snn_deploy.messages.errors import DeployError
+from snn_deploy.targets import DeployError, Mismatch, SequenceEngine, find_mismatch, warn
 from snn_exporters.nir.reader import metadata, source, version1
 from snn_exporters.nir.reader.literal import LayerOutput, LiteralGraph
 from snn_exporters.nir.reader.netlist import Netlist

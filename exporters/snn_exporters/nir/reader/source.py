@@ -17,12 +17,11 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from snn_deploy import ir
-from snn_deploy.ir.nodes import OPERATIONS
 from snn_exporters.hdf5 import Tree
 
 KEY = "snn_deploy_source"
 
-_KINDS = {kind.__name__: kind for kind in OPERATIONS}
+_KINDS = {kind.__name__: kind for kind in ir.OPERATIONS}
 _field_types = cache(get_type_hints)
 _validator = cache(TypeAdapter)
 

@@ -13,9 +13,7 @@ import torch
 from torch import Tensor
 
 from snn_deploy import ir
-from snn_deploy.engine.sequence import SequenceEngine
-from snn_deploy.ir.graph import reachable
-from snn_deploy.passes.fold import fold_affines
+from snn_deploy.targets import FOLD, SequenceEngine
 from snn_exporters.nir.reader.literal import LiteralGraph
 from snn_exporters.nir.reader.metadata import NodeRole
 from snn_exporters.nir.reader.taps import merge_taps
@@ -29,7 +27,7 @@ def is_plain(literal: LiteralGraph) -> bool:
 
 def restored(literal: LiteralGraph, sample: np.ndarray) -> ir.Graph:
     """`sample` is any batch of one sample."""
-    return merge_taps(fold_affines(_Restoration(literal, SequenceEngine(literal.graph), sample).graph()))
+    return merge_taps(FOLD.run(_Restoration(literal, SequenceEngine(literal.graph), sample).graph()))
 
 
 class _Restoration:
@@ -74,7 +72,7 @@ class _Restoration:
         for delay in closing:
             self._keep(replace(delay, inputs=self._inputs(delay)))
         output = self._timing[self._file.output][0]
-        return replace(self._file, nodes=reachable(tuple(self._nodes.values()), output), output=output)
+        return replace(self._file, nodes=ir.reachable(tuple(self._nodes.values()), output), output=output)
 
     def _restore(self, node: ir.Node) -> str:
         role, inputs = self._origins[node.name].role, self._inputs(node)
