@@ -1,5 +1,7 @@
-"""Estimate how many cores a network takes. Only a chip's own compiler can give the real number."""
+"""How a network would fit a chip: its cores, and doubtful constructs. Only its compiler can be sure."""
 
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from math import ceil, prod
 
@@ -9,7 +11,7 @@ from snn_exporters.lava.chip import DEFAULT_CHIP, Chip, load_chip
 from snn_exporters.lava.packing import KernelLoad, LayerLoad, MatrixLoad, pack_in_tiles, pack_tightly
 from snn_exporters.lava.wiring import Entry
 
-__all__ = ["DEFAULT_CHIP", "Chip", "LayerFit", "fit_problems", "layer_fits", "load_chip"]
+__all__ = ["DEFAULT_CHIP", "Chip", "LayerFit", "caveats", "fit_problems", "layer_fits", "load_chip"]
 
 
 @dataclass(frozen=True)
@@ -79,3 +81,23 @@ def fit_problems(layers: list[LayerFit], chip: Chip) -> list[str]:
         for fit in layers
         if fit.longest_delay > chip.longest_delay
     ]
+
+
+def caveats(manifest: Entry) -> Iterator[str]:
+    """What Lava's simulator runs, and a chip may not. They name no layer, so are safe in any document."""
+    neurons, synapses = manifest["neurons"].values(), manifest["synapses"]
+    convs = [entry["conv"] for entry in synapses if "conv" in entry]
+    yield "The input arrives as graded spikes, whose sums may need an accumulator of 24 bits."
+    if manifest["clock"] is not None:
+        yield "The host sends a clock, in step with the samples, for shifts, loops and some biases."
+    if any(entry["role"] == "readout" for entry in neurons):
+        yield "The output is the potential of neurons that never fire, read by a probe at each step."
+    if any(np.ndim(entry["lif"][name]) for entry in neurons for name in ("vth", "du", "dv")):
+        yield "Thresholds or decays differ inside one LIF process, which declares one of each."
+    if max(Counter(entry["target"] for entry in synapses).values()) > 1:
+        yield "Several synapse processes feed one population, and their currents must add."
+    if any(entry["sparse"]["weight_exp"] < -1 for entry in synapses if "sparse" in entry):
+        yield "A negative weight exponent must scale the sum of the synapses, not each weight."
+    if any(conv["groups"] > 1 or max(conv["dilation"]) > 1 or max(conv["stride"]) > 2 for conv in convs):
+        yield "A convolution has groups, dilation or a stride above 2."
+    yield f"Neurons reset every {manifest['period']} steps, each population at an offset of its own."

@@ -61,7 +61,8 @@ class Worker:
             data = _read(self._replies.fileno(), SECONDS_BETWEEN_CHECKS)
             waited += SECONDS_BETWEEN_CHECKS * (data is None)  # not the clock, which runs on in a suspend
             # Lava's processes keep the pipe open even if the worker dies.
-            if data == b"" or (data is None and self._process.poll() is not None):
+            died_silently = data is None and self._process.poll() is not None
+            if data == b"" or died_silently:
                 raise DeployError(self._last_words(task))
             if waited >= self.patience:
                 raise DeployError(

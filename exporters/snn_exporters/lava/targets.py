@@ -9,19 +9,19 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.targets import Blocker, DeployError, IntegerNetwork, Job, Refusal, Target, Written
-from snn_exporters.lava.caveats import NOT_ON_SILICON, caveats
 from snn_exporters.lava.folder import interface, write_kit, write_network
 from snn_exporters.lava.netx_blockers import netx_blockers
 from snn_exporters.lava.supervisor import lava_worker
 from snn_exporters.lava.wiring import layer_keys, manifest_of
-from snn_exporters.loihi.circuit import Circuit, Role
+from snn_exporters.loihi.circuit import Circuit, Role, trace_of
 from snn_exporters.loihi.fixed import FixedNetwork
+from snn_exporters.loihi.float_engine import FloatCircuit
 from snn_exporters.loihi.lowering import outline_circuit, to_circuit
-from snn_exporters.loihi.timing import trace_of
 from snn_exporters.loihi.widths import fixed_point_blockers
-from snn_exporters.netx.integers import stored_network
-from snn_exporters.netx.stored import StoredGraph
+from snn_exporters.netx.stored import StoredGraph, stored_network
 from snn_exporters.options import LavaOptions, Loihi2Options
+
+NOT_ON_SILICON = "Checked in Lava's CPU simulator only; nothing here has run on a chip."
 
 
 class LavaTarget(LavaOptions, Target):
@@ -35,8 +35,6 @@ class LavaTarget(LavaOptions, Target):
         return list(outline_circuit(graph).blockers)
 
     def float_form(self, graph: ir.Graph) -> ir.Source:
-        from snn_exporters.loihi.float_engine import FloatCircuit
-
         return FloatCircuit(graph, to_circuit(graph))
 
     def quantise(self, graph: ir.Graph, calibration: np.ndarray, precision: str) -> IntegerNetwork:
@@ -82,7 +80,7 @@ class Loihi2Target(Loihi2Options, LavaTarget):
         return fixed_point_blockers(graph)
 
     def write(self, job: Job, path: Path) -> Written:
-        from snn_exporters.lava.fit import fit_problems, layer_fits, load_chip
+        from snn_exporters.lava.fit import caveats, fit_problems, layer_fits, load_chip
 
         network, chip = _fixed(job), load_chip(self.chip)
         circuit = network.circuit

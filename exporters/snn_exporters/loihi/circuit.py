@@ -3,6 +3,7 @@
 Elements are numbered in PyTorch's order. Between populations only binary spikes travel.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
@@ -12,9 +13,10 @@ from typing import TypeAlias
 import numpy as np
 from scipy.sparse import csr_array
 
-from snn_deploy.ir import Shape, stages_of
+from snn_deploy import ir
 from snn_deploy.targets import DeployError
-from snn_exporters.synapses.kernel import Host, Kernel
+from snn_exporters.synapses.maps import Kernel
+from snn_exporters.synapses.sums import Host
 
 ZERO = np.zeros(1)
 DENSE_ABOVE = 0.02  # the share of non-zero weights from which a matrix is multiplied with its zeros
@@ -65,7 +67,7 @@ class Projection:
         return self.synapses.weight if isinstance(self.synapses, Kernel) else self.synapses.data
 
     @property
-    def input_shape(self) -> Shape:
+    def input_shape(self) -> ir.Shape:
         return self.synapses.input_shape if isinstance(self.synapses, Kernel) else self.synapses.shape[1:]
 
     def with_weights(self, weights: np.ndarray) -> "Projection":
@@ -104,7 +106,7 @@ class Population:
     name: str
     node: str
     path: str
-    shape: Shape
+    shape: ir.Shape
     role: Role
     projections: tuple[Projection, ...]
     bias: np.ndarray
@@ -153,7 +155,7 @@ class Circuit:
     def stages(self) -> tuple[tuple[Population, ...], ...]:
         """The populations in an order to run them in: one to a stage, or all those of a loop."""
         sources = {each.name: [part.source for part in each.projections] for each in self.populations}
-        return tuple(tuple(map(self.__getitem__, stage)) for stage in stages_of(sources))
+        return tuple(tuple(map(self.__getitem__, stage)) for stage in ir.stages_of(sources))
 
     @property
     def shortest_period(self) -> int:
@@ -186,7 +188,7 @@ class Circuit:
             )
 
 
-def flat(values: np.ndarray, shape: Shape) -> np.ndarray:
+def flat(values: np.ndarray, shape: ir.Shape) -> np.ndarray:
     """A parameter as one value, or as one for each element."""
     uniform = (values == values.flat[0]).all()
     return (values.flat[:1] if uniform else np.broadcast_to(values, shape).ravel()).astype(float)
@@ -194,3 +196,28 @@ def flat(values: np.ndarray, shape: Shape) -> np.ndarray:
 
 def is_dense(matrix: csr_array) -> bool:
     return bool(matrix.nnz > DENSE_ABOVE * prod(matrix.shape))
+
+
+def in_model_steps(graph: ir.Graph, name: str, values: np.ndarray) -> np.ndarray:
+    """From a circuit's [steps + latency, batch, elements] to the model's [T, batch, *shape]."""
+    node = graph[name]
+    return values[node.lag : node.lag + graph.steps].reshape(graph.steps, -1, *node.shape)
+
+
+def in_chip_steps(graph: ir.Graph, spikes: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The reverse of `in_model_steps`: each layer's spikes, `lag` steps late."""
+
+    def padded(lag: int, train: np.ndarray) -> np.ndarray:
+        frames = train.reshape(*train.shape[:2], -1).astype(bool, copy=False)
+        return np.pad(frames, ((lag, graph.latency - lag), (0, 0), (0, 0)))
+
+    return {name: padded(graph[name].lag, train) for name, train in spikes.items()}
+
+
+def trace_of(graph: ir.Graph, output: np.ndarray, scale: float, spikes: Mapping[str, np.ndarray]) -> ir.Trace:
+    """A circuit's run in the model's terms. Its `output` is `scale` times the model's."""
+    result = graph.read_out(in_model_steps(graph, graph.output, output).astype(np.float64)) / scale
+    recorded = {
+        name: in_model_steps(graph, name, values).astype(bool, copy=False) for name, values in spikes.items()
+    }
+    return ir.Trace(np.ascontiguousarray(result, np.float32), recorded)

@@ -9,12 +9,11 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.targets import warn
-from snn_exporters.loihi.circuit import Circuit, Host, Population, Projection, Role, Signals
+from snn_exporters.loihi.circuit import Circuit, Host, Population, Projection, Role, Signals, trace_of
 from snn_exporters.loihi.fixed import FixedNetwork
 from snn_exporters.loihi.kernels.layout import channels_first, channels_last, positions_and_channels
 from snn_exporters.loihi.kernels.neurons import IntegerNeurons
 from snn_exporters.loihi.kernels.projections import IntegerProjection
-from snn_exporters.loihi.timing import trace_of
 
 CHUNK_VALUES = 2**20  # of the largest layer over all steps, so that its sums stay in the cache
 LEAST_CHUNK = 8  # samples, to share the cost of fetching the weights
@@ -176,7 +175,8 @@ class FixedEngine:
 
 def _warn_past_calibration(population: Population, activity: Activity, forced: bool) -> None:
     """A spiking neuron's potential saturates only far below its threshold, which does little harm."""
-    if activity.wraps or (population.role is Role.READOUT and activity.saturations):
+    output_saturates = population.role is Role.READOUT and activity.saturations
+    if activity.wraps or output_saturates:
         warn(
             f"Layer {population.path} overflows its 24 bits on data that its scales were not "
             "calibrated on; the results are those of Loihi's arithmetic, overflow included."

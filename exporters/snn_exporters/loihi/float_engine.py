@@ -9,8 +9,17 @@ import torch
 import torch.nn.functional as F
 
 from snn_deploy import ir
-from snn_exporters.loihi.circuit import Circuit, Host, Kernel, Population, Projection, Role, Signals, is_dense
-from snn_exporters.loihi.timing import trace_of
+from snn_exporters.loihi.circuit import (
+    Circuit,
+    Host,
+    Kernel,
+    Population,
+    Projection,
+    Role,
+    Signals,
+    is_dense,
+    trace_of,
+)
 
 
 class FloatProjection:
@@ -43,7 +52,10 @@ class FloatProjection:
 def tapped(projection: Projection, source: np.ndarray, steps: range) -> np.ndarray:
     """What the synapses read: [steps or 1, batch, *input shape]."""
     taps = projection.taps
-    if len(source) == 1 and all(steps[0] in tap.steps and steps[-1] in tap.steps for tap in taps):
+    same_at_each_step = len(source) == 1 and all(
+        steps[0] in tap.steps and steps[-1] in tap.steps for tap in taps
+    )
+    if same_at_each_step:
         steps = steps[:1]
     source = source.reshape(*source.shape[:2], -1, *projection.input_shape[1:])
     parts = []

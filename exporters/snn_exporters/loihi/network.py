@@ -8,12 +8,11 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.integers import IntegerNetwork, QuantisedLayer, Rounding
-from snn_exporters.loihi.circuit import Circuit, Role
+from snn_exporters.loihi.circuit import Circuit, Role, in_chip_steps, in_model_steps
 from snn_exporters.loihi.engine import FixedEngine
 from snn_exporters.loihi.fixed import STATE_SHIFT, FixedNetwork
 from snn_exporters.loihi.float_engine import FloatCircuit, host_signals
 from snn_exporters.loihi.rounding_errors import FLOAT32_ERROR, Scaling, current_rounding, parameter_roundings
-from snn_exporters.loihi.timing import in_chip_steps, in_model_steps
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -11,11 +11,10 @@ from snn_deploy.targets import DeployError, Samples, SequenceEngine, counted, sa
 from snn_exporters.hdf5 import read_tree
 from snn_exporters.loihi.fixed import STATE_SHIFT
 from snn_exporters.netx.group import NetxGroup
-from snn_exporters.netx.integers import stored_network
 from snn_exporters.netx.layers import NetxLayer, dense_weight, input_weight, kernel_weight, layers_in
 from snn_exporters.netx.manifest import NetxManifest, manifest_in
 from snn_exporters.netx.nodes import NetxNodes, groups_of, least_plane
-from snn_exporters.netx.stored import StoredGraph
+from snn_exporters.netx.stored import StoredGraph, stored_network
 
 ASSUMED_STEPS = 16
 MEASURED = 16  # samples
@@ -135,7 +134,8 @@ def _frame(first: NetxLayer, samples: Samples | None) -> ir.Shape:
         return first.shape
     if first.kind == "dense":
         inputs = dense_weight(first).shape[1]
-        return given if len(given) == 3 and prod(given) == inputs and _has_time(samples) else (inputs,)
+        takes_whole_frames = _has_time(samples) and prod(given) == inputs
+        return given if takes_whole_frames else (inputs,)
     channels = groups_of(first) * kernel_weight(first).shape[1]
     if len(given) == 3 and given[0] == channels:
         return given

@@ -34,7 +34,8 @@ def translate_dynamics(valid: ValidLine, node: ir.Dynamics, wire: Wire, early: b
     """`early` says that the wire is not zero before the layer's first step."""
     wire = valid.addable(wire) if node.lag else wire
     hard_reset = isinstance(node, ir.Neuron) and node.reset is ir.Reset.TO_VALUE
-    if early and not (hard_reset and node.synapse_decay is None):
+    a_spike_wipes_it = hard_reset and node.synapse_decay is None
+    if early and not a_spike_wipes_it:
         raise Inexpressible(EARLY_INPUT)
     if not isinstance(node, ir.Neuron):
         return _potential(valid.builder, node, wire, main=True)
@@ -81,7 +82,8 @@ def _subtracting(valid: ValidLine, node: ir.Neuron, wire: Wire) -> Wire:
             node, wire = _past_the_synapse(builder, node, wire)
         fed_back = builder.delay(None, wire.shape, 1)
         wire = builder.sum([wire, builder.scale(fed_back, -taken / node.gain)])
-    if node.decay.any() or node.synapse_decay is not None or (node.gain != 1).any():
+    has_memory = node.decay.any() or node.synapse_decay is not None
+    if has_memory or (node.gain != 1).any():
         wire = _potential(builder, node, wire)
     spikes = builder.threshold(wire, _threshold(node, 1), None, main=True)
     if _fires_while_waiting(node).any():

@@ -210,7 +210,8 @@ class NirTranslation:
         return self._valid.plus_by_step(wire, node.offset, own, steps or own)
 
     def _gated(self, name: str, gating: Gating) -> TimedWire:
-        if gating.steps and gating.steps.start <= self._done[name].first and not gating.closes:
+        zero_before = gating.steps and gating.steps.start <= self._done[name].first
+        if zero_before and not gating.closes:
             return self._done[name]
         if (name, gating) not in self._gated_copies:
             asking, self.builder.layer = self.builder.layer, self._graph[name]
@@ -242,7 +243,9 @@ class NirTranslation:
         if isinstance(node, ir.Input) and node.static:
             begun, ended = (self._delayed(self._held_input, step).wire for step in (steps.start, steps.stop))
             return TimedWire(self.builder.sum([begun, self.builder.scale(ended, -1)]), steps.start)
-        if (ends_by_itself or not gating.closes) and steps.start <= gating.wiped_until:
+        needs_closing = gating.closes and not ends_by_itself
+        early_values_are_wiped = steps.start <= gating.wiped_until
+        if early_values_are_wiped and not needs_closing:
             return done
         if isinstance(node, ir.Integrator):
             return TimedWire(self._gated_potential(node, gating), steps.start)

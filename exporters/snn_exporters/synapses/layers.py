@@ -8,8 +8,7 @@ from scipy.sparse import csr_array
 
 from snn_deploy import ir
 from snn_exporters.synapses import maps
-from snn_exporters.synapses.kernel import Kernel
-from snn_exporters.synapses.maps import Map
+from snn_exporters.synapses.maps import Kernel, Map
 
 
 def as_map(shape: ir.Shape) -> ir.Shape:

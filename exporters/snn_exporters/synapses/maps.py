@@ -1,6 +1,7 @@
 """Linear maps between flat vectors. A chain of them stays a convolution where it can."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import prod
 from typing import TypeAlias
 
@@ -8,8 +9,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csr_array
 
-from snn_deploy.ir import Shape
-from snn_exporters.synapses.kernel import Kernel
+from snn_deploy.ir import Shape, window_sources
 
 MAX_SYNAPSES = 2**26  # of one map that is not a convolution
 SMALL_MATRIX = 2**21  # synapses; up to here one matrix beats a convolution with a correction
@@ -18,6 +18,35 @@ ELSEWHERE = "Use --target c or onnx."
 
 class Inexpressible(Exception):
     """Gives the reason and the way out, as the rest of a sentence that starts with the layer."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Kernel:
+    """A 2-D cross-correlation. `padding` comes before each axis; `output_shape` decides what follows."""
+
+    weight: np.ndarray  # (out, in / groups, height, width)
+    input_shape: Shape
+    output_shape: Shape
+    stride: Shape = (1, 1)
+    padding: Shape = (0, 0)
+    dilation: Shape = (1, 1)
+    groups: int = 1
+
+    @property
+    def geometry(self) -> tuple[object, ...]:
+        """All but the weights and the number of input channels."""
+        sliding = self.weight.shape[2:], self.stride, self.padding, self.dilation
+        return self.input_shape[1:], self.output_shape, self.groups, *sliding
+
+    @property
+    def depthwise(self) -> bool:
+        return self.groups == self.input_shape[0] == self.output_shape[0]
+
+    @cached_property
+    def sources(self) -> np.ndarray:
+        """[taps, output positions]: the input position that each tap reads, or -1."""
+        planes = self.input_shape[1:], self.output_shape[1:]
+        return window_sources(*planes, self.weight.shape[2:], self.stride, self.padding, self.dilation)
 
 
 @dataclass(frozen=True, eq=False)

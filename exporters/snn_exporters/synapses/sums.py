@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import NamedTuple
 
 import numpy as np
@@ -9,11 +10,17 @@ import torch
 
 from snn_deploy import ir
 from snn_exporters.synapses import layers, maps
-from snn_exporters.synapses.kernel import Host
 from snn_exporters.synapses.maps import ELSEWHERE, Inexpressible, Map
 
 MAX_TERMS = 512
 NEGLIGIBLE = 2.0**-24  # of the largest term of a sum, in float32
+
+
+class Host(Enum):
+    """The sources that are not populations."""
+
+    INPUT = "input"
+    CLOCK = "clock"  # one element, which is always 1
 
 
 class WeightedTrain(NamedTuple):

@@ -190,10 +190,11 @@ class FormulaBuilder:
         """`function` of `value`, as a sum of thresholds. `chain` are the instructions that make it up."""
         builder, found = self._builder, None
         jumps = any(FUNCTIONS[rule.function].jumps for rule in chain)
+        monotonic_steps = jumps and all(map(self._is_monotonic, chain))
         # A fractional level is known only to within rounding, which matters at a jump.
         if known is not None and (are_whole(known) or not jumps):
             found = staircases.on_levels(lambda x: function(x + self._zero.constant), known)
-        elif jumps and all(map(self._is_monotonic, chain)) and not builder.limits.whole_numbers:
+        elif monotonic_steps and not builder.limits.whole_numbers:
             if len(value.constant) > 1:
                 value = builder.as_node(value)
             # The search adds the constant as the model does, so that ties fall as they did.

@@ -43,7 +43,10 @@ class GraphLevels:
 
     def _looked_up(self, key: _Key) -> Levels:
         known, for_any_input = self._for_the_data.get(key), self._for_any_input.get(key)
-        if known is not None and (for_any_input is None or not np.array_equal(known, for_any_input)):
+        holds_for_any_input = known is None or (
+            for_any_input is not None and np.array_equal(known, for_any_input)
+        )
+        if not holds_for_any_input:
             self.relies_on_input = True
         return known
 

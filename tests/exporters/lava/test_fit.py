@@ -7,7 +7,7 @@ import snn_deploy
 from snn_exporters.lava.fit import layer_fits, load_chip
 from snn_exporters.lava.packing import KernelLoad, LayerLoad, MatrixLoad, pack_in_tiles
 from snn_exporters.lava.wiring import manifest_of
-from snn_exporters.netx.integers import stored_network
+from snn_exporters.netx.stored import stored_network
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 

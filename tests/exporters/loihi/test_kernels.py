@@ -9,7 +9,7 @@ from snn_exporters.loihi.fixed import Lif
 from snn_exporters.loihi.kernels import vnni
 from snn_exporters.loihi.kernels.neurons import IntegerNeurons
 from snn_exporters.loihi.kernels.sparse import SparseMatrix
-from snn_exporters.synapses.kernel import Kernel
+from snn_exporters.synapses.maps import Kernel
 
 
 @pytest.mark.skipif(not vnni.has_vnni(), reason="this CPU has no AVX-512 VNNI")

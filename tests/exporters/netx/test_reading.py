@@ -11,7 +11,7 @@ import snn_deploy
 from snn_deploy import ir
 from snn_deploy.messages.errors import DeployError, VerificationError
 from snn_exporters.lava.supervisor import lava_worker
-from snn_exporters.netx.integers import stored_network
+from snn_exporters.netx.stored import stored_network
 from tests.exporters.netx.files import by_the_rule, conv, dense, neuron, pool, spike_trains, weights, write
 from tests.support.graphs import Builder, batch_for
 

@@ -5,7 +5,6 @@ Requests and replies are lines of JSON; an empty reply is a sign of life.
 """
 
 import sys
-from importlib import import_module
 from math import ceil
 from pathlib import Path
 from types import ModuleType
@@ -25,15 +24,20 @@ class RunningNetwork:
         from lava.magma.core.run_conditions import RunContinuous
 
         guard.watch_lava()
-        loader: Any = import_module("netx_network") if netx else run
+        loader: Any = run
+        if netx:
+            import netx_network  # it needs lava-dl
+
+            loader = netx_network
         self._manifest = manifest = loader.load(Path(path))
         self._feeds = {key: host.Feed(feed["element"].shape) for key, feed in manifest["feeds"].items()}
         neurons = loader.build(manifest, {key: feed.s_out for key, feed in self._feeds.items()})
         self._ports = {}
         for key, entry in manifest["neurons"].items():
+            recorded = record and entry["role"] == "neuron"
             if entry["role"] == "readout":
                 self._ports[key] = host.PotentialProbe(neurons[key].v).pipe
-            elif key == manifest["output"] or (record and entry["role"] == "neuron"):
+            elif key == manifest["output"] or recorded:
                 self._ports[key] = neurons[key].s_out
                 self._ports[key].flag_external_pipe(host.PIPE_DEPTH)
         fixed = manifest["tag"] == "fixed_pt"

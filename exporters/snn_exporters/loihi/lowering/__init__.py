@@ -1,7 +1,10 @@
 """Turn a graph into a circuit: all that lies between two neurons becomes the synapses between them."""
 
+from dataclasses import replace
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
+
+import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.targets import Blocker, Refusal
@@ -10,7 +13,8 @@ from snn_exporters.loihi.lowering.populations import PopulationFinder
 from snn_exporters.loihi.lowering.projections import connected
 from snn_exporters.loihi.lowering.schedule import scheduled
 from snn_exporters.synapses.maps import Inexpressible
-from snn_exporters.synapses.thinning import thinned
+
+LARGE = 2**24  # multiplications a step
 
 
 class PartialCircuit(NamedTuple):
@@ -36,7 +40,7 @@ def to_circuit(graph: ir.Graph) -> Circuit:
 def outline_circuit(graph: ir.Graph) -> PartialCircuit:
     """For finding blockers: where the synapses would take gigabytes, most are left out."""
     if graph not in _outlines:
-        _outlines[graph] = partial_circuit(thinned(graph) or graph)
+        _outlines[graph] = partial_circuit(_thinned(graph) or graph)
     return _outlines[graph]
 
 
@@ -71,3 +75,25 @@ def _lower(graph: ir.Graph) -> PartialCircuit:
     )
     circuit, untimely = scheduled(unscheduled)
     return PartialCircuit(circuit, (*blockers, *untimely))
+
+
+def _thinned(graph: ir.Graph) -> ir.Graph | None:
+    """The graph with one weight for each output, if its layers could unfold into large matrices."""
+    layers = [node for node in graph.nodes if isinstance(node, ir.Conv | ir.Linear)]
+    size = sum(node.dense_operations(graph.given_shapes(node)) for node in layers)
+    if size <= LARGE or not any(map(_unfolds, graph.nodes)):
+        return None
+    thin = {node.name: replace(node, weight=_largest_of_each_row(node.weight)) for node in layers}
+    return graph.with_nodes(thin.get(node.name, node) for node in graph.nodes)
+
+
+def _unfolds(node: ir.Node) -> bool:
+    """Whether it can leave shared weights without the form of a 2-D convolution."""
+    return isinstance(node, ir.Gather | ir.Conv3d) or (isinstance(node, ir.Linear) and len(node.shape) > 1)
+
+
+def _largest_of_each_row(weight: np.ndarray) -> np.ndarray:
+    rows = weight.reshape(len(weight), -1)
+    kept, places = np.zeros_like(rows), (np.arange(len(rows)), abs(rows).argmax(axis=1))
+    kept[places] = rows[places]
+    return kept.reshape(weight.shape)

@@ -83,7 +83,8 @@ def _origin(threshold: np.ndarray, rest: np.ndarray, inclusive: bool) -> np.ndar
 def _started(population: Population, current: SpikeSum, origin: np.ndarray, lag: int, steps: int) -> SpikeSum:
     """Add what cancels the bias until step `lag`, and then starts the model's potential from zero."""
     decayed_origin = population.decay * origin
-    if not (decayed_origin.any() or (lag and population.bias.any())):
+    charges_while_waiting = lag > 0 and population.bias.any()
+    if not (decayed_origin.any() or charges_while_waiting):
         return current
     wanted_u = np.zeros((steps + 1, population.size))  # from the step before the first
     wanted_u[1 : lag + 1], wanted_u[lag + 1] = -population.bias, -decayed_origin

@@ -31,8 +31,9 @@ def connected(
     groups: dict[object, list[WeightedTrain]] = {}  # by source and geometry, or one term by its index
     for index, term in enumerate(merged(final)):
         kernel = term.weights if isinstance(term.weights, Kernel) else None
-        has_time = term.source not in loop or (term.source == population.name and term.offset < -1)
-        if not has_time or (kernel and kernel.groups > 1):
+        own_older_spikes = term.source == population.name and term.offset < -1
+        has_time_for_a_relay = term.source not in loop or own_older_spikes
+        if not has_time_for_a_relay or _is_grouped(term.weights):
             groups[index] = [term]
         else:
             groups.setdefault((term.source, kernel.geometry if kernel else None), []).append(term)
@@ -40,9 +41,16 @@ def connected(
     return replace(population, shape=shape, projections=tuple(filter(None, projections)))
 
 
+def _is_grouped(weights: maps.Map) -> bool:
+    return isinstance(weights, Kernel) and weights.groups > 1
+
+
 def _stays_kernel(weights: maps.Map, terms: int) -> TypeGuard[Kernel]:
     # A shortcut does better as a matrix, which has delays and an exponent of its own.
-    return isinstance(weights, Kernel) and (terms == 1 or not weights.depthwise or weights.groups == 1)
+    if not isinstance(weights, Kernel):
+        return False
+    is_shortcut = terms > 1 and weights.depthwise and weights.groups > 1
+    return not is_shortcut
 
 
 def _final(weights: maps.Map, terms: int, shape: Shape) -> KernelOrMatrix:
@@ -53,8 +61,8 @@ def _final(weights: maps.Map, terms: int, shape: Shape) -> KernelOrMatrix:
 
 def _joined(terms: list[WeightedTrain], loop: Collection[str], steps: int) -> Projection | None:
     source, offset, window, weights = terms[0]
-    grouped = isinstance(weights, Kernel) and weights.groups > 1
-    if len(terms) == 1 and (window == range(steps) or source in loop or grouped):
+    keeps_every_channel = window == range(steps) or source in loop or _is_grouped(weights)
+    if len(terms) == 1 and keeps_every_channel:
         return Projection(source=source, taps=(Tap(offset, window),), synapses=weights)
     used: list[tuple[Any, np.ndarray]] = [
         (term, channels) for term in terms if len(channels := used_channels(term.weights))

@@ -15,8 +15,14 @@ from snn_exporters.loihi.kernels.layout import channels_first, positions_and_cha
 from snn_exporters.loihi.kernels.neurons import IntegerNeurons
 from snn_exporters.loihi.kernels.projections import IntegerProjection
 from snn_exporters.loihi.lowering.projections import used_channels
-from snn_exporters.loihi.quantise.rows import by_element, by_row, row_count
-from snn_exporters.loihi.quantise.scales import ScaleChoice, ScaleOptions, exponent_for
+from snn_exporters.loihi.quantise.scales import (
+    ScaleChoice,
+    ScaleOptions,
+    by_element,
+    by_row,
+    exponent_for,
+    row_count,
+)
 from snn_exporters.loihi.rounding_errors import Scaling
 
 BIAS_EXPONENT = 6  # the only one that a NetX file can hold

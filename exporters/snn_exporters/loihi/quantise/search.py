@@ -8,13 +8,12 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.integers import CLIP_LEVELS, Peaks, ReferenceRun, least_error
-from snn_exporters.loihi.circuit import Circuit, Population, Role, Signals
+from snn_exporters.loihi.circuit import Circuit, Population, Role, Signals, in_chip_steps
 from snn_exporters.loihi.engine import host_payloads, source_shapes
 from snn_exporters.loihi.float_engine import FloatCircuit, tapped
 from snn_exporters.loihi.kernels.layout import channels_last
 from snn_exporters.loihi.quantise.rounding import LayerData, RoundedPopulation, best_rounding
 from snn_exporters.loihi.quantise.scales import ScaleChoice, ScaleOptions, with_outliers_apart
-from snn_exporters.loihi.timing import in_chip_steps
 
 WORTH_A_TRY = 1.3  # some step must be this much finer than at the last scale tried
 

@@ -205,7 +205,8 @@ def _dialect_and_step(node: Tree) -> tuple[Dialect, float] | None:
     leaky = bool(tau.size)
     if not leaky:
         tau = np.ones(1)
-    if not r.size or (tau.size != r.size and 1 not in (tau.size, r.size)):
+    sizes_fit = tau.size == r.size or 1 in (tau.size, r.size)
+    if not r.size or not sizes_fit:
         return None
     if np.isposinf(tau).all():  # only snnTorch writes that, and its step is fixed
         return _SNNTORCH, DEFAULT_DT

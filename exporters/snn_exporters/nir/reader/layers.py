@@ -54,9 +54,12 @@ class NodeExpansion:
     def parameter(self, values: np.ndarray | float) -> np.ndarray:
         """Stored values in float64, with length 1 on the axes of the input that they are constant on."""
         array, shape = np.asarray(values), self.last.shape
+        by_channel = (
+            array.shape == shape[:1] and array.shape != shape[-1:]
+        )  # (3,) on (3, 8, 8), not (3, 8, 3)
         if array.size == prod(shape):
             array = array.reshape(shape)
-        elif array.size == 1 or (array.shape == shape[:1] and array.shape != shape[-1:]):
+        elif array.size == 1 or by_channel:
             array = array.reshape(-1, *[1] * (len(shape) - 1))
         elif not ir.broadcasts((1,) * (len(shape) - array.ndim) + array.shape, shape):
             raise Unreadable(

@@ -115,7 +115,8 @@ def _drop_batch_and_time(net: Netlist, step: ir.Shape) -> None:
     """Some exporters give the input the whole shape of their example batch."""
     for name in net.inputs:
         declared = tuple(np.ravel(net.nodes[name].get("shape", ())).tolist())
-        if step and declared[-len(step) :] == step and set(extra := declared[: -len(step)]) - {1}:
+        extra, last = declared[: -len(step)], declared[-len(step) :]  # (32, 10) and (2, 34, 34), say
+        if step and last == step and any(size != 1 for size in extra):
             net.notes.append(f"The input's first axes, {extra}, are taken for batch and time, and dropped.")
             net.nodes[name]["shape"] = np.array(step)
 
