@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+import snn_deploy
 from snn_deploy import ir
 from snn_deploy.data import open_samples
 from snn_deploy.engine.sequence import SequenceEngine
@@ -282,3 +283,16 @@ def test_fuzzed_bytes_give_a_graph_or_a_clear_error(saved):
         except DeployError:
             refused += 1
     assert refused > 50
+
+
+def test_load_gives_the_reader_its_own_options_and_what_the_data_shows(saved):
+    path, events = saved(nir.IF(**full(3, r=1, v_threshold=1))), np.ones((2, 5, 3), np.float32)
+    graph = snn_deploy.load(path, events, temporal=True, dt=0.5, nir_reset="subtract")
+    assert (graph.steps, graph.input.signal) == (5, ir.Signal.SPIKES)
+    assert (graph.neurons[0].reset, graph.neurons[0].gain) == (ir.Reset.SUBTRACT, 0.5)
+    assert snn_deploy.load(path, events / 2, temporal=True).input.signal is ir.Signal.ANALOG
+
+
+def test_only_a_nir_file_takes_a_reset():
+    with pytest.raises(DeployError, match=r"--nir-reset is for a \.nir file"):
+        snn_deploy.load("other.net", nir_reset="hard")
