@@ -16,10 +16,12 @@ from snn_exporters.loihi.quantise import quantise
 from tests.exporters.lava.running import assert_lava_agrees
 from tests.exporters.loihi.networks import off_the_grid, random_graph
 from tests.support.graphs import Builder, batch_for, shift_network
+from tests.support.tiers import slow_except
 
 
 @pytest.mark.parametrize(
-    ("steps", "shifts", "inclusive"), [(1, 2, True), (2, 2, False), (4, 4, True), (16, 1, False)]
+    ("steps", "shifts", "inclusive"),
+    slow_except([(1, 2, True), (2, 2, False), (4, 4, True), (16, 1, False)], (2, 2, False)),
 )
 def test_shifts_and_shortcuts_give_the_same_spikes(steps, shifts, inclusive, tmp_path):
     graph = shift_network(steps, shifts, inclusive)
@@ -51,13 +53,13 @@ def test_without_either_gate_the_output_differs(remove_gate, tmp_path):
     assert not np.array_equal(trace.output, SequenceEngine(graph).trace(batch).output)
 
 
-@pytest.mark.parametrize("seed", [1, 5])
+@pytest.mark.parametrize("seed", slow_except([1, 5], 1))
 def test_random_networks_in_float(seed, tmp_path):
     graph = random_graph(seed)
     assert assert_lava_agrees(graph, [batch_for(graph, 3)], tmp_path / "net", stock=seed == 1) > 0.05
 
 
-@pytest.mark.parametrize("seed", [0, 2, 23, 31])
+@pytest.mark.parametrize("seed", slow_except([0, 2, 23, 31], 0))
 def test_random_networks_in_fixed_point_through_overflow(seed, tmp_path):
     graph = random_graph(seed)
     network = quantise(graph, batch_for(graph, 16))
@@ -97,7 +99,7 @@ def test_stock_convolutions_take_128_channels_and_128_pixels(tmp_path):
     assert assert_lava_agrees(graph, [batch_for(graph, 2)], tmp_path / "net", stock=True) > 0.05
 
 
-@pytest.mark.parametrize(("seed", "fixed"), [(2, False), (6, True)])
+@pytest.mark.parametrize(("seed", "fixed"), slow_except([(2, False), (6, True)], (6, True)))
 def test_random_networks_with_any_reset_and_with_sums_of_spikes(seed, fixed, tmp_path):
     graph = random_graph(seed, blocks=2, any_reset=True)
     network = quantise(graph, batch_for(graph, 16)) if fixed else None

@@ -15,6 +15,7 @@ from snn_exporters.lava import Loihi2Target
 from snn_exporters.loihi.engine import FixedEngine
 from snn_exporters.loihi.quantise import quantise
 from tests.exporters.lava.running import assert_lava_agrees
+from tests.support.tiers import slow_except
 
 DEMO = files("snn_deploy") / "demo_files"
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")  # Debian's dataset-fashion-mnist
@@ -48,6 +49,7 @@ def test_the_demo_network_in_lava_equals_the_engine(demo, tmp_path):
 
 
 @pytest.mark.skipif(not FASHION_MNIST.exists(), reason="needs Debian's dataset-fashion-mnist")
+@pytest.mark.slow
 def test_fixed_point_costs_the_demo_network_at_most_half_a_point(demo):
     data = open_samples(
         FASHION_MNIST / "t10k-images-idx3-ubyte.gz", labels=FASHION_MNIST / "t10k-labels-idx1-ubyte.gz"
@@ -57,6 +59,7 @@ def test_fixed_point_costs_the_demo_network_at_most_half_a_point(demo):
     assert result.accuracy >= result.reference_accuracy - 0.005
 
 
+@pytest.mark.slow
 def test_the_sinabs_network_on_n_mnist(test_data, tmp_path):
     with np.load(test_data / "nmnist_test_1ms.npz") as data:
         recordings, labels = data["x"], data["y"]
@@ -67,7 +70,9 @@ def test_the_sinabs_network_on_n_mnist(test_data, tmp_path):
     assert assert_lava_agrees(graph, [recordings[:2].astype(np.float32)], tmp_path / "net", network) > 0
 
 
-@pytest.mark.parametrize("name", [name for name in zoo.NAMES if name != "spikformer"])
+@pytest.mark.parametrize(
+    "name", slow_except([name for name in zoo.NAMES if name != "spikformer"], "resnet18")
+)
 def test_each_zoo_network_is_written_for_loihi2(name, tmp_path):
     graph, images = untrained(name, side=28, shift="paper", width=1 / 16, mean=(0.5,), std=(0.25,))
     result = quantise(graph, images)

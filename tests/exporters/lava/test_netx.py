@@ -12,6 +12,7 @@ from snn_exporters.loihi.quantise import quantise
 from tests.exporters.lava.running import assert_lava_agrees
 from tests.exporters.loihi.networks import RandomNetwork, chain
 from tests.support.graphs import Builder, batch_for, shift_network
+from tests.support.tiers import slow_except
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 
@@ -36,7 +37,7 @@ def perceptron():
     return net.graph(net.neuron(net.add(x, net.linear(x, 8)), inclusive=True))
 
 
-@pytest.mark.parametrize("make", [odd_map, uneven_windows, perceptron])
+@pytest.mark.parametrize("make", slow_except([odd_map, uneven_windows, perceptron], odd_map))
 def test_lava_dl_gives_the_engines_spikes(make, tmp_path):
     graph = make()
     batch = batch_for(graph, 4)

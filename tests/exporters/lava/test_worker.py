@@ -17,6 +17,7 @@ from snn_deploy.targets import Job
 from snn_exporters.lava import LavaTarget, supervisor
 from snn_exporters.lava.install import LAVA_NC, lava_python
 from tests.support.graphs import Builder, batch_for
+from tests.support.tiers import slow_except
 
 SAMPLES = np.ones((2, 1, 4), np.float32)
 ENDLESS_RUN = """
@@ -100,7 +101,10 @@ def test_an_error_inside_lava_is_passed_on(change, message, network):
     assert psutil.Process().children() == before
 
 
-@pytest.mark.parametrize(("blow", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
+@pytest.mark.parametrize(
+    ("blow", "code"),
+    slow_except([(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)], (signal.SIGKILL, -signal.SIGKILL)),
+)
 def test_ending_the_caller_ends_lava(blow, code, network):
     settings = os.environ | {"TMPDIR": str(network)}
     # A job in the background inherits an ignored SIGINT.

@@ -11,6 +11,7 @@ from snn_exporters.loihi.lowering import outline_circuit, partial_circuit, to_ci
 from snn_exporters.synapses import maps
 from tests.exporters.loihi.networks import random_graph
 from tests.support.graphs import Builder, batch_for, shift_network
+from tests.support.tiers import slow_except
 
 
 def assert_same(graph):
@@ -23,7 +24,7 @@ def assert_same(graph):
     return np.mean([spikes.mean() for spikes in expected.spikes.values()])
 
 
-@pytest.mark.parametrize("small_matrix", [0, maps.SMALL_MATRIX])
+@pytest.mark.parametrize("small_matrix", slow_except([0, maps.SMALL_MATRIX], maps.SMALL_MATRIX))
 def test_random_networks_keep_every_spike(small_matrix, monkeypatch):
     monkeypatch.setattr(maps, "SMALL_MATRIX", small_matrix)
     rates = [assert_same(random_graph(seed + small_matrix)) for seed in range(60)]

@@ -72,6 +72,7 @@ def test_a_network_that_fits_the_integers_loses_nothing():
     assert json.dumps([asdict(layer) for layer in result.layers])
 
 
+@pytest.mark.slow
 def test_random_networks_keep_to_their_widths_and_close_to_float():
     agreements = []
     for seed in range(30):

@@ -62,6 +62,7 @@ def test_links_and_huge_arrays_are_refused(tmp_path):
         read_netx(path)
 
 
+@pytest.mark.slow
 def test_any_field_may_hold_anything(tmp_path):
     random, read = np.random.default_rng(0), 0
     odd = [0, 1, -1, 3, 2**40, np.inf, 0.5, True, "text", [], [1, 2], [[1], [2]], [1, 1, 1, 1], weights(4, 4)]

@@ -30,8 +30,14 @@ from tests.exporters.networks import (
 )
 from tests.exporters.nir.nir_interpreter import run_file
 from tests.support.graphs import Builder, batch_for, shift_network
+from tests.support.tiers import slow_except
 
 TARGET = NirTarget()
+QUICK_CONSTRUCTS = (
+    *("lif", "inclusive", "current based", "per neuron", "shift", "norm before conv", "groups"),
+    *("max pool", "and", "concatenation", "recurrent", "leaky readout", "tokens"),
+)
+QUICK_CONSTRUCTIONS = ("subtract", "analog shift", "max of sums", "staircase", "integer lif")
 
 
 @pytest.fixture
@@ -65,7 +71,8 @@ def check(graph, path, again=True):
 
 
 @pytest.mark.parametrize(
-    ("steps", "shifts", "inclusive"), [(1, 2, True), (2, 4, False), (4, 2, True), (16, 1, False)]
+    ("steps", "shifts", "inclusive"),
+    slow_except([(1, 2, True), (2, 4, False), (4, 2, True), (16, 1, False)], (4, 2, True)),
 )
 def test_shifts_in_series_with_shortcuts(path, steps, shifts, inclusive):
     graph = shift_network(steps, shifts, inclusive)
@@ -79,13 +86,17 @@ def test_shifts_in_series_with_shortcuts(path, steps, shifts, inclusive):
     assert bits[0] == bits[1] or steps == 1  # one step has no past or future to hold
 
 
-@pytest.mark.parametrize("name", MAPS | ENDS)
+@pytest.mark.parametrize("name", slow_except(MAPS | ENDS, *QUICK_CONSTRUCTS))
 def test_each_construct(path, name):
     assert_fires(check(stack((MAPS | ENDS)[name]), path))
 
 
 @pytest.mark.parametrize(
-    "name", ["fires at rest", "no reset", "constant per step", "recurrent map", "concatenation", "max pool"]
+    "name",
+    slow_except(
+        ["fires at rest", "no reset", "constant per step", "recurrent map", "concatenation", "max pool"],
+        "recurrent map",
+    ),
 )
 def test_constructs_that_run_late(path, name):
     assert_fires(check(networks.around_shifts(MAPS[name]), path, again=False))
@@ -93,13 +104,16 @@ def test_constructs_that_run_late(path, name):
 
 @pytest.mark.parametrize(
     ("name", "late"),
-    [
-        *((name, True) for name in CONSTRUCTIONS | FORMULAS),
-        *(
-            (name, False)
-            for name in ("subtract", "subtract next", "max of signed sums", "staircase", "starts high")
-        ),
-    ],
+    slow_except(
+        [
+            *((name, True) for name in CONSTRUCTIONS | FORMULAS),
+            *(
+                (name, False)
+                for name in ("subtract", "subtract next", "max of signed sums", "staircase", "starts high")
+            ),
+        ],
+        *((name, True) for name in QUICK_CONSTRUCTIONS),
+    ),
 )
 def test_each_construction(path, name, late):
     block = (CONSTRUCTIONS | FORMULAS)[name]
@@ -107,12 +121,12 @@ def test_each_construction(path, name, late):
     assert all(spikes.any() and not spikes.all() for spikes in expected.spikes.values())
 
 
-@pytest.mark.parametrize("name", OTHER_ENDS)
+@pytest.mark.parametrize("name", slow_except(OTHER_ENDS, "attention"))
 def test_each_construction_that_changes_the_shape(path, name):
     assert check(stack(MAPS["shift"], OTHER_ENDS[name]), path, again=False).output.std() > 0
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", slow_except(range(6), 0))
 def test_random_networks(path, seed):
     check(networks.random_network(seed), path, again=False)
 

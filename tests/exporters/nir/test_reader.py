@@ -63,6 +63,7 @@ def test_the_norse_trace(test_data):
     np.testing.assert_allclose(potentials, voltage, rtol=0, atol=1e-7)
 
 
+@pytest.mark.slow
 def test_the_sinabs_cnn_classifies_every_recording(test_data):
     graph = read_nir(test_data / "nir-paper/cnn_sinabs.nir", steps=300, temporal=True, dt=1)
     batches = open_samples(test_data / "nmnist_test_1ms.npz").batches(10, temporal=True)
@@ -226,6 +227,7 @@ def test_a_damaged_string_heap_does_not_hang(saved):
         read_nir(path, steps=2)
 
 
+@pytest.mark.slow
 def test_fuzzed_fields_give_a_graph_that_runs_or_a_clear_error(saved):
     rng = np.random.default_rng(0)
     layers = (
