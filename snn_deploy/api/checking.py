@@ -9,7 +9,7 @@ from torch import nn
 from snn_deploy import ir
 from snn_deploy.api.arguments import graph_of, refuse_hidden_options
 from snn_deploy.data import open_samples
-from snn_deploy.data.feeding import spread
+from snn_deploy.data.feeding import spread_batch
 from snn_deploy.deployment.blockers import as_given_to, blockers_of
 from snn_deploy.deployment.calibration import event_levels
 from snn_deploy.deployment.model_check import FEWEST, ModelCheck
@@ -81,7 +81,7 @@ def check(
         graph, levels = graph_of(graph, samples), (0, 1)
         if samples:
             model_check = ModelCheck(graph)
-            model_check.see(spread(graph, samples, FEWEST).x)
+            model_check.see(spread_batch(graph, samples, FEWEST).x)
             model_check.finish()
         if samples and graph.input.signal is ir.Signal.SPIKES:
             levels = event_levels(graph, samples)

@@ -45,7 +45,7 @@ def check_statistics(graph: ir.Graph, samples: Samples) -> None:
             warn(f"{wanted.why}, but this run has other values. Match them, unless the data makes up for it.")
 
 
-def spread(graph: ir.Graph, samples: Samples, count: int) -> Batch:
+def spread_batch(graph: ir.Graph, samples: Samples, count: int) -> Batch:
     """At most `count` samples from all over the data, in order; the same ones on every call."""
     [batch] = checked_batches(graph, samples.spread(count), count)
     return batch

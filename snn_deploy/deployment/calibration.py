@@ -8,7 +8,7 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.data import Batch, Samples
-from snn_deploy.data.feeding import checked_batches, spread
+from snn_deploy.data.feeding import checked_batches, spread_batch
 from snn_deploy.engine.batching import samples_to_keep
 
 CALIBRATION_SAMPLES = 256
@@ -31,7 +31,7 @@ def calibration_batch(graph: ir.Graph, samples: Samples) -> Batch:
     """Samples from all over the data, among them those with its largest and its least value."""
     wanted = max(samples_to_keep(graph, CALIBRATION_SAMPLES), FEWEST_FOR_LARGE_NETWORKS)
     wanted = max(min(wanted, VALUES_HELD // prod(graph.sample_shape)), 2)
-    batch = spread(graph, samples.unlimited(), wanted)
+    batch = spread_batch(graph, samples.unlimited(), wanted)
     if len(batch.x) == wanted:  # otherwise it is all the data
         for other in scanned(graph, samples.unlimited()):
             for sign in (1, -1):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from snn_deploy import ir
 from snn_deploy.data import Batch
-from snn_deploy.data.feeding import spread
+from snn_deploy.data.feeding import spread_batch
 from snn_deploy.deployment.approximation import Approximation
 from snn_deploy.deployment.blame import MOST_SAMPLES, blame
 from snn_deploy.deployment.calibration import calibration_batch
@@ -48,7 +48,7 @@ def on_whole_run(prepared: Prepared, whole: Loss, calibration_loss: Loss | None)
     if known and known.at_fault:
         faults = known.at_fault
     else:
-        x = spread(prepared.model, prepared.samples, MOST_SAMPLES).x
+        x = spread_batch(prepared.model, prepared.samples, MOST_SAMPLES).x
         faults = blame(prepared.model, prepared.changes, prepared.job.fixed, x)
     what = f"Against the float reference, {request.backend} in {request.precision}"
     report_loss(replace(whole, at_fault=faults), what, "sample", most)

@@ -1,7 +1,7 @@
 """What the author of a target or a reader imports, beside `snn_deploy.ir`."""
 
 from snn_deploy.data import Samples
-from snn_deploy.data.feeding import spread
+from snn_deploy.data.feeding import spread_batch
 from snn_deploy.data.preprocessing import Preprocessing, StoredPreprocessing
 from snn_deploy.engine.batching import samples_to_keep
 from snn_deploy.engine.sequence import SequenceEngine
@@ -51,6 +51,6 @@ __all__ = [
     "log",
     "run_passes",
     "samples_to_keep",
-    "spread",
+    "spread_batch",
     "warn",
 ]

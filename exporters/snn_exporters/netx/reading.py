@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.targets import DeployError, Samples, SequenceEngine, counted, samples_to_keep, spread
+from snn_deploy.targets import DeployError, Samples, SequenceEngine, counted, samples_to_keep, spread_batch
 from snn_exporters.hdf5 import read_tree
 from snn_exporters.loihi.fixed import STATE_SHIFT
 from snn_exporters.netx.group import NetxGroup
@@ -153,7 +153,7 @@ def _with_difference(graph: StoredGraph, samples: Samples | None) -> StoredGraph
     )
     if samples is None:
         return replace(graph, notes=(*graph.notes, unmeasured))
-    batch = spread(graph, samples, samples_to_keep(graph, MEASURED)).x
+    batch = spread_batch(graph, samples, samples_to_keep(graph, MEASURED)).x
     try:
         network = stored_network(graph, batch)
     except DeployError as error:
