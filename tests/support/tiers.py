@@ -11,3 +11,11 @@ def slow_except(cases, *quick):
         else pytest.param(*(case if isinstance(case, tuple) else [case]), marks=pytest.mark.slow)
         for case in cases
     ]
+
+
+def partly_slow(values, quick_every):
+    """Parameters of which every n-th runs in `make test`, and the others in `make test-slow`."""
+    return [
+        pytest.param(value, marks=pytest.mark.slow if index % quick_every else ())
+        for index, value in enumerate(values)
+    ]

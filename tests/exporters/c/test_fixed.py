@@ -25,7 +25,7 @@ from tests.exporters.c.building import (
 from tests.exporters.networks import assert_same
 from tests.support import cells
 from tests.support.graphs import Builder, batch_for, shift_network
-from tests.tiers import partly_slow
+from tests.support.tiers import partly_slow
 
 PIECEWISE_LINEAR = [name for name in catalogue() if not is_smooth(name)]
 

@@ -24,7 +24,7 @@ from tests.frontends.pytorch.styles import RandomNetwork
 from tests.support import cells
 from tests.support.graphs import Builder, batch_for, shift_network
 from tests.support.models import events, images
-from tests.tiers import partly_slow
+from tests.support.tiers import partly_slow
 
 pytestmark = pytest.mark.usefixtures("strict_compiler")
 
