@@ -15,6 +15,7 @@ from snn_deploy.passes.fold import foldable
 from snn_deploy.passes.pipeline import FOLD, LOWER_SHIFTS, TO_STREAM, Condition, Pass, run_passes
 from snn_deploy.passes.spikes_only import CellOutput, LogicNeuron, Rewritten, SpikesOnly
 from snn_deploy.targets.printing import ProgramTarget
+from snn_deploy.targets.streams import Stream
 from snn_deploy.targets.target import Job, Target, Written, load_target
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "SequenceEngine",
     "SpikesOnly",
     "StoredPreprocessing",
+    "Stream",
     "Target",
     "VerificationError",
     "Written",

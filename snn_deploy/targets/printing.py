@@ -14,6 +14,10 @@ class ProgramTarget(Target):
     passes = TO_STREAM
     holds_head = True
 
+    @property
+    def stepped(self) -> bool:
+        return True
+
     def blockers(self, graph: ir.Graph) -> list[Blocker]:
         """The shifts that no delay line can hold."""
         try:

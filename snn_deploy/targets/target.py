@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,6 +19,7 @@ from snn_deploy.messages.validation import check_type, described
 from snn_deploy.passes.pipeline import Pass
 from snn_deploy.plugins.options import Option, declared_options, flag_of
 from snn_deploy.plugins.registry import applicable, loading, target_class, target_names
+from snn_deploy.targets.streams import Stream, stream_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +31,12 @@ class Job:
     fixed: IntegerNetwork | None = None  # what `Target.quantise` gave, in any precision but float
     preprocessing: Preprocessing | None = None  # what was done to the data before the model saw it
     original: ir.Graph | None = None  # `graph` with its head and every layer, for an artefact that stores it
+    checked_stream: Stream | None = None  # what the model itself showed, in an export that is `stepped`
+
+    @cached_property
+    def stream(self) -> Stream:
+        """Whether the artefact may be stepped on past `graph.steps`, and if not, why."""
+        return self.checked_stream or stream_of(self.graph)
 
     @property
     def host_readout(self) -> tuple[str, ...]:
@@ -96,6 +104,11 @@ class Target(ABC):
 
     bounded_input = False
     """Whether it relies on `graph.input.levels`, which are then those of the data, and are enforced."""
+
+    @property
+    def stepped(self) -> bool:
+        """Whether its user calls the artefact once a step. The core then checks `job.stream` on the model."""
+        return False
 
     def __init__(self, **options: Any) -> None:
         """An option that is None, or left out, has its default. Extend this to check options further."""

@@ -16,6 +16,10 @@ MAX_BYTES = 2_000_000_000  # a protocol buffer holds 2 GiB
 
 
 class OnnxTarget(OnnxOptions, ProgramTarget):
+    @property
+    def stepped(self) -> bool:
+        return self.streaming
+
     def blockers(self, graph: ir.Graph) -> list[Blocker]:
         blockers = super().blockers(graph)
         if sum(map(_stored_bytes, graph.nodes)) > MAX_BYTES:
