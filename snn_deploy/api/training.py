@@ -193,8 +193,9 @@ def _network(model: str | Network, options: dict[str, Any], seed: int) -> Networ
 def _warn_of_idle_options(architecture: Architecture, recipe: Recipe) -> None:
     if architecture.shift == "none" and architecture.shift_on != "spikes":
         warn("shift_on has no effect, since shift is none.")
-    if recipe.method != "rat" and recipe.rat_beta != Recipe.model_fields["rat_beta"].default:
-        warn(f"rat_beta has no effect, since the method is {recipe.method}.")
+    for key, method in {"rat_beta": "rat", "mppd_rho": "mppd", "mppd_chi": "mppd"}.items():
+        if recipe.method != method and getattr(recipe, key) != Recipe.model_fields[key].default:
+            warn(f"{key} has no effect, since the method is {recipe.method}.")
 
 
 def _sample_shape(samples: Samples, temporal: bool) -> tuple[int, ...]:

@@ -54,8 +54,8 @@ def train(
         option(None, "What the shift moves. By default spikes.", NETWORK),
     ] = None,
     method: Annotated[
-        Literal["ce", "tet", "at", "rat", "trades", "rte"] | None,
-        option(None, "The loss; the last four train against attacks. By default tet.", RECIPE),
+        Literal["ce", "tet", "at", "rat", "mppd", "trades", "rte"] | None,
+        option(None, "The loss; the last five train against attacks. By default tet.", RECIPE),
     ] = None,
     epochs: Annotated[int | None, option("N", "Passes over the data. By default 10.", RECIPE)] = None,
     batch_size: Annotated[

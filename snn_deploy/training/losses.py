@@ -1,5 +1,6 @@
 """Losses on per-step logits [T, B, classes]. Each is a mean over the batch."""
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -52,6 +53,17 @@ def sparse_gradient_penalty(clean: Tensor, nudged: Tensor, labels: Tensor, step:
     `nudged` are the logits after moving the input by `step` along that gradient's sign.
     """
     return (label_probability(nudged, labels) - label_probability(clean, labels)).abs().mean() / step
+
+
+def perturbation_penalty(clean: Tensor, attacked: Tensor, decay: float) -> Tensor:
+    """MS-MPPD (Ding et al., 2024): the mean square of the change in potential, were there no reset.
+
+    From a layer's currents [T, B, ...]. As in its authors' code, no gradient flows into the clean ones.
+    """
+    changes = [torch.zeros_like(clean[0])]
+    for change in attacked - clean.detach():
+        changes.append(decay * changes[-1] + change)
+    return torch.stack(changes[1:]).square().mean()
 
 
 def _check_pair(clean: Tensor, attacked: Tensor) -> None:

@@ -1,14 +1,19 @@
 """What each training method does: the loss of one batch, and for RAT a step on the weights after it."""
 
 import math
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from snn_deploy.nn.lif import LIF
 from snn_deploy.nn.zoo.network import Network
 from snn_deploy.training import losses
-from snn_deploy.training.perturb import Objective, Threat, input_gradient, pgd
+from snn_deploy.training.adversary import Aim, attack_objective
+from snn_deploy.training.perturb import Threat, input_gradient, pgd
 from snn_deploy.training.recipe import Recipe
 
 # As in RAT's own code, a linear layer with this many rows has a random share of them moved at each update.
@@ -29,13 +34,20 @@ def batch_loss(model: Network, x: Tensor, labels: Tensor, recipe: Recipe) -> Ten
         inputs["nudged"] = inputs["x"] + recipe.sr_step * slope.sign()
     model.train()
     # One pass, so that outputs which are compared share their split points and batch statistics.
-    outputs = model.per_step(torch.cat(list(inputs.values())))
+    with _last_neurons(model) as last:
+        outputs = model.per_step(torch.cat(list(inputs.values())))
     logits = dict(zip(inputs, outputs.split(len(x), dim=1), strict=True))
     match recipe.method:
         case "ce":
             loss = functional.cross_entropy(logits["x"].mean(0), labels)
         case "tet" | "at" | "rat":
             loss = losses.tet_loss(logits["x"], labels)
+        case "mppd":
+            [(neurons, currents)] = last
+            clean, attacked, *_ = (neurons.gain * currents).split(len(x), dim=1)
+            loss = recipe.mppd_chi * losses.tet_loss(logits["x"], labels)
+            loss += (1 - recipe.mppd_chi) * losses.tet_loss(logits["attacked"], labels)
+            loss += recipe.mppd_rho * losses.perturbation_penalty(clean, attacked, neurons.decay)
         case "trades":
             loss = losses.trades_loss(logits["x"], logits["attacked"], labels, recipe.gamma)
         case "rte":
@@ -66,16 +78,17 @@ def retract(model: nn.Module, beta: float) -> None:
 
 def _attacked(model: Network, x: Tensor, labels: Tensor, recipe: Recipe) -> Tensor:
     threat = Threat(recipe.eps, high=math.inf if model.architecture.temporal else 1.0)
-    objective = _attack_objective(model, x, labels, recipe)
+    aim: Aim = recipe.method if recipe.method in ("trades", "rte") else "at"
+    objective = attack_objective(model.per_step, x, labels, aim)
     return pgd(objective, x, threat, recipe.attack_steps, recipe.attack_step_size)
 
 
-def _attack_objective(model: Network, x: Tensor, labels: Tensor, recipe: Recipe) -> Objective:
-    if recipe.method in ("at", "rat"):
-        return lambda attacked: functional.cross_entropy(model(attacked), labels, reduction="none")
-    with torch.no_grad():
-        clean = model.per_step(x)
-    if recipe.method == "trades":
-        return lambda attacked: losses.divergence(clean.mean(0), model(attacked))
-    step = int(torch.randint(len(clean), ()))
-    return lambda attacked: losses.divergence(clean[step], model.per_step(attacked)[step])
+@contextmanager
+def _last_neurons(model: Network) -> Iterator[deque[tuple[LIF, Tensor]]]:
+    """Holds the layer of neurons that ran last in the block, with its currents."""
+    last = deque[tuple[LIF, Tensor]](maxlen=1)
+    with ExitStack() as hooks:
+        for layer in model.modules():
+            if isinstance(layer, LIF):
+                hooks.enter_context(layer.register_forward_pre_hook(lambda lif, x: last.append((lif, x[0]))))
+        yield last

@@ -31,7 +31,7 @@ Seed = Annotated[int, Field(ge=0, lt=2**63)]
 class Recipe(CheckedSettings):
     """The learning rate falls to zero along a cosine. `batch_size` is the total over all ranks."""
 
-    method: Literal["ce", "tet", "at", "rat", "trades", "rte"] = "tet"
+    method: Literal["ce", "tet", "at", "rat", "mppd", "trades", "rte"] = "tet"
     epochs: PositiveInt = 10
     batch_size: int = Field(64, ge=2)
     optimiser: Literal["sgd", "adamw"] = "adamw"
@@ -46,12 +46,14 @@ class Recipe(CheckedSettings):
     attack_step_size: Distance | None = None
     gamma: NonNegativeFloat = 6.0
     rat_beta: float = Field(0.004, gt=0, le=0.5)
+    mppd_rho: NonNegativeFloat = 1.0
+    mppd_chi: float = Field(0.5, ge=0, le=1)
     sr: NonNegativeFloat = 0.0
     sr_step: PositiveFloat = 0.01
 
     @property
     def adversarial(self) -> bool:
-        return self.method in ("at", "rat", "trades", "rte")
+        return self.method in ("at", "rat", "mppd", "trades", "rte")
 
 
 class Preset(CheckedSettings):

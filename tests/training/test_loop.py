@@ -12,6 +12,7 @@ from torch.utils.data import TensorDataset
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.nn import zoo
 from snn_deploy.training import loop, methods
+from snn_deploy.training.adversary import attack_objective
 from snn_deploy.training.loop import fit
 from snn_deploy.training.methods import retract
 from snn_deploy.training.recipe import Recipe
@@ -30,7 +31,7 @@ def stripes(count=48):
 
 
 @pytest.mark.parametrize("sr", [0, 0.01])
-@pytest.mark.parametrize("method", ["ce", "tet", "at", "rat", "trades", "rte"])
+@pytest.mark.parametrize("method", ["ce", "tet", "at", "rat", "mppd", "trades", "rte"])
 def test_every_method_learns(method, sr):
     model, data = network(), stripes()
     recipe = Recipe(
@@ -42,7 +43,7 @@ def test_every_method_learns(method, sr):
     assert (model(x).argmax(1) == labels).float().mean() > 0.9
 
 
-@pytest.mark.parametrize("method", ["at", "rat", "trades", "rte"])
+@pytest.mark.parametrize("method", ["at", "rat", "mppd", "trades", "rte"])
 def test_only_the_loss_pass_updates_batch_norm_and_its_inputs_stay_in_the_ball(method):
     model, (x, labels) = network(threshold=0.25), stripes(6).tensors
     fit(model, stripes(), Recipe(epochs=2, batch_size=8))  # so that it fires in eval mode
@@ -65,11 +66,27 @@ def test_rte_attacks_one_random_step():
     outputs, attacked_steps = [], Counter()
     model.head.register_forward_hook(lambda *call: outputs.append(call[2]))
     for _ in range(24):
-        objective = methods._attack_objective(model, x, labels, Recipe(method="rte"))
+        objective = attack_objective(model.per_step, x, labels, "rte")
         loss = objective(x * 50).sum()
         (gradient,) = torch.autograd.grad(loss, outputs[-1])
         attacked_steps[tuple(gradient.flatten(1).any(1).nonzero().flatten().tolist())] += 1
     assert set(attacked_steps) == {(0,), (1,), (2,), (3,)}
+
+
+def test_mppd_mixes_both_losses_and_penalises_the_last_neurons():
+    model, (x, labels), seen = network(threshold=0.25, decay=0.75), stripes(6).tensors, {}
+    fit(model, stripes(), Recipe(epochs=2, batch_size=8))
+    model.body.block.neuron.register_forward_hook(lambda _, given, __: seen.update(currents=given[0]))
+    model.head.register_forward_hook(lambda *call: seen.update(logits=call[2]))
+    loss = methods.batch_loss(model, x, labels, Recipe(method="mppd", eps=0.2, mppd_rho=3, mppd_chi=0.25))
+    clean, attacked = (
+        sum(torch.nn.functional.cross_entropy(step, labels) for step in half) / 4
+        for half in seen["logits"].split(6, 1)
+    )
+    gap, steps = seen["currents"][:, 6:] - seen["currents"][:, :6], torch.arange(4)
+    penalty = torch.tensordot((0.75 ** (steps[:, None] - steps)).tril(), gap, 1).square().mean()
+    assert penalty > 0.01
+    torch.testing.assert_close(loss, 0.25 * clean + 0.75 * attacked + 3 * penalty)
 
 
 def test_rat_is_at_and_then_a_step_of_each_singular_value_towards_one():
