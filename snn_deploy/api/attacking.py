@@ -1,5 +1,6 @@
 """Measure how robust a network is, in float or in the integers that ship."""
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -21,6 +22,7 @@ from snn_deploy.deployment.request import LOIHI, Request, target_request
 from snn_deploy.engine.batching import default_batch_size, samples_to_keep
 from snn_deploy.engine.fastest import fastest_engine
 from snn_deploy.engine.sequence import SequenceEngine, choose_device
+from snn_deploy.frontends.pytorch.source import InBatches, TorchSource
 from snn_deploy.messages.diagnostics import collecting, warn
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.messages.progress import track
@@ -30,7 +32,7 @@ from snn_deploy.profiler.meter import Meter
 from snn_deploy.profiler.structure import Structure
 from snn_deploy.profiler.summary import Summary
 from snn_deploy.robustness.attacker import Attacker, AttackSettings
-from snn_deploy.robustness.attacks import Attack, Predict
+from snn_deploy.robustness.attacks import Attack, Predict, kind_and_steps
 from snn_deploy.robustness.deployed import FixedSpikes, fixed_output
 from snn_deploy.robustness.findings import MASKING_WARNING, Robustness, summarise
 from snn_deploy.targets import load_target
@@ -66,9 +68,10 @@ def attack(
 ) -> Robustness:
     """Attack a model or its graph on labelled `data`, within an L-infinity ball of radius `eps`.
 
-    `attacks` are among fgsm, pgd, apgd-ce, apgd-dlr and square; all by default. `eps` and `valid_range`
-    ([0, 1] for images, 0 and up for event frames) are in the data's units; `mean` and `std` then normalise
-    it for the graph. `transfer` asks for the transferability matrix; by default, up to 16 steps get one.
+    `attacks` are among fgsm, pgd, apgd-ce, apgd-dlr and square; all by default. A name such as pgd-10
+    carries its own `iterations`. `eps` and `valid_range` ([0, 1] for images, 0 and up for event frames) are
+    in the data's units; `mean` and `std` then normalise it for the graph.
+    `transfer` asks for the transferability matrix; by default, up to 16 steps get one.
     With `precision` "fixed", the integers of `target` are judged: Loihi's by default. `options` are that
     target's, as for `export`.
     """
@@ -92,7 +95,7 @@ def attack(
             "valid_range": (0.0, inf if graph.temporal else 1.0) if valid_range is None else valid_range,
         }
         settings = AttackSettings.checked(asked, "attack options")
-        if not set(settings.attacks) <= set(_possible_attacks(graph)):
+        if not {kind_and_steps(name)[0] for name in settings.attacks} <= set(_possible_attacks(graph)):
             raise DeployError("the DLR loss needs three classes or more; leave apgd-dlr out of --attacks")
         batches = partial(_batches, graph, raw, size, settings.threat, device)
         prepare = _input_map(graph, None if normalised is raw else normalised, device)
@@ -121,7 +124,13 @@ def attack(
         result = summarise(distributed.unshard(outcomes), settings, target, energy, graph.notes)
         if result.gradient_masking:
             warn(MASKING_WARNING)
-    return replace(result, warnings=tuple(warnings))
+    named = str(data) if isinstance(data, str | os.PathLike) else None
+    return replace(result, warnings=tuple(warnings), model=_model_name(graph), data=named)
+
+
+def _model_name(graph: ir.Graph) -> str | None:
+    source = graph.source.source if isinstance(graph.source, InBatches) else graph.source
+    return type(source.harness.users_model).__name__ if isinstance(source, TorchSource) else None
 
 
 def _integers(precision: str, name: str | None, options: dict[str, Any]) -> Request | None:

@@ -1,5 +1,6 @@
 """`snn-deploy attack`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -19,7 +20,12 @@ def attack(
         str, option("RADIUS", "The most that an input value may change, before --mean and --std.")
     ] = "8/255",
     attacks: Annotated[
-        str | None, option("NAMES", "Any of fgsm,pgd,apgd-ce,apgd-dlr,square. By default all.")
+        str | None,
+        option(
+            "NAMES",
+            "Any of fgsm,pgd,apgd-ce,apgd-dlr,square. By default all. A name may carry its own "
+            "iterations: pgd-10,pgd-50.",
+        ),
     ] = None,
     gradients: Annotated[
         str, option("NAMES", "How gradients pass through spikes. Each gradient attack runs once with each.")
@@ -94,6 +100,7 @@ def attack(
         transfer_metric=transfer_metric,
         **options,
     )
+    result = replace(result, model=model.model, checkpoint=model.checkpoint, data=data.data)
     # The figures first: they may have taken hours, and the page can fail to be written.
     show(json, result.to_dict(), lambda: attack_report(result))
     if html and rank() == 0:

@@ -90,6 +90,12 @@ class ModelOptions:
     def files(self) -> tuple[str | Path | None, ...]:
         return self.model, self.weights
 
+    @property
+    def checkpoint(self) -> str | None:
+        if self.weights:
+            return str(self.weights)
+        return self.model if self.model.lower().endswith(".safetensors") else None
+
     def build(self) -> "nn.Module":
         from snn_deploy.api.capturing import build_module
 

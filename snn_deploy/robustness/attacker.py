@@ -3,22 +3,24 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from math import isfinite
 from typing import Annotated, NamedTuple
 
 import torch
-from pydantic import Field, PositiveInt
+from pydantic import AfterValidator, Field, PositiveInt, field_serializer
 from torch import Tensor
 
 from snn_deploy import ir
 from snn_deploy.messages.diagnostics import warn
 from snn_deploy.nn.settings import CheckedSettings, CommaSeparated
 from snn_deploy.robustness.attacks import (
-    Attack,
     Metric,
     Predict,
     gradient_attack,
+    kind_and_steps,
     square_attack,
     transferability,
+    usual_spelling,
 )
 from snn_deploy.robustness.gradients import Gradient, GradientEngine
 from snn_deploy.training.perturb import Threat, input_gradient
@@ -27,18 +29,24 @@ from snn_deploy.training.recipe import Distance, Seed
 TRANSFER_ITERATIONS = 10
 
 Bound = Annotated[float, Field(allow_inf_nan=True)]
+AttackName = Annotated[str, AfterValidator(usual_spelling)]
 
 
 class AttackSettings(CheckedSettings):
     eps: Distance
-    attacks: Annotated[tuple[Attack, ...], CommaSeparated] = Field(min_length=1)
+    attacks: Annotated[tuple[AttackName, ...], CommaSeparated] = Field(min_length=1)
     gradients: Annotated[tuple[Gradient, ...], CommaSeparated] = Field(min_length=1)
     iterations: PositiveInt
     queries: PositiveInt
     transfer: bool
     seed: Seed
     transfer_metric: Metric
-    valid_range: tuple[Bound, Bound] = Field(exclude=True)  # JSON has no infinity
+    valid_range: tuple[Bound, Bound]
+
+    @field_serializer("valid_range")
+    def _without_infinity(self, bounds: tuple[float, float]) -> list[float | None]:
+        """JSON has none."""
+        return [bound if isfinite(bound) else None for bound in bounds]
 
     @property
     def threat(self) -> Threat:
@@ -46,7 +54,7 @@ class AttackSettings(CheckedSettings):
 
 
 class AttackVariant(NamedTuple):
-    attack: Attack
+    attack: str
     gradient: Gradient | None  # Square needs none
 
 
@@ -117,9 +125,10 @@ class Attacker:
                 attacked = square_attack(self._scoring(self._judged), x, y, threat, settings.queries)
                 yield AttackVariant(name, None), attacked
                 continue
+            kind, steps = kind_and_steps(name)
             for gradient in self._engines:
                 scores = self._scoring(self._differentiable(gradient))
-                attacked = gradient_attack(name, scores, x, y, threat, settings.iterations)
+                attacked = gradient_attack(kind, scores, x, y, threat, steps or settings.iterations)
                 yield AttackVariant(name, gradient), attacked
 
     def _correct_at_each_step(self, steps: Tensor, y: Tensor) -> Tensor:

@@ -4,9 +4,10 @@ Each attack returns the strongest point that it found, also where it failed: a p
 network survives may still fool the fixed-point one, and costs energy either way.
 """
 
+import re
 import warnings
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 from pyautoattack.autopgd_base import APGDAttack
@@ -24,9 +25,23 @@ Predict = Callable[[Tensor], Tensor]
 TIE_BREAK = 1e-12
 
 
-def gradient_attack(
-    name: Attack, scores: Predict, x: Tensor, y: Tensor, threat: Threat, steps: int
-) -> Tensor:
+def kind_and_steps(name: str) -> tuple[str, int | None]:
+    """An attack that iterates may carry its own number of iterations, as pgd-10 does."""
+    if found := re.fullmatch(r"(pgd|apgd-ce|apgd-dlr)-?([1-9][0-9]{0,5})", name):
+        return found[1], int(found[2])
+    if name in get_args(Attack):
+        return name, None
+    raise ValueError(
+        "Input should be 'fgsm', 'pgd', 'apgd-ce', 'apgd-dlr' (these three also as in 'pgd-10') or 'square'"
+    )
+
+
+def usual_spelling(name: str) -> str:
+    kind, steps = kind_and_steps(name.lower())
+    return f"{kind}-{steps}" if steps else kind
+
+
+def gradient_attack(name: str, scores: Predict, x: Tensor, y: Tensor, threat: Threat, steps: int) -> Tensor:
     def objective(attacked: Tensor) -> Tensor:
         return functional.cross_entropy(scores(attacked), y, reduction="none")
 

@@ -41,6 +41,9 @@ class Robustness:
     notes: tuple[str, ...]
     warnings: tuple[str, ...] = ()
     target: str | None = None  # whose integers were judged
+    model: str | None = None
+    checkpoint: str | None = None
+    data: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return {"schema_version": SCHEMA_VERSION, **asdict(self)}
