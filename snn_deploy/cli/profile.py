@@ -1,9 +1,10 @@
 """`snn-deploy profile`."""
 
-from dataclasses import asdict, replace
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -13,36 +14,86 @@ from snn_deploy.cli.options import BatchSize, Device, Force, Json, Verify
 from snn_deploy.cli.output import refuse_overwriting, show
 from snn_deploy.messages import diagnostics
 
+if TYPE_CHECKING:
+    from snn_deploy.data import Samples
+    from snn_deploy.profiler.result import Profile
+
 CHARTS = ("energy_by_layer", "stopping_early", "firing_rates", "spike_raster")  # what --figures may write
 
 
-def profile(
-    model: ModelOptions,
-    data: DataOptions,
+@dataclass(frozen=True, kw_only=True)
+class CountOptions:
+    """The flags that say how to count, for `profile` and `sweep`."""
+
     convention: Annotated[
         Literal["events", "paper", "neurobench"], typer.Option(help="The counting rule to break down.")
-    ] = "events",
+    ] = "events"
     tech: Annotated[
         str,
         typer.Option(
             help="A TOML file, or 45nm-fp32, -fp16, -int32, -int8, -memory, rolls, loihi1 or loihi1-sanafe."
         ),
-    ] = "45nm-fp32",
+    ] = "45nm-fp32"
     live: Annotated[
         bool, typer.Option("--live", help="Count on the running model, as is done where there is no graph.")
-    ] = False,
-    verify: Verify = None,
+    ] = False
+    verify: Verify = None
     step_time: Annotated[
         str | None, typer.Option(help="The time of a step, such as 1ms: gives latency and power.")
-    ] = None,
+    ] = None
+    batch_size: BatchSize = None
+    device: Device = "cpu"
+
+    @property
+    def files(self) -> tuple[str | Path | None, ...]:
+        return (self.tech,)
+
+    def check(self) -> None:
+        """A bad request stops before any work."""
+        from snn_deploy.api.pricing import Pricing
+
+        Pricing(self.convention, self.tech, self.step_time)
+
+    def count(self, model: ModelOptions, data: DataOptions, samples: "Samples") -> "Profile":
+        from snn_deploy.api import profiling
+        from snn_deploy.files.user_code import is_spec
+
+        count: Callable[..., Profile] = partial(profiling.profile, **asdict(self))
+        if is_spec(model.model):
+            result = count(
+                model.build(),
+                samples,
+                steps=model.steps,
+                layout=model.layout,
+                temporal=data.temporal or None,
+                input_kind=model.input_kind,
+                seed=model.seed,
+                output=model.pick,
+            )
+        else:
+            result = count(model.load(samples, data.temporal), samples)
+        return replace(
+            result,
+            model=model.model,
+            checkpoint=model.checkpoint,
+            data=data.data,
+            warnings=list(dict.fromkeys([*diagnostics.raised(), *result.warnings])),
+        )
+
+
+def profile(
+    model: ModelOptions,
+    data: DataOptions,
+    counting: CountOptions,
+    details: Annotated[
+        bool, typer.Option("--details", help="Also show firing, shifts, stopping early and each convention.")
+    ] = False,
     csv: Annotated[Path | None, typer.Option(help="Write one row for each layer.")] = None,
     html: Annotated[Path | None, typer.Option(help="Write a self-contained report.")] = None,
     figures: Annotated[Path | None, typer.Option(help="Write the charts into this folder, as PDF.")] = None,
     compare: Annotated[
         Path | None, typer.Option(help="Show the change from an earlier run's --json output.")
     ] = None,
-    batch_size: BatchSize = None,
-    device: Device = "cpu",
     force: Force = False,
     json: Json = False,
 ) -> None:
@@ -50,54 +101,21 @@ def profile(
     if figures and figures.exists() and not figures.is_dir():
         raise typer.BadParameter(f"{figures} is a file; give a folder", param_hint="--figures")
     charts = [figures / f"{name}.pdf" for name in CHARTS] if figures else []
-    refuse_overwriting([csv, html, *charts], [*model.files, *data.files, tech, compare], force)
+    refuse_overwriting([csv, html, *charts], [*model.files, *data.files, *counting.files, compare], force)
 
-    from snn_deploy.api import profiling
-    from snn_deploy.api.pricing import Pricing, cost_table
     from snn_deploy.data.distributed import rank
-    from snn_deploy.files.user_code import is_spec
     from snn_deploy.messages.progress import log
     from snn_deploy.report import comparison
     from snn_deploy.report.profile import profile_report, write_figures, write_profile_csv, write_profile_page
 
-    Pricing(convention, table := cost_table(tech), step_time)  # a bad request stops before any work
+    counting.check()
     earlier = comparison.read_earlier(compare) if compare else None
-    samples = data.open(model.steps)
-    count = partial(
-        profiling.profile,
-        convention=convention,
-        tech=table,
-        batch_size=batch_size,
-        device=device,
-        live=live,
-        verify=verify,
-        step_time=step_time,
-    )
-    if is_spec(model.model):
-        result = count(
-            model.build(),
-            samples,
-            steps=model.steps,
-            layout=model.layout,
-            temporal=data.temporal or None,
-            input_kind=model.input_kind,
-            seed=model.seed,
-            output=model.pick,
-        )
-    else:
-        result = count(model.load(samples, data.temporal), samples)
-    checkpoint = model.weights or (model.model if model.model.lower().endswith(".safetensors") else None)
-    result = replace(
-        result,
-        model=model.model,
-        checkpoint=None if checkpoint is None else str(checkpoint),
-        data=data.data,
-        warnings=list(dict.fromkeys([*diagnostics.raised(), *result.warnings])),
-    )
+    result = counting.count(model, data, data.open(model.steps))
     change = comparison.compare(earlier, result) if earlier else None
-    for path, write in ((csv, write_profile_csv), (html, write_profile_page), (figures, write_figures)):
+    write_page = partial(write_profile_page, change=change)
+    for path, write in ((csv, write_profile_csv), (html, write_page), (figures, write_figures)):
         if path and rank() == 0:
             write(result, path, force)
             log.info("Wrote %s", path)
     printed = result.to_dict() | ({"comparison": asdict(change)} if change else {})
-    show(json, printed, lambda: profile_report(result, change))
+    show(json, printed, lambda: profile_report(result, change, details))

@@ -54,6 +54,7 @@ class Layer(Figures):
     path: str
     kind: str
     total: dict[str, int]
+    conventions: dict[str, Arithmetic]
     steps: list[Step]
     non_spiking_mac: int
     non_spiking_energy_j: float
@@ -154,3 +155,24 @@ class Profile(Shown):
         values = asdict(replace(self, raster={}))
         del values["sample_energy_j"], values["raster"]
         return {"schema_version": SCHEMA_VERSION, **values, "tech": self.tech.model_dump()}
+
+    def scalars(self, prefix: str = "") -> dict[str, float]:
+        """The figures as one flat dict, for TensorBoard or W&B. One that is unknown is left out.
+
+        Keys are those of the JSON: "energy_j", "conventions/paper/ac", "layers/conv1/firing_rate".
+        """
+        groups = {
+            "": vars(self) | vars(self.per_sample),
+            "non_spiking/": vars(self.non_spiking),
+            **{f"conventions/{name}/": vars(spent) for name, spent in self.conventions.items()},
+        }
+        for layer in self.layers:
+            can_cost = layer.energy_j or layer.non_spiking_energy_j  # one that falls silent keeps its key
+            energy_j = layer.energy_j if can_cost else None
+            groups[f"layers/{layer.name}/"] = {"firing_rate": layer.firing_rate, "energy_j": energy_j}
+        return {
+            f"{prefix}{group}{key}": float(value)
+            for group, values in groups.items()
+            for key, value in values.items()
+            if isinstance(value, int | float) and not isinstance(value, bool)
+        }

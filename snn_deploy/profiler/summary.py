@@ -80,6 +80,7 @@ class Summary:
             path=layer.path,
             kind=layer.kind,
             total=self._totals(totals),
+            conventions={name: self._arithmetic(totals, name) for name in CONVENTIONS},
             steps=self._steps(by_step, chances),
             non_spiking_mac=round(layer.without_spikes.get("mac", 0)),
             non_spiking_energy_j=float(self._table.price(with_memory(layer.without_spikes))),

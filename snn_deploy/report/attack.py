@@ -2,15 +2,14 @@
 
 from pathlib import Path
 
-import numpy as np
 from matplotlib.ticker import MaxNLocator, PercentFormatter
-from rich import box
 from rich.console import Group, RenderableType
-from rich.table import Column, Table
+from rich.text import Text
 
 from snn_deploy.messages.words import counted, percent
 from snn_deploy.report import charts
-from snn_deploy.report.figures import Grid, joules
+from snn_deploy.report.console import summary, table
+from snn_deploy.report.figures import Grid, joules, origin, radius
 from snn_deploy.report.html import write_page
 from snn_deploy.robustness.findings import Robustness
 
@@ -19,18 +18,9 @@ MOST_STEPS_IN_A_TABLE = 16
 
 def attack_report(result: Robustness) -> RenderableType:
     grids = [_step_grid(result)] if result.timesteps <= MOST_STEPS_IN_A_TABLE else []
-    tables = []
-    for grid in (*grids, _attack_grid(result)):
-        columns = (Column(name, justify="right" if i else "left") for i, name in enumerate(grid.columns))
-        tables.append(
-            Table(*columns, title=grid.title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
-        )
-        for row in grid.rows:
-            tables[-1].add_row(*row)
-    summary = Table.grid(padding=(0, 2))
-    for line in _headline(result):
-        summary.add_row(*line)
-    return Group(*tables, *result.notes, _scope(result), summary)
+    tables = [table(grid.title, grid.columns, grid.rows) for grid in (*grids, _attack_grid(result))]
+    lines = map(Text, (*result.notes, _scope(result)))
+    return Group(*tables, *lines, summary([*origin(result), *_headline(result)]))
 
 
 def write_attack_page(result: Robustness, path: str | Path, force: bool = False) -> None:
@@ -40,6 +30,7 @@ def write_attack_page(result: Robustness, path: str | Path, force: bool = False)
         force,
         result=result,
         scope=_scope(result),
+        origin=origin(result),
         headline=_headline(result),
         attacks=_attack_grid(result),
         steps_chart=_steps_chart(result),
@@ -48,9 +39,9 @@ def write_attack_page(result: Robustness, path: str | Path, force: bool = False)
 
 
 def _scope(result: Robustness) -> str:
-    eps = result.settings["eps"]
+    eps = radius(result.settings["eps"])
     arithmetic = f"the integers of {result.target}" if result.target else "float"
-    return f"{counted(result.samples, 'sample')}, eps {eps:.4g} ({eps * 255:.4g}/255), run in {arithmetic}"
+    return f"{counted(result.samples, 'sample')}, eps {eps}, run in {arithmetic}"
 
 
 def _metric(result: Robustness) -> str:
@@ -103,7 +94,7 @@ def _step_grid(result: Robustness) -> Grid:
 def _steps_chart(result: Robustness) -> str:
     axes = charts.new_axes()
     marker = "o" if result.timesteps <= MOST_STEPS_IN_A_TABLE else None
-    for (label, values), colour in zip(result.per_step.items(), (charts.BLUE, charts.ORANGE), strict=True):
+    for (label, values), colour in zip(result.per_step.items(), (charts.INK, charts.RED), strict=True):
         axes.plot(range(1, len(values) + 1), values, color=colour, marker=marker, label=label, clip_on=False)
     axes.set(xlabel="Step", ylabel="Accuracy", ylim=(0, 1))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
@@ -116,13 +107,8 @@ def _transfer_chart(result: Robustness) -> str | None:
     matrix = result.transferability
     if matrix is None:
         return None
-    axes, edge = charts.new_axes(), len(matrix) + 0.5
-    extent = (0.5, edge, edge, 0.5)
-    image = axes.imshow(
-        np.array(matrix), cmap="Oranges", vmin=0, aspect="auto", interpolation="none", extent=extent
-    )
-    axes.figure.colorbar(image, label="KL divergence" if _metric(result) == "KL" else "L2 distance")
+    axes = charts.new_axes()
+    image = charts.show_transfer(axes, matrix, max(map(max, matrix)))
+    axes.figure.colorbar(image, label=charts.DISTANCES[result.settings["transfer_metric"]])
     axes.set(xlabel="Step observed", ylabel="Step attacked")
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     return charts.data_uri(axes)

@@ -1,9 +1,10 @@
-"""The charts of a profile, for a page or as PDF."""
+"""The charts of a profile, for a page or as PDF, and what all charts share."""
 
 import base64
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,18 +15,23 @@ from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
+from snn_deploy.files import atomic_output
 from snn_deploy.files.authorship import PICTURE_METADATA
 from snn_deploy.profiler.result import Profile
 
-BLUE, ORANGE, GREY = "#2563a8", "#e08a1e", "#9aa3ad"
+# Each colour has one meaning.
+BLUE, ORANGE, GREY = "#2563a8", "#e08a1e", "#9aa3ad"  # ACs, MACs and other actions
+GREEN = "#1b7837"  # spikes
+INK, RED = "#1c2430", "#c0392b"  # accuracy, and accuracy under attack
+DISTANCES = {"kl": "KL divergence", "l2": "L2 distance"}
 MAX_LABELS = 20
 MAX_BARS = 24
 RASTER_LAYERS = 6
 LABEL_LENGTH = 32
 
 
-def new_axes(height: float = 3.0) -> Axes:
-    axes = Figure(figsize=(5.6, height), layout="constrained").subplots()
+def new_axes(height: float = 3.0, width: float = 5.6) -> Axes:
+    axes = Figure(figsize=(width, height), layout="constrained").subplots()
     axes.spines[["top", "right"]].set_visible(False)
     axes.tick_params(labelsize=9)
     return axes
@@ -40,15 +46,13 @@ def data_uri(axes: Axes) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(picture.getvalue()).decode()
 
 
-def as_pdf(axes: Axes) -> bytes:
+def write_pdf(axes: Axes, path: Path, force: bool) -> None:
     """With TrueType fonts, since publishers refuse Type 3."""
-    picture = io.BytesIO()
-    with rc_context({"pdf.fonttype": 42}), warnings.catch_warnings():
+    with atomic_output(path, force) as draft, rc_context({"pdf.fonttype": 42}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         axes.figure.canvas.print_figure(
-            picture, format="pdf", metadata={**PICTURE_METADATA, "CreationDate": None}
+            draft, format="pdf", metadata={**PICTURE_METADATA, "CreationDate": None}
         )
-    return picture.getvalue()
 
 
 class Chart(NamedTuple):
@@ -78,7 +82,7 @@ def charts_of(profile: Profile) -> Iterator[Chart]:
 def firing_bars(profile: Profile) -> Axes:
     layers = [layer for layer in profile.layers if layer.neurons]
     axes, rows = new_axes(max(3.0, 0.2 * min(len(layers), MAX_LABELS) + 0.8)), np.arange(len(layers))
-    axes.barh(rows, [layer.firing_rate or 0 for layer in layers], color=BLUE)
+    axes.barh(rows, [layer.firing_rate or 0 for layer in layers], color=GREEN, linewidth=0)
     _name_rows(axes, rows, [layer.name for layer in layers])
     axes.invert_yaxis()
     axes.set_xlabel("Firing rate")
@@ -97,15 +101,18 @@ def energy_by_layer(profile: Profile) -> Axes:
     )
     rest = np.array([layer.energy_j for layer in layers]) - ac - mac
     for label, colour, width, left in (
-        ("AC", BLUE, ac, 0),
+        ("AC", BLUE, ac, 0 * ac),
         ("MAC", ORANGE, mac, ac),
         ("other", GREY, rest, ac + mac),
     ):
-        if width.sum() > 1e-9 * profile.per_sample.energy_j:
-            axes.barh(rows, width, left=left, color=colour, label=label)
+        # A PDF viewer draws a bar of no width as a sliver.
+        if (drawn := width > 1e-9 * profile.per_sample.energy_j).any():
+            axes.barh(rows[drawn], width[drawn], left=left[drawn], color=colour, label=label, linewidth=0)
     _name_rows(axes, rows, [layer.name for layer in layers], MAX_BARS)
     axes.invert_yaxis()
-    _energy_axis(axes)
+    axes.use_sticky_edges = False
+    axes.set_xlim(left=0)
+    _energy_axis(axes, profile)
     if layers:
         axes.legend(frameon=False, fontsize=9, ncols=3, loc="lower right", bbox_to_anchor=(1, 1), borderpad=0)
     return axes
@@ -115,8 +122,8 @@ def firing_map(profile: Profile) -> Axes:
     layers = [layer for layer in profile.layers if layer.neurons]
     rates = np.array([[step.firing_rate for step in layer.steps] for layer in layers])
     axes = new_axes(max(3.0, 0.2 * min(len(layers), MAX_LABELS) + 0.8))
-    image = _show_steps(axes, rates, cmap="Blues", vmin=0, vmax=max(rates.max(), 1e-3))
-    axes.figure.colorbar(image, format=PercentFormatter(1)).ax.tick_params(labelsize=9)
+    image = _show_steps(axes, rates, cmap="Greens", vmin=0, vmax=max(rates.max(), 1e-3))
+    axes.figure.colorbar(image, format=PercentFormatter(1), label="Firing rate").ax.tick_params(labelsize=9)
     _name_rows(axes, np.arange(len(layers)), [layer.name for layer in layers])
     return axes
 
@@ -124,14 +131,14 @@ def firing_map(profile: Profile) -> Axes:
 def spike_raster(profile: Profile) -> Axes:
     names = list(profile.raster)
     names = [names[i] for i in np.linspace(0, len(names) - 1, min(len(names), RASTER_LAYERS)).astype(int)]
-    bands = [profile.raster[name].T * (1 + index % 2) for index, name in enumerate(names)]
+    bands = [profile.raster[name].T for name in names]
     ends, axes = np.cumsum([len(band) for band in bands]) - 0.5, new_axes()
-    _show_steps(axes, np.concatenate(bands), cmap=ListedColormap(["white", BLUE, ORANGE]), vmin=0, vmax=2)
+    _show_steps(axes, np.concatenate(bands), cmap=ListedColormap(["white", GREEN]), vmin=0, vmax=1)
     if len(profile.steps) <= MAX_LABELS:
         for step in range(len(profile.steps) + 1):
-            axes.axvspan(step + 0.15, step + 0.85, color="white")  # parts the spikes of successive steps
+            axes.axvspan(step + 0.15, step + 0.85, color="white", linewidth=0)  # parts successive spikes
     for end in ends[:-1]:
-        axes.axhline(end, color=GREY, linewidth=0.6)
+        axes.axhline(end, color=INK, linewidth=0.6)
     _name_rows(axes, ends - [len(band) / 2 for band in bands], names)
     return axes
 
@@ -141,9 +148,9 @@ def stopping_curve(profile: Profile) -> Axes:
     x = [stop.energy_j for stop in stops]
     by_steps = any(stop.accuracy is None for stop in stops)
     y = [stop.steps if by_steps else stop.accuracy or 0 for stop in stops]
-    axes.plot(x, y, color=BLUE, marker="o" if len(stops) <= MAX_LABELS else None)
+    axes.plot(x, y, color=INK, marker="o" if len(stops) <= MAX_LABELS else None)
     axes.margins(0.12)
-    _energy_axis(axes)
+    _energy_axis(axes, profile)
     if by_steps:
         axes.set_ylabel("Steps")
         axes.yaxis.set_major_locator(MaxNLocator(integer=True))
@@ -160,8 +167,27 @@ def stopping_curve(profile: Profile) -> Axes:
     return axes
 
 
-def _energy_axis(axes: Axes) -> None:
-    axes.set_xlabel("Energy per sample")
+def show_transfer(axes: Axes, matrix: Sequence[Sequence[float]] | np.ndarray, highest: float) -> AxesImage:
+    edge = len(matrix) + 0.5
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1))
+    axes.spines[:].set_visible(True)
+    scale: dict[str, Any] = {"cmap": "Purples", "vmin": 0, "vmax": max(highest, 1e-6)}
+    return axes.imshow(np.asarray(matrix), interpolation="none", extent=(0.5, edge, edge, 0.5), **scale)
+
+
+def as_label(name: str, most: int = LABEL_LENGTH) -> str:
+    """Draw it with `parse_math=False`, or a dollar sign starts a formula."""
+    name = "".join(sign if sign.isprintable() else " " for sign in name)
+    return name if len(name) <= most else f"{name[: most // 2]}…{name[-most // 2 :]}"
+
+
+def _energy_axis(axes: Axes, profile: Profile) -> None:
+    energy_axis(axes, f"{profile.convention}, {profile.tech.name}")
+
+
+def energy_axis(axes: Axes, rule: str) -> None:
+    axes.set_xlabel(f"Estimated energy per sample ({as_label(rule)})", parse_math=False)
     axes.xaxis.set_major_formatter(EngFormatter("J"))
     axes.xaxis.set_major_locator(MaxNLocator(5))
 
@@ -176,7 +202,4 @@ def _show_steps(axes: Axes, values: np.ndarray, **colours: Any) -> AxesImage:
 
 def _name_rows(axes: Axes, positions: np.ndarray, names: list[str], most: int = MAX_LABELS) -> None:
     every = max(len(names) - 1, 0) // most + 1
-    printable = ["".join(c if c.isprintable() else " " for c in name) for name in names[::every]]
-    half = LABEL_LENGTH // 2
-    labels = [name if len(name) <= LABEL_LENGTH else f"{name[:half]}…{name[-half:]}" for name in printable]
-    axes.set_yticks(positions[::every], labels, parse_math=False)
+    axes.set_yticks(positions[::every], [as_label(name) for name in names[::every]], parse_math=False)

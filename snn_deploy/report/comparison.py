@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from snn_deploy.messages.errors import DeployError
 from snn_deploy.profiler.result import Arithmetic, Profile
 from snn_deploy.report.figures import Grid, count, joules
-from snn_deploy.report.stored import Amounts, StoredProfile, prices, read_profile
+from snn_deploy.report.stored import Amounts, StoredProfile, prices, read_run
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,9 @@ class Comparison:
 
 
 def read_earlier(path: Path) -> StoredProfile:
-    return read_profile(path, "compare with")
+    if not isinstance(earlier := read_run(path, "compare with"), StoredProfile):
+        raise DeployError(f"cannot compare with {path}: it is the output of attack, not of profile")
+    return earlier
 
 
 def compare(earlier: StoredProfile, profile: Profile) -> Comparison:

@@ -1,12 +1,13 @@
 """Figures as people read them, and the tables that the terminal and the page share."""
 
 from dataclasses import dataclass
-from math import ceil
+from math import ceil, isclose
 
 from matplotlib.ticker import EngFormatter
 
 from snn_deploy.messages.words import counted, percent
 from snn_deploy.profiler.result import Arithmetic, Layer, Profile
+from snn_deploy.robustness.findings import Robustness
 
 MAX_STOPS = 10
 
@@ -38,6 +39,18 @@ def count(value: float | None) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 or value == round(value) else f"{value:.2f}"
 
 
+def radius(eps: float) -> str:
+    """In grey levels where it is a whole number of them, as papers give it."""
+    levels = round(eps * 255)
+    return f"{levels}/255" if 0 < levels < 255 and isclose(eps * 255, levels) else f"{eps:.6g}"
+
+
+def origin(result: Profile | Robustness) -> list[tuple[str, str]]:
+    checkpoint = None if result.checkpoint == result.model else result.checkpoint
+    lines = {"Model": result.model, "Checkpoint": checkpoint, "Data": result.data}
+    return [(label, text) for label, text in lines.items() if text]
+
+
 def subject(profile: Profile) -> list[tuple[str, str]]:
     """What was counted."""
     checked = f", compared with the model on {counted(profile.checked_samples, 'sample')}"
@@ -45,13 +58,7 @@ def subject(profile: Profile) -> list[tuple[str, str]]:
         counted_on = "the running model" + (f", since {profile.live_because}" if profile.live_because else "")
     else:
         counted_on = "the graph" + (checked if profile.checked_samples else "")
-    lines = {
-        "Model": profile.model,
-        "Checkpoint": profile.checkpoint,
-        "Data": profile.data,
-        "Counted on": counted_on,
-    }
-    return [(label, text) for label, text in lines.items() if text]
+    return [*origin(profile), ("Counted on", counted_on)]
 
 
 def headline(profile: Profile) -> list[tuple[str, str]]:
@@ -77,6 +84,10 @@ def headline(profile: Profile) -> list[tuple[str, str]]:
     if profile.buffer_bits:
         lines["Delay lines"] = f"{profile.buffer_bits:,} bits, latency {profile.latency_steps}"
     return [(label, text) for label, text in lines.items() if text]
+
+
+def detail_grids(profile: Profile) -> list[Grid]:
+    return [make(profile) for make in (neuron_grid, beside_grid, shift_grid, curve_grid, size_grid)]
 
 
 def size_grid(profile: Profile) -> Grid:

@@ -29,19 +29,17 @@ _COLUMNS = (
 )
 
 
-def profile_report(profile: Profile, change: Comparison | None = None) -> RenderableType:
-    """Detail first, so that the summary is what stays on the screen."""
-    grids = (
-        figures.layer_grid(profile),
-        figures.neuron_grid(profile),
-        figures.beside_grid(profile),
-        figures.shift_grid(profile),
-        figures.curve_grid(profile),
-        figures.size_grid(profile),
-        figures.convention_grid(profile),
-    )
+def profile_report(
+    profile: Profile, change: Comparison | None = None, details: bool = False
+) -> RenderableType:
+    """The tables first, so that the summary is what stays on the screen."""
+    grids = [figures.layer_grid(profile)]
+    if details:
+        grids += [*figures.detail_grids(profile), figures.convention_grid(profile)]
     parts: list[RenderableType] = [_table(grid) for grid in grids if grid.rows]
-    parts += [Text(profile.difference + "\n"), *(Text(line, style="dim") for line in profile.assumptions)]
+    if details:
+        parts.append(Text(profile.difference + "\n"))
+    parts += [Text(line, style="dim") for line in profile.assumptions]
     size = f"{counted(profile.samples, 'sample')} of {counted(profile.timesteps, 'step')}"
     heading = f"Estimate for {size}, convention {profile.convention}, cost table {profile.tech.name}"
     parts += [Text(), Text(heading, style="bold")]
@@ -68,18 +66,22 @@ def profile_view(profile: Profile) -> str:
     return rendered("notebook.html", grids=[head, *grids], warnings=profile.warnings)
 
 
-def write_profile_page(profile: Profile, path: str | Path, force: bool = False) -> None:
+def write_profile_page(
+    profile: Profile, path: str | Path, force: bool = False, change: Comparison | None = None
+) -> None:
     from snn_deploy.report import charts  # matplotlib is slow to import
 
-    write_page("profile.html", path, force, profile=profile, figures=figures, charts=charts)
+    changes = comparison_grid(change) if change else None
+    warnings = [*profile.warnings, *(change.warnings if change else ())]
+    shown = {"profile": profile, "changes": changes, "warnings": warnings}
+    write_page("profile.html", path, force, figures=figures, charts=charts, **shown)
 
 
 def write_figures(profile: Profile, folder: str | Path, force: bool = False) -> None:
     from snn_deploy.report import charts
 
     for chart in charts.charts_of(profile):
-        with atomic_output(Path(folder, f"{chart.name}.pdf"), force) as draft:
-            draft.write_bytes(charts.as_pdf(chart.axes))
+        charts.write_pdf(chart.axes, Path(folder, f"{chart.name}.pdf"), force)
 
 
 def write_profile_csv(profile: Profile, path: str | Path, force: bool = False) -> None:

@@ -14,7 +14,7 @@ from PIL import Image
 from rich.console import Console
 
 from snn_deploy import DeployError, profile
-from snn_deploy.report import comparison, figures
+from snn_deploy.report import charts, comparison, figures
 from snn_deploy.report.profile import profile_report, write_profile_csv, write_profile_page
 from tests.profiler import networks
 from tests.support.graphs import Builder, batch_for, shift_network
@@ -64,11 +64,35 @@ def test_the_json_keeps_the_keys_of_version_1(stored):
 
 
 def test_the_summary_says_why_the_conventions_differ(result):
-    text = printed(result, width=80)
+    text = printed(result, None, True, width=80)
     assert all(figures.joules(found.energy_j) in text for found in result.conventions.values())
     assert f"{result.per_sample.ac:,.0f}" in text and "…" not in text
     assert "charging MACs for sums of spikes" in result.difference
     assert "static input layers again" in profiled(networks.pruned()).difference
+
+
+def test_the_terminal_has_the_other_six_tables_only_with_details(result):
+    others = ("Firing\n", "Other actions", "Shifts,", "Stopping early", "As NeuroBench", "Conventions")
+    brief, whole = (re.sub(" +\n", "\n", printed(result, None, details)) for details in (False, True))
+    assert "Layers, per sample" in brief and "Energy per sample" in brief
+    assert [title for title in others if title in whole and title not in brief] == list(others)
+
+
+def test_scalars_are_flat_floats(result):
+    scalars = result.scalars("val/")
+    assert all(type(value) is float for value in scalars.values()) and "val/mse" not in scalars
+    assert scalars["val/accuracy"] == result.accuracy
+    assert scalars["val/conventions/paper/mac"] == result.conventions["paper"].mac
+    by_layer = [value for key, value in scalars.items() if re.fullmatch("val/layers/.*/energy_j", key)]
+    assert sum(by_layer) / scalars["val/energy_j"] == pytest.approx(1)
+    firing = next(layer for layer in result.layers if layer.neurons)
+    assert scalars[f"val/layers/{firing.name}/firing_rate"] == firing.firing_rate > 0
+
+
+def test_no_bar_is_empty_and_the_colour_bar_has_a_label(result):
+    bars = charts.energy_by_layer(result).patches
+    assert len({bar.get_facecolor() for bar in bars}) == 2 and all(bar.get_width() > 0 for bar in bars)
+    assert charts.firing_map(result).figure.axes[1].get_ylabel() == "Firing rate"
 
 
 @pytest.mark.parametrize(
@@ -93,8 +117,8 @@ def test_layer_names_stay_text(oddly_named, tmp_path):
     write_profile_page(oddly_named, tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text("utf-8")
     assert "<script" not in page and "&lt;script&gt;" in page
-    charts = [ElementTree.fromstring(base64.b64decode(svg)) for svg in re.findall('base64,(.*?)"', page)]
-    assert len(charts) == 4 and NAMES[1] in "".join(charts[0].itertext())
+    drawn = [ElementTree.fromstring(base64.b64decode(svg)) for svg in re.findall('base64,(.*?)"', page)]
+    assert len(drawn) == 4 and NAMES[1] in "".join(drawn[0].itertext())
     assert all(link.startswith("data:") for link in re.findall('(?:src|href)="(.*?)"', page))
 
 
@@ -117,8 +141,8 @@ def test_the_page_draws_its_charts_in_a_browser(result, tmp_path):
     run = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True)
     assert "Content Security Policy" not in run.stderr  # which forbids, and reports, any request
     pixels = np.asarray(Image.open(tmp_path / "page.png").convert("RGB"))
-    blue = (pixels == (0x25, 0x63, 0xA8)).all(2)
-    assert min(blue[300:700, :600].sum(), blue[300:700, 600:].sum(), blue[750:, 600:].sum()) > 100
+    acs, spikes = ((pixels == colour).all(2) for colour in ((0x25, 0x63, 0xA8), (0x1B, 0x78, 0x37)))
+    assert min(acs[300:800, :600].sum(), spikes[750:, 600:].sum()) > 100 and not acs[:, 600:].any()
 
 
 def test_comparing_shows_the_change_by_layer(result, tmp_path):
@@ -130,6 +154,9 @@ def test_comparing_shows_the_change_by_layer(result, tmp_path):
     assert (verdicts["conv"], verdicts["conv#3"], verdicts["Total"]) == ("+0.0%", "new", f"{growth:+.1%}")
     assert not change.warnings and "\nChange from the earlier run" in printed(result, change)
     assert comparison.comparison_grid(change).columns[-1] == "Change"
+    write_profile_page(result, tmp_path / "page.html", change=replace(change, warnings=["Other costs."]))
+    page = (tmp_path / "page.html").read_text("utf-8")
+    assert all(text in page for text in ("Change from the earlier run", f"{growth:+.1%}", "Other costs."))
 
 
 def test_comparing_across_rules_warns(oddly_named, stored):

@@ -64,7 +64,6 @@ def test_runs_that_are_not_comparable(table):
         "cost table",
     ]
     assert len(table("snn", "ann", "--convention", "events", "--no-layers")["warnings"]) == 2
-    assert "do not add up" in table("snn", "ann", "--convention", "events")["warnings"][2]
     assert "| ann, paper, 45nm-int8 (" in printed["text"]
     assert r"\[x\]\\input{y}^\~\$#\|\<b\>" in printed["text"]
 

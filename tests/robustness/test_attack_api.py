@@ -16,8 +16,10 @@ from snn_deploy.engine.kernels.engine import KernelEngine
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.report.attack import write_attack_page
+from snn_deploy.robustness import attacks
 from snn_deploy.robustness.attacker import AttackOutcome, AttackSettings, AttackVariant
 from snn_deploy.robustness.findings import summarise
+from snn_deploy.training import perturb
 from tests.support.graphs import Builder, batch_for, shift_network
 
 QUICK = {"iterations": 3, "queries": 10}
@@ -36,7 +38,12 @@ def outcome(**survived):
 
 
 def test_the_worst_case_is_taken_for_each_sample():
-    known = {"settings": AttackSettings.model_construct(), "target": None, "energy_j": {}, "notes": ()}
+    known = {
+        "settings": AttackSettings.model_construct(valid_range=(0, 1)),
+        "target": None,
+        "energy_j": {},
+        "notes": (),
+    }
     gradients = {"pgd_surrogate": [0, 1, 1, 1, 0], "pgd_rate": [1, 0, 1, 1, 0]}
     result = summarise([outcome(**gradients, square=[1, 1, 0, 1, 0])] * 2, **known)
     assert result.by_gradient == {"pgd": {"surrogate": 0.6, "rate": 0.6}}
@@ -213,6 +220,24 @@ def test_bad_input(change, options, cause):
     graph = shift_network()
     with pytest.raises(DeployError, match=cause):
         snn_deploy.attack(graph, change(*own_labels(graph, 2)), **options)
+
+
+def test_two_strengths_of_pgd_in_one_run(monkeypatch):
+    graph, steps = shift_network(), []
+    monkeypatch.setattr(attacks, "pgd", lambda *given: steps.append(given[3]) or perturb.pgd(*given))
+    options = {"gradients": ["rate"], "iterations": 3, "transfer": False, "eps": 0.1}
+    result = snn_deploy.attack(graph, own_labels(graph), attacks="pgd-1,PGD5,pgd,pgd-5", **options)
+    assert steps == [1, 5, 3] and list(result.attacks) == ["pgd-1", "pgd-5", "pgd"]
+    assert result.worst_case <= min(result.attacks.values()) < result.clean
+
+
+def test_the_terminal_and_the_page_name_the_model_and_the_data(cli, tmp_path):
+    model, data = str(DEMO / "demo.safetensors"), str(DEMO / "images.npz")
+    line = ["attack", model, "--data", data, "--limit", "2", "--attacks", "fgsm", "--no-transfer"]
+    terminal = cli(*line, "--html", tmp_path / "page.html").stdout
+    assert all(
+        model in text and data in text for text in (terminal, (tmp_path / "page.html").read_text("utf-8"))
+    )
 
 
 def test_the_page_keeps_notes_as_text(tmp_path):
