@@ -13,8 +13,10 @@ if TYPE_CHECKING:
     from snn_deploy.api.live_profiling import Profiler
     from snn_deploy.api.profiling import profile
     from snn_deploy.api.simulation import simulate
+    from snn_deploy.api.sweeping import sweep
     from snn_deploy.api.training import train
     from snn_deploy.data import Events
+    from snn_deploy.report.tables import table
 
 __all__ = [
     "DeployError",
@@ -30,6 +32,8 @@ __all__ = [
     "nn",
     "profile",
     "simulate",
+    "sweep",
+    "table",
     "train",
     "training",
 ]
@@ -61,10 +65,14 @@ def __getattr__(name: str) -> Any:
             from snn_deploy.api.profiling import profile as found
         case "simulate":
             from snn_deploy.api.simulation import simulate as found
+        case "sweep":
+            from snn_deploy.api.sweeping import sweep as found
+        case "table":
+            from snn_deploy.report.tables import table as found
         case "train":
             from snn_deploy.api.training import train as found
         case _:
             raise AttributeError(f"module 'snn_deploy' has no attribute {name!r}")
-    if name in ("Profiler", "check", "export", "profile", "simulate"):
+    if name in ("Profiler", "check", "export", "profile", "simulate", "sweep"):
         import snn_deploy.report.notebook  # noqa: F401 (how a notebook shows their results)
     return found

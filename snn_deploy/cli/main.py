@@ -16,6 +16,7 @@ from snn_deploy.cli.demo import demo
 from snn_deploy.cli.export import export
 from snn_deploy.cli.profile import profile
 from snn_deploy.cli.simulate import simulate
+from snn_deploy.cli.sweep import sweep
 from snn_deploy.cli.table import table
 from snn_deploy.cli.target_options import TargetCommand
 from snn_deploy.cli.train import train
@@ -31,7 +32,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (demo, check, profile, table, export, simulate, train, attack):
+for command in (demo, check, profile, sweep, table, export, simulate, train, attack):
     takes_a_target = command in (check, export, simulate, attack)
     app.command(cls=TargetCommand if takes_a_target else Command)(with_groups(command))
 

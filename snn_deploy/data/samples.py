@@ -10,7 +10,7 @@ import numpy as np
 from snn_deploy.data import shapes
 from snn_deploy.data.labels import as_classes, class_indices, float_targets
 from snn_deploy.data.preprocessing import Preprocessing
-from snn_deploy.data.store import Chunk, Store, check_paired, picked, rebatched
+from snn_deploy.data.store import Chunk, Store, check_paired, picked, rebatched, remembered
 from snn_deploy.ir import Shape
 from snn_deploy.ir.validity import check_steps
 from snn_deploy.messages.diagnostics import warn
@@ -19,6 +19,7 @@ from snn_deploy.messages.errors import DeployError
 Numbers = float | Sequence[float] | np.ndarray
 
 _SCAN_ELEMENTS = 2**22
+MOST_BYTES_IN_MEMORY = 2**29
 MOST_UNSIZED = 20_000  # samples looked at in data that does not tell its length
 _LABELS_INSPECTED = 256  # to tell classes that are stored as floats from the targets of a regression
 
@@ -101,6 +102,15 @@ class Samples:
             raise DeployError(f"{self._store.name} is normalised already; give mean and std in one place")
         other = copy(self)
         other._set_statistics(mean, std)
+        return other
+
+    def in_memory(self) -> "Samples":
+        """For many passes: the same data, read only once if it is known to fit."""
+        size = prod(self.sample_shape) * self._dtype.itemsize + prod(self._label_shape) * 8
+        if self.count is None or self.count * size > MOST_BYTES_IN_MEMORY:
+            return self
+        other = copy(self)
+        other._store = remembered(self._store, self._chunks(self._scan_size))
         return other
 
     def unlimited(self) -> "Samples":

@@ -1,7 +1,7 @@
 """What every form of data is reduced to: a way to read it from the start, in chunks."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -52,6 +52,24 @@ def picked(store: Store, indices: np.ndarray, scan: int) -> Store:
                 return
 
     return Store(store.name, len(indices), chunks, warnings=store.warnings)
+
+
+def remembered(store: Store, start: Iterable[Chunk]) -> Store:
+    """The same data. Its first chunks, `start`, are kept, and the source is read only by who goes on."""
+    kept = [(x.copy(), None if y is None else y.copy()) for x, y in start]  # a loader may reuse its buffers
+    held = sum(len(x) for x, _ in kept)
+
+    def chunks(size: int) -> Iterator[Chunk]:
+        yield from rebatched(kept, size)
+        if held == store.count:
+            return
+        skip = held
+        for x, y in store.chunks(size):
+            if skip < len(x):
+                yield x[skip:], None if y is None else y[skip:]
+            skip = max(skip - len(x), 0)
+
+    return replace(store, chunks=chunks, at=None if held == store.count else store.at)
 
 
 def check_paired(x: np.ndarray, y: np.ndarray | None, name: str) -> None:

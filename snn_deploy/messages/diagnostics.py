@@ -41,6 +41,17 @@ def holding_back() -> Iterator[None]:
         _held_back.reset(token)
 
 
+@contextmanager
+def apart() -> Iterator[None]:
+    """For one run of several: the block is the outermost, and neither logs nor passes on its warnings."""
+    token = _lists.set(([],))
+    try:
+        with holding_back():
+            yield
+    finally:
+        _lists.reset(token)
+
+
 def raised() -> list[str]:
     """All that the outermost `collecting` block has so far."""
     return list(next(iter(_lists.get()), ()))
