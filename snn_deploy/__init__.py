@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from snn_deploy.messages.errors import DeployError, Refusal, VerificationError
+from snn_deploy.reading import Ambiguous
 
 if TYPE_CHECKING:
     from snn_deploy import nn, training
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from snn_deploy.report.tables import table
 
 __all__ = [
+    "Ambiguous",
     "DeployError",
     "Events",
     "Profiler",

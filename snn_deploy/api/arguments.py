@@ -15,19 +15,20 @@ from snn_deploy.deployment.request import Request
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.messages.validation import described
 from snn_deploy.plugins.registry import refuse_taken_names
+from snn_deploy.settling.graphs import with_reading
 
 
 def graph_of(given: ir.Graph | nn.Module, samples: Samples | None) -> ir.Graph:
     """A model is captured as it shows itself; `capture` takes the options for one that needs them."""
     if isinstance(given, ir.Graph):
-        return given
+        return with_reading(given, samples)
     if isinstance(given, str | Path):
         raise DeployError(f"expected a model or a graph, not the name {given}; open it with snn_deploy.load")
     if not isinstance(given, nn.Module):
         raise DeployError(f"expected a torch.nn.Module or a graph, not {described(given)}")
     if samples is None:
         raise DeployError("a model must be run to be understood; pass a few samples as `data`")
-    return capture(given, samples)
+    return with_reading(capture(given, samples), samples)
 
 
 def prepared_for(request: Request, given: ir.Graph | nn.Module, data: Any, calibration: Any) -> Prepared:

@@ -19,6 +19,7 @@ from snn_deploy.messages.showing import Shown
 from snn_deploy.messages.validation import type_checked
 from snn_deploy.passes.lower_shifts import buffer_bits, lags_of, lower_shifts
 from snn_deploy.plugins.registry import applicable, target_names
+from snn_deploy.reading import Reading
 from snn_deploy.targets import Target, load_target
 
 SCHEMA_VERSION = 1
@@ -52,6 +53,7 @@ class Check(Shown):
     notes: tuple[str, ...]
     head: tuple[str, ...] = ()  # what the model does to the readout
     warnings: tuple[str, ...] = ()
+    reading: Reading | None = None
 
     @property
     def ready(self) -> bool:
@@ -110,6 +112,7 @@ def check(
         blockers={name: _blockers(each, graph, levels) for name, each in targets.items()},
         notes=graph.notes,
         head=graph.head_words,
+        reading=graph.reading,
         warnings=tuple(dict.fromkeys((*graph.warnings, *warnings))),
     )
 

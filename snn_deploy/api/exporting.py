@@ -24,6 +24,7 @@ from snn_deploy.messages.progress import log
 from snn_deploy.messages.showing import Shown
 from snn_deploy.messages.validation import type_checked
 from snn_deploy.plugins.options import files_among
+from snn_deploy.reading import Reading
 
 SCHEMA_VERSION = 1
 
@@ -42,6 +43,7 @@ class Export(Shown):
     approximation: Approximation | None
     loss: Loss | None = None
     warnings: tuple[str, ...] = ()
+    reading: Reading | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return {"schema_version": SCHEMA_VERSION} | asdict(self) | {"path": str(self.path)}
@@ -99,6 +101,7 @@ def export(
         quantisation=prepared.quantisation,
         approximation=verdict.approximation,
         loss=verdict.loss,
+        reading=prepared.model.reading,
         warnings=tuple(dict.fromkeys((*prepared.model.warnings, *warnings))),
     )
 

@@ -23,6 +23,7 @@ from snn_deploy.messages.diagnostics import collecting
 from snn_deploy.messages.showing import Shown
 from snn_deploy.messages.validation import type_checked
 from snn_deploy.plugins.registry import target_names
+from snn_deploy.reading import Reading
 
 SCHEMA_VERSION = 1
 
@@ -54,6 +55,7 @@ class Simulation(Shown):
     reference_r2: float | None = None
     loss: Loss | None = None
     warnings: tuple[str, ...] = ()
+    reading: Reading | None = None
 
     @property
     def samples(self) -> int:
@@ -75,6 +77,7 @@ class Simulation(Shown):
             "reference_r2": self.reference_r2,
             "verification": asdict(self.verification),
             "loss": asdict(self.loss) if self.loss else None,
+            "reading": asdict(self.reading) if self.reading else None,
             "warnings": list(self.warnings),
             "quantisation": [asdict(layer) for layer in self.quantisation],
             "approximation": asdict(self.approximation) if self.approximation else None,
@@ -136,5 +139,6 @@ def simulate(
         reference_mse=whole.before.mse,
         reference_r2=whole.before.r2,
         loss=verdict.loss,
+        reading=graph.reading,
         warnings=tuple(dict.fromkeys((*graph.warnings, *warnings))),
     )

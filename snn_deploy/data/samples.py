@@ -52,7 +52,7 @@ class Samples:
         self._float_labels = y is not None and y.dtype.kind == "f"
         self._label_shape = () if y is None else y.shape[1:]
         self.sample_shape: Shape = x.shape[1:]
-        self._dtype = x.dtype.newbyteorder("=")
+        self.dtype = x.dtype.newbyteorder("=")
         # Whether the labels are float targets. The limit is left out, as it must not change that.
         self.regression = self._float_labels and not self._over(store, _LABELS_INSPECTED)._has_classes()
 
@@ -71,7 +71,7 @@ class Samples:
         preprocessing = self.preprocessing(temporal=temporal, shape=shape)
         are_targets = self.regression or (self._float_labels and outputs == 1)
         typed = float_targets if are_targets else class_indices
-        may_be_unscaled = not temporal and self._dtype != np.uint8 and self._std is None
+        may_be_unscaled = not temporal and self.dtype != np.uint8 and self._std is None
         for text in self._store.warnings:
             warn(text)
         for index, (stored, y) in enumerate(rebatched(self._chunks(batch_size), batch_size)):
@@ -92,7 +92,7 @@ class Samples:
         return Preprocessing(
             frame=frame,
             channels_moved_first=transposed,
-            divisor=255 if self._dtype == np.uint8 and not temporal else 1,
+            divisor=255 if self.dtype == np.uint8 and not temporal else 1,
             mean=_per_channel(self._mean, frame, "mean"),
             std=_per_channel(self._std, frame, "std"),
         )
@@ -149,7 +149,7 @@ class Samples:
     def likely_shapes(self, temporal: bool) -> list[Shape]:
         """The shapes of one sample that a model may take this data in, best first."""
         steps, frame = self._steps_and_frame(temporal)
-        picture = self._dtype == np.uint8 and not temporal
+        picture = self.dtype == np.uint8 and not temporal
         return [(*steps, *shape) for shape in shapes.likely_shapes(frame, picture)]
 
     def holds_counts(self) -> bool:
@@ -159,7 +159,7 @@ class Samples:
         if self._std is not None and (self._std != 1).any():
             return False
         chunks = self._chunks(self._scan_size)
-        return self._dtype.kind != "f" or all(((x >= 0) & (x == np.floor(x))).all() for x, _ in chunks)
+        return self.dtype.kind != "f" or all(((x >= 0) & (x == np.floor(x))).all() for x, _ in chunks)
 
     def _has_classes(self) -> bool:
         return all(y is None or as_classes(y) is not None for _, y in self._chunks(self._scan_size))
@@ -168,7 +168,7 @@ class Samples:
         """Pixels that were saved in a wider type score badly, and nothing else would say why."""
         if x.min() >= 0 and 128 <= x.max() <= 255 and (x == np.floor(x)).all():
             warn(
-                f"{self._store.name} holds whole numbers from 0 to 255 as {self._dtype}, and only uint8 is "
+                f"{self._store.name} holds whole numbers from 0 to 255 as {self.dtype}, and only uint8 is "
                 "divided by 255. If the model takes pixels from 0 to 1, store them as uint8 "
                 "or give --std 255."
             )
@@ -207,7 +207,7 @@ class Samples:
                 if x.shape[2:] == self.sample_shape[1:]:
                     message += "; pad or cut all to one length, or give the events with --sensor and --steps"
                 raise DeployError(message)
-            if (x.dtype == np.uint8) != (self._dtype == np.uint8) or (y is not None) != self.labelled:
+            if (x.dtype == np.uint8) != (self.dtype == np.uint8) or (y is not None) != self.labelled:
                 raise DeployError(f"the samples of {name} differ in their type, or only some have labels")
             check_paired(x, y, name)
             if y is not None and y.shape[1:] != self._label_shape:

@@ -18,6 +18,7 @@ from snn_deploy.ir.nodes import Cell, Input, Neuron, Node, Reshape, Shape, Signa
 from snn_deploy.ir.order import stages_of
 from snn_deploy.ir.validity import check_nodes
 from snn_deploy.messages.errors import DeployError
+from snn_deploy.reading import Reading
 
 Values = TypeVar("Values", bound=Any)  # a NumPy array or a tensor
 
@@ -107,6 +108,7 @@ class Graph:
     warnings: tuple[str, ...] = ()
     source: Source | None = field(default=None, repr=False)
     hints: CountingHints = field(default_factory=CountingHints, repr=False)
+    reading: Reading | None = field(default=None, repr=False)
     statistics: InputStatistics | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from snn_deploy.messages.showing import Shown
+from snn_deploy.reading import Reading
 from snn_energy import CostTable
 
 SCHEMA_VERSION = 1
@@ -148,6 +149,7 @@ class Profile(Shown):
     checkpoint: str | None = field(default=None, repr=False)
     data: str | None = field(default=None, repr=False)
     checked_samples: int = 0
+    reading: Reading | None = field(default=None, repr=False)
     warnings: list[str] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:

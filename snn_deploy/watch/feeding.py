@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -82,20 +83,23 @@ class Stepper:
     """Entries that follow the output in what `forward` returns are its state, and are passed back.
 
     A parameter such as `t` gets the number of the step. With `flags_first`, one such as `init` is true at
-    step 0 alone.
+    step 0 alone. Those that the user has `given` keep their values.
     """
 
-    def __init__(self, model: nn.Module, flags_first: bool) -> None:
+    def __init__(self, model: nn.Module, flags_first: bool, given: Mapping[str, Any]) -> None:
         _, *extra = inspect.signature(model.forward).parameters.values() or [None]
         named = [each for each in extra if each and each.kind is not each.VAR_KEYWORD and _is_open(each)]
+        named = [each for each in named if each.name not in given]
         self._step = next((each.name for each in named if _STEP.fullmatch(each.name)), None)
         self._flag = first_step_flag(model) if flags_first else None
         self._carriers = [each for each in named if each.name not in (self._step, self._flag)]
-        self._model = model
+        self._model, self._given = model, given
         self.state: tuple[Any, ...] = ()
 
     def call(self, frame: Tensor, step: int) -> object:
-        keywords: dict[str, Any] = {self._step: step} if self._step else {}
+        keywords = dict(self._given)
+        if self._step:
+            keywords[self._step] = step
         if self._flag:
             keywords[self._flag] = step == 0
         if self._carriers and self._carriers[0].kind is inspect.Parameter.VAR_POSITIONAL:

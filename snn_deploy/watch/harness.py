@@ -36,11 +36,13 @@ class Harness:
         seed: int,
         pick: int | str | None = None,
         settings: Mapping[str, Any] | None = None,
+        keywords: Mapping[str, Any] | None = None,
     ) -> None:
         self._users_modules = list(modules_of(model).values())
         if any(isinstance(module, torch.jit.ScriptModule) for module in self._users_modules):
             raise DeployError("the model is TorchScript, which hides its layers; give the Python model")
         self.users_model, self.seed = model, seed
+        self.keywords = dict(keywords or {})  # further arguments of `forward`
         self.picker = OutputPicker(pick)
         self.fixed_batch: FixedBatch | None = None
         self.flags_first_step = False
@@ -124,8 +126,8 @@ class Harness:
         self.returned_state = False
         with running("run the model"), self._surroundings(model, batch, layout):
             if layout is not ir.Layout.STEP:
-                return self.picker.output(model(laid_out(batch, layout)))
-            stepper, outputs = Stepper(model, self.flags_first_step), []
+                return self.picker.output(model(laid_out(batch, layout), **self.keywords))
+            stepper, outputs = Stepper(model, self.flags_first_step, self.keywords), []
             for step, frame in enumerate(batch.unbind(1)):
                 result = stepper.call(frame.contiguous(), step)
                 # A model may return the very tensor that its next step changes in place.

@@ -24,14 +24,14 @@ def literal(text: str) -> Any:
         return _WORDS.get(text.lower(), text)
 
 
-def parse_settings(settings: Settings) -> dict[str, Any]:
+def parse_settings(settings: Settings, form: str = "--set takes path.to.attribute=value") -> dict[str, Any]:
     if isinstance(settings, Mapping):
         return dict(settings)
     parsed = {}
     for setting in [settings] if isinstance(settings, str) else settings:
         path, equals, text = (part.strip() for part in setting.partition("="))
         if not equals or not path:
-            raise DeployError(f"--set takes path.to.attribute=value, not {setting!r}")
+            raise DeployError(f"{form}, not {setting!r}")
         parsed[path] = literal(text)
     return parsed
 

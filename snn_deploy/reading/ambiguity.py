@@ -1,0 +1,33 @@
+"""The question that is asked where the evidence leaves several readings, and they differ."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from snn_deploy.messages.errors import DeployError
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One reading in a line, and the `keywords` that pick it."""
+
+    words: str
+    keywords: Mapping[str, object]
+
+    @property
+    def flags(self) -> str:
+        return " ".join(_flag(keyword, value) for keyword, value in self.keywords.items())
+
+
+class Ambiguous(DeployError):
+    """`question` says what is open. Passing the keywords of one of `choices` answers it."""
+
+    def __init__(self, question: str, choices: Iterable[Choice]) -> None:
+        self.question, self.choices = question, tuple(choices)
+        lines = [f"  {choice.words}: {choice.flags}" for choice in self.choices]
+        super().__init__("\n".join([f"{question}; say which holds:", *lines]))
+
+
+def _flag(keyword: str, value: object) -> str:
+    if keyword == "temporal":
+        return "--temporal" if value else "--static"
+    return f"--{keyword.replace('_', '-')} {value}"
