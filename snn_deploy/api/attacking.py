@@ -124,17 +124,15 @@ def attack(
         result = summarise(distributed.unshard(outcomes), settings, target, energy, graph.notes)
         if result.gradient_masking:
             warn(MASKING_WARNING)
-<<<<<<< HEAD
     named = str(data) if isinstance(data, str | os.PathLike) else None
-    return replace(result, warnings=tuple(warnings), model=_model_name(graph), data=named)
+    return replace(
+        result, warnings=tuple(warnings), model=_model_name(graph), data=named, reading=graph.reading
+    )
 
 
 def _model_name(graph: ir.Graph) -> str | None:
     source = graph.source.source if isinstance(graph.source, InBatches) else graph.source
     return type(source.harness.users_model).__name__ if isinstance(source, TorchSource) else None
-=======
-    return replace(result, warnings=tuple(warnings), reading=graph.reading)
->>>>>>> f09c157 (Give every result its reading, and add the types that settle one)
 
 
 def _integers(precision: str, name: str | None, options: dict[str, Any]) -> Request | None:

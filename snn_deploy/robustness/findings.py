@@ -42,13 +42,10 @@ class Robustness:
     notes: tuple[str, ...]
     warnings: tuple[str, ...] = ()
     target: str | None = None  # whose integers were judged
-<<<<<<< HEAD
     model: str | None = None
     checkpoint: str | None = None
     data: str | None = None
-=======
     reading: Reading | None = None
->>>>>>> f09c157 (Give every result its reading, and add the types that settle one)
 
     def to_dict(self) -> dict[str, Any]:
         return {"schema_version": SCHEMA_VERSION, **asdict(self)}
