@@ -106,7 +106,7 @@ class Samples:
 
     def in_memory(self) -> "Samples":
         """For many passes: the same data, read only once if it is known to fit."""
-        size = prod(self.sample_shape) * self._dtype.itemsize + prod(self._label_shape) * 8
+        size = prod(self.sample_shape) * self.dtype.itemsize + prod(self._label_shape) * 8
         if self.count is None or self.count * size > MOST_BYTES_IN_MEMORY:
             return self
         other = copy(self)
