@@ -4,10 +4,14 @@ import csv
 import io
 import re
 import unicodedata
+from collections.abc import Sequence
 
 from snn_deploy.report.figures import Grid
 
-COLUMNS_ON_A_PAGE = 7
+Cells = tuple[str, ...]
+
+# In points, for the class `article` at the size \small.
+PAGE_WIDTH, COLUMN_GAP, WIDE_SIGN, OTHER_SIGN = 345, 8, 7.5, 4.7
 _LATEX = {
     **{sign: f"\\{sign}" for sign in "#$%&_{}"},
     **{sign: f"{{{sign}}}" for sign in "[]*"},  # after \\ they would be its arguments
@@ -43,21 +47,43 @@ def as_markdown(grid: Grid) -> str:
 
 
 def as_latex(grid: Grid) -> str:
-    """It needs no package. A grid that is too wide for a page is transposed, if that makes it narrower."""
-    rows = [tuple(row) for row in (grid.columns, *grid.rows)]
-    if grid.labels == 1 and len(grid.columns) > max(COLUMNS_ON_A_PAGE, len(rows)):
-        rows = list(zip(*rows, strict=True))
-    head, *body = (" & ".join(map(_latex, cells)) + r" \\" for cells in rows)
-    alignment = "".join("l" if index < grid.labels else "r" for index in range(len(rows[0])))
+    """It needs no package. A grid too wide for a page is cut into blocks, or transposed if that gives fewer."""
+    rows = [grid.columns, *grid.rows]
+    blocks = _blocks(list(zip(*rows, strict=True)), grid.labels)
+    if grid.labels == 1:
+        blocks = min(blocks, _blocks(rows, 1), key=len)
     lines = [
         r"\begin{table}",
-        r"\centering",
         rf"\caption{{{_latex(grid.title)}}}",
-        rf"\begin{{tabular}}{{{alignment}}}",
+        rf"\centering\small\setlength{{\tabcolsep}}{{{COLUMN_GAP // 2}pt}}",
+        "\n\\par\\medskip\n".join(_tabular(block, grid.labels) for block in blocks),
+        r"\end{table}",
     ]
-    return "\n".join(
-        [*lines, r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}", r"\end{table}", ""]
-    )
+    return "\n".join([*lines, ""])
+
+
+def _blocks(columns: Sequence[Cells], labels: int) -> list[list[Cells]]:
+    """Each starts with the columns of labels, and has as many of the others as fit."""
+    blocks = [list(columns[: labels + 1])]
+    for column in columns[labels + 1 :]:
+        if sum(map(_width, (*blocks[-1], column))) > PAGE_WIDTH:
+            blocks.append(list(columns[:labels]))
+        blocks[-1].append(column)
+    return blocks
+
+
+def _width(column: Cells) -> float:
+    def points(sign: str) -> float:
+        return WIDE_SIGN if sign.isupper() or sign in "%&+=<>mw" else OTHER_SIGN
+
+    return COLUMN_GAP + max(sum(map(points, cell)) for cell in column)
+
+
+def _tabular(columns: Sequence[Cells], labels: int) -> str:
+    head, *body = (" & ".join(map(_latex, row)) + r" \\" for row in zip(*columns, strict=True))
+    alignment = "l" * labels + "r" * (len(columns) - labels)
+    lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\hline", head, r"\hline", *body, r"\hline"]
+    return "\n".join([*lines, r"\end{tabular}"])
 
 
 def as_csv(grid: Grid) -> str:
