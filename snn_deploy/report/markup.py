@@ -47,7 +47,7 @@ def as_markdown(grid: Grid) -> str:
 
 
 def as_latex(grid: Grid) -> str:
-    """It needs no package. A grid too wide for a page is cut into blocks, or transposed if that gives fewer."""
+    """It needs no package. A wide grid is cut into blocks, and transposed if that gives fewer."""
     rows = [grid.columns, *grid.rows]
     blocks = _blocks(list(zip(*rows, strict=True)), grid.labels)
     if grid.labels == 1:
