@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -71,12 +71,18 @@ class DataOptions:
             rich_help_panel=EVENTS,
         ),
     ] = False
+    time_unit: Annotated[
+        Literal["s", "ms", "us"] | None,
+        option(None, "The unit of the stored times. By default integers are us, and floats s.", EVENTS),
+    ] = None
 
     def __post_init__(self) -> None:
         if self.sensor is not None:
             object.__setattr__(self, "temporal", True)
-        elif self.bin is not None or self.from_first_event:
-            raise UsageError("--bin and --from-first-event are for events; add --sensor, as 2,34,34 or 700")
+        elif self.bin is not None or self.from_first_event or self.time_unit:
+            raise UsageError(
+                "--time-unit, --bin and --from-first-event are for events; add --sensor, as 2,34,34 or 700"
+            )
 
     @property
     def files(self) -> tuple[str | Path | None, ...]:
@@ -109,6 +115,7 @@ class DataOptions:
             steps,
             bin=self.bin,
             from_first_event=self.from_first_event,
+            time_unit=self.time_unit,
             labels=self.labels,
             limit=self.limit,
             mean=mean,

@@ -118,7 +118,44 @@ def test_times_of_the_calendar(width):
     rows = plain(RECORDINGS[0]) - [0, 0, RECORDINGS[0]["t"].min(), 0]
     late = rows + np.array([0, 0, 1_700_000_000_000_000, 0])
     np.testing.assert_array_equal(read(late, bin=width, from_first_event=True)[0], read(rows, bin=width)[0])
-    assert "--from-first-event" in read(late, bin=width)[2][-1]
+    with pytest.raises(DeployError, match="--from-first-event"):
+        read(late, bin=width)
+
+
+@pytest.mark.parametrize(
+    ("unit", "times"),
+    [("us", lambda t: t + 0.0), ("ms", lambda t: t // 1000), ("ms", lambda t: t / 1000)],
+    ids=["float us", "integer ms", "float ms"],
+)
+def test_times_in_another_unit_are_refused_until_it_is_given(unit, times):
+    recordings = [{field: rows[field] for field in "xyp"} | {"t": times(rows["t"])} for rows in RECORDINGS]
+    with pytest.raises(DeployError, match="--time-unit"):
+        read(recordings)
+    x, _, warnings = read(recordings, time_unit=unit)
+    np.testing.assert_array_equal(x, FRAMES)
+    assert not warnings
+    assert read(recordings, bin=None)[0].sum() == FRAMES.sum()  # equal bins need no unit
+
+
+def test_the_start_of_each_recording_may_be_taken_once_the_unit_is_known(folder):
+    with pytest.raises(DeployError, match="--time-unit"):
+        read(RECORDINGS, steps=2)
+    for x, _, [warning] in (read(RECORDINGS, steps=2, time_unit="us"), read(folder / "bin", steps=2)):
+        np.testing.assert_array_equal(x, FRAMES[:, :2])
+        assert "were dropped" in warning
+    with pytest.raises(DeployError, match="leave out --time-unit"):
+        read(folder / "bin", time_unit="ms")
+    with pytest.raises(DeployError, match="would be dropped"):
+        read([plain(rows) + np.array([0, 0, 1, 0]) for rows in RECORDINGS], time_unit="s")
+
+
+def test_a_stray_stamp_is_refused_where_it_would_move_the_bins():
+    late, early = plain(RECORDINGS[1]), plain(RECORDINGS[1]) + np.array([0, 0, 10**9, 0])
+    late[-1, 2], early[0, 2] = 2**32 - 1, 0
+    for stray, options in ((late, {"bin": None}), (early, {"from_first_event": True})):
+        with pytest.raises(DeployError, match=r"recording 1 .* far from its other events"):
+            read([RECORDINGS[0], stray, RECORDINGS[2]], **options)
+    assert read([late])[0].sum() == FRAMES[1].sum() - 1
 
 
 @pytest.mark.parametrize(

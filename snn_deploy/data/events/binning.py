@@ -8,12 +8,12 @@ from math import isclose, prod
 import numpy as np
 
 from snn_deploy.data.arrays import MAX_SAMPLE_BYTES
-from snn_deploy.data.events.recording import MAX_MICROSECONDS, Recording
+from snn_deploy.data.events.recording import MAX_MICROSECONDS, MICROSECONDS, Recording
 from snn_deploy.ir import Shape
 from snn_deploy.ir.validity import check_steps
 from snn_deploy.messages.errors import DeployError
 
-_UNITS = {"s": 10**6, "ms": 1000, "us": 1, "µs": 1, "μs": 1}
+_UNITS = MICROSECONDS | {"µs": 1, "μs": 1}
 
 
 def bin_microseconds(width: str | float) -> float:
@@ -34,9 +34,12 @@ class Binning:
     steps: int
     width: float | None
     from_first_event: bool
+    time_unit: str | None = None
 
     def __post_init__(self) -> None:
         check_steps(self.steps)
+        if self.time_unit not in (None, *MICROSECONDS):
+            raise DeployError(f"--time-unit is s, ms or us, not {self.time_unit!r}")
         if not 1 <= len(self.sensor) <= 3 or min(self.sensor) < 1:
             raise DeployError(
                 f"--sensor is polarities,height,width, or channels as in 700; not {self.sensor}"
@@ -56,7 +59,7 @@ class Binning:
 
     def steps_of(self, recording: Recording) -> np.ndarray:
         """The step of each event; `steps` for one that comes too late."""
-        times = recording.t
+        times = recording.microseconds(self.time_unit)
         if times.size and self.from_first_event:
             times = times - times.min()
         if times.min(initial=0) < 0:

@@ -42,7 +42,7 @@ def open_bin(path: Path) -> Recordings:
         marks = rows["y"] == _OVERFLOW_ROW  # these rows are not events: the camera's clock overflowed
         times = (rows["high"] & 0x7F) * 65536.0 + rows["low"] + np.cumsum(marks) * _OVERFLOW_MICROSECONDS
         rows = rows[~marks]
-        return Recording(str(path), times[~marks], rows["x"], rows["y"], rows["high"] >> 7), None
+        return Recording(str(path), times[~marks], rows["x"], rows["y"], rows["high"] >> 7, "us"), None
 
     return numbered(str(path), 1, at)
 

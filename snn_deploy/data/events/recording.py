@@ -13,6 +13,9 @@ MAX_EVENTS = 2**26
 MAX_MICROSECONDS = 2**53  # float64 holds each whole number up to here
 _CALENDAR_ERROR = 0.25  # microseconds: the spacing of float64 at today's seconds since 1970
 
+MICROSECONDS = {"s": 10**6, "ms": 1000, "us": 1}
+UNIT_RULE = "Without --time-unit, integer times are read as microseconds, and float times as seconds"
+
 COLUMNS = {
     "x": ("x", "units"),
     "y": ("y",),
@@ -23,13 +26,30 @@ COLUMNS = {
 
 @dataclass(frozen=True)
 class Recording:
-    """`t` is in microseconds, as float64. Audio has no `y`."""
+    """`t` is as stored, in `unit` if the format has one. Audio has no `y`."""
 
     name: str
     t: np.ndarray
     x: np.ndarray
     y: np.ndarray | None = None
     p: np.ndarray | None = None
+    unit: str | None = None
+
+    def microseconds(self, unit: str | None) -> np.ndarray:
+        """As float64. Where nothing gives their `unit`, integers are microseconds and floats seconds."""
+        if self.unit and unit not in (None, self.unit):
+            raise DeployError(
+                f"the format of {self.name} has its times in {self.unit}; leave out --time-unit"
+            )
+        stored, are_floats = self.t, self.t.dtype.kind == "f"
+        scale = MICROSECONDS[self.unit or unit or ("s" if are_floats else "us")]
+        with np.errstate(over="ignore", invalid="ignore"):
+            times = stored.astype(float) * scale
+            if are_floats:
+                times = _without_rounding_error(times, np.abs(np.spacing(stored)).astype(float) * scale)
+        if not (np.abs(times) <= MAX_MICROSECONDS).all():
+            raise DeployError(f"{self.name} has a time that is not finite, or is over 285 years. {UNIT_RULE}")
+        return times
 
 
 Labelled = tuple[Recording, Any]  # with its label or target, or None
@@ -78,20 +98,7 @@ def recording_of(events: Any, name: str) -> Recording:
     if any(column.shape != (columns["t"].size,) for column in columns.values()):
         raise DeployError(f"{', '.join(columns)} of {name} must each hold one number an event")
     check_events(len(columns["t"]), name)
-    return Recording(name, _microseconds(columns.pop("t"), name), **columns)
-
-
-def _microseconds(stored: np.ndarray, name: str) -> np.ndarray:
-    with np.errstate(over="ignore", invalid="ignore"):
-        times = stored.astype(float)
-        if stored.dtype.kind == "f":
-            times = _without_rounding_error(times * 1e6, np.abs(np.spacing(stored)).astype(float) * 1e6)
-    if not (np.abs(times) <= MAX_MICROSECONDS).all():
-        raise DeployError(
-            f"{name} has a time that is not finite, or is over 285 years; "
-            "integer times are microseconds, and float times seconds"
-        )
-    return times
+    return Recording(name, columns["t"], columns["x"], columns.get("y"), columns.get("p"))
 
 
 def _without_rounding_error(times: np.ndarray, spacing: np.ndarray) -> np.ndarray:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from snn_deploy.data.events.binning import Binning, bin_microseconds
 from snn_deploy.data.events.opening import open_recordings
 from snn_deploy.data.events.recording import Labelled, Recordings
+from snn_deploy.data.events.timing import checked_times
 from snn_deploy.data.opening import file_errors, relabelled
 from snn_deploy.data.preprocessing import EventBins, Preprocessing
 from snn_deploy.data.samples import MOST_UNSIZED, Batch, Numbers, Samples
@@ -18,7 +18,6 @@ from snn_deploy.data.store import Chunk, Store, as_array
 from snn_deploy.ir import Shape
 from snn_deploy.messages.diagnostics import warn
 from snn_deploy.messages.errors import DeployError
-from snn_deploy.messages.words import counted
 
 
 class Events(Samples):
@@ -27,7 +26,8 @@ class Events(Samples):
     `source` is a path, a Dataset of (events, label) as Tonic's are, a list of recordings or (recordings,
     labels). `sensor` is (polarities, height, width), or a number of channels. `bin` is the time of one step,
     as "1ms" or in seconds; later events are dropped. Without it, each recording is cut into equal bins.
-    Integer times are microseconds and float times seconds, counted from 0 or `from_first_event`.
+    Times count from 0 or `from_first_event`, in `time_unit`: "s", "ms" or "us". Without that, integers are
+    microseconds and floats seconds, unless most events would then be dropped or fall into one step.
     """
 
     temporal = True
@@ -40,6 +40,7 @@ class Events(Samples):
         *,
         bin: str | float | None = None,
         from_first_event: bool = False,
+        time_unit: str | None = None,
         labels: Any = None,
         limit: int | None = None,
         mean: Numbers | None = None,
@@ -48,13 +49,14 @@ class Events(Samples):
         sizes = tuple(np.ravel(sensor).tolist())
         if not all(isinstance(size, int | np.integer) for size in (*sizes, steps)):
             raise DeployError(f"the sensor and the steps must be whole numbers, not {sensor!r} and {steps!r}")
-        binning = Binning(sizes, int(steps), None if bin is None else bin_microseconds(bin), from_first_event)
+        width = None if bin is None else bin_microseconds(bin)
+        binning = Binning(sizes, int(steps), width, from_first_event, time_unit)
         with file_errors():
             recordings = open_recordings(source)
         super().__init__(relabelled(_frames(recordings, binning), labels), limit, mean, std)
         most = limit or recordings.count or MOST_UNSIZED
         self._bins = EventBins(binning.width, from_first_event)
-        self._binning_warnings = cache(lambda: list(_binning_warnings(recordings, binning, most)))
+        self._binning_warnings = cache(lambda: checked_times(recordings, binning, most))
 
     def batches(
         self, batch_size: int, *, temporal: bool, shape: Shape | None = None, outputs: int | None = None
@@ -89,35 +91,3 @@ def _frames(recordings: Recordings, binning: Binning) -> Store:
     return Store(
         recordings.name, recordings.count, chunks, at if recordings.at else None, recordings.warnings
     )
-
-
-def _binning_warnings(recordings: Recordings, binning: Binning, most: int) -> Iterator[str]:
-    """Reads the recordings once more, so that the figures do not depend on which of them were run."""
-    count = events = dropped = cut = late = early = 0
-    with file_errors():
-        for recording, _ in islice(recordings.each(), most):
-            steps = binning.steps_of(recording)
-            lost = int(np.count_nonzero(steps == binning.steps))
-            count += 1
-            events += len(steps)
-            if lost:
-                dropped += lost
-                cut += 1
-            if len(steps) < 2 or binning.steps < 2:
-                continue
-            if 2 * steps.min() >= binning.steps:
-                late += 1
-            elif steps.max() == 0:
-                early += 1
-    name = recordings.name
-    if dropped:
-        yield (
-            f"{100 * dropped / events:.3g}% of the events of {name} ({dropped:,} of {events:,}, "
-            f"in {cut:,} of {counted(count, 'recording')}) come after {counted(binning.steps, 'step')} "
-            "and were dropped; raise --steps or --bin to keep them."
-        )
-    units = "Integer times are read as microseconds, and float times as seconds."
-    if 2 * late > count:
-        yield f"Most recordings of {name} have no event in the first half; try --from-first-event. {units}"
-    if 2 * early > count:
-        yield f"Most recordings of {name} lie wholly in the first step; check --bin. {units}"
