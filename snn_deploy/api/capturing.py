@@ -125,10 +125,15 @@ def load(
     output: int | str | None = None,
     settings: Settings = (),
     nir_reset: str | None = None,
+    untrained: bool = False,
+    weights_key: str | None = None,
+    ignore_keys: Sequence[str] = (),
 ) -> ir.Graph:
     """The graph of a MODEL as the commands take it: `file.py:name`, a checkpoint of ours, `.nir` or `.net`.
 
     A model in code needs `data`, or the `input_shape` of one sample; without either, usual shapes are tried.
+    Weights that are random are an error, unless it is meant to be `untrained`. `weights_key` picks one of
+    several networks in the checkpoint, and `ignore_keys` are patterns of its keys to pass over.
     """
     if steps is not None:
         check_steps(steps)
@@ -138,7 +143,9 @@ def load(
     if samples is not None and samples.temporal:
         temporal = True
     signal, suffix = choice(ir.Signal, input_kind, "input kind"), Path(model).suffix.lower()
-    _refuse_for_whole_network(model, weights or arguments or settings or output is not None)
+    _refuse_for_whole_network(
+        model, weights or weights_key or ignore_keys or arguments or settings or output is not None
+    )
     reader = reader_of(suffix)
     own = options_taken(reader, dt=dt, nir_reset=nir_reset) if reader else {}
     if nir_reset and "nir_reset" not in own:
@@ -154,7 +161,15 @@ def load(
         taken = ir.Layout.BATCH_TIME if checkpoint.temporal else ir.Layout.BATCH
         graph = capture_graph(Harness(checkpoint.model, seed), [example], checkpoint.steps, taken)
         return _announced(replace(graph, statistics=checkpoint.statistics))
-    module = build_module(model, weights=weights, arguments=arguments, settings=settings)
+    module = build_module(
+        model,
+        weights=weights,
+        arguments=arguments,
+        settings=settings,
+        untrained=untrained,
+        weights_key=weights_key,
+        ignore_keys=ignore_keys,
+    )
     if samples is not None:
         return capture(
             module,
@@ -182,8 +197,9 @@ def build_module(
     weights: str | Path | None = None,
     arguments: Sequence[str] = (),
     settings: Settings = (),
+    **loading: Any,
 ) -> nn.Module:
-    """The PyTorch module of a MODEL in code or of a checkpoint of ours, not captured."""
+    """The PyTorch module of a MODEL in code or of a checkpoint of ours. `loading` is as for `load`."""
     _refuse_for_whole_network(model, weights or arguments or settings)
     if Path(model).suffix.lower() == ".safetensors":
         return load_checkpoint(model).model
@@ -192,7 +208,7 @@ def build_module(
             f"{model} is not a model: give file.py:Class (with --weights FILE), package.module:name, "
             "a .safetensors file from snn-deploy train, or a .nir or .net file"
         )
-    return build_model(str(model), arguments, Path(weights) if weights else None, settings)
+    return build_model(str(model), arguments, Path(weights) if weights else None, settings, **loading)
 
 
 def _refuse_for_whole_network(model: str | Path, options: object) -> None:

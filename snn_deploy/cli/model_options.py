@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -32,6 +32,17 @@ class ModelOptions:
     weights: Annotated[
         Path | None, option("FILE", "The trained weights, from torch.save or in .safetensors.", MODEL)
     ] = None
+    weights_key: Annotated[
+        str | None, option("KEY", "Which network to take, if the checkpoint holds several.", MODEL)
+    ] = None
+    ignore_keys: Annotated[
+        list[str] | None,
+        option("PATTERN", "Pass over these keys of the checkpoint, as 'aux_head.*'. May be repeated.", MODEL),
+    ] = None
+    untrained: Annotated[
+        bool,
+        typer.Option("--untrained", help="Go on with weights that are random.", rich_help_panel=MODEL),
+    ] = False
     arg: Annotated[
         list[str] | None,
         option("KEY=VALUE", "An argument for the class or function. May be repeated.", MODEL),
@@ -99,9 +110,20 @@ class ModelOptions:
     def build(self) -> "nn.Module":
         from snn_deploy.api.capturing import build_module
 
-        return build_module(
-            self.model, weights=self.weights, arguments=self.arg or (), settings=self.set or ()
-        )
+        return build_module(self.model, **self._building())
+
+    def _building(self) -> dict[str, Any]:
+        import torch
+
+        torch.manual_seed(self.seed)  # for weights that stay random
+        return {
+            "weights": self.weights,
+            "arguments": self.arg or (),
+            "settings": self.set or (),
+            "untrained": self.untrained,
+            "weights_key": self.weights_key,
+            "ignore_keys": self.ignore_keys or (),
+        }
 
     def load(
         self, samples: "Samples | None", temporal: bool, input_shape: tuple[int, ...] | None = None
@@ -111,9 +133,7 @@ class ModelOptions:
         return load(
             self.model,
             samples,
-            weights=self.weights,
-            arguments=self.arg or (),
-            settings=self.set or (),
+            **self._building(),
             steps=self.steps,
             layout=self.layout,
             temporal=temporal or None,

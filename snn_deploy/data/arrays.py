@@ -26,6 +26,7 @@ MAX_SAMPLES = 2**28
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _CIFAR_IMAGE = (3, 32, 32)
 _PIECE_BYTES = 2**24
+_CHECKED_AT_ONCE = 2**26  # bytes. A checksum is tested at an array's end, which --limit may never reach
 _DAMAGE = (
     ValueError,
     EOFError,
@@ -58,7 +59,12 @@ def open_npy(path: Path) -> Store:
 def open_npz(path: Path) -> Store:
     def store(key: str) -> Store:
         opener = partial(npz_member, path, held[key])
-        return _array_store(str(path), ".npz", opener, npy_header, held[key].file_size)
+        found = _array_store(str(path), ".npz", opener, npy_header, held[key].file_size)
+        if held[key].file_size <= _CHECKED_AT_ONCE:
+            with reading(str(path), ".npz"), opener() as file:
+                while file.read(2**18):
+                    pass
+        return found
 
     held = npz_members(path)
     x, y = choose_keys(held, str(path))

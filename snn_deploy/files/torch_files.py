@@ -9,7 +9,7 @@ import zipfile
 from collections import OrderedDict
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from snn_deploy.messages.diagnostics import warn
 from snn_deploy.messages.errors import DeployError
 
 _FIRST_SAFE_TORCH = "2.10"
+_PIECE_BYTES = 2**24
 _MOST_CLASSES_SKIPPED = 32  # in the old container, where each costs one more read
 
 # The functions that pickle calls to rebuild an array and a scalar. NumPy 1 and 2 name their module apart.
@@ -59,12 +60,31 @@ def load_torch_file(path: Path) -> Any:
             f"Unless you trust {path}, use torch {_FIRST_SAFE_TORCH} or later."
         )
     try:
+        check_archive(path, path)
         with _allowing(_PLAIN_DATA), warnings.catch_warnings(action="ignore"):
             return _load(path)
+    except DeployError:
+        raise
     except OSError as error:
         raise DeployError(f"cannot read {path}: {error.strerror or error}") from error
     except Exception as error:  # a damaged pickle can raise anything
         raise DeployError(f"cannot read {path}: {_cause(error)}") from error
+
+
+def check_archive(file: Path | IO[bytes], name: object) -> None:
+    """torch stores a checksum for each tensor, unless told not to, and never tests it."""
+    if not zipfile.is_zipfile(file):
+        return
+    with zipfile.ZipFile(file) as archive:
+        for member in (each for each in archive.infolist() if each.CRC):
+            try:
+                with archive.open(member) as content:
+                    while content.read(_PIECE_BYTES):
+                        pass
+            except zipfile.BadZipFile as error:
+                raise DeployError(
+                    f"cannot read {name}: it is damaged, as {member.filename} fails its checksum"
+                ) from error
 
 
 def _load(path: Path) -> Any:

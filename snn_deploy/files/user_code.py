@@ -70,8 +70,8 @@ def is_spec(text: str) -> bool:
     return re.fullmatch(r"(.+\.py|[\w.]+):[\w.]+", text) is not None
 
 
-def resolve(spec: str) -> Any:
-    """The object that `spec` names."""
+def resolve(spec: str, anew: bool = False) -> Any:
+    """The object that `spec` names. With `anew`, its module runs once more, into a copy that is not kept."""
     if not is_spec(spec):
         raise DeployError(f"{spec} names no class or function; write file.py:name or package.module:name")
     place, _, name = spec.rpartition(":")
@@ -80,6 +80,8 @@ def resolve(spec: str) -> Any:
     _make_importable(Path.cwd())
     with running(f"import {place}"):
         module = _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
+        if anew and (found := module.__spec__) and found.loader:
+            found.loader.exec_module(module := importlib.util.module_from_spec(found))
     try:
         return attrgetter(name)(module)
     except AttributeError:

@@ -1,31 +1,64 @@
 """Build the model that `file.py:name` or `package.module:name` names."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from snn_deploy.files.user_code import resolve, running
-from snn_deploy.frontends.weights import load_weights
+from snn_deploy.frontends.weights import listed, load_weights
 from snn_deploy.messages.diagnostics import warn
 from snn_deploy.messages.errors import DeployError
+from snn_deploy.watch.aten import WatchingMode
 from snn_deploy.watch.devices import OnCpu
 from snn_deploy.watch.settings import Settings, literal, parse_settings, set_attributes
+from snn_deploy.watch.sites import modules_of
 
 
 def build_model(
-    spec: str, arguments: Sequence[str] = (), weights: Path | None = None, settings: Settings = ()
+    spec: str,
+    arguments: Sequence[str] = (),
+    weights: Path | None = None,
+    settings: Settings = (),
+    *,
+    untrained: bool = False,
+    weights_key: str | None = None,
+    ignore_keys: Sequence[str] = (),
 ) -> nn.Module:
     """`spec` names a model, or a class or function that gives one from `key=value` arguments.
 
-    `settings`, each `path.to.attribute=value`, are made after the weights are loaded.
+    `settings`, each `path.to.attribute=value`, are made after the weights are loaded. Weights that are
+    random are an error, unless the model is meant to be `untrained`.
     """
     keywords, attributes = dict(map(_keyword, arguments)), parse_settings(settings)
+    if weights is None and (weights_key is not None or ignore_keys):
+        raise DeployError("--weights-key and --ignore-keys are for a checkpoint; give it as --weights")
+    with _noting_training() as updates:
+        model = _built(spec, keywords)
+    as_built = list(_weights_of(model))
+    if weights is not None:
+        patterns = [ignore_keys] if isinstance(ignore_keys, str) else ignore_keys
+        left = load_weights(model, Path(weights), weights_key, patterns)
+        as_built = [key for key in as_built if key in left]
+    if as_built and untrained:
+        which = "its weights" if weights is None else listed(as_built)
+        warn(f"No checkpoint gave {spec} {which}, so they are those that it was built with.")
+    elif as_built and not updates and (random := _random_among(as_built, model, spec, keywords)):
+        cure = "Give the trained ones as --weights FILE" if weights is None else f"{weights} did not set them"
+        raise DeployError(
+            f"{spec} has random weights: {listed(random)}. {cure}; to run it as it is, add --untrained"
+        )
+    set_attributes(model, attributes)
+    return model
+
+
+def _built(spec: str, keywords: dict[str, Any], anew: bool = False) -> nn.Module:
     with nullcontext() if torch.cuda.is_available() else OnCpu():
-        model = resolve(spec)
+        model = resolve(spec, anew)
         if isinstance(model, nn.Module):
             if keywords:
                 raise DeployError(f"{spec} is a model that is already built, so it takes no --arg")
@@ -33,12 +66,52 @@ def build_model(
             model = _call(model, keywords, spec)
     if not isinstance(model, nn.Module):
         raise DeployError(f"{spec} gives a {type(model).__name__}, not a torch.nn.Module")
-    if weights is None:
-        warn(f"With no --weights given, {spec} has the weights that it was built with.")
-    else:
-        load_weights(model, Path(weights))
-    set_attributes(model, attributes)
     return model
+
+
+def _random_among(keys: list[str], model: nn.Module, spec: str, keywords: dict[str, Any]) -> list[str]:
+    """Those that differ when the model is built again. What it loads or computes itself stays the same."""
+    with torch.random.fork_rng(devices=[]), _OtherDraws(), _noting_training() as updates:
+        if (again := _built(spec, keywords)) is model:  # its file builds it, as it is imported
+            again = _built(spec, keywords, anew=True)
+    first, second = _weights_of(model), _weights_of(again)
+    return [] if updates else [key for key in keys if key not in second or _differ(first[key], second[key])]
+
+
+class _OtherDraws(WatchingMode):
+    """Skips every other draw, so that a model which seeds itself gets other numbers all the same."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            func(*args, **kwargs or {})
+        return func(*args, **kwargs or {})
+
+
+@contextmanager
+def _noting_training() -> Iterator[set[object]]:
+    """The optimisers that take a step in the block. A model that is trained as it is built is not random."""
+    found: set[object] = set()
+    with register_optimizer_step_post_hook(lambda optimiser, *_: found.add(optimiser)):
+        yield found
+
+
+def _weights_of(model: nn.Module) -> dict[str, Tensor]:
+    """Its parameters. A model that has none may keep its weights in buffers, or in plain attributes."""
+    if parameters := dict(nn.Module.named_parameters(model, remove_duplicate=False)):
+        return dict(parameters)
+    return {
+        f"{path}.{name}".lstrip("."): value
+        for path, module in modules_of(model).items()
+        for name, value in (vars(module) | module._buffers).items()
+        if isinstance(value, Tensor) and value.is_floating_point()
+    }
+
+
+def _differ(first: Tensor, second: Tensor) -> bool:
+    """A lazy layer draws its weights at its first call."""
+    if nn.parameter.is_lazy(first) or first.shape != second.shape:
+        return True
+    return not torch.equal(first.detach().to_dense(), second.detach().to_dense())
 
 
 def _call(factory: Any, keywords: dict[str, Any], spec: str) -> Any:

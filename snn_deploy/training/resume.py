@@ -11,6 +11,7 @@ import torch
 
 from snn_deploy.data import distributed
 from snn_deploy.files import atomic_output
+from snn_deploy.files.torch_files import check_archive
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.messages.progress import log
 from snn_deploy.nn.zoo.architecture import Architecture
@@ -53,6 +54,7 @@ class RunState:
             log.info("no run to resume in %s; starting from the beginning", path)
             return
         try:
+            check_archive(io.BytesIO(stored[0]), path)
             self._restore(path, torch.load(io.BytesIO(stored[0]), map_location="cpu", weights_only=True))
         except DeployError:
             raise

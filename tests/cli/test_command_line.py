@@ -40,7 +40,7 @@ def files(tmp_path_factory):
 
 
 def given(files, name="net"):
-    return f"{files}/model.py:{name}", "--data", files / "data.npz"
+    return f"{files}/model.py:{name}", "--data", files / "data.npz", "--untrained"
 
 
 def test_help_and_version_do_not_import_torch():

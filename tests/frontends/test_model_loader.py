@@ -7,12 +7,14 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn
+from torch.ao import quantization
 from torch.nn.utils import prune
 
 from snn_deploy.files.user_code import user_error
 from snn_deploy.frontends.model_loader import build_model
 from snn_deploy.frontends.weights import load_weights
 from snn_deploy.messages.errors import DeployError
+from snn_deploy.reading import Ambiguous
 
 MODEL = """\
 import argparse
@@ -85,13 +87,13 @@ def assert_trained(model):
 
 def test_a_file_with_siblings_and_arguments(file, capsys, caplog):
     model = build_model(
-        f"{file}:Net", ["classes=5", "a=[1, 2.5]", "b=false", "c=lif", "d=x=1", "e=1e-3"], None
+        f"{file}:Net", ["classes=5", "a=[1, 2.5]", "b=false", "c=lif", "d=x=1", "e=1e-3"], untrained=True
     )
     assert model.fc.weight.shape == (5, 3)
     assert model.options == {"a": [1, 2.5], "b": False, "c": "lif", "d": "x=1", "e": 0.001}
     assert capsys.readouterr().out == ""
-    assert "no --weights given" in caplog.text
-    assert isinstance(build_model(f"{file}:built", [], None), nn.Module)
+    assert "that it was built with" in caplog.text
+    assert isinstance(build_model(f"{file}:built", untrained=True), nn.Module)
 
 
 def test_a_module_and_a_file_inside_a_package(tmp_path, monkeypatch):
@@ -101,9 +103,9 @@ def test_a_module_and_a_file_inside_a_package(tmp_path, monkeypatch):
     (package / "mlp.py").write_text(
         "import torch\nfrom .. import WIDTH\nnet = lambda: torch.nn.Linear(WIDTH, 1)"
     )
-    assert build_model(f"{package}/mlp.py:net", [], None).in_features == 6
+    assert build_model(f"{package}/mlp.py:net", untrained=True).in_features == 6
     monkeypatch.chdir(tmp_path)
-    assert build_model("lab_package.nets.mlp:net", [], None).in_features == 6
+    assert build_model("lab_package.nets.mlp:net", untrained=True).in_features == 6
 
 
 @pytest.mark.parametrize(
@@ -133,7 +135,7 @@ def test_errors_on_import_show_the_line(tmp_path, line):
 
 def test_an_error_in_forward_shows_the_users_line_and_not_torchs(file):
     with pytest.raises(RuntimeError) as error:
-        build_model(f"{file}:Net", [], None)(torch.ones(9))
+        build_model(f"{file}:Net", untrained=True)(torch.ones(9))
     assert user_error(error.value).endswith("my-model.py, line 15\n    return self.fc(x)")
 
 
@@ -146,6 +148,8 @@ FORMS = {
     "lightning": lambda state: {"state_dict": prefixed("model.", state), "hyper_parameters": Settings(a=1)},
     "with an average": lambda state: {"ema": network(2).state_dict(), "model": state},
     "a list": lambda state: [state, {"state": {0: {"momentum_buffer": torch.ones(3)}}}],
+    "measured by thop": lambda state: state | dict.fromkeys(["total_ops", "2.total_params"], torch.ones(1)),
+    "twice the same": lambda state: {"last": state, "best": state},
     "old batch norm": lambda state: {key: value for key, value in state.items() if "tracked" not in key},
 }
 
@@ -215,4 +219,132 @@ def test_truncated_checkpoints(tmp_path, name, keep):
     save(network(0).state_dict(), path := tmp_path / name)
     path.write_bytes(path.read_bytes()[:keep])
     with pytest.raises(DeployError, match="cannot read"):
+        load_weights(network(1), path)
+
+
+WAYS_TO_BUILD = """
+import pathlib, torch
+from torch import nn
+FILE = pathlib.Path(__file__).with_name("own.pt")
+
+def plain():
+    return nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2))
+
+def seeded():
+    torch.manual_seed(0)
+    return plain()
+
+def loading():
+    (model := plain()).load_state_dict(torch.load(FILE))
+    return model
+
+def new_head():
+    return loading().append(nn.Linear(2, 2))
+
+def trained():
+    model = plain()
+    model(torch.ones(3)).sum().backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    return model
+
+def by_hand():
+    return nn.init.eye_((model := nn.Linear(3, 3, bias=False)).weight) is None or model
+
+def loose():
+    (model := nn.Module()).w = torch.randn(3, 3)
+    return model
+
+empty, lazy = nn.Flatten, lambda: nn.LazyLinear(2)
+built, built_and_loaded = seeded(), loading()
+"""
+
+
+@pytest.fixture
+def ways(tmp_path):
+    (tmp_path / "ways.py").write_text(WAYS_TO_BUILD)
+    torch.save(nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2)).state_dict(), tmp_path / "own.pt")
+    with torch.random.fork_rng():
+        yield tmp_path / "ways.py"
+
+
+@pytest.mark.parametrize("name", ["plain", "seeded", "built", "new_head", "loose", "lazy"])
+def test_random_weights_are_refused(ways, name):
+    with pytest.raises(DeployError, match=r"random weights.*--weights FILE.*--untrained") as error:
+        build_model(f"{ways}:{name}")
+    assert name != "new_head" or "weights: 2.weight, 2.bias." in str(error.value)
+    assert isinstance(build_model(f"{ways}:{name}", untrained=True), nn.Module)
+
+
+@pytest.mark.parametrize("name", ["loading", "built_and_loaded", "trained", "by_hand", "empty"])
+def test_weights_that_are_not_random_need_no_flag(ways, name, caplog):
+    assert isinstance(build_model(f"{ways}:{name}"), nn.Module)
+    assert "built with" not in caplog.text
+
+
+def test_ignored_keys_leave_no_random_weights_unasked(ways):
+    own = torch.load(path := ways.with_name("own.pt"))
+    torch.save(own | {"aux.weight": torch.ones(1)}, other := ways.with_name("aux.pt"))
+    with pytest.raises(DeployError, match="--ignore-keys"):
+        build_model(f"{ways}:plain", weights=other)
+    assert torch.equal(
+        build_model(f"{ways}:plain", weights=other, ignore_keys=["aux"])[1].bias, own["1.bias"]
+    )
+    with pytest.raises(DeployError, match=r"random weights: 1\.bias\."):
+        build_model(f"{ways}:plain", weights=path, ignore_keys=["1.b*"])
+
+
+SEVERAL = {
+    "best": lambda ours, other: {"last": other, "best": ours},
+    "student": lambda ours, other: {"teacher": {"state_dict": other}, "student": {"state_dict": ours}},
+    "state_dict.b": lambda ours, other: {"state_dict": prefixed("a.", other) | prefixed("b.", ours)},
+    "net": lambda ours, other: {"model": other, "net": ours},
+    "1": lambda ours, other: [other, ours],
+}
+
+
+@pytest.mark.parametrize("key", SEVERAL)
+def test_one_of_several_networks_must_be_named(tmp_path, key):
+    with pytest.raises(Ambiguous, match=f"--weights-key {key}"):
+        loaded(SEVERAL[key](network(0).state_dict(), network(2).state_dict()), tmp_path)
+    load_weights(model := network(1), tmp_path / "best.pth", key)
+    assert_trained(model)
+    with pytest.raises(DeployError, match="no weights under 'absent'"):
+        load_weights(model, tmp_path / "best.pth", "absent")
+
+
+def test_a_wider_network_in_the_file_is_no_rival(tmp_path):
+    wider = network(2).state_dict() | {"0.weight": torch.ones(9, 3)}
+    assert_trained(loaded({"teacher": wider, "student": network(0).state_dict()}, tmp_path))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("prefix", ["", "module."])
+def test_quantisers_resize_their_buffers_as_they_load(tmp_path, prefix):
+    def prepared(seed):
+        weight = quantization.default_per_channel_weight_fake_quant
+        (model := network(seed)).qconfig = quantization.QConfig(activation=nn.Identity, weight=weight)
+        return quantization.prepare_qat(model)
+
+    (trained := prepared(0))(torch.rand(5, 3))
+    model = loaded(
+        prefixed(prefix, trained.state_dict()) if prefix else trained.state_dict(), tmp_path, prepared(1)
+    )
+    torch.testing.assert_close(model.state_dict(), trained.state_dict())
+
+
+def test_a_loader_of_the_models_own_may_rename_keys_but_not_skip_them(tmp_path):
+    class Renaming(nn.Sequential):
+        def load_state_dict(self, state):
+            super().load_state_dict({key.removeprefix("old_"): state[key] for key in state}, strict=False)
+
+    assert_trained(loaded(prefixed("old_", network(0).state_dict()), tmp_path, Renaming(*network(1))))
+    torch.save(prefixed("other_", network(0).state_dict()), tmp_path / "other.pth")
+    assert "0.weight" in load_weights(Renaming(*network(1)), tmp_path / "other.pth")
+
+
+def test_a_damaged_tensor_fails_its_checksum(tmp_path):
+    torch.save(network(0).state_dict(), path := tmp_path / "w.pth")
+    weights = network(0)[0].weight.detach().numpy().tobytes()
+    path.write_bytes(path.read_bytes().replace(weights, bytes(len(weights))))
+    with pytest.raises(DeployError, match="fails its checksum"):
         load_weights(network(1), path)
