@@ -1,12 +1,20 @@
 """`snn-deploy check`."""
 
+from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any
 
+from snn_deploy.cli.config import as_toml, keys_of
 from snn_deploy.cli.data_options import DataOptions
 from snn_deploy.cli.model_options import ModelOptions
-from snn_deploy.cli.options import Json, one_of, option, shape
-from snn_deploy.cli.output import show
+from snn_deploy.cli.options import Force, Json, one_of, option, shape
+from snn_deploy.cli.output import invocation, refuse_overwriting, show
+from snn_deploy.files import write_text
 from snn_deploy.messages.errors import Refusal
+from snn_deploy.messages.progress import log
+from snn_deploy.plugins.options import files_among
+
+_NOT_SHARED = ("target", "config", "save_config", "force", "json")
 
 
 def check(
@@ -18,6 +26,10 @@ def check(
     input_shape: Annotated[
         str | None, option("SIZES", "The shape of one sample, such as 3,32,32, in place of --data.")
     ] = None,
+    save_config: Annotated[
+        Path | None, option("FILE", "Write this command's flags to a TOML file, for --config.")
+    ] = None,
+    force: Force = False,
     json: Json = False,
     **options: Any,
 ) -> None:
@@ -30,13 +42,29 @@ def check(
       snn-deploy check model.py:Net --weights best.pth --data test.npz
     """
     sizes = None if input_shape is None else shape(input_shape, "--input-shape")
+    refuse_overwriting([save_config], [*model.files, *data.files, *files_among(options)], force)
 
     from snn_deploy.api import checking
     from snn_deploy.report.deployment import check_report
 
     samples = data.open(model.steps) if data.data else None
-    graph = model.load(samples, data.temporal, sizes)
+    graph = replace(model, untrained=True).load(samples, data.temporal, sizes)
     result = checking.check(graph, target, data=samples, **options)
     show(json, result.to_dict(), lambda: check_report(result, with_reasons=target is None))
     if target and not result.ready:
         raise Refusal(f"run on {target}", result.blockers[target])
+    if save_config:
+        for_target = {"target": target, **options} if target else {}
+        write_text(save_config, as_toml(_shared_flags(), {"check": for_target, "export": for_target}), force)
+        log.info("Wrote %s", save_config)
+
+
+def _shared_flags() -> dict[str, Any]:
+    """What the user said of the model and the data, by its keys in a file."""
+    context = invocation.get()
+    return {
+        keys_of(each)[0]: context.params[each.name]
+        for each in context.command.params
+        if each.name in context.params.keys() - _NOT_SHARED
+        and context.get_parameter_source(each.name).name != "DEFAULT"
+    }

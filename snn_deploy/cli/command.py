@@ -7,19 +7,41 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import is_dataclass
 from functools import wraps
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
-from snn_deploy.cli.output import reserved_stdout
+from snn_deploy.cli.config import Config, read_config, values_of
+from snn_deploy.cli.options import option
+from snn_deploy.cli.output import invocation, reserved_stdout
 from snn_deploy.messages import diagnostics
 from snn_deploy.messages.progress import log
 
+ConfigFiles = Annotated[
+    list[Path] | None, option("FILE", "Read flags from this TOML file. Those that you type override it.")
+]
+
 
 class Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> Any:
+        commands = ctx.parent.command.commands
+        configs = [read_config(Path(file), ctx.info_name, commands) for file in values_of(["--config"], args)]
+        ctx.default_map = {
+            key: value for each in configs for key, value in each.arguments(self.params).items()
+        }
+        ctx.meta["typed"], ctx.meta["configs"] = list(args), configs
+        words = [word for config in configs for word in config.words(self.params)]
+        return self.parse_words(ctx, [*words, *args], configs)
+
+    def parse_words(self, ctx: Any, args: list[str], configs: list[Config]) -> Any:
+        """`args` begin with what the `configs` say of this command's own flags."""
+        return super().parse_args(ctx, args)
+
     def invoke(self, ctx: Any) -> Any:
         """Warnings are printed once, after the result and before any error."""
+        invocation.set(ctx)
         with ExitStack() as stack:
             stack.enter_context(reserved_stdout())
             stack.enter_context(diagnostics.holding_back())
@@ -63,10 +85,12 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
         for parameter in own
         for field in (fields[parameter.name].values() if parameter.name in groups else [parameter])
     ]
-    flat.append(inspect.Parameter("ctx", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context))
+    by_name = inspect.Parameter.KEYWORD_ONLY
+    flat.append(inspect.Parameter("config", by_name, default=None, annotation=ConfigFiles))
+    flat.append(inspect.Parameter("ctx", by_name, annotation=typer.Context))
 
     @wraps(command)
-    def run(ctx: typer.Context, **values: Any) -> None:
+    def run(ctx: typer.Context, config: object, **values: Any) -> None:
         built = {name: groups[name](**{key: values.pop(key) for key in fields[name]}) for name in groups}
         command(**built, **values, **ctx.obj or {})
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from snn_deploy.cli.config import values_of
 from snn_deploy.cli.data_options import DataOptions
 from snn_deploy.cli.model_options import ModelOptions, load
 from snn_deploy.cli.options import (
@@ -20,7 +21,7 @@ from snn_deploy.cli.options import (
     one_of,
     option,
 )
-from snn_deploy.cli.output import refuse_overwriting, show
+from snn_deploy.cli.output import invocation, refuse_overwriting, show
 from snn_deploy.plugins.options import files_among
 
 
@@ -54,7 +55,7 @@ def export(
       snn-deploy export model.py:Net --weights best.pth --data test.npz --target c -o firmware
     """
     if output is None:
-        if model.pick is None:
+        if model.pick is None or _config_picks_an_output():
             raise UsageError("give the file or folder to write, as -o PATH")
         output, model = Path(model.pick), replace(model, pick=None)
     refuse_overwriting([output], [*model.files, *data.files, calibration, *files_among(options)], force)
@@ -79,3 +80,10 @@ def export(
         **options,
     )
     show(json, result.to_dict(), lambda: export_report(result))
+
+
+def _config_picks_an_output() -> bool:
+    """Then `--output` cannot also be the path: the file's is a number, or a typed one would hide it."""
+    meta = invocation.get().meta
+    stored = [str(config.values["output"]) for config in meta["configs"] if "output" in config.values]
+    return bool(stored) and (stored[-1].isdecimal() or bool(values_of(["--output"], meta["typed"])))

@@ -18,6 +18,7 @@ from snn_deploy.messages.errors import DeployError
 PIPE_WIDTH = 10_000  # in a file or a pipe, no line is wrapped
 
 _stdout: ContextVar[TextIO] = ContextVar("stdout")
+invocation: ContextVar[Any] = ContextVar("invocation")  # the running command's context, with its flags
 
 
 @contextmanager
@@ -32,7 +33,7 @@ def reserved_stdout() -> Iterator[None]:
 
 def refuse_overwriting(outputs: Iterable[Path | None], inputs: Sequence[object], force: bool) -> None:
     """Stop before any work if an output is an input, another output, or without `force` someone's file."""
-    taken = set()
+    taken, inputs = set(), [*inputs, *(config.path for config in invocation.get().meta["configs"])]
     for output in filter(None, outputs):
         check_output(output, inputs, force=force)
         if (place := os.path.realpath(output)) in taken:

@@ -5,12 +5,12 @@ import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import redirect_stdout, suppress
-from itertools import pairwise
 from typing import Annotated, Any
 
 import typer
 
 from snn_deploy.cli.command import Command
+from snn_deploy.cli.config import Config, values_of
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.plugins.options import Option, flag_of
 from snn_deploy.plugins.registry import (
@@ -28,7 +28,7 @@ TIME_STEP = "dt"  # the one flag that is ours and a target's too: it reads a NIR
 class TargetCommand(Command):
     """Its function gets the chosen target's options as keywords, and any that were given for another."""
 
-    def parse_args(self, ctx: Any, args: list[str]) -> Any:
+    def parse_words(self, ctx: Any, args: list[str], configs: list[Config]) -> Any:
         flags = {flag for each in self.params for flag in (*each.opts, *each.secondary_opts)}
         taken = {flag.lstrip("-").replace("-", "_") for flag in (*flags, *ctx.help_option_names)}
         taken |= {each.name for each in self.params if each.name}
@@ -37,9 +37,12 @@ class TargetCommand(Command):
         with redirect_stdout(sys.stderr):  # a plug-in may print as it is imported
             if target:
                 refuse_taken_names(target, taken - {TIME_STEP})
-            added = [] if asked <= flags else list(target_flags(taken, target))
+            added = [] if asked <= flags and not (configs and target) else list(target_flags(taken, target))
+        # One file may serve several targets, so it is no error if it sets another's options.
+        own = [each for each in added if target and each.name in options_of(target)]
+        args = [*(word for config in configs for word in config.words(own)), *args]
         self.params = [*self.params, *added]
-        rest = super().parse_args(ctx, args)
+        rest = super().parse_words(ctx, args, configs)
         values = {each.name: ctx.params.pop(each.name) for each in added}
         if target and TIME_STEP in options_of(target):
             values[TIME_STEP] = ctx.params[TIME_STEP]
@@ -93,6 +96,5 @@ def _help(owners: dict[str, Option]) -> str:
 
 def _chosen(args: list[str]) -> str | None:
     """The installed target that `args` name, found before they can be parsed."""
-    words = [part for word in args for part in (word.split("=", 1) if word.startswith("--") else [word])]
-    named = [after for word, after in pairwise(words) if word in ("--target", "--backend")]
+    named = values_of(("--target", "--backend"), args)
     return named[-1] if named and named[-1] in target_names() else None

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from math import isfinite
 from typing import Any
 
 import torch
@@ -35,7 +34,7 @@ class Request:
 
     def __post_init__(self) -> None:
         check_verify(self.verify)
-        if self.max_loss is not None and not (isfinite(self.max_loss) and self.max_loss >= 0):
+        if self.max_loss is not None and not self.max_loss >= 0:
             raise DeployError(f"--max-loss must be a number of points from 0 up, not {self.max_loss}")
 
 

@@ -45,8 +45,7 @@ class Program:
     any work on that. All state is in the delays, which start at zero, and in the `initial` of a `Pointwise`.
 
     `bounds` hold for each node's values, whatever the input. `recorded` gives the steps in which each node of
-    `Graph.spiking` computes the model's own. With `widths` it is in integers, and else in float32. In
-    integers `bounds` also has every name in a formula, and those of a sum hold for any part of its terms.
+    `Graph.spiking` computes the model's own. With `widths` it is in integers, and else in float32.
     """
 
     nodes: tuple[ir.Node, ...]
