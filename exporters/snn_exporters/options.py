@@ -11,6 +11,10 @@ from pydantic import Field
 
 class COptions:
     name: Annotated[str, Field(title="PREFIX", description="What files and identifiers begin with.")] = "snn"
+    bits: Annotated[
+        int | None,
+        Field(ge=2, le=8, description="In fixed precision, round weights that lie on no grid. By default 8."),
+    ] = None
 
 
 class OnnxOptions:

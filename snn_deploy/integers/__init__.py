@@ -2,6 +2,7 @@
 
 from snn_deploy.integers.calibration import Peaks, ReferenceRun, calibrate
 from snn_deploy.integers.comparison import compare_layers
+from snn_deploy.integers.grids import Levels, levels_of, rounded
 from snn_deploy.integers.network import IntegerNetwork, QuantisedLayer, Rounding
 from snn_deploy.integers.programs.network import IntegerProgram, Scales
 from snn_deploy.integers.programs.quantise import integer_program
@@ -11,6 +12,7 @@ __all__ = [
     "CLIP_LEVELS",
     "IntegerNetwork",
     "IntegerProgram",
+    "Levels",
     "Peaks",
     "QuantisedLayer",
     "ReferenceRun",
@@ -21,6 +23,8 @@ __all__ = [
     "compare_layers",
     "integer_program",
     "least_error",
+    "levels_of",
+    "rounded",
     "row_steps",
     "with_input_range",
 ]

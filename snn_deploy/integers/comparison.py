@@ -20,13 +20,21 @@ def compare_layers(
             return layer
         expected = reference.spikes[name]
         return replace(
-            layer, agreement=_shared(free[name], expected), agreement_alone=_shared(alone[name], expected)
+            layer,
+            agreement=shared_spikes(free[name], expected),
+            agreement_alone=shared_spikes(alone[name], expected),
         )
 
     return tuple(compared(name, layer) for name, layer in layers.items())
 
 
-def _shared(found: np.ndarray, expected: np.ndarray) -> float:
+def shared_spikes(found: np.ndarray, expected: np.ndarray) -> float:
     """Of the spikes that either gives, the share that both give."""
     either = np.count_nonzero(np.logical_or(found, expected))
     return 1 - int(np.count_nonzero(found != expected)) / int(either) if either else 1.0
+
+
+def unexplained(wanted: np.ndarray, found: np.ndarray) -> float:
+    """The squared error over the variance between samples, which are on the first axis."""
+    spread = wanted.var(0, dtype=float).mean() or np.square(wanted, dtype=float).mean() or 1
+    return float(np.square(found - wanted, dtype=float).mean() / spread)

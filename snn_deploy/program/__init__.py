@@ -14,12 +14,14 @@ from snn_deploy.program.nodes import (
     local_name,
 )
 from snn_deploy.program.program import Phase, Program, Statement
+from snn_deploy.program.tables import TABLES
 from snn_deploy.program.widths import Widths
 
 __all__ = [
     "ALWAYS",
     "COPY",
     "FOREVER",
+    "TABLES",
     "Collect",
     "Domain",
     "FloatProgram",

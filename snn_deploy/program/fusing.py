@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from snn_deploy import ir
 from snn_deploy.ir.bounds import ANY
-from snn_deploy.program.nodes import COPY, Pointwise, Synapses, by_channel, in_place_of
+from snn_deploy.program.nodes import ALWAYS, COPY, Pointwise, Synapses, by_channel, in_place_of
 from snn_deploy.program.program import Program
 
 MAX_INSTRUCTIONS = 256  # of one loop; compilers are slow on much longer ones
@@ -35,6 +35,11 @@ def fused(program: Program) -> Program:
                 reads[name] -= 1
                 if reads[name]:  # the source stays, so its inputs have gained a reader
                     reads.update(source.inputs)
+        elif isinstance(node, Synapses) and _is_open_copy(program, copy := nodes[node.inputs[0]], node):
+            node = replace(node, inputs=copy.inputs)
+            reads[copy.name] -= 1
+            if reads[copy.name]:
+                reads.update(copy.inputs)
         nodes[node.name] = node
     kept = {program.input.name, program.result.name, *program.recorded}
     return program.with_nodes(node for name, node in nodes.items() if reads[name] or name in kept)
@@ -61,6 +66,18 @@ def _parts(node: ir.Node, names: ir.Names) -> Iterator[ir.Node]:
         yield node
         return
     yield from (sums, in_place_of(replace(node, inputs=(sums.name,)), rest))
+
+
+def _is_open_copy(program: Program, source: ir.Node, reader: ir.Node) -> bool:
+    """Whether `source` gives its one input as it is, in every step in which `reader` runs."""
+    if (
+        not isinstance(source, Pointwise)
+        or source.cell
+        or source.formula.arguments != (source.formula.result,)
+    ):
+        return False
+    window, steps = source.windows.get(source.formula.result, ALWAYS), program.statements[reader.name].steps
+    return window.start <= steps.start and steps.stop <= window.stop
 
 
 def _may_join(program: Program, source: Pointwise, reader: Pointwise) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor
 from snn_deploy import ir
 from snn_deploy.ir.nodes import Parameters
 from snn_deploy.ir.nodes.base import broadcasts
+from snn_deploy.program.tables import TABLES
 
 FOREVER = 2**31 - 1  # the clock stops here
 ALWAYS = range(FOREVER)
@@ -21,6 +22,11 @@ def _scaled(x: Tensor, factor: Tensor, shift: Tensor) -> Tensor:
     return (x * factor + (1 << shift) // 2) >> shift
 
 
+def _look_up(name: str) -> ir.Function:
+    entries = torch.tensor(TABLES[name], dtype=torch.int64)
+    return ir.Function(1, f"{name}[{{}}]", lambda index: entries[index])
+
+
 COPY = "copy"  # gives a value a second name
 ADDED_FUNCTIONS = {
     COPY: ir.Function(1, "{}", lambda x: x),
@@ -30,6 +36,7 @@ ADDED_FUNCTIONS = {
     "clamp": ir.Function(3, "clamp({}, {}, {})", torch.clamp),
     "scale": ir.Function(3, "round({} * {} / 2^{})", _scaled),  # halves go up; the product takes 64 bits
     "scale_clamp": ir.Function(3, "saturate(round({} * {} / 2^{}))", _scaled),  # at the width of a state
+    **{name: _look_up(name) for name in TABLES},
 }
 
 
@@ -103,6 +110,16 @@ class Collect(ir.Node):
         """From [1, steps, batch, ...]."""
         result = self.how.over_time(given[0].movedim(1, 0))
         return result.movedim(0, -1 if self.time_last else 2) if self.how is ir.Readout.STEPS else result
+
+
+def only_scaled(node: Pointwise) -> set[str]:
+    """The arguments that are only ever multiplied or divided by a constant."""
+    formula = node.formula
+    others = {formula.result, *node.updates.values()}
+    for _, function, operands in formula.instructions:
+        if function not in ("mul", "div") or operands[1] not in formula.constants:
+            others.update(operands)
+    return set(formula.arguments) - others
 
 
 def copy_of(source: ir.Node, name: str, window: range | None = None) -> Pointwise:

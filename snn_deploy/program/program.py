@@ -45,7 +45,8 @@ class Program:
     any work on that. All state is in the delays, which start at zero, and in the `initial` of a `Pointwise`.
 
     `bounds` hold for each node's values, whatever the input. `recorded` gives the steps in which each node of
-    `Graph.spiking` computes the model's own. With `widths` it is in integers, and else in float32.
+    `Graph.spiking` computes the model's own. With `widths` it is in integers, and else in float32. In
+    integers `bounds` also has every name in a formula, and those of a sum hold for any part of its terms.
     """
 
     nodes: tuple[ir.Node, ...]

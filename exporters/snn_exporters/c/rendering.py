@@ -4,6 +4,7 @@ from typing import Any
 
 import jinja2
 
+from snn_deploy.program import TABLES
 from snn_exporters.c.emit import text
 from snn_exporters.c.emit.network import NetworkCode
 
@@ -15,6 +16,7 @@ _TEMPLATES = jinja2.Environment(
     keep_trailing_newline=True,
     undefined=jinja2.StrictUndefined,
 )
+_TEMPLATES.globals["TABLES"] = TABLES
 _TEMPLATES.filters |= {
     "type": text.TYPES.__getitem__,
     "commented": text.commented,

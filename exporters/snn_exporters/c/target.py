@@ -1,6 +1,7 @@
 """The C target."""
 
 from collections.abc import Callable, Generator, Iterable
+from dataclasses import replace
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,7 @@ class CTarget(COptions, ProgramTarget):
         ]
 
     def quantise(self, graph: ir.Graph, calibration: np.ndarray, precision: str) -> IntegerProgram:
-        return integer_program(graph, calibration, WIDTHS)
+        return integer_program(graph, calibration, replace(WIDTHS, rounded=self.bits))
 
     def code(self, job: Job) -> NetworkCode:
         if network := _network(job):
@@ -43,6 +44,8 @@ class CTarget(COptions, ProgramTarget):
         return NetworkCode(fused(lower(job.graph)), self.name)
 
     def write(self, job: Job, path: Path) -> Written:
+        if self.bits and not job.fixed:
+            raise DeployError("--bits rounds weights to integers, so it needs --precision fixed")
         host.compiler()  # refuses early if there is none
         code, network, samples = self.code(job), _network(job), folder.samples_to_store(job.examples)
         scales = network.scales if network else None
@@ -60,7 +63,10 @@ class CTarget(COptions, ProgramTarget):
         folder.write_checks(path, code, job.graph, scales, vectors)
         if scales is None:
             return Written()
-        return Written((_how_to_scale(scales),), {"input_scale": scales.input, "output_scale": scales.output})
+        return Written(
+            (_how_to_scale(scales),),
+            {"input_scale": np.asarray(scales.input).tolist(), "output_scale": scales.output},
+        )
 
     def measure(self, job: Job, path: Path) -> Written:
         return footprint.measured(self.code(job), path)
@@ -84,6 +90,11 @@ def _network(job: Job) -> IntegerProgram | None:
 
 
 def _how_to_scale(scales: Scales) -> str:
+    if isinstance(scales.input, np.ndarray):
+        return (
+            "The inputs differ so much in size that each has a scale of its own, which the header lists. "
+            f"Outputs are the model's times {scales.output:.10g}."
+        )
     return (
         f"Give inputs times {scales.input:.10g} as 16-bit integers, so up to "
         f"{WIDTHS.input_range[1] / scales.input:.5g} in size; clip any beyond that. "

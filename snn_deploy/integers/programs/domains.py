@@ -81,6 +81,8 @@ class Intervals(Domain):
         bound = self._record.results[result]
         if FUNCTIONS[function].jumps:  # the operands are rounded, and the result is exact
             return _interval(function, [_widened(x, bound) for x in operands])
+        if function == "log":  # what was rounded to zero counts as one step
+            operands = [_widened(operands[0], bound).clamp(min=torch.finfo(self.dtype).tiny)]
         return _widened(_interval(function, operands), bound)
 
     def evaluate(self, node: ir.Node, parameters: Parameters, inputs: list[Tensor]) -> Tensor:
@@ -106,9 +108,14 @@ def _rescaled(x: Tensor, bound: RoundingBound) -> Tensor:
 
 
 def _widened(x: Tensor, bound: RoundingBound) -> Tensor:
-    return torch.cat(
-        [x[:1].clamp(max=bound.limit) - bound.error, x[-1:].clamp(min=-bound.limit) + bound.error]
+    limit, error = (
+        torch.as_tensor(np.asarray(bound.limit, float)),
+        torch.as_tensor(np.asarray(bound.error, float)),
     )
+    low, high = torch.minimum(x[:1], limit), torch.maximum(x[-1:], -limit)
+    if bound.relative:
+        low, high = low - bound.relative * low.abs(), high + bound.relative * high.abs()
+    return torch.cat([low - error, high + error])
 
 
 def _centred(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -16,8 +16,8 @@ WORD_MAX = largest_in(WORD)
 class FixedPoint:
     """The integers `name` are the model's values times `scale`, and lie in [low, high] for every input.
 
-    `whole` values are counts, which have scale 1 and are exact. Only weighted sums have a scale for each
-    channel; any other scale is a single number.
+    `whole` values are counts, which have scale 1 and are exact. Only weighted sums, what goes into
+    weights and the input can have a scale for each channel; any other scale is a single number.
     """
 
     name: str
@@ -46,12 +46,12 @@ class FixedPoint:
     @property
     def rounding(self) -> "RoundingBound":
         """For an exact value that is put into this format."""
-        error = 0.0 if self.whole else 0.5 / self.single_scale
-        return RoundingBound(error, self.magnitude / self.single_scale - 2 * error)
+        error = 0.0 if self.whole else 0.5 / self.scale
+        return RoundingBound(error, self.magnitude / self.scale - 2 * error)
 
     def encode(self, values: np.ndarray) -> np.ndarray:
         """From the model's units. What is out of range saturates."""
-        return np.rint(values * np.float64(self.single_scale)).clip(self.low, self.high).astype(np.int64)
+        return np.rint(values * np.asarray(self.scale, float)).clip(self.low, self.high).astype(np.int64)
 
     def with_zero(self, name: str) -> "FixedPoint":
         """The format of a node or an argument `name`, which is zero outside its own steps."""
@@ -63,10 +63,28 @@ class FixedPoint:
 
 @dataclass(frozen=True)
 class RoundingBound:
-    """In the model's units: a value is rounded by at most `error`, and saturates at a size of `limit`."""
+    """In the model's units: a value saturates at a size of `limit`, and is off by at most `error` and a
+    `relative` share of itself.
+    """
 
-    error: float = 0.0
-    limit: float = inf
+    error: float | np.ndarray = 0.0
+    limit: float | np.ndarray = inf
+    relative: float = 0.0
+
+    def then(self, other: "RoundingBound") -> "RoundingBound":
+        """Of two changes of format in turn."""
+        return RoundingBound(self.error + other.error, np.minimum(self.limit, other.limit))
+
+
+@dataclass(frozen=True)
+class Approximated:
+    """In `node`, the integers `result` must be within `bound` of the exact `function` of their `operands`."""
+
+    node: str
+    function: str
+    operands: tuple[FixedPoint, ...]
+    result: FixedPoint
+    bound: RoundingBound
 
 
 @dataclass(frozen=True)
@@ -76,7 +94,7 @@ class RoundedConstant:
     node: str
     quantity: str
     name: str
-    scale: float
+    scale: float | np.ndarray
     exact: np.ndarray
     error: np.ndarray | float
 
@@ -90,6 +108,8 @@ class QuantisationRecord:
     results: dict[str, RoundingBound] = field(default_factory=dict)  # of instructions
     weights: dict[str, RoundedWeights] = field(default_factory=dict)
     constants: list[RoundedConstant] = field(default_factory=list)
+    approximated: list[Approximated] = field(default_factory=list)
+    bounds: dict[str, Bounds] = field(default_factory=dict)  # by the names in the integer formulas
 
 
 def headroom(bits: int) -> int:

@@ -1,4 +1,4 @@
-"""Quantises a piecewise linear formula. Counts stay as they are, and all other values share one scale."""
+"""Quantises a formula. Counts stay as they are, and all other values share one scale."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -11,16 +11,17 @@ import torch
 from snn_deploy.integers.programs.builder import MAX_SHIFT, IntegerFormulaBuilder
 from snn_deploy.integers.programs.formats import (
     WORD_MAX,
+    Approximated,
     FixedPoint,
     QuantisationRecord,
     RoundedConstant,
     RoundingBound,
-    state_format,
 )
+from snn_deploy.integers.programs.smooth import SMOOTH
 from snn_deploy.ir.bounds import Bounds
 from snn_deploy.ir.functions import COMPARISONS, FUNCTIONS
-from snn_deploy.program.nodes import COPY, Pointwise, local_name
-from snn_deploy.program.widths import WORD, Widths
+from snn_deploy.program.nodes import COPY, Pointwise, local_name, only_scaled
+from snn_deploy.program.widths import WORD, Widths, range_of
 
 ROUNDS_BEFORE_WIDENING = 3
 ERROR_STEPS = 2  # of one instruction: two operands are brought to the scale, and the result is rounded
@@ -28,7 +29,7 @@ ERROR_STEPS = 2  # of one instruction: two operands are brought to the scale, an
 SignalOrConstant = FixedPoint | np.ndarray  # a constant stays exact until its use shows the scale it needs
 
 
-class NotPiecewiseLinear(Exception):
+class NoIntegerForm(Exception):
     """The instruction that gives `result` has no integer form. `words` say what it does."""
 
     def __init__(self, result: str, words: str) -> None:
@@ -37,12 +38,20 @@ class NotPiecewiseLinear(Exception):
 
 
 def in_integers(
-    node: Pointwise, inputs: Sequence[FixedPoint], scale: float, widths: Widths, record: QuantisationRecord
+    node: Pointwise,
+    inputs: Sequence[FixedPoint],
+    scale: float,
+    widths: Widths,
+    stored_bits: int,
+    record: QuantisationRecord,
 ) -> Pointwise:
-    """Each state starts in the format of its initial value, and widens until its update fits."""
+    """Each state starts in the format of its initial value, and widens until its update fits.
+
+    One that is no count saturates at `stored_bits`.
+    """
     states = {name: _initial_format(name, values, scale, widths) for name, values in node.initial.items()}
     for attempt in count():
-        quantiser = _FormulaQuantiser(node, inputs, states, scale, widths)
+        quantiser = _FormulaQuantiser(node, inputs, states, scale, widths, stored_bits)
         to_limits = attempt >= ROUNDS_BEFORE_WIDENING
         wider = {name: quantiser.widened_state(name, to_limits) for name in states}
         if wider == states:
@@ -61,21 +70,22 @@ class _FormulaQuantiser:
         states: Mapping[str, FixedPoint],
         scale: float,
         widths: Widths,
+        stored_bits: int,
     ) -> None:
         self._node, self._inputs, self._states, self._scale = node, inputs, states, scale
-        self._widths, (self._least, self._most) = widths, widths.state_range
+        self._widths, self._stored = widths, range_of(stored_bits)
         self._builder, self._record = IntegerFormulaBuilder(node, widths), QuantisationRecord()
-        self._analog = _analog_values(node, inputs)
-        self._limit = self._most / max(scale, 1)
+        self._limit = widths.state_range[1] / max(scale, 1)
         self._updates: dict[str, str] = {}
         self._values: dict[str, SignalOrConstant] = {**states}
         self._values |= {name: values.astype(np.float64) for name, values in node.formula.constants.items()}
+        as_they_are = only_scaled(node)  # their own factor brings them to the scale
         for index, (argument, given) in enumerate(zip(node.formula.arguments, inputs, strict=True)):
-            value, error = given.with_zero(argument), 0.0
-            if not value.whole:
-                value, error = self._builder.rescaled(value, scale)
-            self._values[argument] = value
-            self._record.reads[node.name, index] = RoundingBound(error, self._limit)
+            value = self._values[argument] = given.with_zero(argument)
+            self._record.bounds[argument] = value.bounds
+            if not value.whole and argument not in as_they_are:
+                self._values[argument], error = self._builder.rescaled(value, scale)
+                self._record.reads[node.name, index] = RoundingBound(error, self._limit)
         for result, function, operands in node.formula.instructions:
             self._values[result] = self._apply(result, function, operands)
 
@@ -86,11 +96,12 @@ class _FormulaQuantiser:
         """
         old, update = self._states[name], self._node.updates[name]
         if old.whole and not _is_whole(self._values[update]):
-            return state_format(name, self._scale, self._widths)
-        new = self._builder.clamped(self._as_integers(update, old.whole))
+            return FixedPoint(name, self._scale, *self._stored)
+        least, most = self._widths.state_range if old.whole else self._stored
+        new = self._builder.clamped(self._as_integers(update, old.whole), (least, most))
         self._updates[name] = new.name
-        low = self._least if to_limits and new.low < old.low else min(new.low, old.low)
-        high = self._most if to_limits and new.high > old.high else max(new.high, old.high)
+        low = least if to_limits and new.low < old.low else min(new.low, old.low)
+        high = most if to_limits and new.high > old.high else max(new.high, old.high)
         return replace(old, low=low, high=high)
 
     def finished(self, record: QuantisationRecord) -> Pointwise:
@@ -99,7 +110,12 @@ class _FormulaQuantiser:
         [result] = self._aligned([node.formula.result])
         record.formats |= {name: x for name, x in self._values.items() if isinstance(x, FixedPoint)}
         record.formats[node.name] = result.with_zero(node.name)
-        record.reads |= self._record.reads
+        for key, bound in self._record.reads.items():
+            record.reads[key] = record.reads.get(key, RoundingBound()).then(bound)
+        record.bounds |= self._record.bounds | self._builder.bounds
+        record.bounds |= {name: x.bounds for name, x in self._states.items()}
+        record.formats |= self._states
+        record.approximated += self._record.approximated
         record.results |= self._record.results
         record.constants += self._record.constants
         return replace(
@@ -121,7 +137,7 @@ class _FormulaQuantiser:
         constant = self._builder.constant(
             local_name(name), _rounded(value, scale, self._widths), scale, whole
         )
-        error = np.maximum(0.5 / scale, np.abs(value) - self._most / scale)
+        error = np.maximum(0.5 / scale, np.abs(value) - self._widths.state_range[1] / scale)
         self._record.constants.append(
             RoundedConstant(self._node.name, local_name(name), constant.name, scale, value, error)
         )
@@ -147,6 +163,8 @@ class _FormulaQuantiser:
         label, builder = local_name(result), self._builder
         if function in ("mul", "div"):
             return self._product(result, function, operands)
+        if function in SMOOTH:
+            return self._smooth(result, function, *self._aligned(operands))
         if function == "where":
             [condition], (a, b) = self._aligned(operands[:1]), self._aligned(operands[1:])
             return builder.emit(label, function, min(a.low, b.low), max(a.high, b.high), condition, a, b)
@@ -156,43 +174,49 @@ class _FormulaQuantiser:
         if function in ("floor", "ceil", "trunc", "round"):
             return self._rounding(label, function, aligned[0])
         if function not in ("min", "max", "neg", "abs", "sign", *COMPARISONS):
-            raise NotPiecewiseLinear(result, f"computes {function}")
+            raise NoIntegerForm(result, f"computes {function}")
         low, high, _ = FUNCTIONS[function].bounds(*(x.bounds for x in aligned))
         value = builder.emit(label, function, int(low), int(high), *aligned)
         return _as_count(value) if FUNCTIONS[function].jumps else value
+
+    def _smooth(self, result: str, function: str, x: FixedPoint) -> FixedPoint:
+        build, absolute, relative = SMOOTH[function]
+        bound = RoundingBound(absolute + ERROR_STEPS / self._scale, self._limit, relative)
+        self._record.results[result] = bound
+        y = build(self._builder, x, self._scale)
+        self._record.approximated.append(Approximated(self._node.name, function, (x,), y, bound))
+        return y
 
     def _product(self, result: str, function: str, operands: tuple[str, ...]) -> FixedPoint:
         a, b = (self._values[name] for name in operands)
         if isinstance(b, np.ndarray):
             if function == "div" and not b.all():
-                raise NotPiecewiseLinear(result, "divides by zero")
+                raise NoIntegerForm(result, "divides by zero")
             return self._times_constant(result, a, operands[1], 1 / b if function == "div" else b)
         if function == "div":
-            raise NotPiecewiseLinear(result, "divides by a signal")
+            raise NoIntegerForm(result, "divides by a signal")
         if isinstance(a, np.ndarray):
             return self._times_constant(result, b, operands[0], a)
-        # A stateless product that was fused into the neuron's loop is allowed, as its error cannot build up.
-        in_neuron = self._node.cell and result == f"{self._node.name}:{local_name(result)}"
-        if in_neuron and self._analog.issuperset(operands):
-            raise NotPiecewiseLinear(result, "multiplies two analog values")
-        return self._times_signal(local_name(result), a, b)
+        y = self._times_signal(local_name(result), a, b)
+        if not (a.whole or b.whole):
+            bound = self._record.results[result]
+            self._record.approximated.append(Approximated(self._node.name, function, (a, b), y, bound))
+        return y
 
     def _times_constant(self, result: str, x: SignalOrConstant, name: str, exact: np.ndarray) -> FixedPoint:
         assert isinstance(x, FixedPoint)
         whole = x.whole and _is_whole(exact)
         scale = 1.0 if whole else self._scale
-        ratio, quantity = scale / x.single_scale, local_name(name)
-        factor, error = self._builder.factor(quantity, exact * ratio, x)
-        allowed = np.maximum(error, np.abs(exact * ratio) - WORD_MAX / 2) / ratio  # a huge one saturates
+        ratio, quantity = scale / x.scale, local_name(name)
+        factor, error, steps_off = self._builder.factor(quantity, exact * ratio, x)
+        allowed = np.maximum(error, np.abs(exact * ratio) - WORD_MAX / 2) / np.abs(
+            ratio
+        )  # a huge one saturates
         self._record.constants.append(
-            RoundedConstant(
-                self._node.name, quantity, factor.name, factor.single_scale * ratio, exact, allowed
-            )
+            RoundedConstant(self._node.name, quantity, factor.name, factor.scale * ratio, exact, allowed)
         )
         if not whole:
-            self._record.results[result] = RoundingBound(
-                (ERROR_STEPS + x.magnitude * error) / scale, self._limit
-            )
+            self._record.results[result] = RoundingBound((ERROR_STEPS + steps_off) / scale, self._limit)
         return replace(self._builder.times(local_name(result), x, factor), scale=scale, whole=whole)
 
     def _times_signal(self, label: str, a: FixedPoint, b: FixedPoint) -> FixedPoint:
@@ -225,19 +249,6 @@ def _initial_format(name: str, values: np.ndarray, scale: float, widths: Widths)
     scale = 1.0 if whole else scale
     integers = _rounded(values, scale, widths)
     return FixedPoint(name, scale, int(integers.min()), int(integers.max()), whole)
-
-
-def _analog_values(node: Pointwise, inputs: Sequence[FixedPoint]) -> set[str]:
-    """The values that depend continuously on an analog input. One made of spikes and constants does not."""
-    found = {name for name, x in zip(node.formula.arguments, inputs, strict=True) if not x.whole}
-    before = None
-    while found != before:  # a state passes it on to the next step
-        before = set(found)
-        for result, function, operands in node.formula.instructions:
-            if not found.isdisjoint(operands) and (function == COPY or not FUNCTIONS[function].jumps):
-                found.add(result)
-        found |= {state for state, update in node.updates.items() if update in found}
-    return found
 
 
 def _is_whole(value: SignalOrConstant) -> bool:

@@ -12,16 +12,19 @@ from torch import Tensor
 from snn_deploy import ir
 from snn_deploy.integers.network import IntegerNetwork, QuantisedLayer, Rounding
 from snn_deploy.integers.programs.domains import Integers, Intervals
-from snn_deploy.integers.programs.formats import QuantisationRecord
+from snn_deploy.integers.programs.formats import Approximated, QuantisationRecord
 from snn_deploy.messages.diagnostics import warn
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.program import Domain, FloatProgram, Interpreter, Outcome, Pointwise, Program
 
 
 class Scales(NamedTuple):
-    """What the model's values are multiplied by: at the input, in a step's output, and in the result."""
+    """What the model's values are multiplied by: at the input, in a step's output, and in the result.
 
-    input: float
+    For inputs in mixed units, `input` is an array that broadcasts to the shape of one step's input.
+    """
+
+    input: float | np.ndarray
     step_output: float
     output: float
 
@@ -39,7 +42,8 @@ class IntegerProgram(IntegerNetwork):
     @property
     def scales(self) -> Scales:
         ends = self.program.input, self.program.output, self.program.result
-        return Scales(*(self.record.formats[node.name].single_scale for node in ends))
+        given, step, result = (self.record.formats[node.name] for node in ends)
+        return Scales(given.scale, step.single_scale, result.single_scale)
 
     def encode(self, batch: np.ndarray) -> np.ndarray:
         """The input as the program takes it: scaled, rounded and limited to its width."""
@@ -77,6 +81,7 @@ class IntegerProgram(IntegerNetwork):
     def roundings(self, batch: np.ndarray, spikes: ir.Spikes) -> Iterator[Rounding]:
         yield from self._constants()
         yield from self._currents(batch, spikes)
+        yield from self._functions(batch, spikes)
 
     def _check_input(self, batch: np.ndarray) -> None:
         given = self.record.formats[self.program.input.name]
@@ -84,10 +89,12 @@ class IntegerProgram(IntegerNetwork):
             raise DeployError("the input has NaN or infinite values, which integers cannot hold")
         if given.whole and not np.array_equal(np.rint(batch), batch):
             raise DeployError("the input is taken as events, but has fractions; use --input-kind analog")
-        least, most = (round(float(end) * given.single_scale) for end in (batch.min(), batch.max()))
-        if least < given.low or most > given.high:
+        frames = batch.reshape(-1, *self.program.input.shape)
+        least, most = (np.rint(end.astype(float) * given.scale) for end in (frames.min(0), frames.max(0)))
+        if (clipped := (least < given.low) | (most > given.high)).any():
+            limit = np.broadcast_to(given.high / given.scale, clipped.shape)[clipped].min()
             warn(
-                f"Some inputs are past {given.high / given.single_scale:.4g} in size, and were clipped; "
+                f"Some inputs are past {limit:.4g} in size, and were clipped; "
                 "calibrate on data of the full range."
             )
 
@@ -127,13 +134,42 @@ class IntegerProgram(IntegerNetwork):
         values = _watch(Interpreter(exact, Domain(torch.float64)), batch, spikes, set(neurons))
         intervals = _watch(Interpreter(exact, Intervals(self.record)), batch, spikes, set(neurons))
         for name, neuron in neurons.items():
-            integer = integers.inside[formats[name].name].double() / formats[name].single_scale
+            integer = integers.inside[formats[name].name].double() / torch.tensor(
+                np.asarray(formats[name].scale, float)
+            )
             yield _rounding(neuron, "current", integer, values.inside[name], intervals.inside[name])
         integer = integers.steps.double() / self.scales.step_output
         yield _rounding(output, "current", integer, values.steps, intervals.steps)
         if exact.result is not exact.collect:
             integer = integers.result.double() / self.scales.output
             yield _rounding(output, "final output", integer, values.result, intervals.result)
+
+    def _functions(self, batch: np.ndarray, spikes: ir.Spikes) -> list[Rounding]:
+        """Each table and each product of analog values, beside the exact function of its integer operands."""
+        found = []
+
+        def observe(node: ir.Node, step: int, values: Mapping[str, Tensor]) -> None:
+            for each in self.record.approximated:
+                if each.result.name in values:
+                    found.append(_least_exact(self._name_in_graph(self.exact[each.node]), each, values))
+
+        if self.record.approximated:
+            Interpreter(self.program, Integers(self.program, self.record)).run(batch, spikes, observe)
+        return found
+
+
+def _least_exact(name: str, call: Approximated, values: Mapping[str, Tensor]) -> Rounding:
+    """The one element that comes nearest to its bound, or goes furthest past it."""
+    given, *operands = (values[x.name].double() / x.single_scale for x in (call.result, *call.operands))
+    if call.function == "log":
+        operands = [operands[0].clamp(min=1 / call.operands[0].single_scale)]
+    limit = float(call.bound.limit)
+    wanted = ir.FUNCTIONS[call.function].evaluate(*operands)
+    result, exact = (x.clamp(-limit, limit).numpy().ravel() for x in (given, wanted))
+    error = call.bound.error + call.bound.relative * np.abs(exact)
+    worst = np.argmax(np.abs(result - exact) - error)
+    quantity = "product" if call.function == "mul" else f"value of {call.function}"
+    return Rounding(name, quantity, result[worst], exact[worst], error[worst])
 
 
 def _arrays(values: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
@@ -169,5 +205,7 @@ def _watch(interpreter: Interpreter, batch: np.ndarray, forced: ir.Spikes, names
 
 
 def _rounding(name: str, quantity: str, integer: Tensor, exact: Tensor, intervals: Tensor) -> Rounding:
-    error = (intervals - exact).abs().amax(0)
+    error = (
+        (intervals - exact).abs().amax(0).nan_to_num(torch.inf, torch.inf)
+    )  # an endless interval times zero
     return Rounding(name, quantity, integer[0].numpy(), exact[0].numpy(), error.numpy())

@@ -1,6 +1,7 @@
 """From a graph to its integer program, with the table that compares each layer with the float one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextvars import Context
 from dataclasses import replace
 from math import ceil
 
@@ -9,14 +10,25 @@ import numpy as np
 from snn_deploy import ir
 from snn_deploy.integers.calibration import ReferenceRun, calibrate, chunks
 from snn_deploy.integers.comparison import compare_layers
+from snn_deploy.integers.grids import GRID_BITS
 from snn_deploy.integers.network import QuantisedLayer
+from snn_deploy.integers.programs import short_states
+from snn_deploy.integers.programs.addends import with_counts_into_weights
+from snn_deploy.integers.programs.inputs import input_format
 from snn_deploy.integers.programs.network import IntegerProgram
-from snn_deploy.integers.programs.quantiser import quantised
-from snn_deploy.integers.programs.ranges import Ranges
+from snn_deploy.integers.programs.quantiser import Plan, quantised
+from snn_deploy.integers.programs.ranges import Ranges, state_peaks_in
+from snn_deploy.integers.programs.softmax import without_softmax
+from snn_deploy.integers.programs.weights import on_grid
 from snn_deploy.integers.search import with_input_range
-from snn_deploy.program import Widths, fused, lower
+from snn_deploy.messages.diagnostics import holding_back
+from snn_deploy.passes.pipeline import TO_STREAM, run_passes
+from snn_deploy.passes.zero_terms import drop_zero_terms
+from snn_deploy.program import Program, Synapses, Widths, fused, lower
+from snn_deploy.program.streams import streams_from
 
 PROBES = 128  # the most samples that layers are compared on
+STREAMS = 2
 
 
 def integer_program(
@@ -27,17 +39,48 @@ def integer_program(
 ) -> IntegerProgram:
     """Weights get a scale for each channel, and other scales come from the sample-first `calibration`.
 
-    Raises `Refusal` for the layers that are not piecewise linear. It offers `cure`.
+    Raises `Refusal` for the layers that have no integer form. It offers `cure`.
     """
-    exact = fused(lower(graph))
+    graph, widths = drop_zero_terms(graph), widths or Widths()
+    exact = _float_program(graph, widths)
     _, probe = calibrate(graph, calibration[:: ceil(len(calibration) / PROBES)])
 
     def rounded(samples: np.ndarray, limit: float | None) -> tuple[IntegerProgram, ReferenceRun]:
-        program, record = quantised(exact, Ranges(exact, chunks(graph, samples)), widths or Widths(), cure)
-        return IntegerProgram(graph=graph, exact=exact, program=program, record=record), probe
+        ranges = Ranges(exact, chunks(graph, samples))
+        given = input_format(graph, samples, probe.samples, exact.input.name, widths)
+
+        def built(short: Mapping[str, float]) -> IntegerProgram:
+            program, record = quantised(exact, Plan(ranges, given, short), widths, cure)
+            return IntegerProgram(graph=graph, exact=exact, program=program, record=record)
+
+        wide = built({})
+        if not (layers := short_states.candidates(wide, samples, probe)):
+            return wide, probe
+        peaks = _state_peaks(exact, ranges, samples, layers)
+        # In a context of their own, the warnings of these trials reach no result.
+        return Context().run(holding_back()(short_states.shortened), wide, peaks, probe, built), probe
 
     network, _ = with_input_range(graph, calibration, rounded)
     return replace(network, layers=compare_layers(network, probe, _layers(network, probe.samples)))
+
+
+def _float_program(graph: ir.Graph, widths: Widths) -> Program:
+    """The same network, in the form that is cheapest in integers."""
+
+    def may_scale(node: Synapses) -> bool:
+        """It costs up to a bit, and would spoil a grid."""
+        return widths.off_grid >= GRID_BITS and not on_grid(node, widths).any()
+
+    lowered = run_passes(graph.with_input(levels=None), TO_STREAM)
+    return fused(lower(without_softmax(with_counts_into_weights(lowered, may_scale))))
+
+
+def _state_peaks(exact: Program, ranges: Ranges, samples: np.ndarray, layers: set[str]) -> dict[str, float]:
+    """Where a stream may go on, they also cover that: a state without a leak grows with it."""
+    may_stream = exact.temporal and not exact.latency
+    later = state_peaks_in(exact, streams_from(samples, STREAMS)) if may_stream else {}
+    peaks = {name: max(ranges.state_peaks[name], later.get(name, [0])[-1]) for name in layers}
+    return {name: float(peak) for name, peak in peaks.items() if np.isfinite(peak)}
 
 
 def _layers(network: IntegerProgram, samples: np.ndarray) -> dict[str, QuantisedLayer]:

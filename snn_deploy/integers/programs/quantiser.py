@@ -1,7 +1,9 @@
 """From a float program to an integer one, in which no input can overflow a signed integer."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from math import isqrt, prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,31 +21,40 @@ from snn_deploy.integers.programs.formats import (
     state_format,
 )
 from snn_deploy.integers.programs.ranges import Ranges
-from snn_deploy.integers.programs.weights import rounded_weights
+from snn_deploy.integers.programs.weights import RoundedWeights, input_shares, rounded_weights
 from snn_deploy.messages.diagnostics import warn
 from snn_deploy.messages.errors import Blocker, Refusal
 from snn_deploy.messages.words import counted
 from snn_deploy.program import Collect, Phase, Pointwise, Program, Synapses, Widths, copy_of, fused
 from snn_deploy.program.nodes import by_channel
+from snn_deploy.program.widths import SHORT, range_of
 
+MOST_EVENTS = 64  # in a bin; larger whole numbers are a sensor's readings
 END_CURE = "Or return the scores before it, and leave it to the host."
 
 
-def quantised(
-    exact: Program, ranges: Ranges, widths: Widths, cure: str
-) -> tuple[Program, QuantisationRecord]:
+class Plan(NamedTuple):
+    """What calibration settled. `short` gives the peak of the states of each layer that stores them so."""
+
+    ranges: Ranges
+    input: FixedPoint
+    short: Mapping[str, float]
+
+
+def quantised(exact: Program, plan: Plan, widths: Widths, cure: str) -> tuple[Program, QuantisationRecord]:
     """`exact` is fused. Raises `Refusal`, which offers `cure`, for the layers that have no integer form."""
-    return _ProgramQuantiser(exact, ranges, widths, cure).run()
+    return _ProgramQuantiser(exact, plan, widths, cure).run()
 
 
 class _ProgramQuantiser:
     """Takes the nodes in order. Where a node cannot take an input's format, a conversion goes before it."""
 
-    def __init__(self, exact: Program, ranges: Ranges, widths: Widths, cure: str) -> None:
-        self._exact, self._ranges, self._widths, self._cure = exact, ranges, widths, cure
+    def __init__(self, exact: Program, plan: Plan, widths: Widths, cure: str) -> None:
+        self._exact, self._widths, self._cure = exact, widths, cure
+        self._ranges, self._short = plan.ranges, plan.short
         self._names = ir.Names(node.name for node in exact.nodes)
         self._nodes = {exact.input.name: exact.input}
-        self._formats = {exact.input.name: self._input_format()}
+        self._formats = {exact.input.name: plan.input}
         self._record = QuantisationRecord(formats=self._formats)
         self._blockers: list[Blocker] = []
 
@@ -59,17 +70,9 @@ class _ProgramQuantiser:
                 self._quantise(node)
         if self._blockers:
             raise Refusal("run in integers", self._blockers)
-        bounds = {name: self._formats[name].bounds for name in self._nodes}
+        bounds = self._record.bounds | {name: self._formats[name].bounds for name in self._nodes}
         program = replace(self._exact, nodes=tuple(self._nodes.values()), bounds=bounds, widths=self._widths)
         return fused(program), self._record
-
-    def _input_format(self) -> FixedPoint:
-        """Any integer of the input's width is valid. Event counts are taken as they are."""
-        name, (low, high) = self._exact.input.name, self._widths.input_range
-        peak = self._ranges.peak(name)
-        if self._exact.bounds[name].whole and peak <= high:
-            return FixedPoint(name, 1.0, low, high, whole=True)
-        return FixedPoint(name, scale_for(peak, self._widths.input), low, high)
 
     def _close_loops(self, feedback: list[ir.Delay]) -> None:
         """Bring each loop's source to the format that its delay was assumed to have."""
@@ -104,7 +107,7 @@ class _ProgramQuantiser:
             self._collect(node)
         elif isinstance(node, ir.Gather):
             self._gather(node)
-        elif isinstance(node, ir.Softmax | ir.Normalise):
+        elif isinstance(node, ir.Normalise):
             self._refuse(node, node.path, node.words)
         elif isinstance(node, ir.AvgPool):
             self._sum(node, prod(node.kernel))
@@ -117,34 +120,72 @@ class _ProgramQuantiser:
         """Go on with a made-up format, so that every blocker is found."""
         at_end = self._exact.statements[node.name].phase is Phase.END
         cure = f"{self._cure} {END_CURE}" if at_end else self._cure
-        self._blockers.append(Blocker(path, f"{words}, which is not piecewise linear. {cure}"))
+        self._blockers.append(Blocker(path, f"{words}, which has no integer form. {cure}"))
         self._add(node, self._assumed_format(node))
 
     def _pointwise(self, node: Pointwise) -> None:
-        scale = scale_for(self._ranges.formula_peak(node), self._widths.state)
+        scale, stored_bits = (
+            scale_for(self._ranges.formula_peak(node), self._widths.state),
+            self._widths.state,
+        )
         inputs = [self._formats[name] for name in node.inputs]
+        if node.name in self._short:
+            scale, stored_bits = min(scale_for(self._short[node.name], SHORT), scale), SHORT
+            inputs = [self._short_if_held(node, index, scale) for index in range(len(inputs))]
         try:
-            self._nodes[node.name] = formulas.in_integers(node, inputs, scale, self._widths, self._record)
-        except formulas.NotPiecewiseLinear as error:
+            self._nodes[node.name] = formulas.in_integers(
+                node, inputs, scale, self._widths, stored_bits, self._record
+            )
+        except formulas.NoIntegerForm as error:
             self._refuse(node, node.paths[error.result], error.words)
+
+    def _short_if_held(self, reader: Pointwise, index: int, scale: float) -> FixedPoint:
+        """A static current is stored through all the steps, like a state."""
+        name = reader.inputs[index]
+        if self._formats[name].whole or self._exact.statements[name].phase is not Phase.ONCE:
+            return self._formats[name]
+        scale = min(scale, scale_for(self._ranges.peak(name), SHORT))
+        return self._converted(reader, index, FixedPoint(name, scale, *range_of(SHORT)))
 
     def _sum(self, node: ir.Node, terms: int) -> None:
         x = self._narrowed(node, 0, WORD_MAX // terms)
         self._add(replace(node, inputs=(x.name,)), x.sum_of(terms))
 
     def _synapses(self, node: Synapses) -> None:
-        weights = rounded_weights(node, self._ranges.activity.get(node.name), self._widths.weight)
+        weights, shares = self._weights(node)
+        self._record.weights[node.name] = weights
+        rows = weights.integers.astype(np.int64).reshape(len(node.weight), -1)
+        rising, falling = rows.clip(min=0).sum(1), rows.clip(max=0).sum(1)
+        bound = min(WORD_MAX // max(int((rising - falling).max()), 1), 2 ** (self._widths.input - 1))
+        if shares is None:
+            x = self._narrowed(node, 0, bound)
+            scale = x.single_scale
+        else:
+            peak = float((shares * self._ranges.inputs[node.name].peaks).max())
+            scale = power_scale(headroom(self._widths.input) * peak, bound - 1)
+            wanted = FixedPoint(node.name, by_channel(node, scale * shares), 1 - bound, bound - 1)
+            x = self._converted(node, 0, wanted)
+        low, high = (rising * x.low + falling * x.high).min(), (rising * x.high + falling * x.low).max()
+        sums = FixedPoint(node.name, by_channel(node, scale / weights.steps), int(low), int(high))
+        self._add(replace(node, inputs=(x.name,), weight=weights.integers), sums)
+
+    def _weights(self, node: Synapses) -> tuple[RoundedWeights, np.ndarray | None]:
+        """With the share of each input, if they have their own. Nodes with one array get one of integers."""
+        first, *twins = (n for n in self._exact.nodes if isinstance(n, Synapses) and n.weight is node.weight)
+        if first is not node:
+            return self._record.weights[first.name], None
+        seen = [self._ranges.inputs[n.name] for n in (first, *twins) if n.name in self._ranges.inputs]
+        activity, shares = np.sum([each.activity for each in seen], axis=0) if seen else None, None
+        if activity is not None and not twins:
+            counts_events = self._formats[node.inputs[0]].whole and seen[0].peaks.max() <= MOST_EVENTS
+            shares = None if counts_events else input_shares(node, activity, self._widths)
+        weights = rounded_weights(node, activity, self._widths, shares)
         if weights.clipped:
             warn(
                 f"In layer {node.path}, {counted(weights.clipped, 'outlying weight')} had to be clipped. "
                 "On data that drives those inputs more than calibration did, the integers will be wrong."
             )
-        self._record.weights[node.name] = weights
-        gain = int(np.abs(weights.integers.astype(np.int64)).reshape(len(node.weight), -1).sum(1).max())
-        x = self._narrowed(node, 0, min(WORD_MAX // max(gain, 1), 2 ** (self._widths.input - 1)))
-        scale = by_channel(node, x.single_scale / weights.steps)
-        sums = FixedPoint(node.name, scale, -gain * x.magnitude, gain * x.magnitude)
-        self._add(replace(node, inputs=(x.name,), weight=weights.integers), sums)
+        return weights, shares
 
     def _matrix_product(self, node: ir.MatMul) -> None:
         """The operand with the smaller range gets up to half of the bits, and the other gets the rest."""
@@ -184,11 +225,11 @@ class _ProgramQuantiser:
             return x
         widths = self._widths
         room = headroom(widths.input if bound <= 2 ** (widths.input - 1) else widths.state)
-        possible = x.magnitude / float(np.min(x.scale))
+        possible = x.magnitude / float(np.abs(x.scale).min())
         peak = self._ranges.peak(x.name)
         expected = min(room * peak, possible) if peak else possible
         largest = min(bound - 1, widths.state_range[1])
-        finest = power_scale(1, float(np.max(x.scale)))  # a finer scale than the input's adds nothing
+        finest = power_scale(1, float(np.abs(x.scale).max()))  # a finer scale than the input's adds nothing
         scale = min(power_scale(expected, largest), finest)
         wanted = FixedPoint(x.name, scale, -largest, largest, x.whole and scale == 1)
         return self._converted(reader, index, wanted)
@@ -199,9 +240,10 @@ class _ProgramQuantiser:
         copy = copy_of(source, self._names.fresh(source.name))
         builder, [argument] = IntegerFormulaBuilder(copy, self._widths), copy.formula.arguments
         given = replace(self._formats[source.name], name=argument)
-        x, error = builder.rescaled(given, wanted.single_scale, wanted.whole)
+        x, error = builder.rescaled(given, wanted.scale, wanted.whole)
         result = builder.clamped(x, (wanted.low, wanted.high))
-        self._record.reads[reader.name, index] = RoundingBound(error, wanted.high / wanted.single_scale)
+        self._record.reads[reader.name, index] = RoundingBound(error, wanted.high / wanted.scale)
+        self._record.bounds |= builder.bounds | {argument: given.bounds}
         if not builder.instructions:
             return replace(result, name=source.name)
         return self._add(replace(copy, formula=builder.formula((argument,), result)), result)

@@ -1,6 +1,7 @@
 """How large the float program's values get on the user's data."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,18 +10,33 @@ from torch import Tensor
 from snn_deploy import ir
 from snn_deploy.integers.calibration import keep_largest, require_finite
 from snn_deploy.program import Interpreter, Pointwise, Program, Synapses
+from snn_deploy.program.nodes import only_scaled
+from snn_deploy.program.streams import streamed
 
 OUTLIER = 2**10  # a neuron this many times the median's size saturates, so that the rest stay precise
 
 
+class Inputs(NamedTuple):
+    """For each input channel of a layer of synapses, its sum of squares and its largest magnitude."""
+
+    activity: np.ndarray
+    peaks: np.ndarray
+
+
 class Ranges:
-    """Runs the program on `batches`. `activity` is, by layer of synapses, each input's sum of squares."""
+    """Runs the program on `batches`. `inputs` are by layer of synapses, and `state_peaks` by node."""
 
     def __init__(self, program: Program, batches: Iterable[np.ndarray]) -> None:
         self._program = program
         self._peaks = {program.input.name: 0.0}
         self._element_peaks: dict[str, Tensor] = {}
-        self.activity: dict[str, np.ndarray] = {}
+        self.inputs: dict[str, Inputs] = {}
+        self.state_peaks: dict[str, float] = {}
+        self._off_scale = {n.name: _off_scale(n) for n in program.nodes if isinstance(n, Pointwise)}
+        self._in_users_units = {program.input.name}  # these may differ by any factor, and none is an outlier
+        for node in program.nodes:
+            if not isinstance(node, Synapses) and self._in_users_units.issuperset(node.inputs):
+                self._in_users_units.add(node.name)
         interpreter = Interpreter(program)
         for batch in batches:
             self._peaks[program.input.name] = max(self.peak(program.input.name), float(np.abs(batch).max()))
@@ -38,7 +54,9 @@ class Ranges:
         """The largest magnitude inside a formula, outliers aside. It sets the formula's scale."""
         seen = self._element_peaks.get(node.name, torch.zeros(1))
         seen = seen[seen > 0]
-        peak = float(min(seen.max(), OUTLIER * seen.median())) if len(seen) else 0.0
+        peak = float(seen.max()) if len(seen) else 0.0
+        if peak and node.name not in self._in_users_units:
+            peak = min(peak, OUTLIER * float(seen.median()))
         # A threshold that the data never reached must fit too, but not a constant that stands for infinity.
         sizes = (float(np.abs(node.formula.constants[name]).max()) for name in _constants_at_scale(node))
         return max([peak, *(size for size in sizes if not peak or size <= OUTLIER * peak)])
@@ -50,18 +68,43 @@ class Ranges:
             peak = self._observe_formula(node, values)
         elif isinstance(node, Synapses):
             given = values[node.inputs[0]].movedim(2 if isinstance(node, ir.Conv) else -1, 0)
-            squares = given.flatten(1).square().sum(1).double().numpy()
-            self.activity[node.name] = self.activity.get(node.name, 0) + squares
+            sizes = given.flatten(1).abs()
+            activity, peaks = sizes.square().sum(1).double().numpy(), sizes.amax(1).double().numpy()
+            before = self.inputs.get(node.name, Inputs(0 * activity, peaks))
+            self.inputs[node.name] = Inputs(before.activity + activity, np.maximum(before.peaks, peaks))
         require_finite(node, peak)
 
     def _observe_formula(self, node: Pointwise, values: Mapping[str, Tensor]) -> float:
-        """Update each element's peak, and give the largest. Spikes are counts, and take no part in it."""
+        """Update each element's peak, and give the largest."""
         peaks = self._element_peaks
         peaks.setdefault(node.name, torch.zeros(node.shape))
-        spikes = {each.result for each in node.formula.instructions if each.function in ir.COMPARISONS}
-        for name in values.keys() - node.formula.constants.keys() - spikes - {node.name}:
+        if node.updates:
+            self.state_peaks[node.name] = max(self.state_peaks.get(node.name, 0.0), _state_peak(node, values))
+        for name in values.keys() - self._off_scale[node.name]:
             keep_largest(peaks, node.name, values[name].abs().amax((0, 1)))
         return float(peaks[node.name].max())
+
+
+def state_peaks_in(program: Program, streams: np.ndarray) -> dict[str, np.ndarray]:
+    """By node, the largest magnitude of its states up to each step of the `streams`. NaN is infinite."""
+    peaks: dict[str, list[float]] = {}
+
+    def observe(node: ir.Node, step: int, values: Mapping[str, Tensor]) -> None:
+        if isinstance(node, Pointwise) and node.updates:
+            peaks.setdefault(node.name, []).append(_state_peak(node, values))
+
+    Interpreter(streamed(program, streams.shape[1])).run(streams, observe=observe)
+    return {name: np.maximum.accumulate(np.where(np.isnan(x), np.inf, x)) for name, x in peaks.items()}
+
+
+def _state_peak(node: Pointwise, values: Mapping[str, Tensor]) -> float:
+    return max(float(values[name].abs().max()) for pair in node.updates.items() for name in pair)
+
+
+def _off_scale(node: Pointwise) -> set[str]:
+    """The names whose values are not held at the formula's scale, or do not set it. Spikes are counts."""
+    spikes = {each.result for each in node.formula.instructions if each.function in ir.COMPARISONS}
+    return {node.name, *node.formula.constants, *spikes, *only_scaled(node)}
 
 
 def _constants_at_scale(node: Pointwise) -> Iterator[str]:

@@ -93,13 +93,19 @@ def test_each_kind_of_rounding_at_halves_and_below_zero(tmp_path):
     assert_same(run_in_c(job, tmp_path), reference(job))
 
 
+@pytest.mark.usefixtures("strict_compiler")
 @pytest.mark.parametrize(
-    ("name", "words"), [("gated", "computes sigmoid"), ("quadratic", "multiplies two analog values")]
+    "name",
+    [*(f"cell or layer {x}" for x in ("gated", "quadratic", "softmax", "log_softmax")), "head softmax"],
 )
-def test_other_cells_are_refused_by_name(name, words):
-    graph = cells.cell_network(cells.CELLS[name])
-    with pytest.raises(Refusal, match=rf"cell +{words}.*--precision float"):
-        integer_program(graph, batch_for(graph))
+def test_tables_and_analog_products_keep_their_bounds_and_print_the_same_bits(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", f"gcc {STRICT} {SANITISED}")
+    job = job_for(off_the_grid(catalogue()[name]()), "fixed")
+    assert all(spikes.any() for spikes in reference(job).spikes.values())
+    assert not broken(job)
+    batch = np.concatenate([job.examples, 1e9 * np.sign(job.examples), 1e9 * np.abs(job.examples[:1])])
+    with collecting():
+        assert_same(run_in_c(job, tmp_path, batch), job.fixed.trace(batch, record=True))
 
 
 @pytest.mark.usefixtures("strict_compiler")

@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.program import COPY, Pointwise, local_name
+from snn_deploy.program import COPY, TABLES, Pointwise, local_name
 from snn_exporters.c.emit.function import CFunction, during
 from snn_exporters.c.emit.memory import ArrayView, axis_order, strides_of
 from snn_exporters.c.emit.text import literal, narrowest, offset
@@ -40,6 +40,7 @@ EXPRESSIONS = {
     "clamp": "@clamp({0}, {1}, {2})",
     "scale": "@scale({0}, {1}, {2})",
     "scale_clamp": "@scale_clamp({0}, {1}, {2})",
+    **{name: f"@{name}({{0}})" for name in TABLES},
 }
 
 
