@@ -1,5 +1,5 @@
 """Cost tables and pricing."""
 
-from snn_energy.table import DEFAULT_TABLE, Cost, CostTable, TableError, load_table, table_names
+from snn_energy.table import DEFAULT_TABLE, Cost, CostTable, Sram, TableError, load_table, table_names
 
-__all__ = ["DEFAULT_TABLE", "Cost", "CostTable", "TableError", "load_table", "table_names"]
+__all__ = ["DEFAULT_TABLE", "Cost", "CostTable", "Sram", "TableError", "load_table", "table_names"]

@@ -3,8 +3,9 @@
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 DEFAULT_TABLE = "45nm-fp32"
@@ -36,15 +37,47 @@ class Cost(BaseModel):
         return self.value * JOULES[self.unit]
 
 
+class Sram(BaseModel):
+    """Memory that costs more as it grows: the energy of one access to a memory of each of `sizes` bytes.
+
+    Spikes wait in queues of `queue_words`. A word is `word_bytes`.
+    """
+
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
+
+    sizes: list[Annotated[int, Field(gt=0, le=2**60)]] = Field(min_length=1)
+    values: list[Annotated[float, Field(ge=0, le=1e9, allow_inf_nan=False)]]
+    unit: Literal["fJ", "pJ", "nJ", "J"]
+    word_bytes: int = Field(gt=0, le=1024)
+    queue_words: int = Field(gt=0, le=2**40)
+    source: str = Field(min_length=1)
+
+    @model_validator(mode="after")
+    def _is_a_curve(self) -> Self:
+        if len(self.sizes) != len(self.values) or self.sizes != sorted(set(self.sizes)):
+            raise ValueError("sizes must rise, and have one of the values each")
+        return self
+
+    def joules(self, words: float) -> float:
+        """One access to a memory of so many words: linear between zero and the sizes, then level."""
+        value = np.interp(words * self.word_bytes, [0, *self.sizes], [0, *self.values])
+        return float(value) * JOULES[self.unit]
+
+
 class CostTable(BaseModel):
-    """`ac` and `mac` must have a cost. Any other action that is left out is free."""
+    """`ac` and `mac` must have a cost. Any other action that is left out is free.
+
+    A table for a chip names the `target` that runs on it, so that the neurons of its export are priced.
+    """
 
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
 
     schema_version: Literal[1]
     name: str = Field(min_length=1)
     description: str = ""
+    target: str | None = None
     costs: dict[Action, Cost]
+    sram: Sram | None = None
 
     @model_validator(mode="after")
     def _prices_arithmetic(self) -> Self:

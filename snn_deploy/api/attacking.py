@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from snn_deploy import ir
 from snn_deploy.api.arguments import graph_of, refuse_hidden_options
-from snn_deploy.api.pricing import cost_table
+from snn_deploy.api.pricing import Pricing
 from snn_deploy.data import Batch, Samples, distributed, open_samples
 from snn_deploy.data.feeding import check_statistics, checked_batches, preprocessing_for
 from snn_deploy.deployment.calibration import calibration_batch
@@ -29,8 +29,8 @@ from snn_deploy.messages.progress import track
 from snn_deploy.messages.validation import type_checked
 from snn_deploy.plugins.registry import applicable
 from snn_deploy.profiler.meter import Meter
+from snn_deploy.profiler.model_size import ModelSize
 from snn_deploy.profiler.structure import Structure
-from snn_deploy.profiler.summary import Summary
 from snn_deploy.robustness.attacker import Attacker, AttackSettings
 from snn_deploy.robustness.attacks import Attack, Predict, kind_and_steps
 from snn_deploy.robustness.deployed import FixedSpikes, fixed_output
@@ -219,5 +219,5 @@ def _batches(
 
 
 def _energy(structure: Structure, meter: Meter) -> float:
-    summary = Summary(structure, meter.tally.over_all_ranks(), "events", cost_table(DEFAULT_TABLE))
-    return summary.profile().per_sample.energy_j
+    pricing, size = Pricing("events", DEFAULT_TABLE), ModelSize.of_graph(structure.captured)
+    return pricing.profile(structure, meter.tally.over_all_ranks(), size).per_sample.energy_j

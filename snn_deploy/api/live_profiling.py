@@ -76,7 +76,8 @@ def count_live(first: FirstRun, request: ProfileRequest, why: str | None = None)
     outline, tally = totals.over_all_ranks().outline_and_tally(None, notes)
     tally.scorer = Scorer.merged(distributed.gather(scorer))
     result = request.pricing.profile(outline, tally, ModelSize.of_model(harness.users_model))
-    return replace(result, model=type(harness.users_model).__name__, live_because=why)
+    draw = None if harness.draw is None else f"seed {seed} + k for batch k of {size} samples"
+    return replace(result, model=type(harness.users_model).__name__, live_because=why, draw=draw)
 
 
 def _guesses(first: FirstRun, seed: int, size: int) -> Iterable[str]:
@@ -178,12 +179,13 @@ class Profiler:
         self,
         samples: int | None = None,
         *,
-        convention: str = "events",
+        convention: str | None = None,
+        static_layers: str | None = None,
         tech: str | Path | CostTable = DEFAULT_TABLE,
         step_time: str | float | None = None,
     ) -> Profile:
         """The profile of this process's calls so far. `samples` is how many they ran, if that is known."""
-        pricing = Pricing(convention, tech, step_time)
+        pricing = Pricing(convention, tech, step_time, static_layers)
         if samples is not None and (not isinstance(samples, int | np.integer) or samples < 1):
             raise DeployError(f"samples must be a whole number from 1 up, not {samples!r}")
         self._close_run()

@@ -20,7 +20,7 @@ from snn_deploy.profiler.model_size import ModelSize
 from snn_deploy.profiler.result import Profile
 from snn_deploy.profiler.structure import Structure
 from snn_deploy.profiler.summary import Summary
-from snn_deploy.profiler.tally import CONVENTIONS, Outline, Tally
+from snn_deploy.profiler.tally import CONVENTIONS, STATIC_LAYERS, Outline, Tally
 from snn_energy import CostTable, TableError, load_table
 
 MAX_EVENT_COUNT = 65_535
@@ -38,10 +38,20 @@ def cost_table(tech: str | Path | CostTable) -> CostTable:
 class Pricing:
     """How counts become energy and time. `step_time` is seconds, or text such as "1ms"."""
 
-    def __init__(self, convention: str, tech: str | Path | CostTable, step_time: str | float | None) -> None:
-        if convention not in CONVENTIONS:
+    def __init__(
+        self,
+        convention: str | None,
+        tech: str | Path | CostTable,
+        step_time: str | float | None = None,
+        static_layers: str | None = None,
+    ) -> None:
+        if convention not in (None, *CONVENTIONS):
             raise DeployError(f"there is no convention {convention!r}; choose from {', '.join(CONVENTIONS)}")
-        self._convention, self._table = convention, cost_table(tech)
+        if static_layers not in (None, "once", "each-step"):
+            raise DeployError(f"static layers count once or each-step, not {static_layers!r}")
+        self.table = cost_table(tech)
+        self.convention = convention or ("sop" if self.table.sram else "events")
+        self._static_layers = {name: static_layers or usual for name, usual in STATIC_LAYERS.items()}
         try:
             self._step_time = None if step_time is None else bin_microseconds(step_time) / 1e6
         except DeployError:
@@ -50,7 +60,10 @@ class Pricing:
             ) from None
 
     def profile(self, network: Structure | Outline, tally: Tally, size: ModelSize) -> Profile:
-        result = replace(Summary(network, tally, self._convention, self._table).profile(), **asdict(size))
+        """`network` is a graph's structure, or the outline of a model that was counted live."""
+        outline, structure = (network.outline, network) if isinstance(network, Structure) else (network, None)
+        summary = Summary(outline, structure, tally, self.convention, self.table, self._static_layers)
+        result = replace(summary.profile(), **asdict(size))
         if self._step_time is None:
             return result
         latency = (result.timesteps + result.latency_steps) * self._step_time

@@ -43,7 +43,8 @@ def profile(
     graph: ir.Graph | nn.Module,
     data: Any,
     *,
-    convention: str = "events",
+    convention: str | None = None,
+    static_layers: str | None = None,
     tech: str | Path | CostTable = DEFAULT_TABLE,
     batch_size: int | None = None,
     device: str | torch.device = "cpu",
@@ -60,15 +61,16 @@ def profile(
 ) -> Profile:
     """Run a graph or a model once over `data`: arrays, tensors, an (x, y) pair, a DataLoader or a file.
 
-    All three conventions are counted; `convention` is the one that is broken down. `tech` is a built-in
-    cost table or a TOML file. The model itself is counted if `live`, if it has no graph, or if the graph
+    All conventions are counted; `convention` is the one that is broken down, by default "events".
+    `static_layers`, "once" or "each-step", is for "sop" and "paper". `tech` is a built-in cost table or a
+    TOML file. The model itself is counted if `live`, if it has no graph, or if the graph
     differs from it on the `verify` samples that are compared. `step_time`, in seconds or as "1ms", gives
     latency and power. From `steps` on, the options are those of `capture`, for a model. Under torchrun each
     rank takes a share, and all return the whole result.
     """
     if not isinstance(graph, ir.Graph | nn.Module):
         raise DeployError(f"give a torch.nn.Module or a graph, not {described(graph)}; load() opens a file")
-    pricing = Pricing(convention, tech, step_time)
+    pricing = Pricing(convention, tech, step_time, static_layers)
     request = ProfileRequest(open_samples(data), pricing, batch_size, choose_device(device), verify)
     options = CaptureOptions(
         steps=steps,
@@ -105,8 +107,6 @@ def counting_hints(graph: ir.Graph, samples: Samples) -> ir.CountingHints:
     warnings: tuple[str, ...] = ()
     if why := audit.reason_to_count_live():
         warnings = (f"These are the counts of the graph. The model's own differ, since {why}.",)
-    elif difference := audit.difference():
-        warnings = (f"{difference} These are the counts of the graph.",)
     return replace(audit.structure.hints, warnings=warnings)
 
 
@@ -193,13 +193,12 @@ def _count_graph(graph: ir.Graph, request: ProfileRequest, ways: Sequence[Way] =
         return replace(result, checked_samples=checked.samples if graph.source else 0)
     if graph.steps == 1 and source.feeding.steps is None and graph.spiking:
         warn(NO_STEPS_SHOWN)
-    if difference := audit.difference():
-        warn(f"{difference} These are the counts of the graph; --live gives the model's.")
     model = source.harness.users_model
     result = request.pricing.profile(structure, tally.over_all_ranks(), ModelSize.of_model(model))
     return replace(
         result,
         model=type(model).__name__,
+        draw=None if source.harness.draw is None else f"seed {source.harness.seed}",
         checked_samples=checked.samples,
         assumptions=[*result.assumptions, *audit.notes()],
     )

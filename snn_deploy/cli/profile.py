@@ -26,12 +26,18 @@ class CountOptions:
     """The flags that say how to count, for `profile` and `sweep`."""
 
     convention: Annotated[
-        Literal["events", "paper", "neurobench"], typer.Option(help="The counting rule to break down.")
-    ] = "events"
+        Literal["events", "sop", "paper", "neurobench"] | None,
+        typer.Option(help="The counting rule to break down. By default events; sop is that of most papers."),
+    ] = None
+    static_layers: Annotated[
+        Literal["once", "each-step"] | None,
+        typer.Option(help="How often static layers count. By default once in sop, each-step in paper."),
+    ] = None
     tech: Annotated[
         str,
         typer.Option(
-            help="A TOML file, or 45nm-fp32, -fp16, -int32, -int8, -memory, rolls, loihi1 or loihi1-sanafe."
+            help="A TOML file, or 45nm-fp32, -fp16, -int32, -int8, -memory, lemaire, rolls, loihi1 or "
+            "loihi1-sanafe."
         ),
     ] = "45nm-fp32"
     live: Annotated[
@@ -52,7 +58,7 @@ class CountOptions:
         """A bad request stops before any work."""
         from snn_deploy.api.pricing import Pricing
 
-        Pricing(self.convention, self.tech, self.step_time)
+        Pricing(self.convention, self.tech, self.step_time, self.static_layers)
 
     def count(self, model: ModelOptions, data: DataOptions, samples: "Samples") -> "Profile":
         from snn_deploy.api import profiling

@@ -25,7 +25,7 @@ def table(
         str | None, option("NAMES", "These columns, in this order, as accuracy,energy_j,pgd-10,worst_case.")
     ] = None,
     convention: Annotated[
-        Literal["events", "paper", "neurobench"] | None,
+        Literal["events", "sop", "paper", "neurobench"] | None,
         typer.Option(help="The counting rule for all runs; by default each run's own."),
     ] = None,
     layers: Annotated[

@@ -30,13 +30,13 @@ def _units(parameters: Parameters) -> dict[str, Tensor]:
 class Addends:
     """The addends of the spike-carrying nodes of one batch, each held until its last reader is done."""
 
-    def __init__(self, unit_engine: SequenceEngine) -> None:
-        self._engine = unit_engine
+    def __init__(self, unit_engine: SequenceEngine, signals: Mapping[str, ir.Signal]) -> None:
+        self._engine, self._signals = unit_engine, signals
         self.held: dict[str, Tensor] = {}
         self._reads_left = Counter(name for node in unit_engine.graph.nodes for name in node.inputs)
 
     def follow(self, stage: Sequence[ir.Node], values: Mapping[str, Tensor]) -> None:
-        signals, bounds = self._engine.graph.signals, self._engine.graph.bounds
+        signals, bounds = self._signals, self._engine.graph.bounds
         for node in stage:
             if signals[node.name] is ir.Signal.SPIKES:
                 spikes = values[node.name]

@@ -1,22 +1,30 @@
-"""Runs a model on one sample, to learn what its graph does not show about its cost.
+"""Runs a model on one sample, to learn whether a count on its graph would be its own.
 
 A graph computes what its model does, but not always by the same operations: capture moves linear layers in
 front of a mean over time, splits a convolution along time, and folds one-to-one recurrence into the neuron.
 """
 
 from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from snn_deploy import ir
+from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.ir.functions import FUNCTIONS
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.profiler.live.layer_counts import count_layers
-from snn_deploy.profiler.live.rules.arithmetic import DECAYS_OF_A_STATE
 from snn_deploy.profiler.live.runner import LiveRunner
+from snn_deploy.profiler.meter import Meter
 from snn_deploy.profiler.structure import Structure, Weighted
-from snn_deploy.profiler.tally import LayerOutline
+from snn_deploy.profiler.tally import ARITHMETIC, COLUMNS, LayerOutline
 from snn_deploy.watch.feeding import Way
 from snn_deploy.watch.harness import Harness
+
+ROUNDED_TO_ZERO = 1e-4  # the share of analog values that may be zero in only one of two orders of summation
+_COMPARED = [COLUMNS.index(column) for column in (*ARITHMETIC, "spikes")]
 
 
 class GraphAudit:
@@ -31,8 +39,8 @@ class GraphAudit:
         except DeployError:  # a model may take only batches of one size
             self._run, self._model_layers = None, []
             return
-        self._run = run
-        self._model_layers = [layer.outline(run.samples) for layer in count_layers(run)]
+        self._run, self._sample, self._counts = run, example.batch[:1], list(count_layers(run))
+        self._model_layers = [layer.outline(run.samples) for layer in self._counts]
         hints = ir.CountingHints(
             self_weights={path: used for call in run.calls for path, used in call.self_weights.items()},
             stepped=frozenset(run.stepped),
@@ -62,7 +70,7 @@ class GraphAudit:
         return frozenset(found)
 
     def reason_to_count_live(self) -> str | None:
-        """Why no count on the graph could equal the model's."""
+        """Why a count on the graph would not equal the model's."""
         graph = self.structure.captured
         if graph.head:
             for node in graph.head.nodes:
@@ -71,43 +79,31 @@ class GraphAudit:
         taken_as_one_step = graph.steps == 1 and not self._steps_given
         if taken_as_one_step and self._run and self._run.shown_steps > 1:
             return f"it works on all its {self._run.shown_steps} time steps at once"
-        if path := self._spikes_held_as_analog():
-            return f"the graph holds the spikes that reach {path} as analog values"
-        if self._run and (paths := [path for call in self._run.calls for path in call.broadcast_weights]):
-            return f"{min(paths)} multiplies by weights and then sums, which the graph holds as element-wise"
-        shifts = {node.path for node in graph.nodes if isinstance(node, ir.Shift)}
-        for path in self._differing():
-            if path in shifts:
-                return f"{path} has weights across time, which the graph holds as delays"
+        if self._run is None or graph.latency:
+            return None
+        if path := self._other_structure() or self._other_counts():
+            return f"the graph computes {path} by other operations than the model does"
         return None
 
-    def _spikes_held_as_analog(self) -> str | None:
-        """Over two steps, a trace of spikes has not yet shown that it is one."""
-        layers = self.structure.outline.layers
-        if self.structure.captured.steps <= DECAYS_OF_A_STATE:
-            return None
-        analog = {layer.path for layer in layers if layer.weighted}
-        analog -= {layer.path for layer in layers if layer.weighted and layer.takes_spikes}
-        spiking = (layer.path for layer in self._model_layers if layer.weighted and layer.takes_spikes)
-        return next((path for path in spiking if path in analog), None)
+    def _other_structure(self) -> str | None:
+        """Only totals must agree, since the two may book the same work to different modules."""
+        in_graph, in_model = (
+            _by_path((layer.path, _work(layer)) for layer in layers)
+            for layers in (self.structure.outline.layers, self._model_layers)
+        )
+        return _first_difference(in_graph, in_model, lambda total: 0.5)
 
-    def difference(self) -> str | None:
-        """A sentence on the weighted layers that the graph still counts otherwise than the model."""
-        if not (paths := self._differing()):
+    def _other_counts(self) -> str | None:
+        """On the sample that the model ran. A spike that rounding flips changes all counts behind it."""
+        meter = Meter(self.structure, SequenceEngine(self.structure.folded))
+        meter.count(self._sample)
+        paths = (layer.path for layer in self.structure.outline.layers)
+        in_graph = _by_path(zip(paths, meter.tally.by_step.sum(2).T[:, _COMPARED], strict=True))
+        in_model = _by_path((layer.path, layer.columns.sum(1)[_COMPARED]) for layer in self._counts)
+        spikes = [sum(figures[-1] for figures in each.values()) for each in (in_graph, in_model)]
+        if not in_model or spikes[0] != spikes[1]:
             return None
-        in_graph, in_model = _work(self.structure.outline.layers), _work(self._model_layers)
-        if all(in_graph[path] == 0 for path in paths):
-            return f"The model also runs {', '.join(paths)}, for which the graph needs no layer."
-        more = "more" if in_graph.total() > in_model.total() else "less"
-        where = ", ".join(paths)
-        return f"The graph runs each layer once a step, which is {more} than the model does in {where}."
-
-    def _differing(self) -> list[str]:
-        """Only if the totals differ too: the two may book the same work to different modules."""
-        in_graph, in_model = _work(self.structure.outline.layers), _work(self._model_layers)
-        if self._run is None or self.structure.captured.latency or in_graph.total() == in_model.total():
-            return []
-        return [path for path in in_graph | in_model if in_graph[path] != in_model[path]]
+        return _first_difference(in_graph, in_model, lambda total: ROUNDED_TO_ZERO * total)
 
     def notes(self) -> list[str]:
         firing = {layer.path for layer in self.structure.outline.layers if layer.neurons}
@@ -134,10 +130,26 @@ def _thresholds(node: ir.Node) -> bool:
     return any(FUNCTIONS[each.function].jumps for each in instructions)
 
 
-def _work(layers: list[LayerOutline]) -> Counter[str]:
-    """The dense operations of each module's weights and batch norm, under `paper` and `neurobench`."""
-    work = Counter[str]()
-    for layer in layers:
-        if layer.weighted or layer.kind == "batch_norm":
-            work[layer.path] += layer.dense + layer.connections
-    return work
+def _work(layer: LayerOutline) -> np.ndarray:
+    """What it costs under the conventions, whatever the data."""
+    static = layer.operations if layer.static and layer.steps > 1 and not layer.operands else 0
+    at_rate = layer.spiking_operations * min((sum(shares.values()) for shares in layer.operands), default=0)
+    return np.array([layer.dense, layer.connections, static, layer.spiking_operations, at_rate])
+
+
+def _by_path(layers: Iterable[tuple[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    sums: dict[str, np.ndarray] = {}
+    for path, figures in layers:
+        sums[path] = sums.get(path, 0) + figures
+    return sums
+
+
+def _first_difference(
+    in_graph: dict[str, np.ndarray], in_model: dict[str, np.ndarray], tolerance: Callable[[Any], Any]
+) -> str | None:
+    """The module that differs most, in the first figure whose totals differ."""
+    gaps: dict[str, Any] = {
+        path: in_graph.get(path, 0) - in_model.get(path, 0) for path in in_model | in_graph
+    }
+    differing = np.flatnonzero(abs(sum(gaps.values())) > tolerance(sum(in_graph.values())))
+    return max(gaps, key=lambda path: abs(gaps[path][differing[0]])) if len(differing) else None

@@ -1,4 +1,4 @@
-"""The three conventions, for a graph and for a running model alike.
+"""The conventions, for a graph and for a running model alike.
 
 Each rule yields columns of a tally, with integers that broadcast to [steps, batch].
 """
@@ -70,6 +70,18 @@ def paper(operands: list[LayerInput], dense: np.ndarray) -> Counts:
         binary = operand.binary()
         spiking, as_ac = spiking | binary, np.where(binary, np.diff(so_far, axis=0, prepend=0), as_ac)
     yield from _split("paper", spiking, as_ac, dense[:, None])
+
+
+def sop(operands: list[np.ndarray], operations: float) -> tuple[np.ndarray, np.ndarray]:
+    """The firing rate [batch] of a layer's input, and its ACs [steps, batch].
+
+    Each spiking operand is its firing rate, shared out between the steps. Of two, the sparser counts.
+    """
+    so_far = np.cumsum(operands, axis=1)
+    so_far = np.take_along_axis(so_far, so_far[:, -1:].argmin(0)[None], 0)[0]
+    # Rounded twice, so that the order of a sum cannot decide on which side of a half it falls.
+    whole = np.rint(np.round(so_far * operations, 4)).astype(np.int64)
+    return so_far[-1], np.diff(whole, axis=0, prepend=0)
 
 
 def pairs(left: Tensor, right: Tensor) -> Tensor:

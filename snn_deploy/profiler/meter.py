@@ -1,4 +1,4 @@
-"""Runs batches through a graph, and counts them under all three conventions at once."""
+"""Runs batches through a graph, and counts them under all conventions at once."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -18,7 +18,7 @@ from snn_deploy.profiler import conventions
 from snn_deploy.profiler.addends import Addends, with_unit_weights
 from snn_deploy.profiler.conventions import Counts, LayerInput
 from snn_deploy.profiler.structure import Structure, Weighted, is_activation
-from snn_deploy.profiler.tally import COLUMNS, Tally
+from snn_deploy.profiler.tally import COLUMNS, STATIC_LAYERS, Tally
 
 RASTER_NEURONS = 24  # of each layer, evenly spaced
 
@@ -53,6 +53,16 @@ class Meter:
         pools = (node for node in self._graph.nodes if isinstance(node, ir.Pool))
         self._windows = {node.inputs[0] for node in pools if structure.given_to(node) != node.inputs[0]}
         self._pooled_whole: dict[str, Tensor] = {}  # what each of those was gathered from
+        self._operands = {
+            node: [structure.sources.shares(name) for name in names]
+            for node in structure.captured.nodes
+            if (names := structure.spiking_operands(node))
+        }
+        sources = {name for operands in self._operands.values() for shares in operands for name in shares}
+        self._other_sources = {
+            name: self._row(np.ones(self._graph[name].shape)) for name in sources - structure.firing
+        }
+        self._fired: dict[str, np.ndarray] = {}  # [steps, batch], for each source of spikes
         head = structure.head
         self._head = Meter(head, SequenceEngine(head.folded, engine.device)) if head else None
         self._headless = replace(self._graph, head=None) if head else self._graph
@@ -65,13 +75,16 @@ class Meter:
         tally.activations += int(self._chances.sum()) * len(batch)
         tally.by_step += self._fixed * len(batch)
         tally.by_sample.append(np.repeat(self._fixed.sum((1, 2))[:, None], len(batch), axis=1))
-        addends, values = Addends(self._unit_engine), dict[str, Tensor]()
+        tally.input_rates.append({})
+        addends, values = Addends(self._unit_engine, self._structure.signals), dict[str, Tensor]()
 
         def observe(node: ir.Node, inputs: Sequence[Tensor], output: Tensor) -> None:
             values.update(zip((node.name, *node.inputs), (output, *inputs), strict=True))
             if stage := self._stage_ending_at.get(node.name):
                 addends.follow(stage, values)
                 for member in stage:
+                    if (ones := self._other_sources.get(member.name)) is not None:
+                        self._fired[member.name] = self._look(values[member.name], ones).weighted
                     if member.name in self._structure.hints.after_readout:
                         self._record(member, self._counts_after_readout(member, values, addends.held))
                     else:
@@ -81,6 +94,8 @@ class Meter:
 
         with torch.inference_mode():
             steps = self._engine.run(torch.tensor(batch), observe=observe)
+        for node in self._operands:
+            self._record(node, self._at_firing_rates(node))
         if self._head:
             self._count_head(self._head, self._headless.read_out(steps).cpu().numpy())
         return steps
@@ -91,6 +106,8 @@ class Meter:
         head.count(readout)
         self.tally.by_step[:, len(self._structure.rows) :, -1] += head.tally.by_step[:, :, 0]
         self.tally.by_sample[-1] += head.tally.by_sample[0]
+        for row, rates in head.tally.input_rates[0].items():
+            self.tally.input_rates[-1][len(self._structure.rows) + row] = rates
         self.tally.activations += head.tally.activations
         self.tally.active += head.tally.active
 
@@ -100,6 +117,25 @@ class Meter:
             frames = np.broadcast_to(found, (self._structure.duration, by_sample.shape[1]))
             self.tally.by_step[COLUMNS.index(column), self._structure.rows[node.name]] += frames.sum(1)
             by_sample[COLUMNS.index(column)] += frames.sum(0)
+            if column == "paper_mac" and node.name in self._structure.static:
+                self._record(node, iter([("paper_repeats", frames * ~self._first_step)]))
+
+    def _at_firing_rates(self, node: ir.Node) -> Counts:
+        """`sop`, once all its sources have fired."""
+        structure, row = self._structure, self._structure.rows[node.name]
+        silent = np.zeros((structure.duration, self.tally.by_sample[-1].shape[1]))
+        operands = [
+            sum((share * self._rates(name) for name, share in shares.items()), silent)
+            for shares in self._operands[node]
+        ]
+        rates, ac = conventions.sop(operands, structure.outline.layers[row].spiking_operations)
+        self.tally.input_rates[-1][row] = rates
+        at_the_end = node.name in structure.hints.after_readout
+        yield "sop_ac", ac.sum(0) * structure.steps_of(node)[:, None] if at_the_end else ac
+
+    def _rates(self, source: str) -> np.ndarray:
+        """Each step's part of its firing rate."""
+        return self._fired[source] / (prod(self._graph[source].shape) * self._structure.duration)
 
     def _counts_after_readout(self, node: ir.Node, values: Values, addends: Values) -> Counts:
         """The model gives this layer its readout over time, once, where the graph gives it each step."""
@@ -125,7 +161,8 @@ class Meter:
         elif isinstance(node, ir.MatMul):
             yield from self._attention(node, values, addends)
         elif node.name in structure.firing:
-            yield "spikes", self._spikes(node, values[node.name])
+            self._fired[node.name] = self._spikes(node, values[node.name])
+            yield "spikes", self._fired[node.name]
             if node.name in structure.self_synapses:
                 last_spikes = shifted(values[node.name], -1)
                 yield "events_ac", self._look(last_spikes, self._fan_outs[node.name]).weighted
@@ -148,7 +185,7 @@ class Meter:
         [source], fan_out = node.inputs, self._fan_outs[node.name]
         seen = self._look(x, fan_out)
         operands = [self._operand(self._structure.given_to(node), seen)]
-        match self._graph.signals[source]:
+        match self._structure.signals[source]:
             case ir.Signal.ANALOG:
                 products = seen.reached
             case ir.Signal.SPIKES if node.name not in self._structure.hints.after_readout:
@@ -176,16 +213,16 @@ class Meter:
 
     def _operand(self, name: str, seen: Census) -> LayerInput:
         return LayerInput(
-            signal=self._graph.signals[name],
+            signal=self._structure.signals[name],
             seen=seen,
             elements=prod(self._graph[name].shape) * self._structure.duration,
             made_of_spikes=name in self._structure.made_of_spikes,
             is_data=name in self._structure.made_of_data,
-            static=name in self._graph.static,
+            static=name in self._structure.static,
         )
 
     def _once_if_static(self, node: ir.Node, counts: np.ndarray) -> np.ndarray:
-        return counts * self._first_step if node.name in self._graph.static else counts
+        return counts * self._first_step if node.name in self._structure.static else counts
 
     def _spikes(self, node: ir.Node, spikes: Tensor) -> np.ndarray:
         """An integer spike n is n spikes, and -1 is one."""
@@ -235,7 +272,7 @@ def _fixed_counts(structure: Structure) -> np.ndarray:
     fixed = np.zeros((len(COLUMNS), len(structure.outline.layers), structure.duration), np.int64)
     for row, node in enumerate(structure.captured.nodes):
         steps = structure.steps_of(node)
-        if node.name in structure.captured.static:
+        if node.name in structure.static:
             steps[1:] = 0
         for column, count in structure.each_step(node.name).items():
             fixed[COLUMNS.index(column), row] = count * steps
@@ -243,4 +280,10 @@ def _fixed_counts(structure: Structure) -> np.ndarray:
             fixed[COLUMNS.index("paper_ac"), row] = structure.dense_operations(node)
         elif node.name not in structure.runs:
             fixed[COLUMNS.index("paper_mac"), row] = structure.dense_operations(node)
+        if not structure.spiking_operands(node):
+            operations = structure.outline.layers[row].operations
+            fixed[COLUMNS.index("sop_mac"), row] = operations * structure.steps_of(node)
+        for convention in STATIC_LAYERS if node.name in structure.static else ():
+            macs, repeats = (fixed[COLUMNS.index(f"{convention}_{kind}"), row] for kind in ("mac", "repeats"))
+            repeats[1:] = macs[1:]
     return fixed

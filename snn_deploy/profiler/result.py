@@ -48,7 +48,8 @@ class Spread:
 class Layer(Figures):
     """A silent neuron never fired; a saturated one fired at every step of every sample.
 
-    A live count knows neither those nor `steps`.
+    A live count knows neither those nor `steps`. `dense_operations` are those of its weights at one step,
+    and `input_firing_rate` is what `sop` multiplies them by; it is None for analog input.
     """
 
     name: str
@@ -57,8 +58,10 @@ class Layer(Figures):
     total: dict[str, int]
     conventions: dict[str, Arithmetic]
     steps: list[Step]
-    non_spiking_mac: int
+    non_spiking_mac: float
     non_spiking_energy_j: float
+    dense_operations: int = 0
+    input_firing_rate: float | None = None
     firing_rate: float | None = None
     neurons: int = 0
     silent: int | None = 0
@@ -67,9 +70,12 @@ class Layer(Figures):
 
 @dataclass(frozen=True, kw_only=True)
 class NonSpiking:
-    """One dense pass through the same weights for each frame. No rate breaks even if nothing fires."""
+    """One pass through the same weights for each frame, under the same convention.
 
-    mac: int
+    It is dense in the layers that take spikes. No rate breaks even if nothing fires.
+    """
+
+    mac: float
     energy_j: float
     break_even_firing_rate: float | None
 
@@ -123,7 +129,9 @@ class Profile(Shown):
     conventions: dict[str, Arithmetic] = field(repr=False)
     difference: str = field(repr=False)
     dense_operations: int = field(repr=False)
+    static_layers: dict[str, str] = field(repr=False)
     non_spiking: NonSpiking
+    spikes_per_synapse: float | None = field(repr=False)
     layers: list[Layer] = field(repr=False)
     steps: list[Step] = field(repr=False)
     curve: list[Stop] = field(repr=False)
@@ -148,6 +156,10 @@ class Profile(Shown):
     model: str | None = None
     checkpoint: str | None = field(default=None, repr=False)
     data: str | None = field(default=None, repr=False)
+    draw: str | None = field(default=None, repr=False)  # which random numbers, if the model draws any
+    rates_assumed: bool = field(default=False, repr=False)
+    precision: str = field(default="float", repr=False)
+    target: str | None = field(default=None, repr=False)  # whose integers were counted
     checked_samples: int = 0
     reading: Reading | None = field(default=None, repr=False)
     warnings: list[str] = field(default_factory=list)

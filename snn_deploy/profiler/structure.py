@@ -12,11 +12,13 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.ir.nodes import OPERATIONS, Wiring
+from snn_deploy.ir.signals import find_quantisers, infer_signals, infer_static
 from snn_deploy.messages.errors import Blocker, Refusal
 from snn_deploy.passes.lower_shifts import buffer_bits
 from snn_deploy.passes.pipeline import TO_STREAM, each_form
 from snn_deploy.profiler.fan_outs import full_fan_out, sliding_fan_out
-from snn_deploy.profiler.tally import LayerOutline, Outline
+from snn_deploy.profiler.sources import SpikeSources
+from snn_deploy.profiler.tally import LayerOutline, Outline, Words
 
 Weighted = ir.Conv | ir.Linear
 Summing = ir.Add | ir.AvgPool | ir.Affine | ir.Shift | ir.Reduce
@@ -25,7 +27,8 @@ Summing = ir.Add | ir.AvgPool | ir.Affine | ir.Shift | ir.Reduce
 class Structure:
     """The network as `captured`, as it is run once `folded`, and `lowered` to delay lines.
 
-    The layers of its `head` follow its own in the outline.
+    The layers of its `head` follow its own in the outline. Its `signals` and `static` nodes are the graph's,
+    except that a quantiser is no neuron here: a target needs only to know that its values are whole.
     """
 
     def __init__(self, captured: ir.Graph, readout_steps: int = 0) -> None:
@@ -38,11 +41,15 @@ class Structure:
         self.rows = {node.name: row for row, node in enumerate(captured.nodes)}
         self.runs = {node.name for node in self.folded.nodes}
         self.buffer_bits = buffer_bits(self.lowered)
+        self.quantisers = find_quantisers(captured.nodes, captured.bounds)
+        self.signals = infer_signals(captured.nodes, captured.bounds, self.quantisers)
+        steady = {name for name in self.quantisers if not vars(captured[name])["formula"].per_step}
+        self.static = infer_static(captured.nodes, steady)
         self.firing = {node.name for node in self.folded.spiking if self.carries_spikes(node.name)}
         self.hints, self._readout_steps = captured.hints, readout_steps
         self.head = None
         if captured.head:
-            fires = captured.signals[captured.output] is ir.Signal.SPIKES
+            fires = self.signals[captured.output] is ir.Signal.SPIKES
             counts_spikes = fires and captured.readout is not ir.Readout.MEAN
             signal = ir.Signal.SPIKES if counts_spikes else ir.Signal.ANALOG
             steps = captured.steps if captured.readout is ir.Readout.STEPS else 0
@@ -86,12 +93,17 @@ class Structure:
         names = ir.Names(self.rows)
         for layer in self.head.outline.layers if self.head else ():
             name, kind = ("readout", "readout") if layer.kind == "input" else (layer.name, layer.kind)
-            own = replace(layer, name=names.fresh(name), kind=kind)
+            own = replace(layer, name=names.fresh(name), kind=kind, operands=())
+            if layer.operands:  # they are sums over time of the output's spikes
+                origins = self.sources.origins(self.captured.output, self.firing)
+                steps = 1 if self.captured.readout in (ir.Readout.LAST, ir.Readout.STEPS) else self.duration
+                own = replace(own, operands=({origin: share * steps for origin, share in origins.items()},))
             yield replace(own, static=False, takes_events=False, steps_ahead=self.duration)
 
     def _layer(self, node: ir.Node, steps_ahead: int) -> LayerOutline:
         graph = self.captured
-        passes = graph.steps if graph.temporal and node.name not in self.hints.after_readout else 1
+        frames = graph.steps if graph.temporal and node.name not in self.hints.after_readout else 1
+        steps = int(self.steps_of(node).sum())
         read = node.inputs if isinstance(node, Weighted) else (node.name,)
         return LayerOutline(
             name=node.name,
@@ -99,17 +111,57 @@ class Structure:
             kind=_kind(node),
             neurons=prod(node.shape) if node.name in self.firing else 0,
             weighted=isinstance(node, Weighted | ir.MatMul),
-            static=node.name in graph.static,
-            takes_spikes=any(graph.signals[name] is not ir.Signal.ANALOG for name in node.inputs),
+            static=node.name in self.static,
+            takes_spikes=any(map(self.carries_spikes, node.inputs)),
             takes_events=not self._holding_events.isdisjoint(read),
             dense=int(self.dense_operations(node).sum()),
-            connections=self._connections(node) * int(self.steps_of(node).sum()),
-            without_spikes={action: n * passes for action, n in self._without_spikes(node).items()},
+            connections=self._connections(node) * steps,
+            steps=steps,
+            passes=1 if graph.temporal else steps,
+            operations=self._operations(node),
+            spiking_operations=self._spiking_operations(node),
+            operands=tuple(self.sources.origins(name, self.firing) for name in self.spiking_operands(node)),
+            words=self._words(node) if isinstance(node, Weighted) else None,
+            without_spikes={action: n * frames for action, n in self._without_spikes(node).items()},
             steps_ahead=steps_ahead,
         )
 
     def carries_spikes(self, name: str) -> bool:
-        return self.folded.signals[name] is not ir.Signal.ANALOG
+        return self.signals[name] is not ir.Signal.ANALOG
+
+    @cached_property
+    def sources(self) -> SpikeSources:
+        spiking = set(filter(self.carries_spikes, self.rows))
+        passing = {node.name for node in self.captured.nodes if self.passes_addends(node)}
+        return SpikeSources(self.captured, spiking, passing)
+
+    def spiking_operands(self, node: ir.Node) -> list[str]:
+        """Of a layer with weights, or a matrix product."""
+        return list(
+            filter(self.carries_spikes, node.inputs if isinstance(node, Weighted | ir.MatMul) else ())
+        )
+
+    def _operations(self, node: ir.Node) -> int:
+        if isinstance(node, ir.Conv):
+            return prod(node.shape) * int(node.weight[0].size)
+        return self._dense_step(node) if isinstance(node, ir.Linear | ir.MatMul) else 0
+
+    def _spiking_operations(self, node: ir.Node) -> int:
+        """A sum or a mean over time brings a layer the spikes of all steps, though it runs once."""
+        reads_last_step = node.name in self.hints.after_readout and self.captured.readout is ir.Readout.LAST
+        steps = 1 if reads_last_step else self.duration
+        return self._operations(node) * steps if self.spiking_operands(node) else 0
+
+    def _words(self, node: Weighted) -> Words:
+        groups = node.groups if isinstance(node, ir.Conv) else 1
+        return Words(
+            inputs=prod(self.captured[self.given_to(node)].shape),
+            outputs=prod(node.shape),
+            parameters=node.weight.size + self._biases(node),
+            fan_out=len(node.weight) // groups * prod(node.weight.shape[2:]),
+            convolves=isinstance(node, ir.Conv),
+            biased=self._biases(node) > 0,
+        )
 
     def pools(self, node: ir.Node) -> bool:
         """Whether `paper` charges it as pooling or batch norm. A reduction over time is the readout."""
@@ -162,9 +214,19 @@ class Structure:
         """What the `paper` convention charges a layer at each step, before any firing rate."""
         steps = self.steps_of(node)
         dense = steps * self._dense_step(node)
-        if isinstance(node, ir.Linear) and node.bias is not None:
-            dense[steps.argmax()] += len(node.bias)  # syops counts a linear layer's bias once a call
+        if isinstance(node, ir.Linear):
+            dense[steps.argmax()] += self._biases(node)  # syops counts a linear layer's bias once a call
         return dense
+
+    def _biases(self, node: Weighted) -> int:
+        """Where its input is not contiguous, a linear layer adds them in a call of its own."""
+        outputs, readers = len(node.weight), self.captured.readers[node.name]
+        if node.bias is not None:
+            return outputs
+        after = readers[0] if isinstance(node, ir.Linear) and len(readers) == 1 else None
+        if not isinstance(after, ir.Affine) or after.batch_norm:
+            return 0
+        return outputs if after.offset.size == after.offset.shape[-1] == outputs and after.offset.any() else 0
 
     def _dense_step(self, node: ir.Node) -> int:
         given = self.captured.given_shapes(node)
@@ -189,6 +251,8 @@ class Structure:
         if name not in self.runs:
             return Counter()
         node = self.folded[name]
+        if isinstance(node, ir.Cell) and name in self.quantisers:
+            return Counter(elementwise=prod(node.shape) * len(node.formula.instructions))
         if isinstance(node, ir.Stateful):
             return Counter(neuron_updates=prod(node.shape))
         if isinstance(node, Weighted) and node.bias is not None:

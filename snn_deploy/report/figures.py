@@ -7,6 +7,7 @@ from matplotlib.ticker import EngFormatter
 
 from snn_deploy.messages.words import counted, percent
 from snn_deploy.profiler.result import Arithmetic, Layer, Profile
+from snn_deploy.profiler.wording import WHEN_TO_CITE
 from snn_deploy.robustness.findings import Robustness
 
 MAX_STOPS = 10
@@ -80,6 +81,9 @@ def headline(profile: Profile) -> list[tuple[str, str]]:
             quantity(profile.mean_power_w, "W"),
         )
     lines["Without spikes"] = f"{joules(rival.energy_j)} for {count(rival.mac)} MAC"
+    if profile.spikes_per_synapse is not None:
+        lines["Without spikes"] += ", dense in the layers that take spikes"
+        lines["Spikes a synapse"] = f"{profile.spikes_per_synapse:.3g}"
     lines["Break-even"] = _break_even(rival.break_even_firing_rate)
     if profile.buffer_bits:
         lines["Delay lines"] = f"{profile.buffer_bits:,} bits, latency {profile.latency_steps}"
@@ -105,15 +109,16 @@ def _break_even(rate: float | None) -> str:
     if rate is None:
         return ""
     if rate == 0:
-        return "none: spiking always costs more (events)"
-    return (
-        "none: spiking costs less at any rate (events)" if rate > 1 else f"at {percent(rate)} firing (events)"
-    )
+        return "none: spiking always costs more"
+    return "none: spiking costs less at any rate" if rate > 1 else f"at {percent(rate)} firing"
 
 
 def convention_grid(profile: Profile) -> Grid:
-    rows = [(n, count(c.ac), count(c.mac), joules(c.energy_j)) for n, c in profile.conventions.items()]
-    return Grid("Conventions", ("Convention", "AC", "MAC", "Energy"), list(rows))
+    rows = [
+        (name, WHEN_TO_CITE[name], count(spent.ac), count(spent.mac), joules(spent.energy_j))
+        for name, spent in profile.conventions.items()
+    ]
+    return Grid("Conventions", ("Convention", "Cite it", "AC", "MAC", "Energy"), list(rows), labels=2)
 
 
 def layer_grid(profile: Profile) -> Grid:

@@ -9,6 +9,7 @@ from snn_deploy.passes.fold import fold_affines
 from snn_deploy.passes.lower_shifts import lower_shifts
 from snn_deploy.profiler.meter import Meter
 from snn_deploy.profiler.structure import Structure
+from snn_deploy.profiler.tally import COLUMNS
 from tests.profiler import brute_force, networks
 from tests.support.graphs import Builder, batch_for, shift_network
 
@@ -65,10 +66,11 @@ def test_the_dense_path_of_other_devices_counts_the_same(build):
         result.total[name]
         for name in ("neuron_updates", "spikes", "bias_adds", "elementwise", "delay_events")
     ]
-    assert meter.tally.by_step.sum((1, 2)).tolist() == expected
+    totals = dict(zip(COLUMNS, meter.tally.without_repeats("sop").by_step.sum((1, 2)).tolist(), strict=True))
+    assert [count for name, count in totals.items() if not name.endswith(("repeats", "_j"))] == expected
 
 
-@pytest.mark.parametrize("convention", ["events", "paper", "neurobench"])
+@pytest.mark.parametrize("convention", ["events", "sop", "paper", "neurobench"])
 @pytest.mark.parametrize("build", networks.ALL)
 def test_nothing_depends_on_the_batch_size(build, convention):
     graph, rng = build(), np.random.default_rng(0)

@@ -45,7 +45,9 @@ def run(model, x=None):
 
 def operations(result):
     """AC and MAC at each step under events, paper and neurobench."""
-    return [(found.ac / STEPS, found.mac / STEPS) for found in result.conventions.values()]
+    return [
+        (found.ac / STEPS, found.mac / STEPS) for name, found in result.conventions.items() if name != "sop"
+    ]
 
 
 ONE_CONV = [(CONNECTIONS, 0), (81 + 9, 0), (CONNECTIONS, 0)]

@@ -19,7 +19,15 @@ class BatchRun:
 
     def __init__(self, calls: list[ModelCall], spec: InputSpec) -> None:
         self.calls, self.spec = calls, spec
-        self.records = [record for call in calls for record in call.records]
+        records = [record for call in calls for record in call.records]
+        neurons = {site for call in calls for site in call.firing_roundings}
+        self.quantisers = {each.site for each in records if each.rounding and each.rounding not in neurons}
+        self.records = [record for record in records if record.site not in self.quantisers]
+        for record in self.records if neurons else ():
+            record.inputs = tuple(
+                facts if neurons.isdisjoint(facts.rounded_by) else facts._replace(before_neurons=False)
+                for facts in record.inputs
+            )
         by_site: dict[LayerSite, Records] = {}
         for record in self.records:
             if record.used:

@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves
 from snn_deploy.ir import Layout, Signal
 from snn_deploy.profiler.live import spike_sums
 from snn_deploy.profiler.live.batch_axis import BatchDim, BatchDims
+from snn_deploy.profiler.live.records import LayerSite
 from snn_deploy.profiler.live.tags import Lineage, Spikes, TensorTag
 from snn_deploy.profiler.live.tracker import TagTracker
 from snn_deploy.watch.storage import has_storage
@@ -43,6 +44,7 @@ class InputTagger:
     def __init__(self, tracker: TagTracker, spec: InputSpec) -> None:
         self._tracker, self._spec = tracker, spec
         self._batch_dims: BatchDims = ()
+        self._tagged = 0
 
     def tag(self, arguments: object) -> None:
         tensors = [x.detach() for x in tree_leaves(arguments) if isinstance(x, Tensor) and x.ndim]
@@ -71,6 +73,11 @@ class InputTagger:
             tag.lineage.made_of_spikes = tag.spikes is not None
         call.spiking_input |= first and tag.spikes is not None
         batch_dims = tuple(batch and _matched(batch, x) for batch in self._batch_dims)
+        if tag.spikes:
+            site = LayerSite("", "train", (self._tagged,))
+            call.trains.append(self._tracker.firings(site, x, batch_dims))
+            tag.spikes.sources = {site: 1}
+        self._tagged += 1
         tags.put(x, tag, batch_dims, [spike_sums.fresh(x)] if tag.spikes else [])
 
     def _as_events(self, x: Tensor) -> Spikes | None:

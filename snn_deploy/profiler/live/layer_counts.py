@@ -1,8 +1,8 @@
-"""Applies the three conventions to the records of a batch, layer by layer."""
+"""Applies the conventions to the records of a batch, layer by layer."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -12,9 +12,10 @@ from snn_deploy.ir import Signal
 from snn_deploy.ir.nodes.base import widest
 from snn_deploy.profiler import conventions
 from snn_deploy.profiler.live.batch_run import Records
-from snn_deploy.profiler.live.records import WEIGHTED, LayerRecord, LayerSite
+from snn_deploy.profiler.live.records import WEIGHTED, InputFacts, LayerRecord, LayerSite, Sources
+from snn_deploy.profiler.live.sources import FiringRates, neuron_updates, steady
 from snn_deploy.profiler.live.timing import TimedRun
-from snn_deploy.profiler.tally import COLUMNS, LayerOutline
+from snn_deploy.profiler.tally import COLUMNS, INPUT, LayerOutline, Words
 
 
 @dataclass
@@ -28,6 +29,15 @@ class LayerCounts:
     neuron_steps: int = 0
     dense: int = 0
     connections: int = 0
+    steps: int = 0
+    passes: int = 0
+    operations: float = 0
+    spiking_operations: float = 0
+    samples: int = 0  # those for which it has `steps` and `passes`
+    input_rates: np.ndarray | None = None  # [sample]
+    sites: tuple[LayerSite, ...] = ()  # of its neurons
+    operands: tuple[Sources, ...] = ()
+    words: Words | None = None
     without_spikes: Counter[str] = field(default_factory=Counter)
     static: bool = False
     takes_spikes: bool = False
@@ -41,13 +51,25 @@ class LayerCounts:
         self.neuron_steps += other.neuron_steps
         self.dense += other.dense
         self.connections += other.connections
+        self.steps += other.steps
+        self.passes += other.passes
+        self.operations += other.operations
+        self.spiking_operations += other.spiking_operations
+        self.samples += other.samples
+        self.sites = tuple({*self.sites, *other.sites})
+        self.operands, self.words = self.operands or other.operands, self.words or other.words
         self.without_spikes = self.without_spikes + other.without_spikes
         self.static |= other.static
         self.takes_spikes |= other.takes_spikes
         self.takes_events |= other.takes_events
         self.whole_as_analog |= other.whole_as_analog
 
-    def outline(self, samples: int, name: str = "") -> LayerOutline:
+    def outline(self, samples: int, name: str = "", names: Mapping[LayerSite, str] = {}) -> LayerOutline:
+        """`names` are those of the layers of neurons."""
+        operands = [Counter[str]() for _ in self.operands]
+        for shares, sources in zip(operands, self.operands, strict=True):
+            for site, share in sources.items():
+                shares.update({names.get(site, site.path) if site.kind == "neuron" else INPUT: share})
         return LayerOutline(
             name=name or self.path,
             path=self.path,
@@ -59,12 +81,18 @@ class LayerCounts:
             takes_events=self.takes_events,
             dense=round(self.dense / samples),
             connections=round(self.connections / samples),
+            steps=self.steps / self.samples if self.samples else 1,
+            passes=self.passes / self.samples if self.samples else 1,
+            operations=self.operations / samples,
+            spiking_operations=self.spiking_operations / samples,
+            operands=tuple(operands),
+            words=self.words,
             without_spikes={action: count / samples for action, count in self.without_spikes.items()},
         )
 
 
 def count_layers(run: TimedRun) -> Iterator[LayerCounts]:
-    sites = list(run.layers)
+    sites, rates = list(run.layers), FiringRates(run)
     last_firing = max((index for index, site in enumerate(sites) if site.kind == "neuron"), default=0)
     for index, (site, records) in enumerate(run.layers.items()):
         behind_neurons = index >= last_firing
@@ -76,7 +104,7 @@ def count_layers(run: TimedRun) -> Iterator[LayerCounts]:
             yield _neurons(run, site, records)
         elif not is_readout and not mixes_the_batch:
             for group in _by_signal(records):
-                yield _LayerCounter(run, site, group, behind_neurons).counts()
+                yield _LayerCounter(run, rates, site, group, behind_neurons).counts()
     yield from _elementwise(run)
 
 
@@ -106,23 +134,19 @@ def _columns(run: TimedRun, **batch_totals: int) -> np.ndarray:
 
 
 def _neurons(run: TimedRun, site: LayerSite, records: Records) -> LayerCounts:
-    updates, missing = sum(record.dense for record in records), run.steps - len(records)
-    siblings = (
-        len(each)
-        for other, each in run.layers.items()
-        if other != site and other[:2] == (site.path, site.kind)
-    )
-    # Its first steps saw no data yet, unless another line of the module ran those.
-    began_idle = not run.runs_layer_by_layer or any(site.path in call.idle_thresholds for call in run.calls)
-    lacks_a_few_steps = 0 < missing < run.steps / 2 and missing not in siblings
-    if lacks_a_few_steps and began_idle:
-        updates = updates * run.steps // len(records)
+    updates = neuron_updates(run, site)
     columns = _columns(run, neuron_updates=updates, paper_ac=updates)
     further = [run.layers[other] for other, owner in run.further_thresholds.items() if owner == site]
     for each in (records, *further):
         columns[COLUMNS.index("spikes")] += _censuses(run, each)[0].weighted.sum(0)
     return LayerCounts(
-        site.path, site.kind, columns, neurons=updates // run.steps, neuron_steps=updates, dense=updates
+        site.path,
+        site.kind,
+        columns,
+        neurons=updates // run.steps,
+        neuron_steps=updates,
+        dense=updates,
+        sites=tuple(each[0].site for each in (records, *further)),
     )
 
 
@@ -145,6 +169,8 @@ def _by_signal(records: Records) -> Iterable[Records]:
         return [records]
 
     def source(record: LayerRecord) -> str:
+        if any(facts.padded for facts in record.inputs):  # as `cat([x, spikes])` is before the first spikes
+            record = next(each for each in reversed(records) if each.inputs)
         if all(facts.is_data for facts in record.inputs):
             return "data"
         return "analog" if all(facts.signal is Signal.ANALOG for facts in record.inputs) else "spikes"
@@ -164,13 +190,19 @@ class _LayerCounter:
     cover all steps, and the work that was done is `_share` times that of `events`.
     """
 
-    def __init__(self, run: TimedRun, site: LayerSite, records: Records, behind_neurons: bool) -> None:
+    def __init__(
+        self, run: TimedRun, rates: FiringRates, site: LayerSite, records: Records, behind_neurons: bool
+    ) -> None:
+        self._rates = rates
+        self._parts = [record.spiking_part for record in records if record.spiking_part]
+        self._parts = [part for part in self._parts if not self._is_analog(run, [part.facts], run.temporal)]
         self._run, self._site, self._records, self._behind_neurons = run, site, records, behind_neurons
         self._measured = [record for record in records if record.inputs]
         self._facts = [facts for record in self._measured for facts in record.inputs]
         self._temporal = run.is_temporal(records)
         static = not self._temporal and all(facts.before_neurons for facts in self._facts)
-        self._once = static and run.fires and len(records) == 1 and run.reads_one_frame(records[0])
+        runs_once = len(records) == 1 and not self._parts
+        self._once = static and run.fires and runs_once and run.reads_one_frame(records[0])
         shows_its_rows = site.kind in ("conv", "linear")  # any other layer is taken on trust
         repeated = static and not self._once and (not shows_its_rows or run.repeats_frames(records))
         self._times = run.steps if self._once else 1
@@ -183,12 +215,13 @@ class _LayerCounter:
         synapses = sum(record.synapses for record in records)
         if self._site.kind == "self_synapse":  # at the first step it has no spikes to read, and does not run
             synapses = self._measured[0].synapses * run.steps
-        columns = _columns(run, bias_adds=bias_adds // self._share, elementwise=elementwise // self._share)
+        share = 1 if self._parts else self._share
+        columns = _columns(run, bias_adds=bias_adds // share, elementwise=elementwise // share)
         for column, values in self._under_each_convention():
             columns[COLUMNS.index(column)] += values.sum(0)
         whole_data = any(facts.is_data and facts.signal is not Signal.ANALOG for facts in self._facts)
         passes = self._passes()
-        return LayerCounts(
+        counts = LayerCounts(
             self._site.path,
             self._site.kind,
             columns,
@@ -197,11 +230,72 @@ class _LayerCounter:
             without_spikes=Counter(
                 mac=synapses // passes, bias_adds=bias_adds // passes, elementwise=elementwise // passes
             ),
-            static=self._once or self._share > 1,
-            takes_spikes=any(each.spiking for each in self._inputs),
+            steps=self._steps * run.samples,
+            passes=passes * self._times * run.samples,
+            samples=run.samples,
+            static=self._static,
+            takes_spikes=bool(self._parts) or any(each.spiking for each in self._inputs),
             takes_events=any(facts.holds_events for facts in self._facts),
             whole_as_analog=whole_data and run.spec.signal is None and not run.may_be_events(self._temporal),
         )
+        if self._static:
+            paper, bias = columns[COLUMNS.index("paper_mac")], self._measured[0].linear_bias
+            one_step = (paper - bias * run.samples // _told_apart(run)).clip(0) // run.steps
+            columns[COLUMNS.index("paper_repeats")] = 0 if self._parts else one_step * (run.steps - 1)
+        return self._with_sop(counts) if self._site.kind in WEIGHTED else counts
+
+    def _with_sop(self, counts: LayerCounts) -> LayerCounts:
+        run, columns = self._run, counts.columns
+        operations = sum(record.operations for record in self._records) * self._times
+        if self._parts:
+            operands, share = [[part.facts for part in self._parts]], max(part.share for part in self._parts)
+        else:
+            spiking = [position for position, each in enumerate(self._inputs) if each.spiking]
+            operands = [[record.inputs[position] for record in self._measured] for position in spiking]
+            share = 1 if operands else 0
+        macs = round(operations * (1 - share)) // _told_apart(run)
+        columns[COLUMNS.index("sop_mac")] = macs
+        columns[COLUMNS.index("sop_repeats")] = macs - macs // run.steps if self._static else 0
+        counts = replace(counts, operations=operations / self._steps, words=self._words())
+        if not operands:
+            return counts
+        # A sum or a mean over time brings it the spikes of all steps, though it runs once.
+        sums_time = any(run.steps in facts.summed_lengths for facts in self._facts)
+        at_rate = operations * share * (run.steps if sums_time and self._steps == 1 else 1)
+        sources = [steady([facts.sources for facts in each]) for each in operands]
+        rates, ac = conventions.sop(
+            [self._rates.of(each)[None] for each in sources], at_rate / _told_apart(run)
+        )
+        columns[COLUMNS.index("sop_ac")] = ac[0]
+        origins = tuple(map(self._rates.origins, sources))
+        return replace(counts, spiking_operations=at_rate, input_rates=rates, operands=origins)
+
+    def _words(self) -> Words | None:
+        first, frames = self._measured[0], self._run.samples * self._steps / self._times
+        if not first.words:
+            return None
+        each = [record.words for record in self._records if record.words]
+        return first.words._replace(
+            inputs=sum(words.inputs for words in each) / frames,
+            outputs=sum(words.outputs for words in each) / frames,
+            parameters=first.words.parameters + first.linear_bias,
+            biased=first.words.biased or first.linear_bias > 0,
+        )
+
+    @property
+    def _static(self) -> bool:
+        return self._once or self._share > 1
+
+    @cached_property
+    def _steps(self) -> int:
+        """At how many it runs, or is taken to."""
+        return 1 if self._outside_the_loop and not self._once else self._run.steps
+
+    def _is_analog(self, run: TimedRun, facts: list[InputFacts], temporal: bool) -> bool:
+        """Whole numbers that were measured as spikes may have turned out to be an image, or a quantiser's."""
+        if all(each.is_data for each in facts) and not run.may_be_events(temporal):
+            return True
+        return bool(run.quantisers) and any(self._rates.is_quantised(each.sources) for each in facts)
 
     def _under_each_convention(self) -> conventions.Counts:
         kind, inputs = self._site.kind, self._inputs
@@ -215,9 +309,12 @@ class _LayerCounter:
             products = seen.weighted if any(each.spiking for each in inputs) else seen.reached
             if all(facts.signal is Signal.ANALOG for facts in self._facts):
                 products = seen.weighted  # the same, but for what batch norm prunes
-            yield from conventions.events(
-                inputs, products.sum(0, keepdims=True) // (self._times * self._share)
-            )
+            products = products.sum(0, keepdims=True)
+            for part in self._parts:
+                of_spikes = Census(*self._rates.own(part.measured)[0, :, None])
+                products = products - of_spikes.reached
+                yield "events_ac", of_spikes.weighted
+            yield from conventions.events(inputs, products // (self._times * self._share))
         if kind in WEIGHTED:
             yield from conventions.neurobench(inputs, seen.reached, each_step=True)
 
@@ -229,12 +326,15 @@ class _LayerCounter:
 
     def _passes(self) -> int:
         """How many times the work that was done exceeds that of a network without spikes."""
+        if self._once or self._temporal or self._outside_the_loop:
+            return 1
+        return self._run.steps if self._run.fires or self._share > 1 else 1
+
+    @property
+    def _outside_the_loop(self) -> bool:
         run, rows = self._run, sum(record.rows for record in self._records)
         in_front = run.steps_over_data and all(facts.before_neurons for facts in self._facts)
-        outside_the_loop = (self._behind_neurons or in_front) and rows % (run.steps * run.samples) != 0
-        if self._once or self._temporal or outside_the_loop:
-            return 1
-        return run.steps if run.fires or self._share > 1 else 1
+        return (self._behind_neurons or in_front) and rows % (run.steps * run.samples) != 0
 
     @cached_property
     def _inputs(self) -> list[conventions.LayerInput]:
@@ -242,7 +342,7 @@ class _LayerCounter:
         for position, seen in enumerate(_censuses(run, self._records, self._times)):
             facts = [record.inputs[position] for record in self._measured]
             is_data = all(each.is_data for each in facts)
-            analog = is_data and not run.may_be_events(self._temporal)
+            analog = self._is_analog(run, facts, self._temporal)
             # An execution on an initial state was not measured, and has as many elements as the others.
             elements = sum(each.elements for each in facts) * len(self._records) // len(self._measured)
             inputs.append(

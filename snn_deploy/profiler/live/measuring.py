@@ -72,6 +72,13 @@ def layer_input(
     return counts[None]
 
 
+def spike_input(values: Tensor, addends: Tensor, batch: BatchDim, fan_out: Tensor) -> np.ndarray:
+    """The same for spikes whose `addends` are known."""
+    counts = _census(values, batch, fan_out)
+    counts[WEIGHTED] = _census(addends, batch, fan_out)[WEIGHTED]
+    return counts[None]
+
+
 def sums(x: Tensor, batch: BatchDim) -> np.ndarray:
     """The sum of each sample's whole numbers."""
     return by_sample(x, batch).sum((0, 2), dtype=torch.float64).round().long().cpu().numpy()

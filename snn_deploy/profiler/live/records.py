@@ -1,7 +1,7 @@
 """What one call of the model leaves behind: measurements, before any convention is applied to them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from snn_deploy.ir import Signal
 from snn_deploy.profiler.live.batch_axis import BatchDims
+from snn_deploy.profiler.tally import Words
 
 WEIGHTED = ("conv", "linear", "mat_mul")
 
@@ -20,6 +21,21 @@ class LayerSite(NamedTuple):
     path: str
     kind: str
     call_stack: tuple[int, ...]  # its weights' address or its callers, then each caller's place in its source
+
+
+Sources = Mapping[LayerSite, float]
+"""Whose spikes a tensor holds, each with the share of the elements that it reaches."""
+
+
+def mean_shares(parts: Sequence[Sources], sizes: Sequence[int] = ()) -> Sources:
+    """Those of a concatenation of parts of these sizes, or else of equal ones."""
+    sizes = sizes or [1] * len(parts)
+    sums = defaultdict[LayerSite, float](float)
+    for part, size in zip(parts, sizes, strict=True):
+        for site, share in part.items():
+            sums[site] += share * size
+    total = sum(sizes)
+    return {site: share / total for site, share in sums.items()}
 
 
 class InputFacts(NamedTuple):
@@ -34,6 +50,10 @@ class InputFacts(NamedTuple):
     is_state: bool
     repeated: bool
     broadcast: bool
+    sources: Sources
+    summed_lengths: frozenset[int]  # of the axes, or the runs of tensors, that its spikes were summed over
+    rounded_by: frozenset[LayerSite]  # `before_neurons` holds only if these are quantisers
+    padded: bool
 
 
 class RowHashes(NamedTuple):
@@ -62,6 +82,14 @@ class Measurement(NamedTuple):
         return self.any_split.sum(2, keepdims=True) if candidate is None else self.by_candidate[candidate]
 
 
+class SpikingPart(NamedTuple):
+    """The spikes in a layer's input, where analog values lie beside them."""
+
+    measured: Measurement
+    facts: InputFacts
+    share: float  # of the elements
+
+
 @dataclass(slots=True)
 class LayerRecord:
     """One execution of a layer. Integers are for the whole batch.
@@ -76,6 +104,9 @@ class LayerRecord:
     rows: int = 0  # the vectors or images that the weights were applied to
     dense: int = 0  # what `paper` charges before any firing rate
     linear_bias: int = 0  # the length of a linear layer's bias, which `paper` charges once for each sample
+    operations: int = 0  # what `sop` charges before any firing rate
+    words: Words | None = None  # with the inputs and outputs of the whole batch
+    spiking_part: SpikingPart | None = None
     connections: int = 0
     synapses: int = 0  # the connections whose weight is not zero
     bias_adds: int = 0
@@ -83,6 +114,7 @@ class LayerRecord:
     reduced_length: int = 0  # of the one axis that a reduction runs over, which may be time
     potential: Hashable = None  # what a threshold looked at; two thresholds of one neuron share it
     below_threshold: bool = False  # it is true below the threshold, so its complement may be the spikes
+    rounding: LayerSite | None = None  # where it rounded, if that may be a quantiser's work and no neuron's
     used: bool = True  # spikes that nothing reads count as activations, but not as spikes
     untraced: int = 0  # the values that it read, if they are not zero and no PyTorch call made them from data
 
@@ -108,12 +140,14 @@ class ModelCall:
     spiking_input: bool = False
     inputs: int = 0  # the first tensor that it was given, and each further batch that is not all zero
     records: list[LayerRecord] = field(default_factory=list)
+    trains: list[LayerRecord] = field(default_factory=list)  # sources of spikes other than neurons
+    made_from: dict[LayerSite, Sources] = field(default_factory=dict)  # for max pools and products
+    firing_roundings: set[LayerSite] = field(default_factory=set)  # those known to be neurons
     elementwise: Counter[str] = field(default_factory=Counter)  # by module
     unpriced: Counter[tuple[str, str]] = field(default_factory=Counter)  # by module and operation
     self_weights: dict[str, np.ndarray] = field(default_factory=dict)  # as in `ir.CountingHints`
     activations: int = 0  # the outputs of ReLUs and sigmoids
     active: int = 0  # those that were not zero
-    broadcast_weights: set[str] = field(default_factory=set)  # modules that multiply and then sum
     clues: TimeClues = field(default_factory=TimeClues)
     idle_thresholds: set[str] = field(default_factory=set)  # modules that compared a state without data
     reads_state: bool = False  # it read a tensor of an earlier call, so it is a further step of those samples

@@ -88,6 +88,15 @@ def mapped(function: Callable[..., Tensor], *terms: SumTerm) -> SumTerm:
     return SumTerm(trains, cache(lambda identities: function(*(term.values(identities) for term in terms))))
 
 
+def moved(function: Callable[..., Tensor], each: list[list[SumTerm]], sources: list[Tensor]) -> list[SumTerm]:
+    """The terms of what `function` copies from several `sources`, which have these terms `each`."""
+    columns = (
+        [terms[k] if k < len(terms) else zeros(x) for terms, x in zip(each, sources, strict=True)]
+        for k in range(max(map(len, each)))
+    )
+    return [mapped(function, *column) for column in columns]
+
+
 def zeros(like: Tensor) -> SumTerm:
     shape, device = like.shape, like.device
     return SumTerm(frozenset(), lambda _: torch.zeros((), dtype=torch.float32, device=device).expand(shape))

@@ -11,7 +11,7 @@ from snn_deploy.profiler.live import spike_sums
 from snn_deploy.profiler.live.batch_axis import BatchDims, either, strides_of
 from snn_deploy.profiler.live.spike_sums import StoredTerm, SumTerm
 from snn_deploy.profiler.live.tags import Spikes, TaggedTensor, TensorTag, mixture
-from snn_deploy.watch.storage import has_storage, storage_size, storage_view, whole_storage
+from snn_deploy.watch.storage import has_storage, is_slice, storage_size, storage_view, whole_storage
 
 _SEQUENCES = (list, tuple)
 
@@ -28,6 +28,9 @@ class TagTable:
         tag = self._by_storage.get(x.untyped_storage())
         if tag is None:
             return None
+        if tag.joined and is_slice(x):
+            spiking = tag.joined.where.read(x).values(False)
+            tag = tag.joined.spikes if spiking.all() else tag if spiking.any() else tag.joined.analog
         return TaggedTensor(x, tag.overwritten.get(storage_view(x), tag) if tag.overwritten else tag)
 
     def overwritten_by_constants(self, x: Tensor) -> None:
@@ -50,7 +53,9 @@ class TagTable:
         storage = x.untyped_storage()
         old = self._by_storage.get(storage)
         tag.batch_strides = strides_of(x.shape, x.stride(), batch_dims)
-        merged = mixture([old, tag] if old else [tag])
+        earlier = min(old.written or storage_size(x), storage_size(x) - x.numel()) if old else 0
+        merged = mixture([old, tag], [earlier, x.numel()]) if old else mixture([tag])
+        merged.written = earlier + x.numel()
         merged.batch_strides = either(old.batch_strides, tag.batch_strides) if old else tag.batch_strides
         merged.call = tag.call
         merged.lineage.repeated |= old is not None and merged.lineage.before_neurons

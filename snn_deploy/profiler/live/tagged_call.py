@@ -2,14 +2,15 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from math import inf
 from typing import Any
 
 from torch import Tensor
 
-from snn_deploy.profiler.live import measuring, spike_sums
+from snn_deploy.ir.signals import MOST_SPIKES
+from snn_deploy.profiler.live import spike_sums
 from snn_deploy.profiler.live.batch_axis import LOST, BatchDim, BatchDims, either, shifted
-from snn_deploy.profiler.live.records import LayerRecord
+from snn_deploy.profiler.live.records import LayerRecord, LayerSite, Sources, mean_shares
 from snn_deploy.profiler.live.spike_sums import SumTerm
 from snn_deploy.profiler.live.tags import Lineage, SpikeCandidate, Spikes, TaggedTensor, TensorTag, analog
 from snn_deploy.profiler.live.tracker import TagTracker
@@ -100,20 +101,59 @@ class TaggedCall:
         self.tracker.call.elementwise[self.tracker.paths[-1]] += self.result.numel()
         tag = analog([value.tag for value in self.values])
         if len(self.values) == 1:
-            tag.potential = self.values[0].potential()
+            [value] = self.values
+            tag.potential, tag.limit = value.potential(), value.tag.limit
+            scales = self.name in ("mul", "div") and not _is_one(self.other_operand(value))
+            tag.scaled = value.tag.scaled or scales
         self.store(tag)
         return tag
 
     def store_firing(self, binary: bool, below_threshold: bool = False, encodes: bool = False) -> None:
         """The result is whole numbers from a threshold. If it `encodes` the data, they count as the input."""
         spikes = Spikes(whole=True, counts_itself=binary, binary=binary, holds_events=encodes)
-        if not encodes:
-            spikes.origins = self.spike_candidate(self.result, below_threshold)
-        self.store(TensorTag(Lineage(made_of_spikes=True), spikes))
+        lineage = Lineage(made_of_spikes=True)
+        for value in self.values:  # as in `v * (s == 0)`
+            lineage.reset_by |= value.tag.lineage.reset_by
+            lineage.reset_by |= value.tag.spikes.roundings if binary and value.tag.spikes else frozenset()
+        if encodes:
+            spikes.sources = self.own_train()
+        else:
+            self.add_candidate(spikes, self.result, below_threshold)
+        self.store(TensorTag(lineage, spikes))
 
-    def spike_candidate(self, spikes: Tensor, below_threshold: bool = False) -> frozenset[SpikeCandidate]:
-        """The `origins` of new `spikes`, which have the result's shape."""
-        fired = measuring.for_each_candidate(self.broadcast_batch_dims(), partial(measuring.firings, spikes))
-        record = LayerRecord(self.tracker.site("neuron"), fired, dense=spikes.numel(), used=False)
-        record.potential, record.below_threshold = self.values[0].potential(), below_threshold
-        return frozenset([SpikeCandidate(record, is_sign=self.name in ("sign", "sgn"))])
+    def store_rounding(self, site: LayerSite | None = None, limit: float = inf) -> None:
+        """The result is whole numbers from a rounding, or from a `limit` on those of the one at `site`.
+
+        It is a neuron's spikes if it resets what it rounds, which shows only at the next step, or if it is at
+        most a few and its input was not scaled. Until then it is followed both as spikes and as static data.
+        """
+        tracker, given = self.tracker, self.values[0].tag
+        site, limit = site or tracker.site("neuron"), min(limit, given.limit)
+        if site in given.lineage.reset_by or (limit <= MOST_SPIKES and not given.scaled):
+            tracker.call.firing_roundings.add(site)
+        spikes, lineage = Spikes(whole=True), Lineage(made_of_spikes=True, reset_by=given.lineage.reset_by)
+        if given.lineage.before_neurons and site not in tracker.call.firing_roundings:
+            lineage.before_neurons, lineage.rounded_by = True, given.lineage.rounded_by | {site}
+        self.add_candidate(spikes, self.result).rounding = site
+        self.store(TensorTag(lineage, spikes, scaled=given.scaled, limit=limit))
+
+    def add_candidate(self, spikes: Spikes, fired: Tensor, below_threshold: bool = False) -> LayerRecord:
+        """Make this call the origin of new `spikes`. What was `fired` has the result's shape."""
+        record = self.tracker.firings(self.tracker.site("neuron"), fired, self.broadcast_batch_dims())
+        record.used, record.below_threshold = False, below_threshold
+        record.potential = self.values[0].potential()
+        spikes.origins = frozenset([SpikeCandidate(record, is_sign=self.name in ("sign", "sgn"))])
+        spikes.sources = {record.site: 1}
+        return record
+
+    def own_train(self, made_from: Sequence[Spikes] = (), batch_dims: BatchDims | None = None) -> Sources:
+        """The result is spikes at a rate of their own, though no neuron fired them."""
+        call, site = self.tracker.call, self.tracker.site("train")
+        call.trains.append(self.tracker.firings(site, self.result, batch_dims or self.broadcast_batch_dims()))
+        if made_from:
+            call.made_from[site] = mean_shares([spikes.sources for spikes in made_from])
+        return {site: 1}
+
+
+def _is_one(factor: Any) -> bool:
+    return not isinstance(factor, Tensor) and factor == 1

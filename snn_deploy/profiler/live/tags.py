@@ -6,6 +6,7 @@ it begins.
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from math import inf
 from typing import NamedTuple
 
 from torch import Tensor
@@ -13,7 +14,7 @@ from torch import Tensor
 from snn_deploy.ir import Signal
 from snn_deploy.profiler.live import spike_sums
 from snn_deploy.profiler.live.batch_axis import LOST, BatchDims, BatchStrides, dims_of
-from snn_deploy.profiler.live.records import InputFacts, LayerRecord
+from snn_deploy.profiler.live.records import InputFacts, LayerRecord, LayerSite, Sources, mean_shares
 from snn_deploy.profiler.live.spike_sums import StoredTerm, SumTerm
 from snn_deploy.watch.storage import StorageView, is_slice
 
@@ -29,6 +30,9 @@ class Lineage:
     broadcast: bool = False  # before the neurons, a larger constant has spread it, perhaps over time
     is_state: bool = False  # it is a trace or a potential that spikes drive
     inexact: bool = False  # a straight-through estimator may have left rounding errors in it
+    padded: bool = False  # it was joined with constants, such as an initial state
+    rounded_by: frozenset[LayerSite] = frozenset()  # `before_neurons` takes these roundings for quantisers
+    reset_by: frozenset[LayerSite] = frozenset()  # the roundings whose results were taken off it
 
     @classmethod
     def of(cls, tags: Iterable["TensorTag"]) -> "Lineage":
@@ -42,6 +46,10 @@ class Lineage:
             common.is_state |= own.is_state
             common.repeated |= own.repeated
             common.inexact |= own.inexact
+            common.padded |= own.padded
+            if own.rounded_by or own.reset_by:
+                common.rounded_by |= own.rounded_by
+                common.reset_by |= own.reset_by
         return common
 
 
@@ -61,6 +69,7 @@ class Decays(NamedTuple):
     path: str = ""
     times: int = 0
     scaled: bool = False  # again, since the last of those
+    begun_at: LayerSite | None = None  # the line that added these spikes to zero
 
     def after_adding(self, path: str) -> int:
         return (self.times if path == self.path else 0) + self.scaled
@@ -86,19 +95,26 @@ class Spikes:
     binary: bool = False
     holds_events: bool = False  # some of them are the input's
     origins: frozenset[SpikeCandidate] = frozenset()
+    sources: Sources = field(default_factory=dict)
+    addends: int = 1  # the tensors of spikes that were added up
+    summed_lengths: frozenset[int] = frozenset()  # of the axes that were summed over
     unread: bool = False  # a module has returned them, and nothing has read them since
     stored_terms: tuple[StoredTerm, ...] = ()
     decays: Decays = NO_DECAYS
     feedback: Feedback | None = None
 
     @classmethod
-    def mixed(cls, parts: Sequence["Spikes"]) -> "Spikes":
-        """Each element is zero, or comes from one of `parts`."""
+    def mixed(cls, parts: Sequence["Spikes"], sizes: Sequence[int] = ()) -> "Spikes":
+        """Each element is zero, or comes from one of `parts`. With `sizes`, so many come from each."""
         first = parts[0]
         mix = cls(
             first.is_sum, first.whole, first.counts_itself, first.binary, first.holds_events, first.origins
         )
+        mix.sources = _shared_out([part.sources for part in parts], sizes)
+        mix.addends, mix.summed_lengths = first.addends, first.summed_lengths
         for part in parts[1:]:
+            mix.addends = max(mix.addends, part.addends)
+            mix.summed_lengths |= part.summed_lengths
             mix.is_sum |= part.is_sum
             mix.whole &= part.whole
             mix.counts_itself &= part.counts_itself
@@ -111,6 +127,20 @@ class Spikes:
     def fresh(self) -> bool:
         """Whether a comparison gave them and they have gone nowhere yet, so may be only part of a spike."""
         return not self.is_sum and bool(self.origins) and not any(each.confirmed for each in self.origins)
+
+    @property
+    def roundings(self) -> frozenset[LayerSite]:
+        """Those that made them, and may be quantisers."""
+        return frozenset(each.record.rounding for each in self.origins if each.record.rounding)
+
+
+def _shared_out(parts: Sequence[Sources], sizes: Sequence[int]) -> Sources:
+    """Parts without `sizes` lie over each other, as in a sum, and a source that is in several counts once."""
+    if all(part == parts[0] for part in parts):
+        return parts[0]
+    if sizes:
+        return mean_shares(parts, sizes)
+    return {site: max(part.get(site, 0) for part in parts) for each in parts for site in each}
 
 
 class Complement(NamedTuple):
@@ -153,6 +183,14 @@ Pattern = Complement | StraightThrough | WeightedOutput | Padded | BroadcastProd
 """The first half of something that a later call may complete."""
 
 
+class Joined(NamedTuple):
+    """Spikes and analog values side by side in one storage, each with the tag that they would have alone."""
+
+    spikes: "TensorTag"
+    analog: "TensorTag"
+    where: StoredTerm  # 1 at the spikes
+
+
 @dataclass(slots=True, eq=False)
 class TensorTag:
     """It holds for a whole storage, and so for all its views."""
@@ -164,6 +202,10 @@ class TensorTag:
     call: int = 0  # the number of the model call that made it
     batch_strides: BatchStrides = LOST
     overwritten: dict[StorageView, "TensorTag"] | None = field(default=None, repr=False)  # slices, by spikes
+    written: int = 0  # its elements, if they were written a slice at a time
+    joined: Joined | None = field(default=None, repr=False)
+    scaled: bool = False  # since it was last a function of several tensors
+    limit: float = inf  # the size that it was clamped to
 
     @property
     def signal(self) -> Signal:
@@ -182,7 +224,9 @@ class TensorTag:
     def copied(self) -> "TensorTag":
         """The tag of the same values in another storage, which may lie otherwise."""
         pattern = None if isinstance(self.pattern, Padded) else self.pattern
-        return TensorTag(replace(self.lineage), self.spikes and replace(self.spikes), pattern, self.potential)
+        tag = TensorTag(replace(self.lineage), self.spikes and replace(self.spikes), pattern, self.potential)
+        tag.scaled, tag.limit = self.scaled, self.limit
+        return tag
 
 
 def analog(tags: Iterable[TensorTag]) -> TensorTag:
@@ -190,15 +234,16 @@ def analog(tags: Iterable[TensorTag]) -> TensorTag:
     return TensorTag(Lineage.of(tags))
 
 
-def mixture(tags: Sequence[TensorTag]) -> TensorTag:
+def mixture(tags: Sequence[TensorTag], sizes: Sequence[int] = ()) -> TensorTag:
     """The tag of a tensor whose every element is zero, or comes from a tensor with one of these tags."""
     parts = [tag.spikes for tag in tags if tag.spikes]
-    return TensorTag(Lineage.of(tags), Spikes.mixed(parts) if len(parts) == len(tags) else None)
+    return TensorTag(Lineage.of(tags), Spikes.mixed(parts, sizes) if len(parts) == len(tags) else None)
 
 
 def opaque(values: Iterable["TaggedTensor"]) -> TensorTag:
     """The tag of what weights, or an operation that has no rule, make of these."""
-    return TensorTag(Lineage(before_neurons=all(value.tag.lineage.before_neurons for value in values)))
+    given = Lineage.of(value.tag for value in values)
+    return TensorTag(Lineage(before_neurons=given.before_neurons, rounded_by=given.rounded_by))
 
 
 class TaggedTensor:
@@ -256,7 +301,7 @@ class TaggedTensor:
         return spike_sums.total(self.terms(), self.tensor) if spikes.is_sum else self.held.float().abs()
 
     def facts(self) -> InputFacts:
-        tag, lineage = self.tag, self.tag.lineage
+        tag, lineage, spikes = self.tag, self.tag.lineage, self.tag.spikes
         return InputFacts(
             signal=tag.signal,
             elements=self.tensor.numel(),
@@ -267,4 +312,8 @@ class TaggedTensor:
             is_state=lineage.is_state,
             repeated=lineage.before_neurons and self.repeated,
             broadcast=lineage.broadcast,
+            sources=spikes.sources if spikes else {},
+            summed_lengths=spikes.summed_lengths | {spikes.addends} if spikes else frozenset(),
+            rounded_by=lineage.rounded_by,
+            padded=lineage.padded,
         )

@@ -53,7 +53,7 @@ class TimedRun(BatchRun):
         takes_axis_1_as_time = first.input_shape[1:2] == (self.repeats,) and not first.clues.copies
         if takes_axis_1_as_time and self.repeats > 1:
             return False
-        return self.shown_steps > 1 or not self.fires
+        return self.shown_steps > 1 or not (self.fires or self.quantisers)
 
     @property
     def stepped(self) -> set[str]:

@@ -23,10 +23,11 @@ LayerKey = tuple[str, str, int]
 
 @dataclass
 class LiveTotals:
-    """Sums over samples, except for `by_sample`, which has [column, sample] for each batch."""
+    """Sums over samples, except for `by_sample` and `input_rates`, which are as in `Tally`."""
 
     layers: dict[LayerKey, LayerCounts] = field(default_factory=dict)
     by_sample: list[np.ndarray] = field(default_factory=list)
+    input_rates: list[dict[LayerKey, np.ndarray]] = field(default_factory=list)
     samples_by_steps: Counter[int] = field(default_factory=Counter)
     unpriced: Counter[tuple[str, str]] = field(default_factory=Counter)  # as in `ModelCall`
     untraced: Counter[tuple[str, str]] = field(default_factory=Counter)  # as in `BatchRun`
@@ -38,9 +39,12 @@ class LiveTotals:
 
     def add(self, run: TimedRun) -> None:
         earlier, by_sample = Counter[tuple[str, str]](), np.zeros((len(COLUMNS), 1), np.int64)
+        self.input_rates.append({})
         for layer in count_layers(run):
             by_sample = by_sample + layer.columns
-            self._add_layer((layer.path, layer.kind, earlier[layer.path, layer.kind]), layer)
+            self._add_layer(key := (layer.path, layer.kind, earlier[layer.path, layer.kind]), layer)
+            if layer.input_rates is not None:
+                self.input_rates[-1][key] = np.broadcast_to(layer.input_rates, run.samples)
             earlier[layer.path, layer.kind] += 1
         self.by_sample.append(np.broadcast_to(by_sample, (len(COLUMNS), run.samples)))
         self.samples_by_steps[run.steps] += run.samples
@@ -73,7 +77,8 @@ class LiveTotals:
 
     def over_all_ranks(self) -> "LiveTotals":
         merged = LiveTotals(by_sample=distributed.unshard(self.by_sample))
-        for shard in distributed.gather(replace(self, by_sample=[])):
+        merged.input_rates = distributed.unshard(self.input_rates)
+        for shard in distributed.gather(replace(self, by_sample=[], input_rates=[])):
             for key, layer in shard.layers.items():
                 merged._add_layer(key, layer)
             merged.samples_by_steps += shard.samples_by_steps
@@ -95,10 +100,11 @@ class LiveTotals:
         samples, layers = samples or seen, list(self.layers.values())
         names, in_module = ir.Names(), Counter(layer.path for layer in layers)
         wanted = [each.path if in_module[each.path] == 1 else f"{each.path}.{each.kind}" for each in layers]
+        named = list(zip(layers, map(names.fresh, wanted), strict=True))
+        neurons = {site: name for each, name in named for site in each.sites}
+        rows = {key: row for row, key in enumerate(self.layers)}
         outline = Outline(
-            layers=[
-                each.outline(samples, names.fresh(name)) for each, name in zip(layers, wanted, strict=True)
-            ],
+            layers=[each.outline(samples, name, neurons) for each, name in named],
             steps=self._steps(samples),
             counted_on="model",
             spiking_input=self.spiking_input,
@@ -117,6 +123,7 @@ class LiveTotals:
             activations=self.activations,
             active=self.active,
             by_sample=self.by_sample if samples == seen and not self.mixed_samples else [],
+            input_rates=[{rows[key]: rates for key, rates in batch.items()} for batch in self.input_rates],
         )
         self._warn_of_samples(samples, outline.steps)
         self._warn_of_layers(outline)

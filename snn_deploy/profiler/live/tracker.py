@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Hashable
+from functools import partial
 from itertools import chain
 from types import FrameType
 from typing import Any, TypeVar
@@ -11,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from snn_deploy import watch
-from snn_deploy.profiler.live import fused, rules
+from snn_deploy.profiler.live import fused, measuring, rules
+from snn_deploy.profiler.live.batch_axis import BatchDims
 from snn_deploy.profiler.live.records import LayerRecord, LayerSite, ModelCall
 from snn_deploy.profiler.live.tag_table import TagTable
 from snn_deploy.profiler.live.tags import TensorTag
@@ -70,6 +72,10 @@ class TagTracker:
     def add(self, record: LayerRecord) -> LayerRecord:
         self.call.records.append(record)
         return record
+
+    def firings(self, site: LayerSite, spikes: Tensor, batch_dims: BatchDims) -> LayerRecord:
+        fired = measuring.for_each_candidate(batch_dims, partial(measuring.firings, spikes))
+        return LayerRecord(site, fired, dense=spikes.numel())
 
     def confirm_spikes(self, tag: TensorTag, used: bool = True) -> None:
         """The comparisons behind `tag` were spikes. They are `used` once something reads them."""

@@ -1,16 +1,20 @@
 """What per-element operations make of spikes. Anything that is not here gives analog values."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from math import inf
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from snn_deploy.ir.signals import ROUNDINGS
 from snn_deploy.profiler.live import measuring, spike_sums
 from snn_deploy.profiler.live.batch_axis import BatchDim, shifted
 from snn_deploy.profiler.live.records import LayerRecord
+from snn_deploy.profiler.live.rules import joins
 from snn_deploy.profiler.live.tagged_call import TaggedCall
 from snn_deploy.profiler.live.tags import (
     Complement,
@@ -61,10 +65,22 @@ def copy(call: TaggedCall, source: TaggedTensor | None = None) -> None:
     to_whole = source.tensor.is_floating_point() and not dtype.is_floating_point and not dtype.is_complex
     thresholds = dtype is torch.bool or (to_whole and not old.whole)  # `v.bool()` or `v.int()`
     if thresholds and not old.binary:
-        return call.store_firing(binary=dtype is torch.bool)
+        return call.store_firing(binary=True) if dtype is torch.bool else call.store_rounding()
     terms = source.terms(counted=False) if old.spikes else []
     batch_dims = shifted(source.batch_dims, call.result.ndim - source.tensor.ndim)
-    return call.store(old.copied(), terms, batch_dims)
+    call.store(tag := old.copied(), terms, batch_dims)
+    shape = call.result.shape
+    return joins.keep_apart(call, tag, [(source.tensor, source)], lambda x: x.expand(shape))
+
+
+def round_off(call: TaggedCall) -> None:
+    value = call.values[0]
+    if value.tag.whole and call.name in ROUNDINGS:
+        return call.store(value.tag.copied(), value.terms(counted=False))
+    divides = call.name not in ROUNDINGS
+    if divides and len(call.values) == 1 and not ConstantRange.of(call.constant(call.args[1])).all(1):
+        value.tag = replace(value.tag, scaled=True)
+    return call.store_rounding()
 
 
 def compare(call: TaggedCall) -> None:
@@ -87,13 +103,15 @@ def add(call: TaggedCall) -> None:
     factor = call.kwargs.get("alpha", call.args[2] if len(call.args) > 2 else 1)
     factor = factor if call.name == "add" else -factor
     left, right = call.value(first), call.value(second)
+    if right and right.tag.spikes and factor < 0 and not right.tag.binary:
+        right.tag.lineage.reset_by |= right.tag.spikes.roundings
     if left and right:
         if left.tag.spikes and right.tag.spikes:
             return _sum(call, left, right, factor)
     elif (value := call.values[0]).tag.spikes:
         offset = ConstantRange.of(call.constant(second if left else first))
         if offset.all(0):  # 0 + s, as a running total begins
-            return _scale(call, value, 1 if left else factor)
+            return _scale(call, value, 1 if left else factor, begins_a_sum=True)
         if right and factor == -1 and offset.all(1):  # 1 - s
             return _complement(call, right)
         if factor == 1 and _lifts_a_sign(value, offset):
@@ -115,8 +133,10 @@ def _lifts_a_sign(value: TaggedTensor, added: ConstantRange) -> bool:
 
 def _store_lifted_sign(call: TaggedCall) -> None:
     fired = call.result != 0
-    tag = TensorTag(Lineage(made_of_spikes=True), Spikes(is_sum=True, origins=call.spike_candidate(fired)))
-    call.store(tag, [spike_sums.fresh(call.result, fired.float())])
+    call.add_candidate(spikes := Spikes(is_sum=True), fired)
+    call.store(
+        TensorTag(Lineage(made_of_spikes=True), spikes), [spike_sums.fresh(call.result, fired.float())]
+    )
 
 
 def _takes_as_bias(tag: TensorTag, added: Any, result: Tensor) -> LayerRecord | None:
@@ -133,11 +153,16 @@ def _sum(call: TaggedCall, left: TaggedTensor, right: TaggedTensor, factor: floa
     if ternary or call.result.dtype is torch.bool:  # a sum of booleans is an OR
         return _whole(call)
     decays = max(part.decays.after_adding(path) for part in parts)
-    if decays >= DECAYS_OF_A_STATE:
+    begun = [part.decays.begun_at for part in parts if part.decays.scaled and part.decays.begun_at]
+    feeds_its_own_line = begun and call.tracker.site("sum") in begun  # `trace = 0.5 * trace + s`, at step 1
+    if decays >= DECAYS_OF_A_STATE or feeds_its_own_line:
         call.store_analog().lineage.is_state = True
         return None
     first, second, total = left.terms(), right.terms(), Spikes.mixed(parts)
     total.is_sum, total.binary, total.decays = True, False, Decays(path, decays)
+    total.addends = (
+        sum(part.addends for part in parts) if parts[0].sources == parts[1].sources else total.addends
+    )
     total.whole &= float(factor).is_integer()
     total.counts_itself &= factor == 1 and all(a.trains.isdisjoint(b.trains) for a in first for b in second)
     tag = TensorTag(Lineage.of([left.tag, right.tag]), total)
@@ -194,7 +219,7 @@ def invert(call: TaggedCall) -> None:
 
 def multiply(call: TaggedCall) -> None:
     if call.kwargs.get("rounding_mode"):
-        return call.store_firing(binary=False)
+        return round_off(call)
     if len(call.values) == 2:
         return _to_analog(call) if call.name == "div" else _whole(call)
     [value] = call.values
@@ -210,14 +235,14 @@ def multiply(call: TaggedCall) -> None:
     return _scale(call, value, 1 / other)
 
 
-def _scale(call: TaggedCall, value: TaggedTensor, factor: Any) -> None:
+def _scale(call: TaggedCall, value: TaggedTensor, factor: Any, begins_a_sum: bool = False) -> None:
     old, scale, paths = value.known_spikes, ConstantRange.of(factor), call.tracker.paths
     new = Spikes.mixed([old])
-    new.decays = old.decays
+    new.decays = old.decays._replace(begun_at=call.tracker.site("sum")) if begins_a_sum else old.decays
     if not scale.selects:
         new.is_sum, new.counts_itself, new.binary = True, False, False
         new.whole &= scale.whole
-        new.decays = Decays(old.decays.path, old.decays.times, scaled=True)
+        new.decays = new.decays._replace(scaled=True)
     terms = value.terms(counted=not scale.selects)
     if isinstance(factor, Tensor) and scale.low <= 0 <= scale.high:
         terms = [spike_sums.mapped(partial(torch.mul, other=factor != 0), term) for term in terms]
@@ -253,7 +278,7 @@ def _self_synapse(call: TaggedCall, value: TaggedTensor, weights: Tensor) -> Cal
     return count
 
 
-def _whole(call: TaggedCall, binary: bool = True) -> None:
+def _whole(call: TaggedCall, binary: bool = True, limit: float = inf) -> None:
     """A product, a choice or a limit of whole numbers of spikes is again such a number. So is s * (1 - r)."""
     own = [value.tag for value in call.values]
     tags = [tag.pattern.tag if isinstance(tag.pattern, Complement) else tag for tag in own]
@@ -265,8 +290,10 @@ def _whole(call: TaggedCall, binary: bool = True) -> None:
     if call.tracker.call.drew_noise and any(map(_is_encoded, tags)):
         return call.store_firing(binary, encodes=True)  # a random encoder's sign
     if all(part.fresh for part in parts):
-        return call.store_firing(binary)
+        rounded = len(parts) == 1 and parts[0].roundings
+        return call.store_rounding(min(parts[0].roundings), limit) if rounded else call.store_firing(binary)
     spikes = Spikes.mixed(parts)
+    spikes.sources, spikes.addends = call.own_train(parts), 1
     spikes.is_sum, spikes.binary, spikes.counts_itself = False, binary, binary
     return call.store(TensorTag(Lineage.of(tags), spikes))
 
@@ -283,12 +310,19 @@ def limit(call: TaggedCall) -> None:
         call.tracker.call.activations += call.result.numel()
         call.tracker.call.active += int(torch.count_nonzero(call.result))
     if not all(value.tag.spikes for value in call.values):
-        return _to_analog(call)
+        tag = call.store_analog()
+        tag.limit = min(tag.limit, _upper_limit(call))
+        return None
     given = (each for each in call.args if each is not None and not call.value(each))
     limits = [ConstantRange.of(call.constant(each)) for each in given]
     if not all(each.whole for each in limits):
         return _to_analog(call)
-    return _whole(call, all(each.selects for each in limits))
+    return _whole(call, all(each.selects for each in limits), _upper_limit(call))
+
+
+def _upper_limit(call: TaggedCall) -> float:
+    limit = call.argument({"hardtanh": "max_val", "minimum": "other"}.get(call.name, "max"))
+    return inf if limit is None or call.value(limit) else ConstantRange.of(call.constant(limit)).high
 
 
 def choose(call: TaggedCall) -> None:
@@ -327,7 +361,8 @@ def _rules(rule: Callable[[TaggedCall], None], names: str) -> dict[str, Callable
 COMPARISONS = dict.fromkeys((*THRESHOLDS, "eq", "ne"), compare)
 ARITHMETIC_RULES = {
     **COMPARISONS,
-    **_rules(compare, "sign sgn floor ceil round trunc floor_divide"),
+    **_rules(compare, "sign sgn"),
+    **dict.fromkeys((*ROUNDINGS, "floor_divide"), round_off),
     **_rules(encode, "bernoulli poisson"),
     **dict.fromkeys(COPIES, copy),
     **_rules(add, "add sub rsub"),

@@ -1,6 +1,6 @@
 """Pooling, reductions, normalisation, and what has no rule."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from math import prod
 
@@ -23,6 +23,14 @@ from snn_deploy.profiler.live.tags import (
 )
 from snn_deploy.watch.aten import BATCH_NORMS, SOFTMAXES, adaptive_windows, reduced_axes
 
+_FAKE_QUANTISERS = (
+    "fake_quantize_per_tensor_affine_cachemask",
+    "fake_quantize_per_channel_affine_cachemask",
+    "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams",
+    "_fake_quantize_learnable_per_tensor_affine",
+    "_fake_quantize_learnable_per_channel_affine",
+    "_fused_moving_avg_obs_fq_helper",
+)
 # Element-wise operations for each value that they read, as the graph's like operations state them.
 _ACROSS_ELEMENTS = {
     **dict.fromkeys((*SOFTMAXES, "_log_softmax", "logsumexp"), 3),
@@ -30,6 +38,7 @@ _ACROSS_ELEMENTS = {
     **dict.fromkeys(("var", "std", "var_mean", "std_mean", "linalg_vector_norm"), 3),
     **dict.fromkeys(("argmax", "argmin", "any", "all", "aminmax", "prod", "cumsum", "cummax", "glu"), 1),
     **dict.fromkeys(("_prelu_kernel", "hardswish", "log_sigmoid_forward", "native_dropout"), 1),
+    **dict.fromkeys(_FAKE_QUANTISERS, 4),
     **dict.fromkeys(("embedding", "nonzero", "masked_select", "count_nonzero"), 0),
 }
 
@@ -53,11 +62,13 @@ def _store_sums(
     batch_dims: BatchDims,
     averages: bool,
     add_up: Callable[[Tensor], Tensor],
+    lengths: Iterable[int] = (),
 ) -> None:
     tag = mixture([value.tag])
     if not (total := tag.spikes):
         return call.store(tag, batch_dims=batch_dims)
     total.is_sum, total.binary = True, False
+    total.summed_lengths |= frozenset(lengths)
     total.whole &= not averages
     total.counts_itself &= not averages
     counts = add_up(value.addends().float()).reshape(call.result.shape)
@@ -67,7 +78,8 @@ def _store_sums(
 def _store_extremes(call: TaggedCall, value: TaggedTensor, batch_dims: BatchDims) -> None:
     tag = mixture([value.tag]) if value.tag.whole else analog([value.tag])
     if tag.spikes:
-        tag.spikes.is_sum = False
+        tag.spikes.sources = call.own_train([tag.spikes], batch_dims)
+        tag.spikes.is_sum, tag.spikes.addends = False, 1
     call.store(tag, batch_dims=batch_dims)
     _tag_the_rest(call)
 
@@ -123,7 +135,8 @@ def reduce(call: TaggedCall) -> None:
         record.reduced_length = x.shape[dims[0]] if len(dims) == 1 else 0
         record.elementwise = 0 if value.tag.spikes else x.numel()
     if call.name in ("sum", "mean"):
-        _store_sums(call, value, batch_dims, call.name == "mean", lambda addends: addends.sum(dims))
+        lengths = [x.shape[dim] for dim in dims]
+        _store_sums(call, value, batch_dims, call.name == "mean", lambda addends: addends.sum(dims), lengths)
     else:
         _store_extremes(call, value, batch_dims)
 

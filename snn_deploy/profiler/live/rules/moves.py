@@ -9,7 +9,7 @@ from torch import Tensor
 from snn_deploy.profiler.live import spike_sums
 from snn_deploy.profiler.live.batch_axis import LOST, BatchDims, either, shifted
 from snn_deploy.profiler.live.records import ModelCall
-from snn_deploy.profiler.live.rules import arithmetic
+from snn_deploy.profiler.live.rules import arithmetic, joins
 from snn_deploy.profiler.live.tagged_call import TaggedCall
 from snn_deploy.profiler.live.tags import Padded, TaggedTensor, analog, mixture
 from snn_deploy.watch.aten import MOVES
@@ -35,7 +35,8 @@ def move(call: TaggedCall) -> None:
         )
     for value in tagged:
         call.tracker.confirm_spikes(value.tag)
-    tag, batch_dims = mixture([value.tag for value in tagged]), _batch_dims(call, tagged)
+    tag = mixture([value.tag for value in tagged], [value.tensor.numel() for value in tagged])
+    batch_dims = _batch_dims(call, tagged)
     joins_itself = len(tagged) > 1 and len({value.tensor.data_ptr() for value in tagged}) == 1
     if call.name == "repeat" or (call.name in ("cat", "stack") and joins_itself):
         tag.lineage.repeated = True
@@ -46,15 +47,14 @@ def move(call: TaggedCall) -> None:
         tag = analog([tag])
     elif call.name == "constant_pad_nd" and min(args[1], default=0) >= 0:
         tag.pattern = Padded(tagged[0], args[1])
+    tag.lineage.padded |= bool(others)
     if not tag.spikes:
-        return call.store(tag, batch_dims=batch_dims)
+        call.store(tag, batch_dims=batch_dims)
+        if not brings_other_values:
+            joins.keep_apart(call, tag, list(zip(sources, values, strict=True)), _replay(call, second))
+        return None
     each = [value.terms(counted=tag.spikes.is_sum) if value else [] for value in values]
-    replay = _replay(call, second)
-    columns = (
-        [terms[k] if k < len(terms) else spike_sums.zeros(x) for terms, x in zip(each, sources, strict=True)]
-        for k in range(max(map(len, each)))
-    )
-    return call.store(tag, [spike_sums.mapped(replay, *column) for column in columns], batch_dims)
+    return call.store(tag, spike_sums.moved(_replay(call, second), each, sources), batch_dims)
 
 
 def _replay(call: TaggedCall, second: int) -> Callable[..., Tensor]:

@@ -12,11 +12,12 @@ from snn_deploy.profiler import conventions
 from snn_deploy.profiler.fan_outs import ConvGeometry, FanOut
 from snn_deploy.profiler.live import measuring
 from snn_deploy.profiler.live.batch_axis import BatchDim, BatchDims, before, either, shifted
-from snn_deploy.profiler.live.records import LayerRecord, LayerSite, Measurement, RowHashes
+from snn_deploy.profiler.live.records import LayerRecord, LayerSite, Measurement, RowHashes, SpikingPart
 from snn_deploy.profiler.live.rules import arithmetic, layers
 from snn_deploy.profiler.live.tagged_call import TaggedCall
 from snn_deploy.profiler.live.tags import (
     BroadcastProduct,
+    Joined,
     Lineage,
     Padded,
     TaggedTensor,
@@ -24,6 +25,7 @@ from snn_deploy.profiler.live.tags import (
     WeightedOutput,
     opaque,
 )
+from snn_deploy.profiler.tally import Words
 from snn_deploy.watch.aten import CONVOLUTIONS, each_axis
 from snn_deploy.watch.storage import has_storage
 
@@ -47,8 +49,13 @@ class WeightedInput:
         self._batch_dims, self._fan_out = batch_dims, fan_out
         call.tracker.confirm_spikes(value.tag)
         self.record = call.tracker.add(LayerRecord(site, self._measure(fan_out), (value.facts(),)))
-        if value.tag.lineage.before_neurons:
-            x = arranged(value.held)
+        analog = value.held
+        if joined := value.tag.joined:
+            self.record.spiking_part = self._measure_spikes(joined, fan_out)
+            analog = value.held * (1 - joined.where.read(value.tensor).values(False))
+            self.record.inputs = (TaggedTensor(value.tensor, joined.analog).facts()._replace(is_data=False),)
+        if self.record.inputs[0].before_neurons:
+            x = arranged(analog)
             self.record.row_hashes = _row_hashes(x.flatten(1) if site.kind == "conv" else x, batch_dims)
 
     def _measure(self, fan_out: FanOut) -> Measurement:
@@ -56,6 +63,16 @@ class WeightedInput:
             self._batch_dims,
             lambda batch: measuring.layer_input(self._value, batch, fan_out.reach, self._arranged),
         )
+
+    def _measure_spikes(self, joined: Joined, fan_out: FanOut) -> SpikingPart:
+        """`reached` is their part of the whole layer's."""
+        x, where = self._value.held, joined.where.read(self._value.tensor).values(False)
+        spikes = TaggedTensor(self._value.tensor, joined.spikes)
+        values, addends = self._arranged(x * where), self._arranged(spikes.addends().round() * where)
+        measured = measuring.for_each_candidate(
+            self._batch_dims, lambda batch: measuring.spike_input(values, addends, batch, fan_out.reach)
+        )
+        return SpikingPart(measured, spikes.facts(), int(where.sum(dtype=torch.int64)) / where.numel())
 
     def tag_output(self, batch_dims: BatchDims, pruned: Callable[[Tensor], FanOut | None]) -> None:
         """`pruned` gives the fan-out that is left if a batch norm keeps only some of the outputs."""
@@ -79,6 +96,8 @@ class WeightedInput:
         for counts, pruned in zip(old, new, strict=True):
             if counts is not None and pruned is not None:
                 counts[0, measuring.WEIGHTED] = pruned[0, measuring.WEIGHTED]
+        if joined := self._value.tag.joined:
+            record.spiking_part = self._measure_spikes(joined, fewer)
         record.synapses = round(record.synapses * fewer.synapses / max(self._fan_out.synapses, 1))
 
 
@@ -120,7 +139,12 @@ def convolution(call: TaggedCall) -> None:
         record = _record_constant_input(call, site, x, may_be_data=not tracker.is_parameter(x))
     outputs, channels = call.result.numel(), call.result.shape[1]
     record.rows = len(x)
-    record.dense = outputs * (weight.numel() // channels)
+    record.dense = record.operations = outputs * (weight.numel() // channels)
+    parameters, reach = (
+        weight.numel() + (0 if bias is None else channels),
+        weight[0, 0].numel() * channels // groups,
+    )
+    record.words = Words(x.numel(), outputs, parameters, reach, convolves=True, biased=bias is not None)
     record.connections = len(x) * int(geometry.fully_connected(weight.device).synapses)
     record.synapses = len(x) * int(fan_out.synapses)
     if bias is not None:
@@ -204,7 +228,9 @@ def _linear(call: TaggedCall, x: Tensor, weight: Tensor, weights_first: bool) ->
         record = _record_constant_input(call, site, x, may_be_data)
     inputs = x.shape[-2 if transposed else -1]
     record.rows = x.numel() // inputs
-    record.dense = record.connections = call.result.numel() * inputs
+    record.dense = record.operations = record.connections = call.result.numel() * inputs
+    reach = call.result.numel() // record.rows
+    record.words = Words(x.numel(), call.result.numel(), inputs * reach, reach, convolves=False, biased=False)
     record.synapses = round(fan_out.synapses * record.rows)
     if "add" not in call.name:
         return
@@ -272,7 +298,8 @@ def _attention(call: TaggedCall, first: TaggedTensor, second: TaggedTensor) -> N
         tracker.confirm_spikes(value.tag)
     measured = measuring.for_each_candidate(batch_dims, measure)
     record = tracker.add(LayerRecord(tracker.site("mat_mul"), measured, (first.facts(), second.facts())))
-    record.dense = record.connections = record.synapses = prod(call.result.shape) * first.tensor.shape[-1]
+    record.operations = prod(call.result.shape) * first.tensor.shape[-1]
+    record.dense = record.connections = record.synapses = record.operations
     call.store(opaque(values), batch_dims=batch_dims)
 
 
@@ -309,9 +336,8 @@ def add_up(call: TaggedCall) -> None:
     own = shifted(value.batch_dims, len(given) - value.tensor.ndim)
     site = call.tracker.site("linear")
     record = WeightedInput(call, site, value, own, FanOut(fan_out, 0), arranged).record
-    record.dense = record.connections = product.tensor.numel()
+    record.dense = record.operations = record.connections = product.tensor.numel()
     record.synapses = int(fan_out.expand(given).sum())
-    call.tracker.call.broadcast_weights.add(site.path)
     return call.store(opaque([value]), batch_dims=batch_dims)
 
 
