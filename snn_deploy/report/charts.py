@@ -189,7 +189,7 @@ def _energy_axis(axes: Axes, profile: Profile) -> None:
 def energy_axis(axes: Axes, rule: str) -> None:
     axes.set_xlabel(f"Estimated energy per sample ({as_label(rule)})", parse_math=False)
     axes.xaxis.set_major_formatter(EngFormatter("J"))
-    axes.xaxis.set_major_locator(MaxNLocator(5))
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
 
 
 def _show_steps(axes: Axes, values: np.ndarray, **colours: Any) -> AxesImage:

@@ -58,7 +58,7 @@ class Aspect:
         return list(dict.fromkeys(value for value in values if value is not None))
 
 
-def _arithmetic(run: StoredAttack) -> str:
+def _arithmetic(run: StoredRun) -> str:
     return "float" if run.precision == "float" else f"{run.target or 'loihi2'} integers"
 
 
@@ -84,6 +84,16 @@ def _other_actions(run: StoredProfile) -> str | None:
 
 CONVENTION = Aspect("convention", StoredProfile, lambda run: run.convention, "Convention")
 COST_TABLE = Aspect("cost table", StoredProfile, lambda run: run.tech.name, "Cost table")
+STATIC_LAYERS = Aspect(
+    "count of static layers",
+    StoredProfile,
+    lambda run: run.static_layers.get(run.convention),
+    "Static layers",
+)
+RATES = Aspect(
+    "firing rates", StoredProfile, lambda run: "assumed" if run.rates_assumed else "measured", "Rates"
+)
+COUNTED_IN = Aspect("counted arithmetic", StoredProfile, _arithmetic, "Counted in")
 EPS = Aspect("eps", StoredAttack, lambda run: radius(run.settings.eps), "Eps")
 ARITHMETIC = Aspect("arithmetic", StoredAttack, _arithmetic, "Arithmetic")
 GRADIENTS = Aspect(
@@ -92,6 +102,9 @@ GRADIENTS = Aspect(
 TRANSFER_METRIC = Aspect("transfer metric", StoredAttack, _transfer_metric, "Transfer metric")
 ASPECTS = (
     CONVENTION,
+    STATIC_LAYERS,
+    RATES,
+    COUNTED_IN,
     Aspect("data", StoredRun, lambda run: run.data and os.path.normpath(run.data)),
     Aspect("number of samples", StoredProfile, lambda run: run.samples and str(run.samples)),
     Aspect("kind of input", StoredProfile, lambda run: run.input_kind),

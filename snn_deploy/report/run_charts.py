@@ -17,6 +17,7 @@ from snn_deploy.report.groups import (
     CONVENTION,
     COST_TABLE,
     EPS,
+    RATES,
     TRANSFER_METRIC,
     Average,
     Kind,
@@ -46,6 +47,7 @@ class _Series(NamedTuple):
     group: RunGroup
     name: str
     style: dict[str, Any]
+    averaged: bool
 
 
 def charts_of(groups: Sequence[RunGroup]) -> Iterator[tuple[str, Axes]]:
@@ -72,6 +74,7 @@ def _series(groups: Sequence[RunGroup], kind: Kind) -> list[_Series]:
             group,
             charts.as_label(full_name(group, aspects), NAME_LENGTH),
             {"color": colours[index], "marker": MARKERS[index % len(MARKERS)], "markersize": 5},
+            len(group.of(kind)) > 1,
         )
         for index, group in enumerate(groups)
         if group.of(kind)
@@ -88,17 +91,21 @@ def _firing_by_layer(series: Sequence[_Series]) -> Axes:
     rates = [_firing_rates(each.group) for each in series]
     places = {name: place for place, name in enumerate(dict.fromkeys(n for each in rates for n in each))}
     axes = _with_legend(series, height=3.8)
-    for each, by_layer in zip(series, rates, strict=True):
+    offsets = (np.arange(len(series)) - (len(series) - 1) / 2) * min(0.06, 0.4 / len(series))
+    for each, by_layer, offset in zip(series, rates, offsets, strict=True):  # so that no bar hides another
         names = sorted(by_layer, key=places.__getitem__)
         means, deviations = zip(*(by_layer[name] for name in names), strict=True)
         errors = None if None in deviations else deviations
-        axes.errorbar([places[name] for name in names], means, errors, linewidth=1.2, capsize=2, **each.style)
+        axes.errorbar(
+            [places[name] + offset for name in names], means, errors, linewidth=1.2, capsize=2, **each.style
+        )
     named = list(places)[:: ceil(len(places) / charts.MAX_LABELS)]
     slanted: dict[str, Any] = {"rotation": 40, "ha": "right", "rotation_mode": "anchor", "size": 8}
     axes.set_xticks(
         [places[n] for n in named], list(map(charts.as_label, named)), parse_math=False, **slanted
     )
-    axes.set(xlabel="Layer", ylabel="Firing rate")
+    assumed = RATES.among(each.group for each in series) == ["assumed"]
+    axes.set(xlabel="Layer", ylabel="Assumed firing rate" if assumed else "Firing rate")
     axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     return axes
@@ -136,6 +143,7 @@ def _scatter(series: Sequence[_Series], across: Measure, up: Measure, dashes: st
         x, y = across.of(each.group), up.of(each.group)
         assert x and y
         axes.errorbar(x.mean, y.mean, y.deviation, x.deviation, linewidth=0.9, capsize=2, **each.style)
+        axes.containers[-1][0].set_zorder(3)  # over the bars of other rows
     axes.margins(0.12)
     axes.yaxis.set(major_formatter=PercentFormatter(1), major_locator=MaxNLocator(6, steps=[1, 2, 5, 10]))
     return axes
@@ -145,6 +153,9 @@ def _with_legend(series: Sequence[_Series], height: float, dashes: str | None = 
     """The legend is beside the plot, which keeps its size whatever the names."""
     names = [each.name for each in series]
     handles = [Line2D([], [], linestyle="none", **each.style) for each in series]
+    if any(each.averaged for each in series):
+        names.append("± 1 s.d.")
+        handles.append(Line2D([], [], linestyle="none", marker="|", markersize=10, color=charts.INK))
     if dashes:
         names.append(dashes)
         handles.append(Line2D([], [], linestyle="--", color=charts.GREY, linewidth=0.7))

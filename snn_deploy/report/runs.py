@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from math import floor, log10
 from operator import attrgetter
+from textwrap import shorten
 from typing import Any, get_args
 
 from snn_deploy.messages.errors import DeployError
@@ -14,8 +15,11 @@ from snn_deploy.report.groups import (
     ARITHMETIC,
     CONVENTION,
     COST_TABLE,
+    COUNTED_IN,
     EPS,
     GRADIENTS,
+    RATES,
+    STATIC_LAYERS,
     Aspect,
     Average,
     Kind,
@@ -33,7 +37,9 @@ Column = tuple[str, str, list[Average | None]]
 _PREFIXES = dict(zip(range(-5, 5), ("f", "p", "n", "µ", "m", "", "k", "M", "G", "T"), strict=True))
 _PLAIN = ("steps", "ratio")
 _BASE_UNITS = ("B", "J", "s", "W")
-_STATED = (CONVENTION, COST_TABLE, EPS, GRADIENTS, ARITHMETIC)  # by a caption, which CSV lacks
+# By a caption, which CSV lacks.
+_STATED = (CONVENTION, COST_TABLE, STATIC_LAYERS, RATES, COUNTED_IN, EPS, GRADIENTS, ARITHMETIC)
+_DRAWS_LENGTH = 32
 
 
 @dataclass(frozen=True)
@@ -157,10 +163,14 @@ def _chosen(measures: Sequence[Measure], columns: Sequence[str]) -> list[Measure
 def _run_grid(groups: Sequence[RunGroup], measures: Sequence[Measure], exact: bool) -> Grid:
     asked = {measure.kind for measure in measures}
     kinds: list[Kind] = [kind for kind in (StoredProfile, StoredAttack) if kind in asked]
-    stated = [aspect for aspect in _STATED if exact and aspect.kind in kinds]
+    stated = [aspect for aspect in _STATED if exact and aspect.kind in kinds and aspect.among(groups)]
     labels = {"Run": [group.name for group in groups]}
     for aspect in (*stated, *differing(groups, kinds)):
         labels[aspect.heading or aspect.name] = ["".join(aspect.among([group])) for group in groups]
+    if StoredProfile in kinds and any(draws := [_draws(group) for group in groups]):
+        labels["Draw"] = (
+            draws if exact else [shorten(each, _DRAWS_LENGTH, placeholder=" ...") for each in draws]
+        )
     columns = [(each.heading, each.unit, [each.of(group) for group in groups]) for each in measures]
     sizes = [[len(group.of(kind)) for group in groups] for kind in kinds]
     common = {size for each in sizes for size in each if size}
@@ -173,6 +183,12 @@ def _run_grid(groups: Sequence[RunGroup], measures: Sequence[Measure], exact: bo
     }
     title = " ".join(captions[kind] for kind in kinds)
     return _grid(title + _averaging(common), labels, columns, exact)
+
+
+def _draws(group: RunGroup) -> str:
+    """Of a model that draws random numbers, as "seed 0, 1, 2"."""
+    draws = dict.fromkeys(run.draw for run in group.of(StoredProfile) if run.draw)
+    return ", ".join(draws).replace(", seed ", ", ")
 
 
 def layer_grids(groups: Sequence[RunGroup], exact: bool) -> list[Grid]:
@@ -202,7 +218,15 @@ def either(aspect: Aspect, groups: Sequence[RunGroup]) -> str:
 
 
 def _rule(groups: Sequence[RunGroup]) -> str:
-    return f"under convention {either(CONVENTION, groups)} and cost table {either(COST_TABLE, groups)}"
+    """What all rows share. Where they differ, each row says so itself."""
+    parts = [f"under convention {either(CONVENTION, groups)} and cost table {either(COST_TABLE, groups)}"]
+    if len(CONVENTION.among(groups)) == len(static := STATIC_LAYERS.among(groups)) == 1:
+        parts.append(f"with static layers counted {'once' if static == ['once'] else 'at each step'}")
+    if RATES.among(groups) == ["assumed"]:
+        parts.append("at assumed firing rates")
+    if "float" not in COUNTED_IN.among(groups):
+        parts.append(f"in {either(COUNTED_IN, groups)}")
+    return ", ".join(parts)
 
 
 def _threat(groups: Sequence[RunGroup]) -> str:

@@ -34,6 +34,8 @@ class StoredRun(BaseModel):
     timesteps: Annotated[int, Field(ge=0, le=2**31)] | None = None
     model: str | None = None
     data: str | None = None
+    precision: str = "float"
+    target: str | None = None  # the first release had only Loihi's integers
     warnings: list[str] = []
 
 
@@ -43,6 +45,9 @@ class StoredProfile(StoredRun):
     per_sample: Amounts
     layers: list[StoredLayer]
     conventions: dict[str, Amounts] = {}
+    static_layers: dict[str, str] = {"paper": "each-step"}
+    draw: str | None = None
+    rates_assumed: bool = False
     input_kind: str | None = None
     counted_on: str | None = None  # the first release wrote none
     unpriced: list[object] = []
@@ -86,8 +91,6 @@ class StoredEffort(BaseModel):
 
 
 class StoredAttack(StoredRun):
-    precision: str
-    target: str | None = None  # the first release had only Loihi's integers
     settings: StoredEffort
     clean: Share
     worst_case: Share

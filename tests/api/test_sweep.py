@@ -79,7 +79,7 @@ class Draws(nn.Module):
         return x.roll(int(torch.randint(6, ())), -1)
 
 
-def test_seeds_are_averaged_and_their_draws_named():
+def test_seeds_are_averaged():
     model = network()
     model.layers.insert(1, Draws())
     model.layers[-1].weight.data[:, :3] = 0

@@ -104,6 +104,30 @@ def test_what_would_give_a_false_mean_is_refused(profiles, attacks, tmp_path):
     assert "Accuracy" not in row
 
 
+@pytest.mark.parametrize(
+    ("changed", "caption", "cell"),
+    [
+        ({"rates_assumed": True}, "at assumed firing rates", "assumed"),
+        ({"precision": "fixed", "target": "c"}, "in c integers", "c integers"),
+        ({"static_layers": {"paper": "once"}}, "static layers counted once", "once"),
+    ],
+)
+def test_how_a_run_was_counted_stands_in_the_table(profiles, tmp_path, changed, caption, cell):
+    other = saved(profiles[1], tmp_path / "other.json", **changed)
+    assert caption in table([other], convention="paper").text
+    assert cell in rows([other], convention="paper")[0].values()
+    both = table({"a": profiles[0], "b": other}, convention="paper")
+    assert f"| b | {cell} |" in both.text and caption not in both.text and len(both.warnings) == 1
+    with pytest.raises(DeployError, match="cannot be averaged"):
+        table({"a": [profiles[0], other]}, convention="paper")
+
+
+def test_draws_are_named(profiles, tmp_path):
+    drawn = [saved(profiles[seed], tmp_path / f"{seed}.json", draw=f"seed {seed}") for seed in (1, 2)]
+    assert [row["Draw"] for row in rows({"a": profiles[0], "b": drawn})] == ["", "seed 1, 2"]
+    assert "Draw" not in table({"a": profiles}).text
+
+
 def test_the_figures_plot_the_runs_in_one_style_each(profiles, attacks):
     drawn = charts({"a": [*profiles[:2], attacks[0]], "b": [profiles[2], attacks[1]]})
     lines = {name: [bars.lines[0] for bars in axes.containers] for name, axes in drawn.items()}
