@@ -32,13 +32,6 @@ def readme_blocks(language):
         ("from_snntorch", [], r"snntorch.nir: 100% of the spikes"),
         ("from_spikingjelly", [], r"events +[1-9][\d,]+ ACs"),
         ("event_data", [], r"after step 8: accuracy (8|9|10)\d%"),
-        ("compare_shifts", [IMAGES, IMAGES, "out", "--limit", "16"], r"\| paper \|.*\| 4 \+ 2 \|"),
-        pytest.param(
-            "compare_methods",
-            [FASHION, "out", "--limit", "2"],
-            r"\| rte \|",
-            marks=[NEEDS_FASHION, pytest.mark.slow],
-        ),
         pytest.param("train_demo", [FASHION, "out", "--limit", "64"], "after rte", marks=NEEDS_FASHION),
     ],
     ids=lambda value: value if str(value).isidentifier() else "",
@@ -47,6 +40,22 @@ def test_example(tmp_path, script, arguments, printed):
     assert re.search(
         printed, printed_by(run_script(ROOT / f"examples/{script}.py", *arguments, cwd=tmp_path))
     )
+
+
+@pytest.mark.parametrize(
+    ("part", "row", "figures"),
+    [
+        ("shifts", "paper", {"firing_rate_by_layer", "accuracy_against_energy"}),
+        pytest.param(
+            "methods", "mppd", {"clean_against_robust", "transferability_kl"}, marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_the_papers_tables_and_figures(tmp_path, part, row, figures):
+    short = ["--only", part, "--seeds", "1", "--limit", "16", "--attacked", "2", "--attacks", "fgsm,pgd-2"]
+    done = run_script(ROOT / "examples/compare_runs.py", IMAGES, IMAGES, tmp_path, *short)
+    assert f"| {row} |" in printed_by(done) and row in (tmp_path / part / "table.tex").read_text("utf-8")
+    assert {path.stem for path in (tmp_path / part).glob("*.pdf")} == figures
 
 
 def test_the_readmes_commands_on_the_hand_written_example(cli, tmp_path):
