@@ -7,7 +7,7 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.data import Batch, Samples
-from snn_deploy.data.feeding import check_statistics, checked_batches, preprocessing_for
+from snn_deploy.data.feeding import check_statistics, checked_batches, preprocessing_for, spread_batch
 from snn_deploy.deployment.approximation import Change, changes_for
 from snn_deploy.deployment.blockers import as_given_to, blockers_of
 from snn_deploy.deployment.calibration import CALIBRATION_SAMPLES, calibration_batch, event_levels
@@ -59,7 +59,10 @@ class Prepared:
 def prepare(graph: ir.Graph, samples: Samples, request: Request, calibration: Samples | None) -> Prepared:
     check_statistics(graph, samples)
     target, precision = request.target, request.precision
-    examples = next(checked_batches(graph, samples, samples_to_keep(graph, CALIBRATION_SAMPLES))).x
+    kept = samples_to_keep(graph, CALIBRATION_SAMPLES)
+    examples = (
+        spread_batch(graph, samples, kept) if target else next(checked_batches(graph, samples, kept))
+    ).x
     changes = tuple(changes_for(graph, target)) if request.approximate else ()
     given = exact = reduce(lambda changed, change: change.applied(changed), changes, graph)
     if target:

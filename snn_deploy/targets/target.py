@@ -27,7 +27,7 @@ class Job:
     """What to deploy. `graph` is not lowered: a target runs its own `passes`."""
 
     graph: ir.Graph
-    examples: np.ndarray  # a few samples of the user's data, sample-first
+    examples: np.ndarray  # a few samples from across the user's data, sample-first
     fixed: IntegerNetwork | None = None  # what `Target.quantise` gave, in any precision but float
     preprocessing: Preprocessing | None = None  # what was done to the data before the model saw it
     original: ir.Graph | None = None  # `graph` with its head and every layer, for an artefact that stores it
