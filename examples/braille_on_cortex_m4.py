@@ -31,16 +31,16 @@ static const snn_input recording[SNN_STEPS][SNN_STEP_INPUT_SIZE] = {$recording};
 int main(void)
 {
     static snn_state state;
-    static snn_output scores[SNN_STEP_OUTPUT_SIZE], totals[SNN_STEP_OUTPUT_SIZE];
+    static snn_output scores[SNN_OUTPUT_SIZE];
     char guess[] = "  ";
     snn_reset(&state);
     board_print("best class so far:");
     for (int step = 0; step < SNN_STEPS; step++) {
         int best = 0;
-        snn_step(&state, recording[step], scores);
-        for (int i = 0; i < SNN_STEP_OUTPUT_SIZE; i++) {
-            totals[i] += scores[i] / SNN_STEPS;
-            if (totals[i] > totals[best]) best = i;
+        if (snn_step(&state, recording[step], 0) != 0) board_print(" (saturated)");
+        snn_readout(&state, scores);
+        for (int i = 0; i < SNN_OUTPUT_SIZE; i++) {
+            if (scores[i] > scores[best]) best = i;
         }
         if ((SNN_STEPS - 1 - step) % 5 == 0) {
             guess[0] = (char)('0' + best / 10);

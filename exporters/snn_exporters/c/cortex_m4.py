@@ -4,9 +4,11 @@ import re
 import shutil
 import subprocess
 from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 
 from snn_deploy.targets import DeployError, VerificationError
+from snn_exporters.c.emit.network import NetworkCode
 from snn_exporters.c.host import error_text
 
 COMPILER, SYMBOLS, EMULATOR = "arm-none-eabi-gcc", "arm-none-eabi-nm", "qemu-system-arm"
@@ -22,7 +24,7 @@ FLAGS = (
 LINK_FLAGS = ("-DCORTEX_M4", "-nostdlib", "-T", "cortex_m4.ld")
 EMULATOR_FLAGS = (
     *("-M", "mps2-an386", "-display", "none", "-monitor", "none", "-serial", "none", "-nic", "none"),
-    *("-semihosting", "-icount", "shift=0"),
+    "-semihosting",
 )
 BOARD_BYTES = 4 * 2**20  # of flash, and of RAM
 SECONDS = 60
@@ -36,38 +38,51 @@ def libraries(needs_libm: bool) -> tuple[str, ...]:
     return ("-lm", "-lc", "-lgcc") if needs_libm else ("-lgcc",)
 
 
-def compile_network(folder: Path, name: str, scratch: Path) -> Path:
-    """The object file of the network alone."""
-    path = scratch / "network.o"
-    _run([COMPILER, *FLAGS, "-c", f"{name}.c", "-o", str(path)], folder)
-    return path
+@dataclass(frozen=True)
+class Build:
+    """The network of an export's `folder`, compiled into the folder `scratch`."""
 
+    code: NetworkCode
+    folder: Path
+    scratch: Path
 
-def symbol_sizes(network: Path) -> Counter[str]:
-    """The bytes of each function and table. A compiler's clones count as the original."""
-    sizes: Counter[str] = Counter()
-    listing = _run([SYMBOLS, "--size-sort", "--radix=d", str(network)], network.parent).stdout.decode()
-    for size, _, symbol in map(str.split, listing.splitlines()):
-        sizes[symbol.partition(".")[0]] += int(size)
-    return sizes
+    def __post_init__(self) -> None:
+        _run([COMPILER, *FLAGS, "-c", f"{self.code.prefix}.c", "-o", self._network], self.folder)
 
+    @property
+    def _network(self) -> str:
+        return str(self.scratch / "network.o")
 
-def emulate(folder: Path, network: Path, needs_libm: bool) -> str:
-    """Link the network with the folder's `main.c`, run that, and give what it prints."""
-    image = str(network.with_suffix(".elf"))
-    sources = ["main.c", "cortex_m4.c", str(network)]
-    _run(
-        [COMPILER, *FLAGS, *LINK_FLAGS, "-iquote", ".", *sources, "-o", image, *libraries(needs_libm)], folder
-    )
-    result = _run([EMULATOR, *EMULATOR_FLAGS, "-kernel", image], folder, check=False)
-    printed = re.sub(f"{EMULATOR}: warning.*\n", "", (result.stdout + result.stderr).decode(errors="replace"))
-    if result.returncode and needs_libm and "samples match" in printed:
-        raise EmulationUnavailable(f"its libm rounds differently, so that only {printed.splitlines()[0]}")
-    if result.returncode and re.search("samples match|faulted", printed):
-        raise VerificationError(f"the network fails on the emulated Cortex-M4: {printed.splitlines()[0]}")
-    if result.returncode:
-        raise EmulationUnavailable(f"{EMULATOR} failed: {error_text(result).splitlines()[-1]}")
-    return printed
+    def symbol_sizes(self) -> Counter[str]:
+        """The bytes of each function and table. A compiler's clones count as the original."""
+        sizes: Counter[str] = Counter()
+        listing = _run([SYMBOLS, "--size-sort", "--radix=d", self._network], self.scratch).stdout.decode()
+        for size, _, symbol in map(str.split, listing.splitlines()):
+            sizes[symbol.partition(".")[0]] += int(size)
+        return sizes
+
+    def emulate(self, main: Path, clock_shift: int = 0) -> str:
+        """Link the network with `main`, run that in `scratch`, and give what it prints.
+
+        An instruction takes 2^`clock_shift` nanoseconds of the board's time.
+        """
+        image, needs_libm = str(self.scratch / "image.elf"), self.code.needs_libm
+        flags = [*FLAGS, *LINK_FLAGS, f"-D{self.code.prefix.upper()}_CHECK", "-iquote", "."]
+        sources = [str(main), "cortex_m4.c", self._network]
+        _run([COMPILER, *flags, *sources, "-o", image, *libraries(needs_libm)], self.folder)
+        command = [EMULATOR, *EMULATOR_FLAGS, "-icount", f"shift={clock_shift}", "-kernel", image]
+        result = _run(command, self.scratch, check=False)
+        printed = (result.stdout + result.stderr).decode(errors="replace")
+        printed = re.sub(f"{EMULATOR}: warning.*\n", "", printed)
+        if result.returncode and needs_libm and "samples match" in printed:
+            raise EmulationUnavailable(f"its libm rounds differently, so that only {printed.splitlines()[0]}")
+        if result.returncode and (
+            failure := re.search(r"\d+ of \d+ samples match|the processor faulted", printed)
+        ):
+            raise VerificationError(f"the network fails on the emulated Cortex-M4: {failure[0]}")
+        if result.returncode:
+            raise EmulationUnavailable(f"{EMULATOR} failed: {error_text(result).splitlines()[-1]}")
+        return printed
 
 
 def instructions(printed: str) -> int:

@@ -10,11 +10,15 @@ from snn_deploy import ir
 from snn_deploy.integers import Scales
 from snn_deploy.targets import DeployError, Job
 from snn_exporters.c import cortex_m4, host
-from snn_exporters.c.emit.network import NetworkCode
+from snn_exporters.c.counting import spread
+from snn_exporters.c.emit.network import MOST_EVENTS, NetworkCode
 from snn_exporters.c.rendering import render
 
 DEFAULT_NAME = "snn"
 TAKEN_NAMES = ("main", "cortex_m4", "math", "stdint", "stddef", "stdio", "string")  # other files of a build
+# CMake, Zephyr or the linker have a target or a library of each of these names.
+TAKEN_LIBRARIES = ("all", "app", "c", "clean", "help", "install", "kernel", "m", "package", "test", "zephyr")
+BUILD_FILES = ("CMakeLists.txt", "zephyr/module.yml", "library.properties", "library.json", "Makefile")
 STORED_SAMPLES, STORED_VALUES = 4, 2**16
 FLOAT_TOLERANCE = 1e-4  # of the largest stored output
 
@@ -43,7 +47,7 @@ def checked_name(name: str | None) -> str:
 
 
 def samples_to_store(examples: np.ndarray) -> np.ndarray:
-    return examples[: int(np.clip(STORED_VALUES // examples[0].size, 1, STORED_SAMPLES))]
+    return spread(examples, int(np.clip(STORED_VALUES // examples[0].size, 1, STORED_SAMPLES)))
 
 
 def write_network(folder: Path, code: NetworkCode, job: Job, scales: Scales | None) -> None:
@@ -51,22 +55,35 @@ def write_network(folder: Path, code: NetworkCode, job: Job, scales: Scales | No
     folder.mkdir(exist_ok=True)
     preprocessing = job.preprocessing.instructions() if job.preprocessing else []
     values = {"graph": job.graph, "examples": job.examples, "scales": scales, "preprocessing": preprocessing}
+    values |= {"stream": job.stream, "exponents": _input_exponents(code, scales) if scales else None}
+    values["most_events"] = MOST_EVENTS
     for suffix in ("h", "c"):
         text = render(f"network.{suffix}", code, **values)
         _write(folder / f"{code.prefix}.{suffix}", text)
 
 
-def write_checks(
+def _input_exponents(code: NetworkCode, scales: Scales) -> np.ndarray:
+    """Of the inputs' scales, which are powers of two: one for all, or one for each value of a frame."""
+    mantissas, exponents = np.frexp(np.broadcast_to(scales.input, code.program.input.shape).ravel())
+    assert (mantissas == 0.5).all()
+    return (exponents[:1] if (exponents == exponents[0]).all() else exponents) - 1
+
+
+def write_builds(
     folder: Path, code: NetworkCode, graph: ir.Graph, scales: Scales | None, vectors: StoredVectors
 ) -> None:
+    """What makes the folder a library, and its own checks."""
     values = {
         "graph": graph,
         "scales": scales,
         "vectors": vectors,
         "arm": cortex_m4,
         "host_flags": host.FLAGS,
+        "library": f"{code.prefix}_network" if code.prefix.lower() in TAKEN_LIBRARIES else code.prefix,
+        "mixed_units": scales and _input_exponents(code, scales).size > 1,
     }
-    for name in ("main.c", "Makefile", "README.md", "cortex_m4.c", "cortex_m4.ld"):
+    (folder / "zephyr").mkdir(exist_ok=True)
+    for name in (*BUILD_FILES, "README.md", "main.c", "cortex_m4.c", "cortex_m4.ld"):
         _write(folder / name, render(name, code, **values))
     _write(folder / ".gitignore", "build\n")  # what it lists does not stand in the way of a new export
 

@@ -8,7 +8,7 @@ from snn_deploy.program import TABLES
 from snn_exporters.c.emit import text
 from snn_exporters.c.emit.network import NetworkCode
 
-FORMAT = 1
+FORMAT = 2
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("snn_exporters.c"),
@@ -32,6 +32,7 @@ def render(template: str, code: NetworkCode, **values: Any) -> str:
         name=code.prefix,
         NAME=code.prefix.upper(),
         number=text.TYPES[code.dtype],
+        weight_type="int8_t" if code.program.integer else "float",
         format=FORMAT,
         **values,
     )

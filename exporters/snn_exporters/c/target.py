@@ -39,9 +39,10 @@ class CTarget(COptions, ProgramTarget):
         return integer_program(graph, calibration, replace(WIDTHS, rounded=self.bits))
 
     def code(self, job: Job) -> NetworkCode:
+        density = np.count_nonzero(job.examples) / job.examples.size
         if network := _network(job):
-            return NetworkCode(network.program, self.name, sums_for_mean=job.graph.readout is ir.Readout.MEAN)
-        return NetworkCode(fused(lower(job.graph)), self.name)
+            return NetworkCode(network.program, self.name, job.graph.readout is ir.Readout.MEAN, density)
+        return NetworkCode(fused(lower(job.graph)), self.name, input_density=density)
 
     def write(self, job: Job, path: Path) -> Written:
         if self.bits and not job.fixed:
@@ -60,7 +61,7 @@ class CTarget(COptions, ProgramTarget):
                 vectors = folder.StoredVectors(samples.astype(np.float32), executable.run(samples)[0])
         if not np.isfinite(vectors.outputs).all():
             raise DeployError("the output has NaN or infinite values; the input may be far out of range")
-        folder.write_checks(path, code, job.graph, scales, vectors)
+        folder.write_builds(path, code, job.graph, scales, vectors)
         if scales is None:
             return Written()
         return Written(
@@ -69,7 +70,9 @@ class CTarget(COptions, ProgramTarget):
         )
 
     def measure(self, job: Job, path: Path) -> Written:
-        return footprint.measured(self.code(job), path)
+        network = _network(job)
+        samples = network.encode(job.examples) if network else job.examples
+        return footprint.measured(self.code(job), path, samples)
 
     def run(
         self, job: Job, path: Path, batches: Iterable[np.ndarray], record: bool

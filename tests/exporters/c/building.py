@@ -1,6 +1,7 @@
 """Compile and run networks as C."""
 
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
@@ -20,6 +21,12 @@ SANITISED = "-fsanitize=address,undefined -fno-sanitize-recover=all"
 def needs(*tools):
     missing = [tool for tool in tools if not shutil.which(tool)]
     return pytest.mark.skipif(bool(missing), reason=f"needs {' and '.join(missing)}")
+
+
+def shell(command, folder):
+    done = subprocess.run(command, shell=True, cwd=folder, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
 
 def catalogue():

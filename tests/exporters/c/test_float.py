@@ -1,5 +1,7 @@
 """Float C against PyTorch and the reference engine."""
 
+from math import ceil
+
 import numpy as np
 import pytest
 import torch
@@ -116,5 +118,5 @@ def test_a_late_output_sees_zeros_after_the_last_step(tmp_path):
 def test_spikes_wait_as_bits_and_buffers_are_shared(tmp_path):
     few, many = (write_sources(job_for(shift_network(shifts=n)), tmp_path) for n in (1, 3))
     lines = [member for member in few.members if member.name == "past_neuron"]
-    assert [member.bytes for member in lines] == [2 * 4 * 6 * 6 // 8]
-    assert sum(member.bytes for member in many.shared) < 1.5 * sum(member.bytes for member in few.shared)
+    assert [member.bytes for member in lines] == [2 * 4 * ceil(4 * 6 * 6 / 32)]
+    assert many.union[0].bytes < 1.5 * few.union[0].bytes

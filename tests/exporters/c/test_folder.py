@@ -14,7 +14,7 @@ import pytest
 import snn_deploy
 from snn_deploy import DeployError, ir
 from snn_exporters.c import cortex_m4
-from tests.exporters.c.building import SANITISED, STRICT, job_for, needs, reference, write_sources
+from tests.exporters.c.building import SANITISED, STRICT, job_for, needs, reference, shell, write_sources
 from tests.support import cells
 from tests.support.graphs import Builder, batch_for, shift_network
 
@@ -23,22 +23,16 @@ EXAMPLE = Path(__file__).parents[3] / "examples/braille_on_cortex_m4.py"
 NEEDS_EMULATOR = needs("gcc", "make", cortex_m4.COMPILER, cortex_m4.EMULATOR)
 
 
-def shell(command, folder):
-    done = subprocess.run(command, shell=True, cwd=folder, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
 @NEEDS_EMULATOR
 @pytest.mark.parametrize("precision", [pytest.param("float", marks=pytest.mark.slow), "fixed"])
 def test_the_demo_on_this_machine_and_on_a_cortex_m4(precision, tmp_path):
-    images = np.load(DEMO / "images.npz")["x"][:16].astype(np.float32) / 255
+    images = np.load(DEMO / "images.npz")["x"][:4].astype(np.float32) / 255
     graph, folder = snn_deploy.load(str(DEMO / "demo.safetensors")), tmp_path / "net"
     details = snn_deploy.export(graph, images, "c", folder, precision=precision).details
     assert "4 of 4 samples match" in shell("make", folder)
     printed = shell("make cortex-m4", folder)
     assert "4 of 4 samples match" in printed
-    assert cortex_m4.instructions(printed) == pytest.approx(details["emulated_instructions"], rel=1e-3)
+    assert cortex_m4.instructions(printed) == pytest.approx(details["emulated_instructions"], rel=1e-4)
     counts = snn_deploy.profile(graph, images[:4]).per_sample
     assert 1 < details["emulated_instructions"] / (counts.ac + counts.mac) <= 5
 

@@ -130,17 +130,6 @@ def emit_last_axis(code: CFunction, node: ir.Reduce | ir.Softmax | ir.Normalise)
 
 
 def emit_delay_line(code: CFunction, line: DelayLine) -> None:
-    source, size = code.source(line.source), prod(code.program[line.source].shape)
+    source = code.source(line.source)
     code.line(f"{TYPES[line.dtype]} *const row = {line.pointer(line.depth)};")
-    if not line.packed:
-        code.line(f"for (int i = 0; i < {size}; i++) row[i] = {code.read(source, 'i')};")
-        return
-
-    def byte(first: str, count: int) -> str:
-        bits = (f"({code.read(source, offset((first, 8), start=bit))} != 0) << {bit}" for bit in range(count))
-        return f"(uint8_t)({' | '.join(bits)})"
-
-    if size >= 8:
-        code.line(f"for (int i = 0; i < {size // 8}; i++) row[i] = {byte('i', 8)};")
-    if size % 8:
-        code.line(f"row[{size // 8}] = {byte(str(size // 8), size % 8)};")
+    code.line(f"for (int i = 0; i < {line.row}; i++) row[i] = {source.pointer}[i];")

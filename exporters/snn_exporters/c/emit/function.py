@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.program import FOREVER
+from snn_exporters.c.costs import Inputs
+from snn_exporters.c.emit.kernels import Kernel
 from snn_exporters.c.emit.memory import FRAME, OUTPUT, ArrayView, MemoryPlan
-from snn_exporters.c.emit.text import TYPES, Identifiers, number_type, offset
+from snn_exporters.c.emit.text import TYPES, Identifiers, in_words, number_type, offset
 
 Strides = Sequence[int]
 
@@ -25,43 +27,49 @@ class StateArray:
 
     @property
     def bytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        return in_words(self.size * self.dtype.itemsize)
 
 
-@dataclass(frozen=True, order=True)
-class Adder:
-    """The helper that adds `width` weights to as many sums for each event: "spikes", or "values"."""
+@dataclass
+class Shared:
+    """What all functions draw on: identifiers, tables by their content, and the sizes of scratch arrays.
 
-    events: str
-    width: int
+    `lists` are of the indices of spikes, and `event_lists` of indices with values.
+    """
 
-    @property
-    def name(self) -> str:
-        return f"add_{self.events}_{self.width}"
+    prefix: str
+    names: Identifiers = field(default_factory=Identifiers)
+    tables: dict[tuple[np.dtype, bytes], str] = field(default_factory=dict)
+    scratch: dict[str, StateArray] = field(default_factory=dict)
+    lists: dict[str, int] = field(default_factory=dict)
+    event_lists: dict[str, int] = field(default_factory=dict)
 
 
 class CFunction:
     """Emitters add its `lines`, and it notes what they need: parameters, tables, state and helpers.
 
-    An identifier has the network's `prefix` and the layer's `label`. `labels` is shared by all functions.
+    An identifier has the network's `prefix` and the layer's `label`.
     """
 
-    def __init__(self, memory: MemoryPlan, prefix: str, label: str, path: str, labels: Identifiers) -> None:
+    def __init__(self, memory: MemoryPlan, shared: Shared, label: str, path: str) -> None:
         self.memory, self.program = memory, memory.program
-        self.prefix, self.label, self.path = prefix, label, path
-        self.name = f"{prefix}_layer_{label}"
+        self.prefix, self.label, self.path = shared.prefix, label, path
+        self.name = f"{self.prefix}_layer_{label}"
         self.dtype = number_type(self.program)
         self.number = TYPES[self.dtype]
         self.summary = ""
         self.lines: list[str] = []
-        self.parameters = {"state": f"{prefix}_state *state"}
+        self.parameters = {"state": f"{self.prefix}_state *state"}
         self.tables: dict[str, np.ndarray] = {}
         self.members: list[StateArray] = []
         self.helpers: set[str] = set()
         self.needs_libm = False
-        self.events = 0  # how long a list of events it needs
-        self.adders: set[Adder] = set()
-        self._labels, self._locals, self._depth = labels, Identifiers(), 1
+        self.kernels: dict[str, Kernel] = {}
+        self._shared, self._locals, self._depth = shared, Identifiers(), 1
+
+    @property
+    def invocation(self) -> str:
+        return f"{self.name}({', '.join(self.parameters)})"
 
     def line(self, text: str) -> None:
         self.lines.append("    " * self._depth + text)
@@ -75,16 +83,31 @@ class CFunction:
         self.line("}")
 
     @contextmanager
-    def loop(self, variable: str, count: int) -> Iterator[str]:
-        """Yields the index, which is plain 0 if `count` is 1 and so needs no loop."""
+    def loop(self, variable: str, count: int, independent: bool = False) -> Iterator[str]:
+        """Yields the index, which is plain 0 if `count` is 1 and so needs no loop.
+
+        `independent` tells a compiler with vectors that no turn reads what another writes.
+        """
         if count == 1:
             yield "0"
         else:
-            with self.block(f"for (int {variable} = 0; {variable} < {count}; {variable}++)"):
+            hint = f"{self.prefix.upper()}_INDEPENDENT " if independent else ""
+            with self.block(f"{hint}for (int {variable} = 0; {variable} < {count}; {variable}++)"):
                 yield variable
 
+    def each_block(self, total: int, size: int, scoped: bool = False) -> Iterator[tuple[str, int]]:
+        """The index and the size of a block: in a loop over the whole ones, and then of the rest."""
+        count, rest = divmod(total, size)
+        if count:
+            with self.block("") if scoped and rest and count == 1 else self.loop("b", count) as index:
+                yield index or "0", size
+        if rest:
+            yield str(count), rest
+
     @contextmanager
-    def each_element(self, shape: ir.Shape, *arrays: Strides) -> Iterator[list[str]]:
+    def each_element(
+        self, shape: ir.Shape, *arrays: Strides, independent: bool = False
+    ) -> Iterator[list[str]]:
         """Loops in the memory order of the first array, and yields the offset into each."""
         counts: list[int] = []
         steps: list[list[int]] = []
@@ -96,7 +119,10 @@ class CFunction:
                 counts.append(shape[axis])
                 steps.append(here)
         with ExitStack() as loops:
-            names = [loops.enter_context(self.loop(f"i{level}", n)) for level, n in enumerate(counts)]
+            names = [
+                loops.enter_context(self.loop(f"i{level}", count, independent and level == len(counts) - 1))
+                for level, count in enumerate(counts)
+            ]
             yield [
                 offset(*((name, step[array]) for name, step in zip(names, steps, strict=True)))
                 for array in range(len(arrays))
@@ -108,15 +134,42 @@ class CFunction:
         return f"{name}_" if name[0].isalpha() else f"n{name}_"
 
     def table(self, text: str, values: np.ndarray) -> str:
-        name = f"{self.prefix}_const_{self._labels.fresh(f'{self.label} {text}')}"
-        self.tables[name] = values
-        return name
+        """Equal tables are written once, as for a layer that is used twice."""
+        known, content = self._shared.tables, (values.dtype, values.tobytes())
+        if content not in known:
+            known[content] = f"{self.prefix}_const_{self._shared.names.fresh(f'{self.label} {text}')}"
+            self.tables[known[content]] = values
+        return known[content]
 
-    def member(self, text: str, size: int, initial: str) -> str:
+    def member(self, text: str, dtype: np.dtype, size: int, initial: str) -> str:
         """Add an array to the state, and give its C expression."""
-        name = f"layer_{self._labels.fresh(f'{self.label} {text}')}"
-        self.members.append(StateArray(name, self.dtype, size, initial))
+        name = f"layer_{self._shared.names.fresh(f'{self.label} {text}')}"
+        self.members.append(StateArray(name, dtype, size, initial))
         return f"state->{name}"
+
+    def scratch(self, name: str, dtype: np.dtype, size: int) -> str:
+        """An array in the state that any function may overwrite."""
+        known = self._shared.scratch
+        known[name] = StateArray(name, dtype, max(size, known[name].size if name in known else 0))
+        return f"state->{name}"
+
+    def event_list(self, kind: Inputs, size: int, purpose: str = "") -> str:
+        is_bare = kind is Inputs.SPIKES
+        known, name = (self._shared.lists, "spikes") if is_bare else (self._shared.event_lists, "events")
+        known[purpose + name] = max(size, known.get(purpose + name, 0))
+        return f"state->{purpose}{name}"
+
+    def event_type(self, kind: Inputs) -> str:
+        return f"{self.prefix}_{'index' if kind is Inputs.SPIKES else 'event'}"
+
+    def kernel(self, kernel: Kernel) -> str:
+        """The identifier of a kernel, which is then written."""
+        self.kernels[kernel.name] = kernel
+        self.helpers.update(kernel.helpers)
+        return f"{self.prefix}_{kernel.name}"
+
+    def call(self, kernel: Kernel, *arguments: str) -> None:
+        self.line(f"{self.kernel(kernel)}({', '.join(arguments)});")
 
     def helper(self, name: str) -> str:
         """The identifier of a function of helpers.c.jinja, which is then written."""
@@ -151,7 +204,10 @@ class CFunction:
         self.line(f"{view.pointer}[{index}] = {value};")
 
     def clear(self, view: ArrayView, size: int) -> None:
-        self.line(f"for (int i = 0; i < {size}; i++) {view.pointer}[i] = 0;")
+        if view.pointer == OUTPUT:
+            self.line(f"for (int i = 0; i < {size}; i++) {view.pointer}[i] = 0;")
+        else:
+            self.line(f"{self.prefix}_clear({view.pointer}, {in_words(size * view.dtype.itemsize) // 4});")
 
 
 def during(steps: range) -> str:

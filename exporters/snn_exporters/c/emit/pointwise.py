@@ -1,14 +1,16 @@
 """Emits formulas: neurons, cells and all other per-element arithmetic."""
 
 import re
-from collections.abc import Mapping
-from math import prod
+from collections.abc import Sequence
+from math import ceil, prod
 
 import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.program import COPY, TABLES, Pointwise, local_name
+from snn_exporters.c.emit.bits import WORD_BITS, repeating_words, terms_of
 from snn_exporters.c.emit.function import CFunction, during
+from snn_exporters.c.emit.kernels import Saturate
 from snn_exporters.c.emit.memory import ArrayView, axis_order, strides_of
 from snn_exporters.c.emit.text import literal, narrowest, offset
 
@@ -39,34 +41,139 @@ EXPRESSIONS = {
     "shift": "{0} >> {1}",
     "clamp": "@clamp({0}, {1}, {2})",
     "scale": "@scale({0}, {1}, {2})",
-    "scale_clamp": "@scale_clamp({0}, {1}, {2})",
+    "scale_clamp": "@scale_clamp({0}, {1}, {2}, &lost)",
     **{name: f"@{name}({{0}})" for name in TABLES},
 }
+SIGNED_RANGES = {(f"({-(2 ** (bits - 1))})", str(2 ** (bits - 1) - 1)): bits for bits in range(2, WORD_BITS)}
 
 
 def emit_pointwise(code: CFunction, node: Pointwise) -> None:
     """One loop over the elements."""
-    out, used = code.target(node.name), _used(node)
-    arrays, gates = _arguments(code, node, used)
-    texts: dict[str, str] = {}  # by a name of the formula, its variable or literal in C
-    for name, values in node.formula.constants.items():
-        if name in used and values.size == 1:
-            texts[name] = literal(values.astype(code.dtype).flat[0])
-        elif name in used:
-            arrays[name] = _constant(code, node, name, values)
-    for name, values in node.initial.items():
-        member = code.member(local_name(name), prod(node.shape), _initial(code, node, name, values))
-        arrays[name] = ArrayView(member, code.dtype, out.strides)
-    with code.each_element(node.shape, out.strides, *(view.strides for view in arrays.values())) as offsets:
-        for (name, view), index in zip(arrays.items(), offsets[1:], strict=True):
-            if name in used:
-                texts[name] = _declared(code, name, gates.get(name, "{}").format(code.read(view, index)))
-        for instruction in node.formula.instructions:
-            if instruction.result in used:
-                texts[instruction.result] = _computed(code, instruction, texts)
-        for name, value in node.updates.items():
-            code.write(arrays[name], offsets[0], texts[value])
-        code.write(out, offsets[0], texts[node.formula.result])
+    elements = Elements(code, node)
+    with code.each_element(node.shape, *elements.strides, independent=True) as offsets:
+        elements.compute(offsets)
+    elements.finish()
+
+
+class Elements:
+    """Declares what a formula needs, for a loop of the caller's. A `given` array is its only argument."""
+
+    def __init__(self, code: CFunction, node: Pointwise, given: ArrayView | None = None) -> None:
+        self._code, self._node = code, node
+        self._out, self._used = code.target(node.name), _used(node)
+        self._arrays, self._gates = ({node.formula.arguments[0]: given}, {}) if given else self._arguments()
+        self._texts: dict[str, str] = {}  # by a name of the formula, its variable or literal in C
+        for name, values in node.formula.constants.items():
+            if name in self._used and values.size == 1:
+                self._texts[name] = literal(values.astype(code.dtype).flat[0])
+            elif name in self._used:
+                self._arrays[name] = _constant(code, node, name, values)
+        for name, values in node.initial.items():
+            bounds = code.program.bounds.get(name) if code.program.integer else None
+            dtype = narrowest(bounds.low, bounds.high) if bounds else code.dtype
+            member = code.member(
+                local_name(name), dtype, prod(node.shape), _initial(code, node, name, values)
+            )
+            self._arrays[name] = ArrayView(member, dtype, self._out.strides)
+        self._instructions = [each for each in node.formula.instructions if each.result in self._used]
+        self._saturates = any(each.function in ("clamp", "scale_clamp") for each in self._instructions)
+        if self._saturates:
+            code.line("int32_t lost = 0; /* to saturation */")
+
+    @property
+    def strides(self) -> list[tuple[int, ...]]:
+        """Of each array that `compute` wants an offset into. The result's are first."""
+        return [self._out.strides, *(view.strides for view in self._arrays.values())]
+
+    def compute(self, offsets: Sequence[str]) -> None:
+        code, texts = self._code, self._texts
+        for (name, view), index in zip(self._arrays.items(), offsets[1:], strict=True):
+            if name in self._used:
+                texts[name] = _declared(
+                    code, name, self._gates.get(name, "{}").format(code.read(view, index))
+                )
+        for instruction in self._instructions:
+            texts[instruction.result] = self._computed(instruction)
+        for name, value in self._node.updates.items():
+            code.write(self._arrays[name], offsets[0], texts[value])
+        code.write(self._out, offsets[0], texts[self._node.formula.result])
+
+    def finish(self) -> None:
+        if self._saturates:
+            self._code.line("state->saturated |= lost;")
+
+    def _arguments(self) -> tuple[dict[str, ArrayView], dict[str, str]]:
+        """Each one's array and, if it has a window, the format of an expression that is zero outside it."""
+        code, node, arrays, gates = self._code, self._node, {}, {}
+        for argument, source in node.sources():
+            if argument not in self._used:
+                continue
+            arrays[argument] = view = code.source(source, code.local("in"))
+            if argument in node.windows:
+                is_open = code.local("open")
+                code.line(f"const int {is_open} = {during(node.windows[argument])};")
+                # A mask is the quickest for spikes. Other values may be NaN, and a frame may be absent.
+                is_bits = view.packed or (code.program.bounds[source].binary and view.dtype == np.uint8)
+                gates[argument] = f"{{}} & {is_open}" if is_bits else f"{is_open} ? {{}} : 0"
+        return arrays, gates
+
+    def _computed(self, instruction: ir.Instruction) -> str:
+        code, (result, function, operands) = self._code, instruction
+        given = [self._texts[name] for name in operands]
+        if function == COPY:
+            return given[0]
+        if len(given) == 2 and given[0] == given[1]:  # compilers warn of x > x
+            given[0] = _declared(code, result, given[0])
+        variable = _declared(code, result, self._expression(function, given))
+        if function == "clamp":
+            code.line(f"lost |= {variable} ^ {given[0]};")
+        return variable
+
+    def _expression(self, function: str, given: Sequence[str]) -> str:
+        """Two cases are one instruction each on a Cortex-M4."""
+        code = self._code
+        if function == "scale" and given[2] == str(WORD_BITS):
+            return f"{code.helper('high_product')}({given[0]}, {given[1]})"
+        if function == "clamp" and (bits := SIGNED_RANGES.get((given[1], given[2]))):
+            return f"{code.kernel(Saturate(bits))}({given[0]})"
+        return expression(code, function, *given)
+
+
+def emit_bits(code: CFunction, node: Pointwise) -> None:
+    """Packs spikes into words, or computes on 32 of them at a time."""
+    out, size = code.target(node.name), prod(node.shape)
+    if not code.memory.view(node.inputs[0]).packed:
+        source = code.source(node.inputs[0])
+        if source.dtype == np.uint8:
+            code.line(f"{code.helper('pack')}(out, in, {size});")
+        else:
+            code.clear(out, ceil(size / WORD_BITS))
+            spike = f"(uint32_t)({code.read(source, 'i')} != 0)"
+            code.line(f"for (int i = 0; i < {size}; i++) out[i >> 5] |= {spike} << (i & 31);")
+        return
+    terms, words = list(terms_of(node, code.program.integer)), {}
+    for argument, name in node.sources():
+        if any(argument in arguments for arguments, _ in terms):
+            words[argument] = [f"{code.source(name, code.local('in')).pointer}[i]"]
+            if argument in node.windows:
+                words[argument].append(is_open := code.local("open"))
+                code.line(f"const uint32_t {is_open} = {during(node.windows[argument])} ? UINT32_MAX : 0;")
+    with code.block(f"for (int i = 0; i < {ceil(size / WORD_BITS)}; i++)"):
+        code.line("uint32_t word = 0;")
+        for arguments, mask in terms:
+            factors = [word for argument in arguments for word in words[argument]]
+            if not (factors and mask.all()):
+                factors.append(_mask(code, node, mask))
+            code.line(f"word ^= {' & '.join(factors)};")
+        code.line("out[i] = word;")
+
+
+def _mask(code: CFunction, node: Pointwise, mask: np.ndarray) -> str:
+    """The C expression of its word i."""
+    words = repeating_words(
+        mask.transpose(axis_order(mask.ndim, node.name in code.memory.channels_last)).ravel()
+    )
+    return f"{words[0]:#010x}" if len(words) == 1 else f"{code.table('mask', words)}[i % {len(words)}]"
 
 
 def expression(code: CFunction, function: str, *operands: str) -> str:
@@ -74,38 +181,10 @@ def expression(code: CFunction, function: str, *operands: str) -> str:
     return re.sub(r"\$(\w+)", lambda found: code.libm(found[1]), text).format(*operands)
 
 
-def _arguments(
-    code: CFunction, node: Pointwise, used: set[str]
-) -> tuple[dict[str, ArrayView], dict[str, str]]:
-    """Each argument's array and, if it has a window, the format of an expression that is zero outside it."""
-    arrays, gates = {}, {}
-    for argument, source in node.sources():
-        if argument not in used:
-            continue
-        arrays[argument] = code.source(source, code.local("in"))
-        if argument in node.windows:
-            is_open = code.local("open")
-            code.line(f"const int {is_open} = {during(node.windows[argument])};")
-            # A mask is the quickest for spikes. Other values may be NaN, and a frame may be absent.
-            is_bits = code.program.bounds[source].binary and arrays[argument].dtype == np.uint8
-            gates[argument] = f"{{}} & {is_open}" if is_bits else f"{is_open} ? {{}} : 0"
-    return arrays, gates
-
-
 def _declared(code: CFunction, name: str, value: str) -> str:
     variable = code.local(local_name(name))
     code.line(f"const {code.number} {variable} = {value};")
     return variable
-
-
-def _computed(code: CFunction, instruction: ir.Instruction, texts: Mapping[str, str]) -> str:
-    result, function, operands = instruction
-    given = [texts[name] for name in operands]
-    if function == COPY:
-        return given[0]
-    if len(given) == 2 and given[0] == given[1]:  # compilers warn of x > x
-        given[0] = _declared(code, result, given[0])
-    return _declared(code, result, expression(code, function, *given))
 
 
 def _used(node: Pointwise) -> set[str]:

@@ -4,120 +4,145 @@ The inputs at one position that are not zero are listed, and each adds one row o
 walked once for each block of sums, so that those sums stay in registers.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from math import prod
 
 import numpy as np
 
 from snn_deploy import ir
-from snn_exporters.c.emit.function import Adder, CFunction
+from snn_deploy.program import Synapses
+from snn_exporters.c.costs import BLOCK, Layout
+from snn_exporters.c.emit import kernels
+from snn_exporters.c.emit.events import Events, given_events, scanned_events
+from snn_exporters.c.emit.function import CFunction
 from snn_exporters.c.emit.memory import ArrayView
-from snn_exporters.c.emit.text import TYPES, offset
+from snn_exporters.c.emit.text import TYPES, at, offset
+from snn_exporters.c.emit.weights import Weights
 
-MAX_EVENTS = 64  # in one list
-BLOCK = 16  # sums
+MOST_UNROLLED_TAPS = 25
 
 
-def emit_linear(code: CFunction, node: ir.Linear) -> None:
-    source, out = code.source(node.inputs[0]), code.target(node.name)
-    outputs, inputs = node.weight.shape
-    weights = code.table("weight", _stored(code, node.weight.T))
+def emit_synapses(code: CFunction, node: Synapses, from_list: bool = False) -> None:
+    """`from_list` takes the caller's list of events in place of the frame."""
+    out, weights = code.target(node.name), code.memory.weights[node.name]
     code.clear(out, prod(node.shape))
-    with (
-        code.each_element(node.shape[:-1], out.strides[:-1], source.strides[:-1]) as (to, start),
-        _events(code, node, source, start, source.strides[-1], inputs, outputs),
-    ):
-        _add_rows(code, node, f"out + {to}", weights, outputs)
-
-
-def emit_conv(code: CFunction, node: ir.Conv) -> None:
-    source, out = code.source(node.inputs[0]), code.target(node.name)
-    size, kernel = code.program[node.inputs[0]].shape[1:], node.weight.shape[2:]
-    outputs, inputs, taps = node.shape[0] // node.groups, node.weight.shape[1], prod(kernel)
-    by_tap = node.weight.reshape(node.groups, outputs, inputs, taps).transpose(0, 3, 2, 1)
-    weights = code.table("weight", _stored(code, by_tap))
-    code.clear(out, prod(node.shape))
-    with ExitStack() as loops:
-        axes = "zyx"[-len(size) :]
-        at = [loops.enter_context(code.loop(axis, length)) for axis, length in zip(axes, size, strict=True)]
-        group = loops.enter_context(code.loop("group", node.groups))
-        start = offset(*zip(at, source.strides[1:], strict=True), (group, inputs * source.strides[0]))
-        loops.enter_context(_events(code, node, source, start, source.strides[0], inputs, outputs))
-        for index, axis in enumerate(axes):
-            loops.enter_context(_taps(code, node, index, axis, at[index]))
-        to = offset(
-            *((f"o{a}", step) for a, step in zip(axes, out.strides[1:], strict=True)), (group, outputs)
-        )
-        tap = [(f"k{axis}", prod(kernel[index + 1 :]) * inputs * outputs) for index, axis in enumerate(axes)]
-        first = offset((group, taps * inputs * outputs), *tap)
-        _add_rows(code, node, f"out + {to}", f"{weights} + {first}", outputs)
+    with (given_events if from_list else scanned_events)(code, node) as events:
+        if isinstance(node, ir.Linear):
+            _add(code, weights, events, out, events.position[0], matrix="0")
+        elif weights.layout is Layout.DEPTHWISE:
+            _add_depthwise(code, node, events, out)
+        else:
+            with _taps(code, node, events.position, out) as (to, tap):
+                to = offset((to, 1), (events.group, node.shape[0] // node.groups))
+                matrix = offset((events.group, prod(node.weight.shape[2:])), (tap, 1))
+                _add(code, weights, events, out, to, matrix)
 
 
 @contextmanager
-def _taps(code: CFunction, node: ir.Conv, index: int, axis: str, position: str) -> Iterator[None]:
-    """Each tap k along one axis that carries the input at `position` to an output o."""
-    stride, gap, k, o = node.stride[index], node.dilation[index], f"k{axis}", f"o{axis}"
-    padded = offset((position, 1), start=node.padding[index][0])
+def _taps(
+    code: CFunction, node: ir.Conv, position: Sequence[str], out: ArrayView
+) -> Iterator[tuple[str, str]]:
+    """For each tap that carries the input at `position` to an output: that output's offset, and the tap."""
+    kernel, to, tap = node.weight.shape[2:], [], []
+    with ExitStack() as loops:
+        for index, axis in enumerate("zyx"[-len(kernel) :]):
+            k, o = loops.enter_context(_taps_along(code, node, index, axis, position[index]))
+            to.append((o, out.strides[1 + index]))
+            tap.append((k, prod(kernel[index + 1 :])))
+        yield offset(*to), offset(*tap)
+
+
+@contextmanager
+def _taps_along(
+    code: CFunction, node: ir.Conv, index: int, axis: str, position: str
+) -> Iterator[tuple[str, str]]:
+    stride, gap, taps = node.stride[index], node.dilation[index], node.weight.shape[2 + index]
+    if stride == taps == 1 and not any(node.padding[index]):
+        yield "0", position
+        return
+    k, o, padded = f"k{axis}", f"o{axis}", offset((position, 1), start=node.padding[index][0])
     first, step = (f"({padded}) % {stride}", stride) if gap == 1 and stride > 1 else ("0", 1)
-    with code.block(f"for (int {k} = {first}; {k} < {node.weight.shape[2 + index]}; {k} += {step})"):
+    with code.block(f"for (int {k} = {first}; {k} < {taps}; {k} += {step})"):
         distance = f"{padded} - {offset((k, gap))}"
         if step < stride:
             code.line(f"if (({distance}) % {stride} != 0) continue;")
         code.line(f"const int {o} = {distance if stride == 1 else f'({distance}) / {stride}'};")
         code.line(f"if ({o} < 0 || {o} >= {node.shape[1 + index]}) continue;")
-        yield
+        yield k, o
 
 
-def _stored(code: CFunction, weights: np.ndarray) -> np.ndarray:
-    return weights.astype(np.int8 if code.program.integer else np.float32)
+def _add(code: CFunction, weights: Weights, events: Events, out: ArrayView, to: str, matrix: str) -> None:
+    """Add the events' rows of one matrix to the sums from `to` on."""
+    code.line(f"{TYPES[out.dtype]} *const sums = {at(out.pointer, to)};")
+    if not matrix.isalnum():
+        code.line(f"const int matrix = {matrix};")
+        matrix = "matrix"
+    if weights.layout is Layout.SINGLE:
+        _add_singly(code, weights, events, TYPES[out.dtype], matrix)
+    elif weights.layout is Layout.BLOCKS:
+        _add_kept_blocks(code, weights, events, TYPES[out.dtype], matrix)
+    else:
+        _add_rows(code, weights, events, TYPES[out.dtype], matrix)
 
 
-def _is_binary(code: CFunction, node: ir.Node) -> bool:
-    return code.program.bounds[node.inputs[0]].binary
+def _add_rows(code: CFunction, weights: Weights, events: Events, sums: str, matrix: str) -> None:
+    rows, (_, inputs, outputs) = weights.rows(), weights.matrices.shape
+    table = code.table("weight", rows)
+    for block, width in code.each_block(outputs, BLOCK):
+        first = offset((matrix, rows.shape[1]), (block, inputs * weights.row_size(BLOCK)))
+        kernel = kernels.AddRows(events.kind, width, weights.bits, sums)
+        code.call(kernel, at("sums", offset((block, BLOCK))), at(table, first), events.first, events.end)
 
 
-@contextmanager
-def _events(
-    code: CFunction, node: ir.Node, source: ArrayView, start: str, stride: int, inputs: int, outputs: int
-) -> Iterator[None]:
-    """Lists the inputs that are not zero, and runs the body for each list. `end` is past its last event."""
-    code.events = max(code.events, min(inputs, MAX_EVENTS))
-    index = offset((start, 1), ("c", stride))
+def _add_kept_blocks(code: CFunction, weights: Weights, events: Events, sums: str, matrix: str) -> None:
+    tables, (_, inputs, outputs) = weights.kept_rows(), weights.matrices.shape
+    table, starts, slots = (code.table(name, values) for name, values in tables.items())
+    keep = code.kernel(kernels.KeepEvents(events.kind, TYPES[tables["slots"].dtype]))
+    kept = code.event_list(events.kind, events.most, "kept_")
+    for block, width in code.each_block(outputs, BLOCK, scoped=True):
+        code.line(f"const int block = {offset((matrix, tables['slots'].shape[1]), (block, 1))};")
+        listed = f"{keep}({kept}, {slots} + block * {inputs}, {events.first}, {events.end})"
+        code.line(f"const {code.event_type(events.kind)} *const kept_end = {listed};")
+        with code.block(f"if (kept_end > {kept})"):
+            kernel = kernels.AddRows(events.kind, width, weights.bits, sums)
+            code.call(
+                kernel, at("sums", offset((block, BLOCK))), f"{table} + {starts}[block]", kept, "kept_end"
+            )
+
+
+def _add_singly(code: CFunction, weights: Weights, events: Events, sums: str, matrix: str) -> None:
+    tables = weights.singly()
+    starts, columns, table = (code.table(name, values) for name, values in tables.items())
+    kernel = kernels.AddSingly(
+        events.kind, sums, TYPES[tables["starts"].dtype], TYPES[tables["columns"].dtype]
+    )
+    first = offset((matrix, weights.matrices.shape[1]))
+    code.call(kernel, "sums", at(starts, first), columns, table, events.first, events.end)
+
+
+def _add_depthwise(code: CFunction, node: ir.Conv, events: Events, out: ArrayView) -> None:
+    """Away from the edges, and without a stride, an event takes every tap: that loop has no tests."""
+    channels, kernel = node.shape[0], node.weight.shape[2:]
+    by_tap = node.weight.reshape(channels, -1).T.astype(code.memory.weights[node.name].matrices.dtype)
+    table, kinds = code.table("weight", by_tap), (events.kind, TYPES[out.dtype], channels // node.groups)
     with ExitStack() as blocks:
-        if inputs > MAX_EVENTS:
-            blocks.enter_context(code.block(f"for (int c = 0; c < {inputs};)"))
-            scan = f"for (; c < {inputs} && end < state->events + {MAX_EVENTS}; c++)"
-        else:
-            scan = f"for (int c = 0; c < {inputs}; c++)"
-        code.line(f"{code.prefix}_event *end = state->events;")
-        with code.block(scan):
-            code.line(f"const {TYPES[source.dtype]} value = {code.read(source, index)};")
-            code.line("if (value == 0) continue;")
-            code.line(f"end->row = {offset(('c', outputs))};")
-            if not _is_binary(code, node):
-                code.line(f"end->value = {'(int16_t)' if code.program.integer else ''}value;")
-            code.line("end++;")
-        with code.block("if (end > state->events)"):
-            yield
-
-
-def _add_rows(code: CFunction, node: ir.Node, sums: str, weights: str, outputs: int) -> None:
-    kind = "int8_t" if code.program.integer else "float"
-    code.line(f"{code.number} *sums = {sums.removesuffix(' + 0')};")
-    code.line(f"const {kind} *weights = {weights};")
-    if outputs >= BLOCK:
-        count = outputs // BLOCK
-        with code.block(f"for (int b = 0; b < {count}; b++, sums += {BLOCK}, weights += {BLOCK})"):
-            code.line(f"{_adder(code, node, BLOCK)}(sums, weights, state->events, end);")
-    if outputs % BLOCK:
-        code.line(f"{_adder(code, node, outputs % BLOCK)}(sums, weights, state->events, end);")
-
-
-def _adder(code: CFunction, node: ir.Node, width: int) -> str:
-    adder = Adder("spikes" if _is_binary(code, node) else "values", width)
-    code.adders.add(adder)
-    return f"{code.prefix}_{adder.name}"
+        if set(node.stride) == {1} and 1 < prod(kernel) <= MOST_UNROLLED_TAPS:
+            reaches = [gap * (taps - 1) for gap, taps in zip(node.dilation, kernel, strict=True)]
+            corner, inside = [], []  # the output of the last tap, and the tests that all taps have one
+            for index, position in enumerate(events.position):
+                first = offset((position, 1), start=node.padding[index][0] - reaches[index])
+                corner.append((f"({first})", out.strides[1 + index]))
+                inside.append(f"{first} >= 0 && {first} < {node.shape[1 + index] - reaches[index]}")
+            places = np.array(list(np.ndindex(*kernel)))[::-1] * node.dilation @ out.strides[1:]
+            taps = tuple((int(place), tap * channels) for tap, place in enumerate(places))
+            with code.block(f"if ({' && '.join(inside)})"):
+                every_tap = kernels.AddDepthwise(*kinds, taps, code.label)
+                code.call(every_tap, at(out.pointer, offset(*corner)), table, events.first, events.end)
+            blocks.enter_context(code.block("else"))
+        to, tap = blocks.enter_context(_taps(code, node, events.position, out))
+        row = at(table, offset((tap if tap.isalnum() else f"({tap})", channels)))
+        code.call(kernels.AddDepthwise(*kinds), at(out.pointer, to), row, events.first, events.end)
 
 
 def emit_matmul(code: CFunction, node: ir.MatMul) -> None:
@@ -128,11 +153,11 @@ def emit_matmul(code: CFunction, node: ir.MatMul) -> None:
     terms = f"for (int k = 0; k < {code.program[node.inputs[0]].shape[2]}; k++)"
     with code.loop("head", heads) as head, code.loop("row", rows) as row, code.block(terms):
 
-        def at(view: ArrayView, *indices: str) -> str:
+        def index(view: ArrayView, *indices: str) -> str:
             return offset(*zip((head, *indices), view.strides, strict=True))
 
-        code.line(f"const {code.number} value = {code.read(left, at(left, row, 'k'))};")
+        code.line(f"const {code.number} value = {code.read(left, index(left, row, 'k'))};")
         code.line("if (value == 0) continue;")
         with code.loop("column", columns) as column:
-            other = code.read(right, at(right, "k", column))
-            code.line(f"out[{at(out, row, column)}] += value * {other};")
+            other = code.read(right, index(right, "k", column))
+            code.line(f"out[{index(out, row, column)}] += value * {other};")

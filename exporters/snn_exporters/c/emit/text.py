@@ -12,7 +12,10 @@ TYPES = {
     np.dtype(np.int8): "int8_t",
     np.dtype(np.uint8): "uint8_t",
     np.dtype(np.int16): "int16_t",
+    np.dtype(np.uint16): "uint16_t",
     np.dtype(np.int32): "int32_t",
+    np.dtype(np.uint32): "uint32_t",
+    np.dtype(np.int64): "int64_t",
 }
 LONGEST_NAME = 48
 WIDTH = 100
@@ -50,8 +53,8 @@ def literal(value: np.generic) -> str:
 
 def initialiser(values: np.ndarray) -> str:
     """The lines between the braces of an array."""
-    suffix = "f" if values.dtype.kind == "f" else ""
-    items = [f"{value!s}{suffix}," for value in values.ravel()]
+    style = "{!s}f," if values.dtype.kind == "f" else "{:#010x}," if values.dtype == np.uint32 else "{},"
+    items = [style.format(value) for value in values.ravel()]
     count = max(WIDTH // (max(map(len, items)) + 1), 1)
     rows = (" ".join(items[first : first + count]) for first in range(0, len(items), count))
     return textwrap.indent("\n".join(rows), "    ")
@@ -62,6 +65,20 @@ def narrowest(low: float, high: float) -> np.dtype:
         if np.iinfo(kind).min <= low and high <= np.iinfo(kind).max:
             return np.dtype(kind)
     return np.dtype(np.int32)
+
+
+def unsigned(values: np.ndarray) -> np.ndarray:
+    """In the narrowest type."""
+    return values.astype(np.min_scalar_type(values.max()))
+
+
+def in_words(size: int) -> int:
+    """Bytes, rounded up so that whatever follows them is aligned."""
+    return size + -size % 4
+
+
+def at(pointer: str, index: str) -> str:
+    return pointer if index == "0" else f"{pointer} + {index}"
 
 
 def offset(*terms: tuple[str, int], start: int = 0) -> str:

@@ -1,0 +1,144 @@
+"""The inner loops. Each is a template in `templates/kernels`, and is written once for each set of fields."""
+
+from dataclasses import dataclass
+from math import ceil
+from typing import ClassVar
+
+from snn_exporters.c.costs import BLOCK, FLOAT_BITS, Inputs
+from snn_exporters.c.emit.weights import Packing
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A field that names a C type holds it as text."""
+
+    estimated_bytes: ClassVar[int] = 64  # of Thumb-2 code
+
+    @property
+    def template(self) -> str:
+        raise NotImplementedError
+
+    @property
+    def name(self) -> str:
+        raise NotImplementedError
+
+    @property
+    def helpers(self) -> tuple[str, ...]:
+        return ()
+
+
+def _named(*parts: object) -> str:
+    return "_".join(str(part).removesuffix("_t") for part in parts if part)
+
+
+@dataclass(frozen=True)
+class AddRows(Kernel):
+    """For each event, adds a row of `width` weights to as many sums."""
+
+    events: Inputs
+    width: int
+    bits: int
+    sums: str
+
+    estimated_bytes = 18 * BLOCK
+
+    @property
+    def packing(self) -> Packing:
+        return Packing(self.bits, ceil(self.width / 2))
+
+    @property
+    def template(self) -> str:
+        if self.bits == FLOAT_BITS:
+            return "add_floats"
+        return "add_values" if self.events is Inputs.VALUES else "add_counts"
+
+    @property
+    def name(self) -> str:
+        kinds = () if self.bits == FLOAT_BITS else (f"{self.bits}bit", self.sums)
+        return _named("add", self.events, self.width, *kinds)
+
+    @property
+    def helpers(self) -> tuple[str, ...]:
+        if self.bits == FLOAT_BITS:
+            return ()
+        return ("pairs",) if self.events is Inputs.SPIKES else ("pairs", "total")
+
+
+@dataclass(frozen=True)
+class KeepEvents(Kernel):
+    """Lists the events that have a row in a block."""
+
+    events: Inputs
+    slots: str
+
+    template = "keep_events"
+
+    @property
+    def name(self) -> str:
+        return _named("keep", self.events, self.slots)
+
+
+@dataclass(frozen=True)
+class AddSingly(Kernel):
+    events: Inputs
+    sums: str
+    starts: str
+    columns: str
+
+    template = "add_singly"
+
+    @property
+    def name(self) -> str:
+        return _named("add_singly", self.events, self.sums, self.starts, self.columns)
+
+
+@dataclass(frozen=True)
+class AddDepthwise(Kernel):
+    """Each of `taps` is an offset into the sums and one into the weights. A channel has `width` outputs."""
+
+    events: Inputs
+    sums: str
+    width: int
+    taps: tuple[tuple[int, int], ...] = ((0, 0),)
+    label: str = ""
+
+    template = "add_depthwise"
+
+    @property
+    def name(self) -> str:
+        return _named("add_depthwise", self.events, self.width, self.sums, self.label)
+
+
+@dataclass(frozen=True)
+class WeighWindow(Kernel):
+    """Gives `width` sums over all the values of a window."""
+
+    width: int
+    bits: int
+    sums: str
+
+    template = "weigh_window"
+    helpers = ("pairs",)
+    estimated_bytes = 160
+
+    @property
+    def packing(self) -> Packing:
+        return Packing(self.bits, self.width)
+
+    @property
+    def name(self) -> str:
+        return _named("weigh_window", self.width, f"{self.bits}bit", self.sums)
+
+
+@dataclass(frozen=True)
+class Saturate(Kernel):
+    """Limits a value to the range of a signed integer of so many `bits`."""
+
+    bits: int
+
+    template = "saturate"
+    estimated_bytes = 0
+
+    @property
+    def name(self) -> str:
+        return _named("saturate", self.bits)
