@@ -6,7 +6,8 @@ from pathlib import Path
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.profiler.result import Arithmetic, Profile
 from snn_deploy.report.figures import Grid, count, joules
-from snn_deploy.report.stored import Amounts, StoredProfile, prices, read_run
+from snn_deploy.report.groups import COUNTED_IN, RATES, STATIC_LAYERS
+from snn_deploy.report.stored import Amounts, StoredProfile, as_stored, prices, read_run
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,11 @@ def compare(earlier: StoredProfile, profile: Profile) -> Comparison:
         )
     if prices(earlier.tech) != prices(profile.tech):
         warnings.append(f"The earlier run used other costs, from table {earlier.tech.name}.")
+    now = as_stored(profile)
+    for aspect in (STATIC_LAYERS, RATES, COUNTED_IN):
+        was, has = aspect.read(earlier), aspect.read(now)
+        if was and has and was != has:
+            warnings.append(f"The runs differ in their {aspect.name}: {was} then, {has} now.")
     if earlier.counted_on != profile.counted_on:
         warnings.append(
             f"The earlier run was counted on the {earlier.counted_on}, so its layers may have other names."

@@ -1,12 +1,15 @@
 """The JSON of `profile` and of `attack`, read back. Keys that later releases added have defaults."""
 
+import json
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Discriminator, Field, Tag, TypeAdapter, ValidationError, model_validator
 
 from snn_deploy.messages.errors import DeployError
+from snn_deploy.profiler.result import Profile
 from snn_deploy.robustness.attacks import Metric, kind_and_steps
+from snn_deploy.robustness.findings import Robustness
 from snn_energy import CostTable
 
 MAX_BYTES = 2**28
@@ -127,6 +130,10 @@ EITHER: TypeAdapter[StoredProfile | StoredAttack] = TypeAdapter(
         Discriminator(_command),
     ]
 )
+
+
+def as_stored(result: Profile | Robustness) -> StoredProfile | StoredAttack:
+    return EITHER.validate_json(json.dumps(result.to_dict()))
 
 
 def read_run(path: Path, action: str) -> StoredProfile | StoredAttack:

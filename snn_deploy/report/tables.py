@@ -1,6 +1,5 @@
 """From results and their files to the tables and figures of a paper."""
 
-import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ from snn_deploy.report import markup, run_charts
 from snn_deploy.report.charts import write_pdf
 from snn_deploy.report.groups import RunGroup, doubts, grouped
 from snn_deploy.report.runs import layer_grids, run_grids
-from snn_deploy.report.stored import EITHER, StoredRun, read_run
+from snn_deploy.report.stored import StoredRun, as_stored, read_run
 from snn_deploy.robustness.findings import Robustness
 
 SCHEMA_VERSION = 1
@@ -110,7 +109,7 @@ def _stored(result: object) -> StoredRun:
     if isinstance(result, str | os.PathLike):
         return read_run(Path(result), "make a table of")
     if isinstance(result, Profile | Robustness):
-        return EITHER.validate_json(json.dumps(result.to_dict()))
+        return as_stored(result)
     raise DeployError(
         f"a run is a result of profile or attack, or a file of its JSON, not {described(result)}"
     )

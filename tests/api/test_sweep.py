@@ -11,6 +11,7 @@ from torch import nn
 
 from snn_deploy import DeployError, profile, sweep, table
 from snn_deploy.api.sweeping import variants_of
+from snn_deploy.cli.data_options import DataOptions
 from snn_deploy.data import samples
 from tests.support.models import Classifier, Lif, exact, images
 
@@ -39,6 +40,18 @@ class Counted(torch.utils.data.Dataset):
         with open("reads.txt", "a") as reads:
             print(index, file=reads)
         return torch.full((8,), index / 40), index % 3
+"""
+EVENT_MODEL = """
+from torch import nn
+from tests.support.models import Lif, exact
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain, self.first, self.neurons = 1, exact(nn.Linear(8, 6)), Lif()
+
+    def forward(self, x):
+        return self.neurons(self.gain * self.first(x.transpose(0, 1))).mean(0)
 """
 
 
@@ -79,7 +92,7 @@ class Draws(nn.Module):
         return x.roll(int(torch.randint(6, ())), -1)
 
 
-def test_seeds_are_averaged():
+def test_seeds_are_averaged_and_their_draws_named():
     model = network()
     model.layers.insert(1, Draws())
     model.layers[-1].weight.data[:, :3] = 0
@@ -88,6 +101,7 @@ def test_seeds_are_averaged():
     row = next(csv.DictReader(table(result.rows, format="csv").text.splitlines()))
     counts = [run.per_sample.ac for run in result.rows["steps=2"]]
     assert (float(row["AC"]), float(row["AC std"])) == (mean(counts), stdev(counts)) and stdev(counts) > 0
+    assert row["Draw"] == "seed 0, 1, 2"
 
 
 def test_a_key_that_changes_nothing_is_said_to():
@@ -117,6 +131,21 @@ def test_the_data_is_read_no_more_often_for_more_runs(command, tmp_path):
         return len((tmp_path / "reads.txt").read_text().split())
 
     assert 40 <= reads("--over", "T=2,4,5") <= reads(name="profile")
+
+
+def test_events_are_binned_once_for_each_number_of_steps(cli, tmp_path, monkeypatch):
+    rng, opened, open_data = np.random.default_rng(0), [], DataOptions.open
+    for index in range(4):
+        np.savez(tmp_path / f"{index}.npz", t=np.sort(rng.integers(0, 9000, 99)), x=rng.integers(0, 8, 99))
+    (tmp_path / "events.py").write_text(EVENT_MODEL)
+    monkeypatch.setattr(
+        DataOptions, "open", lambda data, steps: opened.append(steps) or open_data(data, steps)
+    )
+    line = "sweep events.py:Net --untrained --data . --sensor 8 --over gain=1,2 --over steps=3,5 -o runs"
+    done = cli(*line.split(), cwd=tmp_path)
+    assert done.returncode == 0 and opened == [3, 5], done.stderr
+    runs = csv.DictReader((tmp_path / "runs/table.csv").read_text("utf-8").splitlines())
+    assert [float(run["T"]) for run in runs] == [3, 3, 5, 5]
 
 
 def test_data_too_large_to_hold_gives_the_same(monkeypatch):

@@ -11,8 +11,9 @@ from torch import nn
 
 from snn_deploy import DeployError, attack, profile, table
 from snn_deploy.report import run_charts
+from snn_deploy.report.comparison import compare
 from snn_deploy.report.groups import grouped
-from snn_deploy.report.stored import EITHER
+from snn_deploy.report.stored import as_stored
 from tests.support.models import Classifier, Lif, exact, images
 
 X = images(8, samples=24)
@@ -52,7 +53,7 @@ def saved(result, path, **changed):
 
 
 def charts(runs):
-    stored = {name: [EITHER.validate_json(json.dumps(r.to_dict())) for r in runs[name]] for name in runs}
+    stored = {name: list(map(as_stored, runs[name])) for name in runs}
     return dict(run_charts.charts_of(grouped(stored, None)))
 
 
@@ -83,6 +84,20 @@ def test_attacks_stand_as_in_table_1_of_rte(attacks):
     [row] = rows({"a": attacks})
     assert float(row["PGD-10"]) == pytest.approx(np.mean([each.attacks["pgd-10"] for each in attacks]))
     assert float(row["Worst case"]) <= float(row["PGD-10"]) < float(row["Clean"]) == 1
+
+
+def test_an_attack_of_the_first_release_opens(request):
+    path = request.config.rootpath / "tests/fixtures/attack_v1.json"
+    [row] = rows([path])
+    assert float(row["PGD-2"]) == json.loads(path.read_text())["attacks"]["pgd"] < float(row["Clean"])
+
+
+def test_compare_warns_of_another_count_of_static_layers():
+    earlier = as_stored(profile(network(0), X, convention="sop"))
+    later = profile(network(0), X, convention="sop", static_layers="each-step")
+    assert compare(earlier, later).warnings == [
+        "The runs differ in their count of static layers: once then, each-step now."
+    ]
 
 
 def test_layers_follow_the_convention_that_is_asked_for(profiles):
