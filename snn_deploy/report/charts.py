@@ -133,10 +133,10 @@ def spike_raster(profile: Profile) -> Axes:
     names = [names[i] for i in np.linspace(0, len(names) - 1, min(len(names), RASTER_LAYERS)).astype(int)]
     bands = [profile.raster[name].T for name in names]
     ends, axes = np.cumsum([len(band) for band in bands]) - 0.5, new_axes()
-    _show_steps(axes, np.concatenate(bands), cmap=ListedColormap(["white", GREEN]), vmin=0, vmax=1)
+    spikes = np.concatenate(bands)
+    image = _show_steps(axes, spikes, cmap=ListedColormap(["white", GREEN]), vmin=0, vmax=1)
     if len(profile.steps) <= MAX_LABELS:
-        for step in range(len(profile.steps) + 1):
-            axes.axvspan(step + 0.15, step + 0.85, color="white", linewidth=0)  # parts successive spikes
+        image.set_data(np.kron(spikes, [[0, 1, 0]]))  # parts successive spikes
     for end in ends[:-1]:
         axes.axhline(end, color=INK, linewidth=0.6)
     _name_rows(axes, ends - [len(band) / 2 for band in bands], names)
@@ -189,7 +189,7 @@ def _energy_axis(axes: Axes, profile: Profile) -> None:
 def energy_axis(axes: Axes, rule: str) -> None:
     axes.set_xlabel(f"Estimated energy per sample ({as_label(rule)})", parse_math=False)
     axes.xaxis.set_major_formatter(EngFormatter("J"))
-    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10], min_n_ticks=3))
 
 
 def _show_steps(axes: Axes, values: np.ndarray, **colours: Any) -> AxesImage:

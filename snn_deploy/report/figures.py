@@ -90,6 +90,14 @@ def headline(profile: Profile) -> list[tuple[str, str]]:
     return [(label, text) for label, text in lines.items() if text]
 
 
+def citing(profile: Profile) -> tuple[str, str]:
+    """What this convention is for, and the figure that most papers would give."""
+    text = f"{profile.convention} {WHEN_TO_CITE[profile.convention]}"
+    if profile.convention != "sop" and "sop" in profile.conventions:
+        text += f"; sop, {joules(profile.conventions['sop'].energy_j)}, {WHEN_TO_CITE['sop']}"
+    return "Cite", text
+
+
 def detail_grids(profile: Profile) -> list[Grid]:
     return [make(profile) for make in (neuron_grid, beside_grid, shift_grid, curve_grid, size_grid)]
 

@@ -55,7 +55,7 @@ def as_latex(grid: Grid) -> str:
     lines = [
         r"\begin{table}",
         rf"\caption{{{_latex(grid.title)}}}",
-        rf"\centering\small\setlength{{\tabcolsep}}{{{COLUMN_GAP // 2}pt}}",
+        rf"\smallskip\centering\small\setlength{{\tabcolsep}}{{{COLUMN_GAP // 2}pt}}",
         "\n\\par\\medskip\n".join(_tabular(block, grid.labels) for block in blocks),
         r"\end{table}",
     ]

@@ -43,7 +43,7 @@ def profile_report(
     size = f"{counted(profile.samples, 'sample')} of {counted(profile.timesteps, 'step')}"
     heading = f"Estimate for {size}, convention {profile.convention}, cost table {profile.tech.name}"
     parts += [Text(), Text(heading, style="bold")]
-    parts.append(summary([*figures.subject(profile), *figures.headline(profile)]))
+    parts.append(summary([*figures.subject(profile), *figures.headline(profile), figures.citing(profile)]))
     if change:
         parts += [Text(), _table(comparison_grid(change)), *map(Text, change.warnings)]
     return Group(*parts)

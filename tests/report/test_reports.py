@@ -75,6 +75,7 @@ def test_the_terminal_has_the_other_six_tables_only_with_details(result):
     others = ("Firing\n", "Other actions", "Shifts,", "Stopping early", "As NeuroBench", "Conventions")
     brief, whole = (re.sub(" +\n", "\n", printed(result, None, details)) for details in (False, True))
     assert "Layers, per sample" in brief and "Energy per sample" in brief
+    assert re.search(f"Cite +events .*; sop, {figures.joules(result.conventions['sop'].energy_j)}", brief)
     assert [title for title in others if title in whole and title not in brief] == list(others)
 
 
