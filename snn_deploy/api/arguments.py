@@ -31,10 +31,13 @@ def graph_of(given: ir.Graph | nn.Module, samples: Samples | None) -> ir.Graph:
     return with_reading(capture(given, samples), samples)
 
 
-def prepared_for(request: Request, given: ir.Graph | nn.Module, data: Any, calibration: Any) -> Prepared:
-    samples = open_samples(data)
+def prepared_for(
+    request: Request, given: ir.Graph | nn.Module, samples: Samples, calibration: Any, *, scored: bool
+) -> Prepared:
     graph = graph_of(given, samples)
-    return prepare(graph, samples, request, None if calibration is None else open_samples(calibration))
+    return prepare(
+        graph, samples, request, None if calibration is None else open_samples(calibration), scored
+    )
 
 
 def refuse_hidden_options(target: str, function: Callable[..., Any]) -> None:

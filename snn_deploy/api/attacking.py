@@ -13,8 +13,10 @@ from torch import Tensor, nn
 from snn_deploy import ir
 from snn_deploy.api.arguments import graph_of, refuse_hidden_options
 from snn_deploy.api.pricing import Pricing
-from snn_deploy.data import Batch, Samples, distributed, open_samples
+from snn_deploy.data import Samples, distributed, open_samples
+from snn_deploy.data.classes import Classes
 from snn_deploy.data.feeding import check_statistics, checked_batches, preprocessing_for
+from snn_deploy.data.scoring import Labels, OverSteps, Scoring
 from snn_deploy.deployment.calibration import calibration_batch
 from snn_deploy.deployment.model_check import ModelCheck
 from snn_deploy.deployment.preparation import in_integers
@@ -35,6 +37,7 @@ from snn_deploy.robustness.attacker import Attacker, AttackSettings
 from snn_deploy.robustness.attacks import Attack, Predict, kind_and_steps
 from snn_deploy.robustness.deployed import FixedSpikes, fixed_output
 from snn_deploy.robustness.findings import MASKING_WARNING, Robustness, summarise
+from snn_deploy.settling.scores import WAYS_OUT, scoring_of
 from snn_deploy.targets import load_target
 from snn_deploy.training.perturb import Threat
 from snn_deploy.training.seeding import seeded
@@ -64,6 +67,8 @@ def attack(
     device: str | torch.device = "cpu",
     target: str | None = None,
     transfer_metric: Literal["kl", "l2"] = "kl",
+    classes: Classes = None,
+    predict: Predict | str | None = None,
     **options: Any,
 ) -> Robustness:
     """Attack a model or its graph on labelled `data`, within an L-infinity ball of radius `eps`.
@@ -73,19 +78,20 @@ def attack(
     in the data's units; `mean` and `std` then normalise it for the graph.
     `transfer` asks for the transferability matrix; by default, up to 16 steps get one.
     With `precision` "fixed", the integers of `target` are judged: Loihi's by default. `options` are that
-    target's, as for `export`.
+    target's, as for `export`. `classes` and `predict` are as for `simulate`.
     """
     integers, device = _integers(precision, target, options), choose_device(device)
-    raw = open_samples(data)
+    raw = open_samples(data, classes=classes, predict=predict)
     normalised = raw if mean is None and std is None else raw.normalised(mean, std)
     graph = _with_real_valued_input(graph_of(graph, normalised))
     size = samples_to_keep(graph, default_batch_size(graph)) if batch_size is None else batch_size
     with collecting(graph.warnings) as warnings:
         check_statistics(graph, normalised)
-        _require_classes(graph, next(checked_batches(graph, raw, 1)))
+        scoring = scoring_of(graph, normalised)
+        _require_classes(scoring)
         asked = {
             "eps": eps,
-            "attacks": _possible_attacks(graph) if attacks is None else attacks,
+            "attacks": _possible_attacks(scoring) if attacks is None else attacks,
             "gradients": gradients,
             "iterations": iterations,
             "queries": queries,
@@ -95,9 +101,9 @@ def attack(
             "valid_range": (0.0, inf if graph.temporal else 1.0) if valid_range is None else valid_range,
         }
         settings = AttackSettings.checked(asked, "attack options")
-        if not {kind_and_steps(name)[0] for name in settings.attacks} <= set(_possible_attacks(graph)):
+        if not {kind_and_steps(name)[0] for name in settings.attacks} <= set(_possible_attacks(scoring)):
             raise DeployError("the DLR loss needs three classes or more; leave apgd-dlr out of --attacks")
-        batches = partial(_batches, graph, raw, size, settings.threat, device)
+        batches = partial(_batches, graph, scoring, raw, size, settings.threat, device)
         prepare = _input_map(graph, None if normalised is raw else normalised, device)
 
         # First, so that bad data or a faulty graph stops it before hours of work.
@@ -108,7 +114,7 @@ def attack(
 
         structure = Structure(graph)
         judge, counted = _deployed(graph, structure, integers, normalised, device)
-        attacker = Attacker(graph, judge, prepare, settings, device)
+        attacker = Attacker(graph, scoring, judge, prepare, settings, device)
         attacker.warn_of_flat_gradients(*next(batches()))
         clean, attacked = Meter(structure, counted), Meter(structure, counted)
         outcomes = []
@@ -126,7 +132,11 @@ def attack(
             warn(MASKING_WARNING)
     named = str(data) if isinstance(data, str | os.PathLike) else None
     return replace(
-        result, warnings=tuple(warnings), model=_model_name(graph), data=named, reading=graph.reading
+        result,
+        warnings=tuple(warnings),
+        model=_model_name(graph),
+        data=named,
+        reading=scoring.within(graph.reading),
     )
 
 
@@ -151,15 +161,19 @@ def _integers(precision: str, name: str | None, options: dict[str, Any]) -> Requ
     return target_request(name, options, precision)
 
 
-def _require_classes(graph: ir.Graph, first: Batch) -> None:
-    if first.y is None:
+def _require_classes(scoring: Scoring) -> None:
+    if scoring.labels is Labels.ABSENT:
         raise DeployError("attacks need labels; store them as y, or give --labels")
-    if first.y.dtype.kind == "f":
+    if scoring.labels is Labels.TARGETS:
         raise DeployError(
             "attacks need class labels, and these are real-valued targets, as for regression. "
             "If they are classes, store them as integers, one a sample"
         )
-    if graph.classes < 2:
+    if scoring.labels is Labels.UNFIT:
+        raise DeployError(f"attacks need class scores, but {scoring.why}. {WAYS_OUT}")
+    if scoring.over_steps is OverSteps.EACH:
+        raise DeployError("attacks need one class a sample, and these labels have one for each step")
+    if scoring.classes < 2:
         raise DeployError("attacks need a classifier, and this model has one output")
 
 
@@ -180,8 +194,8 @@ def _with_real_valued_input(graph: ir.Graph) -> ir.Graph:
     return replace(graph.with_input(signal=ir.Signal.ANALOG), notes=(*graph.notes, note))
 
 
-def _possible_attacks(graph: ir.Graph) -> list[str]:
-    return [name for name in get_args(Attack) if name != "apgd-dlr" or graph.classes > 2]
+def _possible_attacks(scoring: Scoring) -> list[str]:
+    return [name for name in get_args(Attack) if name != "apgd-dlr" or scoring.classes > 2]
 
 
 def _input_map(graph: ir.Graph, normalised: Samples | None, device: torch.device) -> Predict:
@@ -205,7 +219,7 @@ def _input_map(graph: ir.Graph, normalised: Samples | None, device: torch.device
 
 
 def _batches(
-    graph: ir.Graph, samples: Samples, size: int, threat: Threat, device: torch.device
+    graph: ir.Graph, scoring: Scoring, samples: Samples, size: int, threat: Threat, device: torch.device
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Every rank checks every batch, so that all stop with the same error."""
     for batch in checked_batches(graph, samples, size):
@@ -215,7 +229,7 @@ def _batches(
                 f"the data runs from {batch.x.min():g} to {batch.x.max():g}, outside the valid range "
                 f"[{threat.low:g}, {threat.high:g}]; give raw values with --mean and --std, or set --range"
             )
-        yield torch.from_numpy(batch.x).to(device), torch.from_numpy(batch.y).to(device)
+        yield torch.from_numpy(batch.x).to(device), torch.from_numpy(scoring.wanted(batch.y)).to(device)
 
 
 def _energy(structure: Structure, meter: Meter) -> float:

@@ -9,7 +9,9 @@ from torch import nn
 from snn_deploy import ir
 from snn_deploy.api.arguments import graph_of, refuse_hidden_options
 from snn_deploy.data import open_samples
+from snn_deploy.data.classes import Classes
 from snn_deploy.data.feeding import spread_batch
+from snn_deploy.data.scoring import Predict
 from snn_deploy.deployment.blockers import as_given_to, blockers_of
 from snn_deploy.deployment.calibration import event_levels
 from snn_deploy.deployment.model_check import FEWEST, ModelCheck
@@ -20,6 +22,7 @@ from snn_deploy.messages.validation import type_checked
 from snn_deploy.passes.lower_shifts import buffer_bits, lags_of, lower_shifts
 from snn_deploy.plugins.registry import applicable, target_names
 from snn_deploy.reading import Reading
+from snn_deploy.settling.scores import scoring_of
 from snn_deploy.targets import Target, load_target
 
 SCHEMA_VERSION = 1
@@ -66,12 +69,18 @@ class Check(Shown):
 
 @type_checked
 def check(
-    graph: ir.Graph | nn.Module, target: str | None = None, *, data: Any = None, **options: Any
+    graph: ir.Graph | nn.Module,
+    target: str | None = None,
+    *,
+    data: Any = None,
+    classes: Classes = None,
+    predict: Predict | str | None = None,
+    **options: Any,
 ) -> Check:
     """Describe `graph`, with every blocker for `target`, or for all targets.
 
     A model needs `data`. With it, a few samples are run, to warn of layers that never or always fire.
-    `options` are those of `target`, as for `export`.
+    `options` are those of `target`, as for `export`. `classes` and `predict` are as for `simulate`.
     """
     with collecting() as warnings:
         if target:
@@ -79,8 +88,9 @@ def check(
         else:
             applicable(options, (), "a check without --target")
         targets = {target: load_target(target, **options)} if target else _all_targets()
-        samples = None if data is None else open_samples(data)
+        samples = None if data is None else open_samples(data, classes=classes, predict=predict)
         graph, levels = graph_of(graph, samples), (0, 1)
+        scoring = scoring_of(graph, samples)
         if samples:
             model_check = ModelCheck(graph)
             model_check.see(spread_batch(graph, samples, FEWEST).x)
@@ -112,7 +122,7 @@ def check(
         blockers={name: _blockers(each, graph, levels) for name, each in targets.items()},
         notes=graph.notes,
         head=graph.head_words,
-        reading=graph.reading,
+        reading=scoring.within(graph.reading),
         warnings=tuple(dict.fromkeys((*graph.warnings, *warnings))),
     )
 

@@ -13,10 +13,10 @@ from snn_deploy.api.profiling import profile
 from snn_deploy.api.simulation import simulate
 from snn_deploy.data import open_samples
 from snn_deploy.data.feeding import checked_batches
-from snn_deploy.data.scoring import predictions
 from snn_deploy.messages.errors import DeployError, VerificationError
 from snn_deploy.messages.progress import log
 from snn_deploy.profiler.result import Profile
+from snn_deploy.settling.scores import scoring_of
 
 SCHEMA_VERSION = 1
 LAVA_SAMPLES = 32
@@ -68,7 +68,7 @@ def demonstrate(folder: Path, force: bool = False) -> Demonstration:
     graph = load(shipped / "demo.safetensors", samples)
     [images] = checked_batches(graph, samples, samples.count or 1)
     assert graph.source and images.y is not None
-    labels, expected = images.y, predictions(graph, graph.source.trace(images.x).output)
+    labels, expected = images.y, scoring_of(graph, None).predictions(graph.source.trace(images.x).output)
 
     def row(backend: str, precision: str, found: np.ndarray) -> Row:
         accuracy, agreement = (float(np.mean(found == other[: len(found)])) for other in (labels, expected))

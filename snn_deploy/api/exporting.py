@@ -10,9 +10,12 @@ from torch import nn
 from snn_deploy import ir
 from snn_deploy.api.arguments import prepared_for, refuse_hidden_options
 from snn_deploy.api.profiling import counting_hints
+from snn_deploy.data import open_samples
+from snn_deploy.data.classes import Classes
+from snn_deploy.data.scoring import Predict
 from snn_deploy.deployment.approximation import Approximation
 from snn_deploy.deployment.driver import Verification, exported
-from snn_deploy.deployment.loss import Loss
+from snn_deploy.deployment.loss import USUAL_LIMIT, Loss
 from snn_deploy.deployment.model_check import Verify
 from snn_deploy.deployment.preparation import Prepared
 from snn_deploy.deployment.request import target_request
@@ -61,13 +64,16 @@ def export(
     verify: Verify = None,
     max_loss: float | None = None,
     calibration: Any = None,
+    classes: Classes = None,
+    predict: Predict | str | None = None,
     force: bool = False,
     **options: Any,
 ) -> Export:
     """Write `graph` for a target: nir, onnx, c, loihi2 or netx. Samples chosen from `data` verify it.
 
     Raises `Refusal` for layers that the target cannot express, and `VerificationError` if the artefact does
-    not compute what the model does, or loses more than `max_loss` points; `path` is then untouched.
+    not compute what the model does, or loses more than `max_loss` points; `path` is then untouched. That
+    limit is 5 unless it is given, and `math.inf` lifts it. `classes` and `predict` are as for `simulate`.
     `verify` is a number of samples, or "all". Scales come from `calibration`, by default from `data`.
     `approximate` allows a reset to zero in place of a subtracting one, and a max pool behind its neurons.
     `force` also replaces a file that snn-deploy did not write, but never an input.
@@ -77,9 +83,12 @@ def export(
     request = target_request(
         target, options, precision, approximate=approximate, verify=verify, max_loss=max_loss
     )
+    if max_loss is None:
+        request = replace(request, max_loss=USUAL_LIMIT, limited_by_default=True)
     check_output(path, [data, calibration, *files_among(vars(request.runner))], force=force)
     with collecting() as warnings:
-        prepared = prepared_for(request, graph, data, calibration)
+        samples = open_samples(data, classes=classes, predict=predict)
+        prepared = prepared_for(request, graph, samples, calibration, scored=False)
         if request.runner.stores_original:
             original = replace(prepared.exact, hints=counting_hints(prepared.model, prepared.samples))
             prepared = replace(prepared, job=replace(prepared.job, original=original))
@@ -101,7 +110,7 @@ def export(
         quantisation=prepared.quantisation,
         approximation=verdict.approximation,
         loss=verdict.loss,
-        reading=prepared.model.reading,
+        reading=prepared.scoring.within(prepared.model.reading),
         warnings=tuple(dict.fromkeys((*prepared.model.warnings, *warnings))),
     )
 

@@ -1,6 +1,6 @@
 """Count on the running model: over data that we feed it, or inside the user's own loop."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +13,7 @@ from torch import nn
 from snn_deploy import ir
 from snn_deploy.api.capturing import choice
 from snn_deploy.api.pricing import Pricing, ProfileRequest
-from snn_deploy.data import distributed
+from snn_deploy.data import Batch, Samples, distributed
 from snn_deploy.data.scoring import Scorer
 from snn_deploy.ir.validity import check_steps
 from snn_deploy.messages.diagnostics import collecting, warn
@@ -28,6 +28,7 @@ from snn_deploy.profiler.live.timing import TimedRun
 from snn_deploy.profiler.live.totals import LiveTotals
 from snn_deploy.profiler.model_size import ModelSize
 from snn_deploy.profiler.result import Profile
+from snn_deploy.settling.scores import Network, Output, scoring_of
 from snn_energy import DEFAULT_TABLE, CostTable
 
 NO_STEPS_SHOWN = (
@@ -49,10 +50,20 @@ def count_live(first: FirstRun, request: ProfileRequest, why: str | None = None)
     seed, device = harness.seed, request.device
     size = first.batch_size if request.batch_size is None else request.batch_size
     returned = first.sample_first(first.output, first.run.samples)
-    batches = request.samples.batches(
-        size, temporal=example.temporal, shape=example.sample_shape, outputs=returned[0].size
-    )
-    batches = request.tracked(batches, size, example.signal)
+
+    def batches_of(samples: Samples, size: int) -> Iterator[Batch]:
+        shape = example.sample_shape
+        return samples.batches(size, temporal=example.temporal, shape=shape, outputs=returned[0].size)
+
+    def output_for(x: np.ndarray) -> np.ndarray:
+        parts = np.split(x, range(size, len(x), size))
+        return np.concatenate(
+            [first.sample_first(runner.run(part, torch.device("cpu"))[1], len(part)) for part in parts]
+        )
+
+    form = Output.guessed(returned.shape[1:], first.run.steps, feeding.layout)
+    scoring = scoring_of(Network(form, batches_of, output_for), request.samples)
+    batches = scoring.checked(request.tracked(batches_of(request.samples, size), size, example.signal))
     notes = [
         f"Counted on the running model, since {why}." if why else "Counted on the running model.",
         _NOT_BY_STEP,
@@ -68,8 +79,7 @@ def count_live(first: FirstRun, request: ProfileRequest, why: str | None = None)
                 run, output = runner.run(batch.x, device)
             totals.add(run)
             if batch.y is not None:
-                output_first = first.sample_first(output, len(batch.x))
-                scorer.add(*_scored(output_first, batch.y, run.steps, feeding.layout))
+                scorer.add(scoring, first.sample_first(output, len(batch.x)), batch.y)
     finally:
         harness.seed = seed
         harness.pristine.cpu()
@@ -94,19 +104,6 @@ def _guesses(first: FirstRun, seed: int, size: int) -> Iterable[str]:
         warn(
             "The model turns data into Python values, so counts may depend on the batch; use --batch-size 1."
         )
-
-
-def _scored(
-    output: np.ndarray, y: np.ndarray, steps: int, layout: ir.Layout
-) -> tuple[np.ndarray, np.ndarray]:
-    """Both with any steps on axis 1. The output's are averaged where a sample has one label or target."""
-    if output.ndim < 3:
-        return output, y
-    may_have_time_last = steps > 1 and output.shape[-1] == steps
-    if may_have_time_last and (output.shape[1] != steps or layout is ir.Layout.TIME_LAST):
-        y = np.moveaxis(y, -1, 1) if y.shape == output.shape else y
-        output = np.moveaxis(output, -1, 1)
-    return output.mean(1) if output.shape[1] == steps and output.size != y.size else output, y
 
 
 class Profiler:

@@ -15,7 +15,9 @@ from snn_deploy.api.capturing import CaptureOptions
 from snn_deploy.api.live_profiling import NO_STEPS_SHOWN, count_live
 from snn_deploy.api.pricing import Pricing, ProfileRequest
 from snn_deploy.data import Samples, distributed, open_samples
+from snn_deploy.data.classes import Classes
 from snn_deploy.data.feeding import check_statistics, checked_batches
+from snn_deploy.data.scoring import Labels, OverSteps, Predict, Scoring
 from snn_deploy.deployment.model_check import ModelCheck, Verify
 from snn_deploy.engine.batching import default_batch_size, kernel_batch_size
 from snn_deploy.engine.kernels.engine import KernelEngine
@@ -32,6 +34,7 @@ from snn_deploy.profiler.model_size import ModelSize
 from snn_deploy.profiler.result import Profile
 from snn_deploy.profiler.structure import Structure
 from snn_deploy.profiler.tally import COLUMNS, Tally
+from snn_deploy.settling.scores import scoring_of
 from snn_deploy.watch.feeding import Example, Way
 from snn_deploy.watch.harness import Harness
 from snn_deploy.watch.settings import Settings
@@ -51,6 +54,8 @@ def profile(
     live: bool = False,
     verify: Verify = None,
     step_time: str | float | None = None,
+    classes: Classes = None,
+    predict: Predict | str | None = None,
     steps: int | None = None,
     layout: str | None = None,
     temporal: bool | None = None,
@@ -65,13 +70,15 @@ def profile(
     `static_layers`, "once" or "each-step", is for "sop" and "paper". `tech` is a built-in cost table or a
     TOML file. The model itself is counted if `live`, if it has no graph, or if the graph
     differs from it on the `verify` samples that are compared. `step_time`, in seconds or as "1ms", gives
-    latency and power. From `steps` on, the options are those of `capture`, for a model. Under torchrun each
+    latency and power. `classes` and `predict` are as for `simulate`.
+    From `steps` on, the options are those of `capture`, for a model. Under torchrun each
     rank takes a share, and all return the whole result.
     """
     if not isinstance(graph, ir.Graph | nn.Module):
         raise DeployError(f"give a torch.nn.Module or a graph, not {described(graph)}; load() opens a file")
     pricing = Pricing(convention, tech, step_time, static_layers)
-    request = ProfileRequest(open_samples(data), pricing, batch_size, choose_device(device), verify)
+    samples = open_samples(data, classes=classes, predict=predict)
+    request = ProfileRequest(samples, pricing, batch_size, choose_device(device), verify)
     options = CaptureOptions(
         steps=steps,
         layout=layout,
@@ -177,7 +184,8 @@ def _count_graph(graph: ir.Graph, request: ProfileRequest, ways: Sequence[Way] =
     if audit and (why := audit.reason_to_count_live()):
         return _count_source(graph, request, why, ways)
     structure = audit.structure if audit else Structure(graph)
-    tally = _run(graph, structure, request, model_check)
+    scoring = scoring_of(graph, request.samples)
+    tally = _run(graph, scoring, structure, request, model_check)
     source = _source_of(graph)
     try:
         checked = model_check.finish()
@@ -204,7 +212,9 @@ def _count_graph(graph: ir.Graph, request: ProfileRequest, ways: Sequence[Way] =
     )
 
 
-def _run(graph: ir.Graph, structure: Structure, request: ProfileRequest, model_check: ModelCheck) -> Tally:
+def _run(
+    graph: ir.Graph, scoring: Scoring, structure: Structure, request: ProfileRequest, model_check: ModelCheck
+) -> Tally:
     """Count and score this rank's share of the data."""
     folded, device = structure.folded, request.device
     if device.type == "cpu":
@@ -215,20 +225,24 @@ def _run(graph: ir.Graph, structure: Structure, request: ProfileRequest, model_c
         size = request.batch_size
     batches = request.tracked(checked_batches(graph, request.samples, size), size, graph.input.signal)
     tally = meter.tally
-    for batch in distributed.shard(batches):
+    if scoring.labels is not Labels.CLASSES or not scoring.is_plain_for(graph[graph.output].shape):
+        tally.correct = tally.correct[:0]
+    for batch in distributed.shard(scoring.checked(batches)):
         outputs = meter.count(batch.x)
         model_check.see(batch.x, tally.by_sample[-1][COLUMNS.index("spikes")])
         if batch.y is not None:
-            tally.scorer.add(graph.read_out(outputs).cpu().numpy(), batch.y, graph)
-            if len(tally.correct) and batch.y.dtype.kind != "f":
-                tally.correct += _right_answers(graph, outputs, batch.y)
+            tally.scorer.add(scoring, graph.read_out(outputs).cpu().numpy(), batch.y)
+            if len(tally.correct):
+                tally.correct += _right_answers(graph, scoring, outputs, scoring.wanted(batch.y))
     return tally
 
 
-def _right_answers(graph: ir.Graph, outputs: Tensor, labels: np.ndarray) -> np.ndarray:
+def _right_answers(graph: ir.Graph, scoring: Scoring, outputs: Tensor, labels: np.ndarray) -> np.ndarray:
     """For each step, how many samples the readout gets right from the outputs up to that step."""
     scores = outputs.flatten(2).cpu().numpy()
-    if graph.readout is not ir.Readout.LAST:
+    if scoring.over_steps is OverSteps.MAX:
+        scores = np.maximum.accumulate(scores)
+    elif graph.readout is not ir.Readout.LAST and scoring.over_steps is not OverSteps.LAST:
         scores = scores.cumsum(0, dtype=np.float64)
     return (scores.argmax(2) == labels).sum(1)
 

@@ -11,7 +11,9 @@ from torch import nn
 
 from snn_deploy import ir
 from snn_deploy.api.arguments import prepared_for, refuse_hidden_options
-from snn_deploy.data.scoring import predictions
+from snn_deploy.data import open_samples
+from snn_deploy.data.classes import Classes
+from snn_deploy.data.scoring import Predict
 from snn_deploy.deployment.approximation import Approximation
 from snn_deploy.deployment.driver import simulated
 from snn_deploy.deployment.loss import Loss
@@ -105,22 +107,28 @@ def simulate(
     verify: Verify = None,
     max_loss: float | None = None,
     calibration: Any = None,
+    classes: Classes = None,
+    predict: Predict | str | None = None,
     **options: Any,
 ) -> Simulation:
     """Run `graph` on `data` with a back end: reference, stream, nir, onnx, c, lava, loihi2 or netx.
 
     `precision` is "float" or "fixed": the back end's own integers, or Loihi's. The spike trains of the first
     `spikes` samples are kept. `approximate`, `verify`, `max_loss`, `calibration` and the target's `options`
-    are as for `export`. Under torchrun each rank takes a share, and all return the whole result.
+    are as for `export`, but no loss is too large by default. `classes` numbers the classes that the data
+    knows by name: "text", "number", or their names in the order of the model's outputs. `predict` is a
+    function from the output, sample axis first, to class scores. Under torchrun each rank takes a share,
+    and all return the whole result.
     """
     if backend in target_names():
         refuse_hidden_options(backend, simulate)
     checks = {"approximate": approximate, "verify": verify, "max_loss": max_loss}
     request = backend_request(backend, options, precision, device, **checks)
     with collecting() as warnings:
-        prepared = prepared_for(request, graph, data, calibration)
+        samples = open_samples(data, classes=classes, predict=predict)
+        prepared = prepared_for(request, graph, samples, calibration, scored=True)
         verification, verdict, outputs, whole = simulated(prepared, batch_size, spikes)
-    graph, classifies = prepared.model, whole.agreement is not None
+    graph, scoring = prepared.model, prepared.scoring
     return Simulation(
         backend=backend,
         precision=request.precision,
@@ -131,7 +139,7 @@ def simulate(
         quantisation=prepared.quantisation,
         approximation=verdict.approximation,
         output=outputs.output,
-        predictions=predictions(graph, outputs.output) if classifies else np.empty(0, np.int64),
+        predictions=scoring.predictions(outputs.output) if scoring.classifies else np.empty(0, np.int64),
         spikes=outputs.spikes,
         verification=verification,
         mse=whole.after.mse,
@@ -139,6 +147,6 @@ def simulate(
         reference_mse=whole.before.mse,
         reference_r2=whole.before.r2,
         loss=verdict.loss,
-        reading=graph.reading,
+        reading=scoring.within(graph.reading),
         warnings=tuple(dict.fromkeys((*graph.warnings, *warnings))),
     )

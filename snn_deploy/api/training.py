@@ -69,17 +69,30 @@ def train(
 
     `model` is a name in `zoo.NAMES`, or a network from `zoo.build`, which is trained in place. The options
     of the network and of the recipe, given as keywords or in the mapping `options`, override the preset's.
+    `classes` is their count, or says how class folders are numbered, as for `simulate`.
     `force` also replaces a file that snn-deploy did not write, but never an input.
     """
     _check_types(model, options)
     check_output(output, [data, test_data, preset, warm_start], force=force, weights=True)
     state_file = _state_file(Path(output), resume)
     with collecting() as warnings:
-        samples, place = open_samples(data), choose_device(device)
-        network_options, recipe = _settings(model, {**(options or {}), **keywords}, preset)
+        given = {**(options or {}), **keywords}
+        is_numbering = isinstance(given.get("classes"), str | list | tuple)  # and not their count
+        samples = open_samples(data, classes=given.pop("classes") if is_numbering else None)
+        place = choose_device(device)
+        network_options, recipe = _settings(model, given, preset)
         temporal, shape = _fit_to_data(network_options, samples)
+        if samples.predict:
+            raise DeployError("the zoo's networks give class scores, so train takes no --predict")
+        if isinstance(samples.classes, tuple):
+            network_options.setdefault("classes", len(samples.classes))
+        names = samples.names_for_training()
         examples = SampleCache(samples, shape, temporal)
-        tests = None if test_data is None else SampleCache(open_samples(test_data), shape, temporal)
+        tests = (
+            None
+            if test_data is None
+            else SampleCache(open_samples(test_data, classes=names), shape, temporal)
+        )
         labelled = [cache.labels for cache in (examples, tests) if cache is not None]
         network_options.setdefault("classes", max(int(labels.max()) for labels in labelled) + 1)
         network = _network(model, network_options, recipe.seed)

@@ -27,6 +27,19 @@ class DataOptions:
         ),
     ] = None
     labels: Annotated[Path | None, option("FILE", "The labels, if the data holds none.", DATA)] = None
+    classes: Annotated[
+        str | None,
+        option(
+            "a,b,c|text|number",
+            "The class folders in the order of the model's outputs; or text, to sort their names; "
+            "or number, if a name is its class. With --labels, text and number say how files sort.",
+            DATA,
+        ),
+    ] = None
+    predict: Annotated[
+        str | None,
+        option("FILE.py:NAME", "A function from the model's output, samples first, to class scores.", DATA),
+    ] = None
     temporal: Annotated[
         bool,
         typer.Option(
@@ -86,7 +99,7 @@ class DataOptions:
 
     @property
     def files(self) -> tuple[str | Path | None, ...]:
-        return self.data, self.labels
+        return self.data, self.labels, self.predict
 
     def normalisation(self) -> tuple[list[float] | None, list[float] | None]:
         """`--mean` and `--std`."""
@@ -106,7 +119,15 @@ class DataOptions:
         from snn_deploy.data import Events, open_samples
 
         if self.sensor is None:
-            return open_samples(self.data, labels=self.labels, limit=self.limit, mean=mean, std=std)
+            return open_samples(
+                self.data,
+                labels=self.labels,
+                limit=self.limit,
+                mean=mean,
+                std=std,
+                classes=self.classes,
+                predict=self.predict,
+            )
         if steps is None:
             raise UsageError("--sensor needs --steps, the number of bins to count the events into")
         return Events(
@@ -120,7 +141,8 @@ class DataOptions:
             limit=self.limit,
             mean=mean,
             std=std,
-        )
+            classes=self.classes,
+        ).scored_by(predict=self.predict)
 
 
 def _numbers(text: str | None, flag: str) -> list[float] | None:

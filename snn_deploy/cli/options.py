@@ -96,7 +96,8 @@ MaxLoss = Annotated[
     float | None,
     option(
         "POINTS",
-        "Exit 3 and write nothing if integers or --approximate cost more percentage points of accuracy.",
+        "Exit 3 and write nothing if integers or --approximate cost more percentage points of accuracy. "
+        "For export it is 5 unless you give it, and inf lifts it.",
         CHECKS,
         min=0,
     ),

@@ -5,26 +5,20 @@ from collections.abc import Iterator
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.data.labels import check_labels, fitted_targets
 from snn_deploy.data.preprocessing import Preprocessing
 from snn_deploy.data.samples import Batch, Samples
-from snn_deploy.data.scoring import has_time_last
 from snn_deploy.messages.diagnostics import warn
 from snn_deploy.messages.errors import DeployError
 
 
 def checked_batches(graph: ir.Graph, samples: Samples, size: int) -> Iterator[Batch]:
-    """Float targets come in the shape of the output, or as one row a sample for the mean of its steps."""
+    """The labels are as they are stored: a `Scoring` says how they meet the output."""
     shape, outputs = _shape_to_read(graph, samples), graph.classes
     for batch in samples.batches(size, temporal=graph.temporal, shape=shape, outputs=outputs):
         if graph.input.levels:
             _check_levels(batch.x, *graph.input.levels)
         if graph.input.empty_steps:
             batch = Batch(_with_empty_steps(graph, batch.x), batch.y)
-        if batch.y is not None and batch.y.dtype.kind == "f":
-            batch = Batch(batch.x, _targets(graph, batch.y))
-        elif batch.y is not None:
-            check_labels(batch.y, outputs)
         yield batch
 
 
@@ -76,17 +70,3 @@ def _with_empty_steps(graph: ir.Graph, x: np.ndarray) -> np.ndarray:
             f"but the data has values in all {graph.steps}; give it {given} steps"
         )
     return np.pad(x, [(0, 0), (0, graph.steps - x.shape[1]), *[(0, 0)] * (x.ndim - 2)])
-
-
-def _targets(graph: ir.Graph, y: np.ndarray) -> np.ndarray:
-    shape = graph.output_shape
-    if has_time_last(graph) and y.shape[1:] == (shape[-1], *shape[:-1]):  # they fit with time first
-        if y.shape[1:] != shape:
-            y = np.moveaxis(y, 1, -1)
-        elif shape[-1] > 1:
-            warn(
-                f"Targets of shape {shape} could have time first or last. They were read with time last, "
-                "as the model's output has it."
-            )
-    step = shape if graph.head else graph[graph.output].shape
-    return fitted_targets(y, [shape, step, (graph.classes,)])

@@ -1,65 +1,83 @@
-"""Files in one folder for each class, numbered in sorted order as torchvision does."""
+"""Files in one folder for each class, and the order of files whose labels are stored apart."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-_SPLITS = {"train", "test", "val", "valid", "validation"}
+from snn_deploy.data.classes import NUMBER, TEXT, Classes, ClassNames
+from snn_deploy.messages.errors import DeployError
+from snn_deploy.reading import Ambiguous, Choice
+
+_SPLITS = {"train", "test", "val", "valid", "validation", "dev"}
+
+
+@dataclass(frozen=True)
+class FileOrder:
+    """Several files are read in sorted order. Where that `pairs` them with labels, it must be certain."""
+
+    classes: Classes = None
+    pairs: bool = False
+
+    def of(self, paths: Sequence[Path], where: str) -> list[Path]:
+        if not self.pairs or self.classes == TEXT:
+            return list(paths)
+        by_number = sorted(paths, key=_with_numbers)
+        if self.classes != NUMBER and by_number != list(paths):
+            place = next(index for index, path in enumerate(paths) if path != by_number[index])
+            choices = (
+                Choice(f"{by_number[place]} comes before {paths[place]}", {"classes": NUMBER}),
+                Choice(f"{paths[place]} comes before {by_number[place]}", {"classes": TEXT}),
+            )
+            raise Ambiguous(
+                f"samples meet --labels in the order of {where}, whose names sort two ways", choices
+            )
+        return by_number
+
+
+SORTED = FileOrder()
 
 
 @dataclass(frozen=True)
 class ClassFiles:
-    """There are `labels` only if two or more folders hold files."""
+    """There are `labels`, which are places in `class_names`, only if two or more classes hold files."""
 
+    name: str
     files: list[Path]
     labels: np.ndarray | None = None
+    class_names: ClassNames | None = None
     warnings: tuple[str, ...] = ()
 
 
-def files_by_class(folder: Path, suffixes: tuple[str, ...]) -> ClassFiles:
-    entries = sorted((entry for entry in folder.iterdir() if _visible(entry.name)), key=str)
-    classes = {entry.name: _files_in(entry, suffixes) for entry in entries if entry.is_dir()}
-    filled = [name for name, files in classes.items() if files]
+def files_by_class(
+    roots: Sequence[Path], suffixes: tuple[str, ...], order: FileOrder, name: str
+) -> ClassFiles:
+    """Several `roots`, such as the matches of a pattern, share their classes."""
+    entries = [entry for root in roots for entry in sorted(root.iterdir(), key=str) if _visible(entry.name)]
+    held = {entry: _files_in(entry, suffixes) for entry in entries if entry.is_dir()}
+    names, filled = sorted({each.name for each in held}), sorted({each.name for each in held if held[each]})
     if len(filled) < 2:
-        return ClassFiles(_files_in(folder, suffixes))
-    loose = [entry for entry in entries if entry.suffix.lower() in suffixes]
-    return ClassFiles(
-        files=[file for files in classes.values() for file in files],
-        labels=np.repeat(np.arange(len(classes)), [len(files) for files in classes.values()]),
-        warnings=tuple(_warnings(folder, list(classes), filled, loose)),
-    )
-
-
-def _warnings(folder: Path, names: list[str], filled: list[str], loose: list[Path]) -> Iterator[str]:
-    """Of each way in which the labels may not be those that the user meant."""
-    if _are_numbers_out_of_order(names):
-        yield (
-            f"The classes of {folder} are numbered by name, as torchvision does "
-            f"({', '.join(names[:4])}, ...), and not by value. For that, pad the names with zeros."
+        return ClassFiles(
+            name, order.of([file for root in roots for file in _files_in(root, suffixes)], name)
         )
-    before_the_last_class = names[: names.index(filled[-1])]
-    if empty := [name for name in before_the_last_class if name not in filled]:
-        yield (
-            f"{folder / empty[0]} holds no samples, but takes a class number, which raises those after it. "
-            "If it is no class, move it away."
-        )
-    if loose:
-        yield f"Files beside the class folders, such as {loose[0]}, were left out."
-    if _are_splits(filled):
-        yield f"{', '.join(filled)} were read as the classes of {folder}; name one of them."
+    if "train" in (lower := {each.lower() for each in filled}) and lower <= _SPLITS:
+        raise DeployError(f"{name} holds the splits {', '.join(filled)}, and not classes; name one of them")
+    files = [file for each in held.values() for file in each]
+    loose = [entry for entry in entries if entry.suffix.lower() in suffixes and entry not in held]
+    warnings = tuple(f"Files beside the class folders, such as {file}, were left out." for file in loose[:1])
+    if order.pairs:  # those labels take the place of the folders'
+        return ClassFiles(name, order.of(files, name), warnings=warnings)
+    places = {each: place for place, each in enumerate(names)}
+    labels = np.repeat([places[each.name] for each in held], [len(each) for each in held.values()])
+    return ClassFiles(name, files, labels, ClassNames(name, tuple(names), tuple(filled)), warnings)
 
 
-def _are_numbers_out_of_order(names: list[str]) -> bool:
-    """As 1, 10 and 2 are."""
-    return all(name.isdecimal() for name in names) and names != sorted(names, key=int)
-
-
-def _are_splits(names: list[str]) -> bool:
-    """As train and test are."""
-    lower = {name.lower() for name in names}
-    return "train" in lower and len(lower) > 1 and lower <= _SPLITS
+def _with_numbers(path: Path) -> list[list[str | int]]:
+    """By this key, part2 comes before part10."""
+    pieces = (enumerate(re.split(r"(\d+)", part)) for part in path.parts)
+    return [[int(text) if index % 2 else text for index, text in each] for each in pieces]
 
 
 def _visible(name: str) -> bool:

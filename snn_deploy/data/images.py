@@ -1,14 +1,15 @@
 """A folder of images, with one folder for each class."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageMode
 
-from snn_deploy.data.folders import files_by_class
+from snn_deploy.data.folders import FileOrder, files_by_class
 from snn_deploy.data.store import AS_EVENTS, Chunk, Store, indexed
 from snn_deploy.messages.errors import DeployError
 
@@ -16,12 +17,12 @@ SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".
 _FORMATS = ("PNG", "JPEG", "BMP", "PPM", "TIFF", "WEBP")
 
 
-def open_images(folder: Path) -> Store:
+def open_images(folders: Sequence[Path], order: FileOrder, name: str) -> Store:
     """Images come channels-first, with one channel if all are grey and three otherwise."""
-    listing = files_by_class(folder, SUFFIXES)
+    listing = files_by_class(folders, SUFFIXES, order, name)
     files, labels = listing.files, listing.labels
     if not files:
-        raise DeployError(f"{folder} holds no folders of images; name a data file in it, or, {AS_EVENTS}")
+        raise DeployError(f"{name} holds no folders of images; name a data file in it, or, {AS_EVENTS}")
     mode = "L" if all(map(_is_grey, files)) else "RGB"
     with _opened(files[0]) as first:
         size = first.size
@@ -40,7 +41,7 @@ def open_images(folder: Path) -> Store:
     def at(index: int) -> Chunk:
         return pixels(files[index])[None], None if labels is None else labels[index : index + 1]
 
-    return indexed(str(folder), len(files), at, listing.warnings)
+    return replace(indexed(name, len(files), at, listing.warnings), class_names=listing.class_names)
 
 
 def _is_grey(file: Path) -> bool:

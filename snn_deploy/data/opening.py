@@ -8,10 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from snn_deploy.data import arrays
+from snn_deploy.data.classes import Classes, parsed_classes
+from snn_deploy.data.folders import SORTED, FileOrder
 from snn_deploy.data.images import open_images
 from snn_deploy.data.labels import with_labels
 from snn_deploy.data.objects import open_object
 from snn_deploy.data.samples import Numbers, Samples
+from snn_deploy.data.scoring import Predict
 from snn_deploy.data.store import AS_EVENTS, Chunk, Store
 from snn_deploy.files import user_code
 from snn_deploy.files.torch_files import load_torch_file
@@ -28,23 +31,27 @@ def open_samples(
     limit: int | None = None,
     mean: Numbers | None = None,
     std: Numbers | None = None,
+    classes: Classes = None,
+    predict: Predict | str | None = None,
 ) -> Samples:
     """Open a path, `file.py:function`, an array, a tensor, (x, y), a Dataset or a DataLoader.
 
-    `labels`, a path or an array, takes the place of any labels in the source.
+    `labels`, a path or an array, takes the place of any labels in the source. `classes` and `predict` are
+    as for `simulate`.
     """
     if isinstance(source, Samples):
-        return source
+        return source.scored_by(classes, predict)
+    order = FileOrder(parsed_classes(classes), pairs=labels is not None)
     with file_errors():
-        store = open_store(source, find_labels=labels is None)
-    return Samples(relabelled(store, labels), limit, mean, std)
+        store = open_store(source, labels is None, order)
+    return Samples(relabelled(store, labels, order), limit, mean, std).scored_by(classes, predict)
 
 
-def relabelled(store: Store, labels: Any) -> Store:
+def relabelled(store: Store, labels: Any, order: FileOrder) -> Store:
     if labels is None:
         return store
     with file_errors():
-        return with_labels(store, open_store(labels, find_labels=False))
+        return with_labels(store, open_store(labels, False, order))
 
 
 @contextmanager
@@ -55,15 +62,26 @@ def file_errors() -> Iterator[None]:
         raise DeployError(f"cannot read {error.filename}: {error.strerror}") from error
 
 
-def open_store(source: Any, find_labels: bool) -> Store:
+def open_store(source: Any, find_labels: bool, order: FileOrder = SORTED) -> Store:
     if not isinstance(source, str | os.PathLike):
         return open_object(source, "the data")
     path = Path(source)
-    if path.exists():
-        return _open_path(path, find_labels)
-    if user_code.is_spec(spec := str(source)):
+    if not path.exists() and user_code.is_spec(spec := str(source)):
         return open_object(from_code(spec), spec)
-    return _joined(str(path), [_open_path(match, find_labels) for match in matching(path)])
+    folders, files = folders_and_files(path, order)
+    if folders:
+        return open_images(folders, order, str(path))
+    stores = [_open_path(file, find_labels) for file in files]
+    return stores[0] if path.exists() else _joined(str(path), stores)
+
+
+def folders_and_files(path: Path, order: FileOrder) -> tuple[list[Path], list[Path]]:
+    """What a path or a pattern names: the one or the other."""
+    paths = [path] if path.exists() else order.of(matching(path), str(path))
+    folders, files = [each for each in paths if each.is_dir()], [each for each in paths if not each.is_dir()]
+    if folders and files:
+        raise DeployError(f"{path} matches both the folder {folders[0]} and the file {files[0]}; narrow it")
+    return folders, files
 
 
 def from_code(spec: str) -> Any:
@@ -89,8 +107,6 @@ def labels_beside(path: Path) -> Path | None:
 
 
 def _open_path(path: Path, find_labels: bool) -> Store:
-    if path.is_dir():
-        return open_images(path)
     if not path.is_file() or path.stat().st_size == 0:
         raise DeployError(f"{path} is empty")
     match path.suffix.lower():

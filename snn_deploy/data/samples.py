@@ -8,8 +8,10 @@ from math import prod
 import numpy as np
 
 from snn_deploy.data import shapes
+from snn_deploy.data.classes import TEXT, Classes, ClassNames, Numbering, parsed_classes
 from snn_deploy.data.labels import as_classes, class_indices, float_targets
 from snn_deploy.data.preprocessing import Preprocessing
+from snn_deploy.data.scoring import Predict, predict_function
 from snn_deploy.data.store import Chunk, Store, check_paired, picked, rebatched, remembered
 from snn_deploy.ir import Shape
 from snn_deploy.ir.validity import check_steps
@@ -36,6 +38,10 @@ class Samples:
     """Data that can be read any number of times. `sample_shape` is as stored."""
 
     temporal = False  # whether axis 1 is known to be time
+    classes: str | tuple[str, ...] | None = None  # as the user gave them
+    predict: Predict | None = None
+    class_names: ClassNames | None  # while they are not numbered, a label is a place among them
+    _numbering: Numbering | None
 
     def __init__(
         self, store: Store, limit: int | None = None, mean: Numbers | None = None, std: Numbers | None = None
@@ -53,8 +59,11 @@ class Samples:
         self._label_shape = () if y is None else y.shape[1:]
         self.sample_shape: Shape = x.shape[1:]
         self.dtype = x.dtype.newbyteorder("=")
-        # Whether the labels are float targets. The limit is left out, as it must not change that.
-        self.regression = self._float_labels and not self._over(store, _LABELS_INSPECTED)._has_classes()
+        self.class_names, self._numbering = store.class_names, None
+        # The limit is left out, as it must not change what the labels are.
+        may_be_more = self._float_labels or prod(self._label_shape) > 1
+        self.one_class_each = not may_be_more or self._over(store, _LABELS_INSPECTED)._has_classes()
+        self.regression = self._float_labels and not self.one_class_each
 
     def batches(
         self, batch_size: int, *, temporal: bool, shape: Shape | None = None, outputs: int | None = None
@@ -70,7 +79,7 @@ class Samples:
             check_steps(self.sample_shape[0])
         preprocessing = self.preprocessing(temporal=temporal, shape=shape)
         are_targets = self.regression or (self._float_labels and outputs == 1)
-        typed = float_targets if are_targets else class_indices
+        typed = float_targets if are_targets else self._as_classes
         may_be_unscaled = not temporal and self.dtype != np.uint8 and self._std is None
         for text in self._store.warnings:
             warn(text)
@@ -96,6 +105,23 @@ class Samples:
             mean=_per_channel(self._mean, frame, "mean"),
             std=_per_channel(self._std, frame, "std"),
         )
+
+    def scored_by(self, classes: Classes = None, predict: Predict | str | None = None) -> "Samples":
+        """The same data, with what the user says of how a model's output meets its labels."""
+        if classes is None and predict is None:
+            return self
+        other = copy(self)
+        if predict is not None:
+            other.predict = predict_function(predict)
+        other._set_classes(classes)
+        return other
+
+    def names_for_training(self) -> Classes:
+        """The `classes` by which other data gets the numbers that this has, if no model gives them."""
+        names = self._store.class_names
+        if names and self.classes is None:
+            return names.for_training()
+        return names.names if names and self.classes == TEXT else self.classes
 
     def normalised(self, mean: Numbers | None, std: Numbers | None) -> "Samples":
         if self._mean is not None or self._std is not None:
@@ -131,6 +157,12 @@ class Samples:
         indices = np.random.default_rng(0).integers(edges[:-1], edges[1:])
         return self._over(picked(self._store, indices, self._scan_size))
 
+    def _set_classes(self, classes: Classes) -> None:
+        if given := parsed_classes(classes):
+            self.classes = given
+            if names := self._store.class_names:
+                self.class_names, self._numbering = None, names.numbering(given)
+
     def _set_statistics(self, mean: Numbers | None, std: Numbers | None) -> None:
         self._mean, self._std = _statistic(mean, "mean"), _statistic(std, "std")
         if self._std is not None and (self._std <= 0).any():
@@ -160,6 +192,10 @@ class Samples:
             return False
         chunks = self._chunks(self._scan_size)
         return self.dtype.kind != "f" or all(((x >= 0) & (x == np.floor(x))).all() for x, _ in chunks)
+
+    def _as_classes(self, y: np.ndarray, name: str) -> np.ndarray:
+        classes = class_indices(y, name) if self.one_class_each else y.astype(np.int64)
+        return np.array(self._numbering)[classes] if self._numbering else classes
 
     def _has_classes(self) -> bool:
         return all(y is None or as_classes(y) is not None for _, y in self._chunks(self._scan_size))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+from snn_deploy.data.classes import ClassNames
 from snn_deploy.messages.errors import DeployError
 
 Chunk = tuple[np.ndarray, np.ndarray | None]  # samples and their labels, as they are stored
@@ -22,6 +23,7 @@ class Store:
     """`chunks(size)` reads all the data, in chunks of about that size or of any other.
 
     `at(index)` gives a chunk of that one sample, where this is cheaper than reading up to it.
+    With `class_names`, a label is a place among them.
     """
 
     name: str
@@ -29,6 +31,7 @@ class Store:
     chunks: Callable[[int], Iterator[Chunk]]
     at: Callable[[int], Chunk] | None = None
     warnings: tuple[str, ...] = ()
+    class_names: ClassNames | None = None
 
 
 def indexed(name: str, count: int, at: Callable[[int], Chunk], warnings: tuple[str, ...] = ()) -> Store:

@@ -163,14 +163,11 @@ class _EndToEnd:
                 self._spikes += spikes.size
 
     def verification(self, checked: Checked) -> Verification:
-        graph = self._prepared.model
         expected, found = np.concatenate(self._expected), np.concatenate(self._found)
-        y = next(checked_batches(graph, self._prepared.samples, 1)).y
-        is_regression = y is not None and y.dtype.kind == "f"
         return Verification(
             **vars(checked),
             spike_agreement=self._equal_spikes / self._spikes if self._spikes else None,
-            prediction_agreement=None if is_regression else equal_predictions(graph, expected, found),
+            prediction_agreement=equal_predictions(self._prepared.scoring, expected, found),
             max_output_error=float(np.abs(expected - found).max()),
         )
 
@@ -185,7 +182,7 @@ def simulated(prepared: Prepared, batch_size: int | None, spikes: int) -> Simula
         outputs = _joined(distributed.unshard(list(sweep.outputs(batch_size, spikes))))
         checked = sweep.finish()
     verdict = judging.on_calibration(prepared)
-    whole = loss_between(prepared.model, outputs.reference, outputs.output, outputs.labels)
+    whole = loss_between(prepared.model, prepared.scoring, outputs.reference, outputs.output, outputs.labels)
     judging.on_whole_run(prepared, whole, verdict.loss)
     return Simulated(checked, verdict, outputs, whole)
 
@@ -251,7 +248,8 @@ class _Sweep:
         return self._driver.result()
 
     def _batches(self, size: int) -> Iterator[Batch]:
-        for batch in distributed.shard(checked_batches(self._prepared.model, self._prepared.samples, size)):
+        batches = checked_batches(self._prepared.model, self._prepared.samples, size)
+        for batch in distributed.shard(self._prepared.scoring.checked(batches)):
             self._prepared.check_levels(batch.x)
             yield batch
 

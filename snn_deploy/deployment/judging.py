@@ -6,6 +6,7 @@ from typing import NamedTuple
 from snn_deploy import ir
 from snn_deploy.data import Batch
 from snn_deploy.data.feeding import spread_batch
+from snn_deploy.data.scoring import Scoring
 from snn_deploy.deployment.approximation import Approximation
 from snn_deploy.deployment.blame import MOST_SAMPLES, blame
 from snn_deploy.deployment.calibration import calibration_batch
@@ -26,13 +27,15 @@ class Verdict(NamedTuple):
 def on_calibration(prepared: Prepared) -> Verdict:
     if prepared.calibration is None or prepared.keeps_its_integers:
         return Verdict()
-    return _verdict(prepared, prepared.calibration, "calibration sample")
+    return _verdict(prepared, prepared.calibration, prepared.calibration_scoring, "calibration sample")
 
 
 def on_other_data(prepared: Prepared) -> None:
     """Where the data is not the calibration's, it may have larger values, or alone have labels."""
     if prepared.calibrated_apart and prepared.calibration is not None and not prepared.keeps_its_integers:
-        _verdict(prepared, calibration_batch(prepared.model, prepared.samples), "data sample")
+        _verdict(
+            prepared, calibration_batch(prepared.model, prepared.samples), prepared.scoring, "data sample"
+        )
 
 
 def on_whole_run(prepared: Prepared, whole: Loss, calibration_loss: Loss | None) -> None:
@@ -54,23 +57,25 @@ def on_whole_run(prepared: Prepared, whole: Loss, calibration_loss: Loss | None)
     report_loss(replace(whole, at_fault=faults), what, "sample", most)
 
 
-def _verdict(prepared: Prepared, batch: Batch, where: str) -> Verdict:
+def _verdict(prepared: Prepared, batch: Batch, scoring: Scoring, where: str) -> Verdict:
     graph, network, most = prepared.model, prepared.job.fixed, prepared.request.max_loss
     expected = outputs(graph, (graph.source or fastest_engine(graph)).trace, batch.x)
     approximation, causes = None, []
     if prepared.changes:
         changed = outputs(graph, fastest_engine(prepared.exact).trace, batch.x)
-        loss = loss_between(graph, expected, changed, batch.y)
+        loss = loss_between(graph, scoring, expected, changed, batch.y)
         approximation = _approximation(prepared, loss)
         causes.append("--approximate")
     if network:
         rounded = prepared.finished(outputs(graph, network.trace, batch.x))
-        loss = loss_between(graph, expected, rounded, batch.y)
+        loss = loss_between(graph, scoring, expected, rounded, batch.y)
         causes.append("fixed point")
     if loss.is_past(most):
         loss = replace(loss, at_fault=blame(graph, prepared.changes, network, batch.x))
     judge = "the model" if graph.source else "the graph"
-    report_loss(loss, f"Against {judge}, {' with '.join(causes)}", where, most)
+    report_loss(
+        loss, f"Against {judge}, {' with '.join(causes)}", where, most, prepared.request.limited_by_default
+    )
     return Verdict(loss, approximation)
 
 

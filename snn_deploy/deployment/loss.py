@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import inf
 
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.data.scoring import Score, predictions, score
+from snn_deploy.data.scoring import Score, Scoring, score
 from snn_deploy.deployment.blame import Fault
 from snn_deploy.engine.batching import default_batch_size
 from snn_deploy.messages.diagnostics import warn
@@ -14,8 +15,10 @@ from snn_deploy.messages.errors import VerificationError
 from snn_deploy.messages.words import counted
 
 TOLERATED_POINTS = 2
+USUAL_LIMIT = 5  # points, for an export
 LEAST_AGREEMENT = 0.8  # below this it is another network, whatever it scores
 LEAST_SPREAD = 1e-5  # of an output's size: less is rounding, as between copies of one sample
+UNITS_APART = 30  # outputs whose spreads differ by more are taken to be in different units
 
 
 @dataclass(frozen=True)
@@ -25,8 +28,9 @@ class Loss:
     `agreement` is the share of equal predictions; one output value, or a regression, has none.
     `output_error` is the root mean square of the difference, over the standard deviation of the model's
     outputs. Unless they are class scores, it is also taken for each output alone, and the worse counts.
-    `points` is the fall in accuracy or in R², in hundredths. Without labels it is the larger of the squared
-    `output_error` and half the share of predictions that change. `at_fault` is measured past 2 points.
+    `points` is the fall in accuracy or in R², in hundredths. Without labels it is the squared
+    `output_error`, held between half and all of the share of predictions that change where the outputs may be
+    class scores. `at_fault` is measured past 2 points.
     """
 
     samples: int
@@ -39,7 +43,15 @@ class Loss:
 
     def is_past(self, most: float | None) -> bool:
         changed = self.agreement is not None and self.agreement < LEAST_AGREEMENT
-        return changed or self.points > TOLERATED_POINTS or (most is not None and self.points > most)
+        return (
+            changed or self.may_be_worse or self.points > min(TOLERATED_POINTS, inf if most is None else most)
+        )
+
+    @property
+    def may_be_worse(self) -> bool:
+        """Whether no labels say that the outputs are class scores, and as values they would lose more."""
+        as_values = 100 * min(self.output_error**2, 1)
+        return self.after == Score() and as_values > self.points + USUAL_LIMIT
 
     def summary(self) -> str:
         parts = []
@@ -54,20 +66,43 @@ class Loss:
         return ", ".join([*parts, f"output error {self.output_error:.2%} of the standard deviation"])
 
 
-def loss_between(graph: ir.Graph, expected: np.ndarray, found: np.ndarray, y: np.ndarray | None) -> Loss:
-    before, after = score(graph, expected, y), score(graph, found, y)
-    agreement = equal_predictions(graph, expected, found) if after.mse is None else None
+def loss_between(
+    graph: ir.Graph, scoring: Scoring, expected: np.ndarray, found: np.ndarray, y: np.ndarray | None
+) -> Loss:
+    before, after = score(scoring, expected, y), score(scoring, found, y)
+    agreement = equal_predictions(scoring, expected, found)
     # Single spikes move in time without harm to a classifier, so its steps are averaged.
-    by_scores = after.accuracy is not None or (y is None and graph.signals[graph.output] is ir.Signal.SPIKES)
-    wanted, given = (_rows(graph, output, by_scores) for output in (expected, found))
+    gives_spikes = graph.signals[graph.output] is ir.Signal.SPIKES
+    by_scores = after.accuracy is not None or (after.mse is None and gives_spikes)
+    wanted, given = (_rows(scoring, output, by_scores) for output in (expected, found))
     unexplained = _unexplained(wanted, given, own_units=not by_scores)
     if before.accuracy is not None and after.accuracy is not None:
         fall = before.accuracy - after.accuracy
     elif before.r2 is not None and after.r2 is not None:
-        fall = before.r2 - after.r2
+        fall = (before.r2 - after.r2) / max(1 - before.r2, 1)  # R² has no floor, so a bad fit magnifies it
+    elif agreement is not None and (by_scores or _share_a_unit(wanted)):
+        fall = _fall_without_labels(scoring.scores(expected), scoring.scores(found), unexplained)
     else:
-        fall = max(unexplained, 0 if agreement is None else (1 - agreement) / 2)
+        fall = min(unexplained, 1)
     return Loss(len(found), before, after, agreement, unexplained**0.5, round(100 * fall, 9))
+
+
+def _share_a_unit(rows: np.ndarray) -> bool:
+    """As class scores do."""
+    spreads = rows.std(0)
+    varying = spreads[spreads > LEAST_SPREAD * np.abs(rows).mean(0)]
+    return not varying.size or bool(varying.max() < UNITS_APART * varying.min())
+
+
+def _fall_without_labels(wanted: np.ndarray, given: np.ndarray, unexplained: float) -> float:
+    """Accuracy cannot fall by more than the predictions that change. A tie in the model is none."""
+    chosen = np.take_along_axis(wanted, given.argmax(1)[:, None], 1)[:, 0]
+    changed = float(np.mean(wanted.max(1) - chosen > LEAST_SPREAD * np.abs(wanted).max(1)))
+    fall = max(changed / 2, min(unexplained, changed))
+    if len(np.unique(wanted.argmax(1))) > 1:
+        return fall
+    # One prediction for all samples shows little, so the error is also held against the spread of all scores.
+    return max(fall, min(float(np.square(given - wanted).mean() / (wanted.var() or 1)), 1))
 
 
 def _unexplained(wanted: np.ndarray, given: np.ndarray, own_units: bool) -> float:
@@ -80,22 +115,28 @@ def _unexplained(wanted: np.ndarray, given: np.ndarray, own_units: bool) -> floa
     return float(max(errors.mean() / spreads.mean(), apart))
 
 
-def equal_predictions(graph: ir.Graph, expected: np.ndarray, found: np.ndarray) -> float | None:
-    if graph.classes == 1:
+def equal_predictions(scoring: Scoring, expected: np.ndarray, found: np.ndarray) -> float | None:
+    if not scoring.classifies:
         return None
-    return float(np.mean(predictions(graph, expected) == predictions(graph, found)))
+    return float(np.mean(scoring.predictions(expected) == scoring.predictions(found)))
 
 
-def report_loss(loss: Loss, what: str, where: str, most: float | None) -> None:
-    """Warn of a loss that is past what is usual, and stop at one that is past the `most` that was allowed."""
+def report_loss(loss: Loss, what: str, where: str, most: float | None, by_default: bool = False) -> None:
+    """Warn of a loss that is past what is usual, and stop at one that is past the `most` that was allowed.
+
+    A limit that holds only `by_default` lets one prediction pass, which is many points of few samples.
+    """
     if not loss.is_past(most):
         return
     text = f"{what} costs {loss.points:.1f} points on {counted(loss.samples, where)}: {loss.summary()}."
+    if loss.may_be_worse:
+        text += " That takes the outputs as class scores; if they are values, give their targets as labels."
     if loss.at_fault:
         shares = ", ".join(f"{fault.path} ({fault.share:.0%})" for fault in loss.at_fault)
         text += f" The layers at fault, by their share of the error: {shares}."
-    if most is not None and loss.points > most:
-        raise VerificationError(f"{text} That is past --max-loss {most:g}.")
+    is_one_sample = loss.agreement is not None and round(loss.points * loss.samples) <= 100
+    if most is not None and loss.points > most and not (by_default and is_one_sample):
+        raise VerificationError(f"{text} That is past --max-loss {most:g}; --max-loss inf lifts the limit.")
     warn(text)
 
 
@@ -104,9 +145,6 @@ def outputs(graph: ir.Graph, trace: Callable[[np.ndarray], ir.Trace], x: np.ndar
     return np.concatenate([trace(x[first : first + size]).output for first in range(0, len(x), size)])
 
 
-def _rows(graph: ir.Graph, output: np.ndarray, by_scores: bool) -> np.ndarray:
-    if by_scores:
-        return graph.scores(output).astype(float)
-    if graph.readout is ir.Readout.STEPS and graph.output_layout is ir.Layout.TIME_LAST and not graph.head:
-        output = np.moveaxis(output, -1, 1)
-    return output.reshape(-1, graph.classes).astype(float)
+def _rows(scoring: Scoring, output: np.ndarray, by_scores: bool) -> np.ndarray:
+    rows = scoring.scores(output) if by_scores else scoring.by_step(output).reshape(-1, scoring.classes)
+    return rows.astype(float)

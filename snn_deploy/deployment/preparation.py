@@ -8,6 +8,7 @@ import numpy as np
 from snn_deploy import ir
 from snn_deploy.data import Batch, Samples
 from snn_deploy.data.feeding import check_statistics, checked_batches, preprocessing_for, spread_batch
+from snn_deploy.data.scoring import Scoring
 from snn_deploy.deployment.approximation import Change, changes_for
 from snn_deploy.deployment.blockers import as_given_to, blockers_of
 from snn_deploy.deployment.calibration import CALIBRATION_SAMPLES, calibration_batch, event_levels
@@ -17,6 +18,7 @@ from snn_deploy.integers import IntegerNetwork, QuantisedLayer
 from snn_deploy.messages.errors import DeployError, Refusal
 from snn_deploy.messages.progress import log
 from snn_deploy.messages.words import counted
+from snn_deploy.settling.scores import scoring_of
 from snn_deploy.targets import Job, Target
 
 
@@ -35,6 +37,8 @@ class Prepared:
     job: Job
     calibration: Batch | None  # in float and without changes, nothing needs one
     calibrated_apart: bool  # on other data than `samples`
+    scoring: Scoring
+    calibration_scoring: Scoring
 
     @property
     def quantisation(self) -> tuple[QuantisedLayer, ...]:
@@ -56,13 +60,20 @@ class Prepared:
             )
 
 
-def prepare(graph: ir.Graph, samples: Samples, request: Request, calibration: Samples | None) -> Prepared:
+def prepare(
+    graph: ir.Graph, samples: Samples, request: Request, calibration: Samples | None, scored: bool
+) -> Prepared:
+    """Only a run that is `scored` asks how. Otherwise labels in doubt are left out of the loss."""
     check_statistics(graph, samples)
     target, precision = request.target, request.precision
     kept = samples_to_keep(graph, CALIBRATION_SAMPLES)
     examples = (
         spread_batch(graph, samples, kept) if target else next(checked_batches(graph, samples, kept))
     ).x
+    scoring = for_calibration = scoring_of(graph, samples, needed=scored)
+    if calibration:
+        calibration = calibration.scored_by(calibration.classes or samples.classes, samples.predict)
+        for_calibration = scoring_of(graph, calibration, needed=False)
     changes = tuple(changes_for(graph, target)) if request.approximate else ()
     given = exact = reduce(lambda changed, change: change.applied(changed), changes, graph)
     if target:
@@ -79,7 +90,9 @@ def prepare(graph: ir.Graph, samples: Samples, request: Request, calibration: Sa
         preprocessing=preprocessing_for(graph, samples),
         original=exact,
     )
-    return Prepared(request, samples, graph, changes, exact, job, batch, calibration is not None)
+    return Prepared(
+        request, samples, graph, changes, exact, job, batch, calibration is not None, scoring, for_calibration
+    )
 
 
 def in_integers(

@@ -31,6 +31,7 @@ class Request:
     approximate: bool = False
     verify: Verify = None
     max_loss: float | None = None
+    limited_by_default: bool = False  # the user did not give `max_loss`
 
     def __post_init__(self) -> None:
         check_verify(self.verify)
@@ -39,7 +40,7 @@ class Request:
 
 
 def target_request(name: str, options: Mapping[str, Any], precision: str | None, **checks: Any) -> Request:
-    """`checks` are the last three fields of `Request`."""
+    """`checks` are the last fields of `Request`."""
     target = load_target(name, **options)
     precision = _offered(name, target, precision)
     if precision != "float" and type(target).quantise is Target.quantise:

@@ -43,6 +43,7 @@ class Reading:
     input_kind: Part[str | None]
     layout: Part[str | None]
     steps: Part[int | None]
+    scoring: Part[str | None] | None = None
 
     def parts(self) -> dict[str, Part[object]]:
         found = {each.name: getattr(self, each.name) for each in fields(self)}

@@ -11,6 +11,7 @@ from pydantic import AfterValidator, Field, PositiveInt, field_serializer
 from torch import Tensor
 
 from snn_deploy import ir
+from snn_deploy.data.scoring import Scoring
 from snn_deploy.messages.diagnostics import warn
 from snn_deploy.nn.settings import CheckedSettings, CommaSeparated
 from snn_deploy.robustness.attacks import (
@@ -78,13 +79,14 @@ class Attacker:
     def __init__(
         self,
         graph: ir.Graph,
+        scoring: Scoring,
         judge: Predict,
         prepare: Predict,
         settings: AttackSettings,
         device: torch.device,
     ) -> None:
         self._judge, self._prepare, self._settings = judge, prepare, settings
-        self._scores = Scores(graph, device)
+        self._scores = Scores(graph, scoring, device)
         self._engines = {gradient: GradientEngine(graph, device, gradient) for gradient in settings.gradients}
 
     def run(self, x: Tensor, y: Tensor) -> tuple[AttackOutcome, Tensor]:
@@ -162,21 +164,21 @@ class Scores:
     They rank the classes as the model does, and have a gradient through any head.
     """
 
-    def __init__(self, graph: ir.Graph, device: torch.device) -> None:
-        self._headless = replace(graph, head=None)
-        self._head = None
+    def __init__(self, graph: ir.Graph, scoring: Scoring, device: torch.device) -> None:
+        self._headless, self._scoring, self._head = replace(graph, head=None), scoring, None
         if graph.head:
-            self._head = GradientEngine(_without_final_softmax(graph.head), device, "surrogate")
+            head = graph.head if scoring.predict else _without_final_softmax(graph.head)
+            self._head = GradientEngine(head, device, "surrogate")
 
     def __call__(self, steps: Tensor) -> Tensor:
-        readout = self._headless.read_out(steps)
-        if self._head is None:
-            return self._headless.scores(readout).float()
-        return self._head.per_step(readout.float())[0].flatten(1)
+        output = self._headless.read_out(steps)
+        if self._head:
+            output = self._head.per_step(output.float())[0]
+        return self._scoring.scores(output).float()
 
     def of_each_step(self, steps: Tensor) -> Tensor:
         """[T, B, classes]. A head is given that one step's output at every step."""
-        if self._head is None:
+        if self._head is None and self._scoring.is_plain_for(steps.shape[2:]):
             return steps.flatten(2)
         return torch.stack([self(step.expand_as(steps)) for step in steps])
 

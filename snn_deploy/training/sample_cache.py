@@ -22,6 +22,8 @@ class SampleCache:
             raise DeployError("the data has no labels; store them as y, or give --labels")
         if samples.regression:
             raise DeployError("the data has float targets, but train fits only classes; give whole numbers")
+        if not samples.one_class_each:
+            raise DeployError("the data has several labels a sample, but train fits one class for each")
         batches = samples.batches(max(1, VALUES_A_READ // prod(shape)), temporal=temporal, shape=shape)
         labels = []
         self.lowest, self.highest = inf, -inf

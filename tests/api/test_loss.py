@@ -13,6 +13,7 @@ from snn_deploy.data import open_samples
 from snn_deploy.deployment.loss import loss_between
 from snn_deploy.nn import LIF
 from snn_deploy.report.deployment import export_report
+from snn_deploy.settling.scores import scoring_of
 from tests.api.plug_ins import install
 from tests.api.toy_chip import ToyChip, ToyIntegers
 from tests.frontends.pytorch.test_neurons import Written, at_once
@@ -49,10 +50,10 @@ def test_a_toy_chip_with_integers_of_its_own_and_a_subtracting_reset(tmp_path):
 
 @pytest.mark.parametrize("labelled", [True, False])
 @pytest.mark.parametrize("outlier", [0, 2])
-def test_a_collapse_is_warned_of_and_can_be_a_failure(outlier, labelled, tmp_path):
+def test_a_collapse_stops_an_export_unless_it_is_allowed(outlier, labelled, tmp_path):
     model, x, scores = network(outlier)
     data, neurons = (x, scores.argmax(1)) if labelled else x, f"layers.{outlier + 1}"
-    result = snn_deploy.export(model, data, "toy", tmp_path / "net.json")
+    result = snn_deploy.export(model, data, "toy", tmp_path / "net.json", max_loss=np.inf)
     assert result.loss.points > 10
     assert (result.loss.at_fault[0].path, round(result.loss.at_fault[0].share)) == (neurons, 1)
     assert any(f"by their share of the error: {neurons} (" in warning for warning in result.warnings)
@@ -60,7 +61,7 @@ def test_a_collapse_is_warned_of_and_can_be_a_failure(outlier, labelled, tmp_pat
     assert lines[0].startswith("Cost against the model, on 256 calibration samples")
     assert "erified" not in " ".join(lines)
     with pytest.raises(snn_deploy.VerificationError, match="past --max-loss 5"):
-        snn_deploy.export(model, data, "toy", tmp_path / "other.json", max_loss=5)
+        snn_deploy.export(model, data, "toy", tmp_path / "other.json")
     with pytest.raises(snn_deploy.VerificationError, match="past --max-loss 5"):
         snn_deploy.simulate(model, data, "toy", max_loss=5)
     assert [file.name for file in tmp_path.iterdir()] == ["net.json"]
@@ -90,27 +91,64 @@ def test_a_limit_does_not_change_the_quantisation():
     np.testing.assert_array_equal(few.output, whole.output[:4])
 
 
+def loss_of(expected, found, y=None):
+    net = Builder(expected.shape[1:])
+    graph = net.graph(net.input)
+    samples = None if y is None else open_samples((expected, y))
+    return loss_between(graph, scoring_of(graph, samples), expected, found, y)
+
+
 def test_the_loss_by_hand():
-    net = Builder((2,))
-    graph, expected = net.graph(net.input), np.array([[1.0, 0], [0, 1], [1, 0], [0, 1]])
+    expected = np.array([[1.0, 0], [0, 1], [1, 0], [0, 1]])
     found = expected.copy()
     found[0] = 0, 1
-    labelled = loss_between(graph, expected, found, np.array([0, 1, 0, 0]))
+    labelled = loss_of(expected, found, np.array([0, 1, 0, 0]))
     assert (labelled.before.accuracy, labelled.after.accuracy, labelled.points) == (0.75, 0.5, 25)
     assert (labelled.agreement, labelled.output_error) == (0.75, 1)
-    assert loss_between(graph, expected, expected + 0.05, None).points == pytest.approx(1)
+    assert loss_of(expected, found).points == 25
+    assert loss_of(expected[:, :1], expected[:, :1] + 0.05).points == pytest.approx(1)
+
+
+def test_scores_that_keep_every_prediction_cost_nothing():
+    rng = np.random.default_rng(0)
+    expected = 10 * np.eye(4)[rng.integers(0, 4, 200)]
+    noisy = loss_of(expected, expected + rng.uniform(-4, 4, expected.shape))
+    assert (noisy.agreement, noisy.points, noisy.may_be_worse) == (1, 0, True)
+    steady = np.arange(4.0) + rng.normal(0, 0.01, expected.shape)  # a staircase leaves an untrained net so
+    assert loss_of(steady, steady + 0.015).output_error > 1 > loss_of(steady, steady + 0.015).points
+    assert loss_of(steady, 2 * steady).points == 100
+
+
+def test_a_tie_that_falls_the_other_way_costs_nothing():
+    expected = np.array([[3.0, 3], [0, 5], [5, 0], [3, 3]])
+    assert loss_of(expected, expected + np.array([0, 1e-3])).points == 0
+
+
+def test_a_bad_fit_does_not_magnify_the_loss():
+    y = np.random.default_rng(0).normal(0, 0.1, (100, 1))
+    assert loss_of(y + 10, y + 10.05, y).points == pytest.approx(1, abs=0.01)
+
+
+def test_one_prediction_of_few_does_not_stop_an_export_by_default(tmp_path):
+    model, x, scores = network()
+    wrong = snn_deploy.simulate(model, x, "toy").predictions != scores.argmax(1).numpy()
+    few = [*np.flatnonzero(wrong)[:1], *np.flatnonzero(~wrong)[:7]]
+    data, path = (x[few], scores.argmax(1)[few]), tmp_path / "net.json"
+    assert any(
+        "12.5 points" in text for text in snn_deploy.export(model, data, "toy", path, calibration=x).warnings
+    )
+    with pytest.raises(snn_deploy.VerificationError, match=r"12\.5 points"):
+        snn_deploy.export(model, data, "toy", path, calibration=x, max_loss=5)
 
 
 def test_a_large_output_hides_no_error_in_a_small_one():
-    net = Builder((2,))
     expected = np.array([[1000.0, 1], [3000, -1]])
-    assert loss_between(net.graph(net.input), expected, expected * [1, 0], None).points == 50
+    assert loss_of(expected, expected * [1, 0]).points == 50
 
 
 def test_copies_of_a_sample_have_no_spread_but_for_rounding():
-    net = Builder((2,))
     expected = np.array([[2.0, 0], [2 + 2e-7, 0]])
-    assert loss_between(net.graph(net.input), expected, expected * 1.01, None).points == pytest.approx(0.01)
+    assert loss_of(expected, expected * 1.01).output_error == pytest.approx(0.01)
 
 
 def test_a_loss_that_the_calibration_data_hides_is_told_and_blamed(tmp_path):

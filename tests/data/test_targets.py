@@ -9,8 +9,8 @@ from snn_deploy import ir
 from snn_deploy.data import open_samples
 from snn_deploy.data.feeding import checked_batches
 from snn_deploy.data.scoring import Scorer, score
-from snn_deploy.messages.diagnostics import collecting
 from snn_deploy.messages.errors import DeployError
+from snn_deploy.settling.scores import scoring_of
 from snn_deploy.training.sample_cache import SampleCache
 from tests.support.graphs import Builder
 
@@ -25,22 +25,24 @@ def graph_of(outputs, **fields):
 
 
 def labels(graph, y, **options):
-    return np.concatenate([batch.y for batch in checked_batches(graph, open_samples((X, y), **options), 7)])
+    samples = open_samples((X, y), **options)
+    batches = scoring_of(graph, samples).checked(checked_batches(graph, samples, 7))
+    return np.concatenate([batch.y for batch in batches])
 
 
 @pytest.mark.parametrize(("outputs", "shape"), [(1, ()), (1, (4,)), (3, (3,)), (3, (4, 3))])
 def test_targets_for_each_sample_or_step_are_scored_as_defined(outputs, shape):
     graph, y = graph_of(outputs), RNG.normal(1e4, 1, (600, *shape)).astype(np.float32)
     output = RNG.normal(1e4, 1, (600, 4, outputs))
-    targets = labels(graph, y)
+    targets, scoring = labels(graph, y), scoring_of(graph, open_samples((X, y)))
     np.testing.assert_array_equal(targets.reshape(y.shape), y, strict=True)
     found = (output if y.size == output.size else output.mean(1)).reshape(-1, outputs)
     wanted = y.reshape(-1, outputs).astype(float)
     r2 = np.mean(1 - ((found - wanted) ** 2).sum(0) / ((wanted - wanted.mean(0)) ** 2).sum(0))
     ranks = [Scorer() for _ in range(3)]
     for number, start in enumerate(range(0, 600, 7)):
-        ranks[number % 2].add(output[start : start + 7], targets[start : start + 7], graph)
-    for result in (score(graph, output, targets), Scorer.merged(ranks).score()):
+        ranks[number % 2].add(scoring, output[start : start + 7], targets[start : start + 7])
+    for result in (score(scoring, output, targets), Scorer.merged(ranks).score()):
         assert (result.accuracy, result.r2) == (None, pytest.approx(r2))
         assert result.mse == pytest.approx(((found - wanted) ** 2).mean())
 
@@ -48,7 +50,8 @@ def test_targets_for_each_sample_or_step_are_scored_as_defined(outputs, shape):
 def test_targets_follow_a_model_that_has_time_last():
     graph, y = graph_of(3, output_layout=ir.Layout.TIME_LAST), RNG.random((600, 4, 3), np.float32)
     output = y.swapaxes(1, 2)
-    assert score(graph, output, labels(graph, y)).mse == score(graph, output, labels(graph, output)).mse == 0
+    for stored in (y, output):
+        assert score(scoring_of(graph, open_samples((X, stored))), output, stored).mse == 0
 
 
 def test_whole_floats_are_classes_unless_the_model_has_one_output():
@@ -87,10 +90,3 @@ def test_steps_that_the_model_appends_are_added_to_the_data():
         np.testing.assert_array_equal(next(checked_batches(graph, open_samples(given), 600)).x, padded)
     with pytest.raises(DeployError, match="give it 3 steps"):
         next(checked_batches(graph, open_samples(X), 600))
-
-
-def test_square_targets_of_a_model_with_time_last_are_read_with_a_warning():
-    graph, y = graph_of(4, output_layout=ir.Layout.TIME_LAST), RNG.random((600, 4, 4), np.float32)
-    with collecting() as warnings:
-        np.testing.assert_array_equal(labels(graph, y), y)
-    assert "read with time last" in warnings[0]

@@ -13,23 +13,24 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from snn_deploy.data.events import formats
 from snn_deploy.data.events.recording import Labelled, Recordings, numbered, recording_of
-from snn_deploy.data.folders import files_by_class
+from snn_deploy.data.folders import SORTED, FileOrder, files_by_class
 from snn_deploy.data.objects import repeatably
-from snn_deploy.data.opening import from_code, labels_beside, matching, open_store
+from snn_deploy.data.opening import folders_and_files, from_code, labels_beside, open_store
 from snn_deploy.data.store import EVENT_LABEL_KEYS, LABEL_KEYS, as_array
 from snn_deploy.files.user_code import is_spec, running
 from snn_deploy.messages.errors import DeployError
 
 
-def open_recordings(source: Any) -> Recordings:
+def open_recordings(source: Any, order: FileOrder = SORTED) -> Recordings:
     if not isinstance(source, str | os.PathLike):
         return _object(source, "the data")
     path = Path(source)
-    if path.is_dir():
-        return _folder(path)
     if not path.exists() and is_spec(str(source)):
         return _object(from_code(str(source)), str(source))
-    parts = [_with_labels_beside(each) for each in ([path] if path.exists() else matching(path))]
+    folders, files = folders_and_files(path, order)
+    if folders:
+        return _folder(folders, order, str(path))
+    parts = [_with_labels_beside(each) for each in files]
     if len(parts) == 1:
         return parts[0]
     count = sum(part.count or 0 for part in parts)
@@ -53,24 +54,35 @@ def _with_labels_beside(path: Path) -> Recordings:
     return formats.labelled(found, next(labels.chunks(labels.count or 1))[0])
 
 
-def _folder(folder: Path) -> Recordings:
-    listing = files_by_class(folder, (".bin", ".npy", ".npz"))
+def _folder(folders: Sequence[Path], order: FileOrder, name: str) -> Recordings:
+    listing = files_by_class(folders, (".bin", ".npy", ".npz"), order, name)
     files = listing.files
     if not files:
-        raise DeployError(f"{folder} holds no .bin, .npy or .npz recordings; name a file in it instead")
+        raise DeployError(f"{name} holds no .bin, .npy or .npz recordings; name a file in it instead")
 
-    def at(index: int) -> Labelled:
+    def stored(index: int) -> Labelled:
         found = _file(files[index])
         if found.count != 1:
             raise DeployError(
                 f"{found.name} holds {found.count} recordings; in a folder, each file holds one"
             )
-        [(recording, label)] = found.each()
-        if label is None and listing.labels is not None:
-            label = listing.labels[index]
-        return recording, label
+        [item] = found.each()
+        return item
 
-    return replace(numbered(str(folder), len(files), at), warnings=listing.warnings)
+    labels = listing.labels
+    if labels is None or stored(0)[1] is not None:
+        return replace(numbered(name, len(files), stored), warnings=listing.warnings)
+
+    def by_folder(index: int) -> Labelled:
+        recording, own = stored(index)
+        if own is not None:
+            raise DeployError(
+                f"{files[index]} holds a label, and {files[0]} none; store one in all or in none"
+            )
+        return recording, labels[index]
+
+    found = numbered(name, len(files), by_folder)
+    return replace(found, warnings=listing.warnings, class_names=listing.class_names)
 
 
 def _object(source: Any, name: str) -> Recordings:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from snn_deploy.data.classes import ClassNames
 from snn_deploy.data.store import as_array
 from snn_deploy.messages.errors import DeployError
 
@@ -64,6 +65,7 @@ class Recordings:
     each: Callable[[], Iterator[Labelled]]
     at: Callable[[int], Labelled] | None = None
     warnings: tuple[str, ...] = ()
+    class_names: ClassNames | None = None
 
 
 def numbered(name: str, count: int, at: Callable[[int], Labelled]) -> Recordings:

@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from snn_deploy.data.classes import Classes, parsed_classes
 from snn_deploy.data.events.binning import Binning, bin_microseconds
 from snn_deploy.data.events.opening import open_recordings
 from snn_deploy.data.events.recording import Labelled, Recordings
 from snn_deploy.data.events.timing import checked_times
+from snn_deploy.data.folders import FileOrder
 from snn_deploy.data.opening import file_errors, relabelled
 from snn_deploy.data.preprocessing import EventBins, Preprocessing
 from snn_deploy.data.samples import MOST_UNSIZED, Batch, Numbers, Samples
@@ -28,6 +30,7 @@ class Events(Samples):
     as "1ms" or in seconds; later events are dropped. Without it, each recording is cut into equal bins.
     Times count from 0 or `from_first_event`, in `time_unit`: "s", "ms" or "us". Without that, integers are
     microseconds and floats seconds, unless most events would then be dropped or fall into one step.
+    `classes` is as for `simulate`.
     """
 
     temporal = True
@@ -45,15 +48,18 @@ class Events(Samples):
         limit: int | None = None,
         mean: Numbers | None = None,
         std: Numbers | None = None,
+        classes: Classes = None,
     ) -> None:
         sizes = tuple(np.ravel(sensor).tolist())
         if not all(isinstance(size, int | np.integer) for size in (*sizes, steps)):
             raise DeployError(f"the sensor and the steps must be whole numbers, not {sensor!r} and {steps!r}")
         width = None if bin is None else bin_microseconds(bin)
         binning = Binning(sizes, int(steps), width, from_first_event, time_unit)
+        order = FileOrder(parsed_classes(classes), pairs=labels is not None)
         with file_errors():
-            recordings = open_recordings(source)
-        super().__init__(relabelled(_frames(recordings, binning), labels), limit, mean, std)
+            recordings = open_recordings(source, order)
+        super().__init__(relabelled(_frames(recordings, binning), labels, order), limit, mean, std)
+        self._set_classes(classes)
         most = limit or recordings.count or MOST_UNSIZED
         self._bins = EventBins(binning.width, from_first_event)
         self._binning_warnings = cache(lambda: checked_times(recordings, binning, most))
@@ -88,6 +94,5 @@ def _frames(recordings: Recordings, binning: Binning) -> Store:
         with file_errors():
             return chunk(recordings.at(index))
 
-    return Store(
-        recordings.name, recordings.count, chunks, at if recordings.at else None, recordings.warnings
-    )
+    store = Store(recordings.name, recordings.count, chunks, at if recordings.at else None)
+    return replace(store, warnings=recordings.warnings, class_names=recordings.class_names)

@@ -1,0 +1,319 @@
+"""Settle how the output is scored: which of its axes holds the classes, and which class each label is.
+
+The usual reading stands unless the labels clearly speak for another. An output whose largest value is not
+the class gets no accuracy, and the reason.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod, sqrt
+
+import numpy as np
+
+from snn_deploy import ir
+from snn_deploy.data import Batch, Samples
+from snn_deploy.data.classes import TEXT, ClassNames
+from snn_deploy.data.feeding import checked_batches
+from snn_deploy.data.labels import is_one_hot
+from snn_deploy.data.scoring import Labels, OverSteps, Scoring, predicted, score
+from snn_deploy.engine.batching import default_batch_size
+from snn_deploy.engine.fastest import fastest_engine
+from snn_deploy.messages.diagnostics import warn
+from snn_deploy.messages.errors import DeployError
+from snn_deploy.reading import Ambiguous, Choice, Evidence
+
+MOST_SAMPLES, FEWEST_SAMPLES, VALUES_HELD = 128, 8, 2**26
+CLEAR = 3  # standard deviations
+UNLIKELY = 1e-3
+SCORES_WELL = 0.75
+WAYS_OUT = "--output picks another of the model's outputs, and --predict turns this one into class scores"
+
+
+@dataclass(frozen=True)
+class Output:
+    """One sample's output, and what the model shows of its time. `time_is_known` also if it has none."""
+
+    shape: ir.Shape
+    time_axis: int | None = None
+    time_is_known: bool = False
+    time_last: bool = False  # in the model's input
+
+    @classmethod
+    def guessed(cls, shape: ir.Shape, steps: int, layout: ir.Layout) -> "Output":
+        """An axis as long as the steps is taken for them."""
+        time_last = layout is ir.Layout.TIME_LAST
+        ends = ((len(shape) - 1, 0) if time_last else (0, len(shape) - 1)) if len(shape) > 1 else ()
+        return cls(shape, next((axis for axis in ends if shape[axis] == steps), None), time_last=time_last)
+
+    @classmethod
+    def of(cls, graph: ir.Graph) -> "Output":
+        shape = graph.output_shape
+        if graph.head:
+            return cls.guessed(shape, graph.steps, graph.layout)
+        if graph.readout is not ir.Readout.STEPS:
+            return cls(shape, None, True)
+        return cls(shape, len(shape) - 1 if graph.output_layout is ir.Layout.TIME_LAST else 0, True)
+
+    def step_axes(self) -> list[tuple[int, ...]]:
+        """Each set of axes that may be the steps, the usual one first. The others hold the values."""
+        long = [axis for axis, size in enumerate(self.shape) if size > 1]
+        time = () if self.time_axis is None else (self.time_axis,)
+        class_axes = [axis for axis in long if not (self.time_is_known and axis in time)]
+        class_axes = class_axes if self.time_last else class_axes[::-1]
+        one_holds_classes = [tuple(other for other in long if other != axis) for axis in class_axes]
+        is_series_of_rows = len(long) == 2 and not time and not self.time_is_known  # as after a warm-up
+        found = [*one_holds_classes, time] if is_series_of_rows else [time, *one_holds_classes]
+        found += [] if self.time_is_known else [()]
+        return list(dict.fromkeys(tuple(axis for axis in axes if axis in long) for axes in found))
+
+
+@dataclass(frozen=True)
+class Network:
+    """`batches` reads data as the network takes it, and `run` gives its output, sample axis first."""
+
+    output: Output
+    batches: Callable[[Samples, int], Iterator[Batch]]
+    run: Callable[[np.ndarray], np.ndarray]
+
+    @classmethod
+    def of(cls, graph: ir.Graph) -> "Network":
+        def run(x: np.ndarray) -> np.ndarray:
+            engine, size = fastest_engine(graph), default_batch_size(graph)
+            return np.concatenate([engine.trace(x[at : at + size]).output for at in range(0, len(x), size)])
+
+        return cls(Output.of(graph), lambda samples, size: checked_batches(graph, samples, size), run)
+
+
+def scoring_of(network: ir.Graph | Network, samples: Samples | None, *, needed: bool = True) -> Scoring:
+    """Where no score is `needed`, no question is asked for one, and its lack is no warning."""
+    network = network if isinstance(network, Network) else Network.of(network)
+    if samples is None:
+        return Scoring(shape=network.output.shape, step_axes=network.output.step_axes()[0])
+    trial = _Trial(network, samples)
+    try:
+        scoring = trial.scoring()
+    except Ambiguous as open_question:
+        if needed:
+            raise
+        return replace(trial.usual, labels=Labels.UNFIT, why=open_question.question)
+    if scoring.labels is Labels.UNFIT and needed:
+        warn(f"There is no accuracy: {scoring.why}. {WAYS_OUT}.")
+    return scoring
+
+
+class _Trial:
+    """The labels of a few samples and, if there is a choice to make, the network's output for them."""
+
+    def __init__(self, network: Network, samples: Samples) -> None:
+        self._network, self._samples, self._form = network, samples, network.output
+        self._count = min(max(VALUES_HELD // prod(samples.sample_shape), FEWEST_SAMPLES), MOST_SAMPLES)
+        predict = samples.predict
+        if predict:
+            x = next(network.batches(samples, 1)).x
+            # With a number of samples that no axis has, a function that reads the wrong one shows it.
+            count = min(set(range(2, len(self._form.shape) + 3)) - set(self._form.shape))
+            shape = predicted(predict, network.run(x).repeat(count, 0)).shape[1:]
+            self._form = Output(shape)
+        is_given = bool(predict or samples.classes)
+        self.usual = Scoring(
+            shape=self._form.shape,
+            step_axes=self._form.step_axes()[0],
+            predict=predict,
+            evidence=Evidence.GIVEN if is_given else Evidence.CONVENTION,
+        )
+
+    def scoring(self) -> Scoring:
+        if not self._samples.labelled:
+            return self.usual
+        y, views = self._y, [replace(self.usual, step_axes=axes) for axes in self._form.step_axes()]
+        one_hot = next((axis for axis in (-1, 1) if y.ndim > 2 and is_one_hot(y, axis)), None)
+        if y.dtype.kind == "f" and one_hot is None:
+            are_whole = (y == np.floor(y)).all()
+            if fitting := [each for view in views[: 1 if are_whole else 2] for each in self._as_targets(view)]:
+                return self._best_fit(fitting)
+            if not are_whole:
+                cure = (
+                    "class labels must be whole numbers" if y.size == len(y) else "store them in that shape"
+                )
+                raise DeployError(
+                    f"the data has float targets of shape {y.shape[1:]} a sample, "
+                    f"but the model gives {self.usual.shape}; {cure}"
+                )
+        views = [replace(view, labels=Labels.CLASSES, one_hot_axis=one_hot) for view in views]
+        shape = _long((y if one_hot is None else y.argmax(one_hot)).shape[1:])
+        if not shape:
+            return self._classes([each for view in views for each in _with_each_readout(view)])
+        if fitting := [
+            replace(view, over_steps=OverSteps.EACH) for view in views if view.steps_shape == shape
+        ]:
+            return self._classes(fitting)
+        raise DeployError(
+            f"the data has labels of shape {y.shape[1:]} a sample, but the model gives {self.usual.shape}; "
+            "give one class number for each sample or each step. Store a regression's targets as floats"
+        )
+
+    @cached_property
+    def _batch(self) -> Batch:
+        """The first samples, unless they may lack classes that the others have, as sorted ones do."""
+        if not self._samples.class_names:
+            first = next(self._network.batches(self._samples, self._count))
+            assert first.y is not None
+            if first.y.dtype.kind == "f" or not _falls_short(first.y, self.usual.classes):
+                return first
+        return next(self._network.batches(self._samples.unlimited().spread(self._count), self._count))
+
+    @cached_property
+    def _y(self) -> np.ndarray:
+        assert self._batch.y is not None
+        return self._batch.y
+
+    @cached_property
+    def _output(self) -> np.ndarray:
+        return self._network.run(self._batch.x)
+
+    def _right(self, scoring: Scoring) -> np.ndarray:
+        return np.asarray(scoring.predictions(self._output).ravel() == scoring.wanted(self._y))
+
+    def _as_targets(self, view: Scoring) -> Iterator[Scoring]:
+        """They may lie as the output does, have their steps first, or be one row for the steps' mean."""
+        view, stored = replace(view, labels=Labels.TARGETS), _long(self._y.shape[1:])
+        if self._form.time_axis is None and stored == _long(view.shape):
+            yield replace(view, step_axes=())
+            return
+        each = replace(view, over_steps=OverSteps.EACH)
+        if stored == _long(view.shape):
+            yield replace(each, as_output=True)
+        if stored == _long((*view.steps_shape, *view.values_shape)) and view.step_axes not in ((), (0,)):
+            yield each
+        if view.step_axes and stored in (_long(view.values_shape), _long((view.classes,))):
+            yield view
+
+    def _best_fit(self, fitting: list[Scoring]) -> Scoring:
+        """Square targets may have time on either axis."""
+        usual = fitting[0]
+        turned = replace(usual, as_output=False)
+        if turned == usual or turned not in fitting:
+            return usual
+        errors = [score(each, self._output, self._y).mse or 0 for each in (usual, turned)]
+        chosen, how = (turned, "first") if errors[1] < errors[0] else (usual, "last")
+        return replace(chosen, evidence=Evidence.LABELS, why=f"the targets fit better with time {how}")
+
+    def _classes(self, views: list[Scoring]) -> Scoring:
+        names = self._samples.class_names
+        if names:
+            candidates = [replace(v, numbering=each) for v in views for each in names.numberings(v.classes)]
+            if not candidates:
+                raise _unnumbered(names, views[0].classes)
+        else:
+            labels = self._y if views[0].one_hot_axis is None else self._y.argmax(views[0].one_hot_axis)
+            candidates = [view for view in views if view.classes > labels.max()]
+            if not candidates:
+                views[0].wanted(self._y)  # it names the label that has no class
+        chosen = candidates[0]
+        if len(candidates) > 1:
+            best = max(candidates, key=lambda each: self._right(each).sum())
+            usual = max(_same_view(candidates, chosen), key=lambda each: self._right(each).sum())
+            chosen = usual
+            if _halves_errors(self._right(best), self._right(usual)):
+                chosen = replace(best, evidence=Evidence.LABELS, why="it scores clearly best")
+        if names:
+            chosen = self._numbered(chosen, _same_view(candidates, chosen), names)
+        if reason := self._why_no_scores(chosen, is_usual=chosen.step_axes == views[0].step_axes):
+            return replace(self.usual, labels=Labels.UNFIT, evidence=Evidence.LABELS, why=reason)
+        return chosen
+
+    def _numbered(self, chosen: Scoring, rivals: list[Scoring], names: ClassNames) -> Scoring:
+        """`chosen`, if it scores clearly better than any other numbering of the names."""
+        choices, right = names.numberings(chosen.classes), self._right(chosen)
+        assert chosen.numbering
+        others = [each for each in rivals if each.numbering != chosen.numbering]
+        question = f"the classes of {names.where} can be numbered in several ways"
+        if not all(_is_clearly_better(right, self._right(each)) for each in others):
+            raise Ambiguous(question, choices.values())
+        if self._fits_another_order(chosen):
+            another = Choice("the model has them in another order", {"classes": "FIRST,SECOND,..."})
+            question = f"the model tells the classes of {names.where} apart, but under other class numbers"
+            raise Ambiguous(question, [another, choices[chosen.numbering]])
+        evidence = Evidence.LABELS if others else chosen.evidence
+        return replace(chosen, evidence=evidence, why=choices[chosen.numbering].words)
+
+    def _fits_another_order(self, scoring: Scoring) -> bool:
+        """Each prediction is taken to mean what it mostly does in half the samples, and tried on the rest."""
+        found, wanted = scoring.predictions(self._output), scoring.wanted(self._y)
+        meant, odd = found.copy(), np.arange(len(found)) % 2 == 1
+        for half in (odd, ~odd):
+            for each in np.unique(found[half]):
+                meant[~half & (found == each)] = np.bincount(wanted[half & (found == each)]).argmax()
+        return _halves_errors(meant == wanted, found == wanted)
+
+    def _why_no_scores(self, scoring: Scoring, is_usual: bool) -> str | None:
+        """An output may have more values than the labels have classes, if the data only lacks some."""
+        wanted, named = scoring.wanted(self._y), self._samples.classes
+        gives = f"the model gives {scoring.classes} values"
+        if isinstance(named, tuple):
+            return None if len(named) == scoring.classes else f"{gives} for the {len(named)} of --classes"
+        lacks_classes = len(np.unique(wanted)) > 1 and _falls_short(wanted, scoring.classes)
+        if is_usual and not lacks_classes:
+            return None
+        scores, classes = scoring.scores(self._output), int(wanted.max()) + 1
+        found, gives = scores.argmax(1), f"{gives} where the labels have {classes} classes"
+        if lacks_classes and scoring.classes % classes == 0:
+            groups = (
+                scores.reshape(len(scores), classes, -1).sum(2),
+                scores.reshape(len(scores), -1, classes).sum(1),
+            )
+            if any(_halves_errors(each.argmax(1) == wanted, found == wanted) for each in groups):
+                return f"{gives}, and it seems to have {scoring.classes // classes} for each class"
+        if not _is_above_chance(found, wanted):
+            return f"{gives}, and the largest of them is the label no more often than by chance"
+        return None
+
+
+def _with_each_readout(view: Scoring) -> list[Scoring]:
+    others = (OverSteps.LAST, OverSteps.MAX) if len(view.step_axes) == 1 and not view.predict else ()
+    return [view, *(replace(view, over_steps=each) for each in others)]
+
+
+def _same_view(candidates: list[Scoring], one: Scoring) -> list[Scoring]:
+    return [
+        each for each in candidates if (each.step_axes, each.over_steps) == (one.step_axes, one.over_steps)
+    ]
+
+
+def _unnumbered(names: ClassNames, classes: int) -> DeployError:
+    question = f"{names.where} has {len(names.filled)} classes, but the model gives {classes} values"
+    if len(names.filled) > classes:
+        return DeployError(f"{question}; {WAYS_OUT}")
+    choices = (
+        Choice(f"the data lacks some classes, so name all {classes}", {"classes": "FIRST,SECOND,..."}),
+        Choice("its names, sorted as text, are the first classes", {"classes": TEXT}),
+        Choice("the values are not yet class scores", {"predict": "FILE.py:FUNCTION"}),
+    )
+    return Ambiguous(question, choices)
+
+
+def _long(shape: ir.Shape) -> ir.Shape:
+    return tuple(size for size in shape if size != 1)
+
+
+def _falls_short(labels: np.ndarray, classes: int) -> bool:
+    """Whether so many labels of so many classes would hardly all lie so low."""
+    return bool(min(max(labels.max() + 1, 0) / classes, 1) ** len(labels) < UNLIKELY)
+
+
+def _is_clearly_better(right: np.ndarray, other: np.ndarray) -> bool:
+    """McNemar's test, on which samples each of two readings gets right."""
+    gained, lost = np.count_nonzero(right & ~other), np.count_nonzero(other & ~right)
+    return bool(gained - lost > CLEAR * sqrt(gained + lost))
+
+
+def _halves_errors(right: np.ndarray, other: np.ndarray) -> bool:
+    return _is_clearly_better(right, other) and 2 * np.count_nonzero(~right) <= np.count_nonzero(~other)
+
+
+def _is_above_chance(found: np.ndarray, wanted: np.ndarray) -> bool:
+    size, count = max(found.max(), wanted.max()) + 1, len(wanted)
+    chance = np.bincount(found, minlength=size) @ np.bincount(wanted, minlength=size) / count**2
+    accuracy = np.mean(found == wanted)
+    return bool(accuracy >= SCORES_WELL or accuracy - chance > CLEAR * sqrt(chance * (1 - chance) / count))
