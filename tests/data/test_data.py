@@ -177,7 +177,6 @@ def test_a_grey_image_gains_its_channel():
         (np.array([[1e300]]), {}, "infinite"),
         (np.array([["a"]]), {}, "real numbers"),
         ((X, Y[:5]), {}, "7 samples but 5 labels"),
-        ((X, np.ones((7, 3), int)), {}, "one class number"),
         ((X, Y + np.nan), {}, "targets of the data hold NaN"),
         (X, {"mean": [0, 0]}, "--mean has 2 values"),
         (X, {"std": 0}, "above zero"),

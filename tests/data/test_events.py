@@ -292,7 +292,6 @@ def test_what_else_a_folder_of_classes_holds_is_named(tmp_path):
         (tmp_path / name).mkdir()
     for name in ("b/0.bin", "c/0.bin", "loose.bin"):
         (tmp_path / name).write_bytes(as_bin(RECORDINGS[0]))
-    _, y, (empty, loose) = read(tmp_path)
+    _, y, (loose,) = read(tmp_path)
     assert y.tolist() == [1, 2]
-    assert empty.startswith(f"{tmp_path / 'a'} holds no samples")
     assert "loose.bin" in loose

@@ -71,6 +71,7 @@ def test_the_limit_does_not_turn_targets_into_classes():
     [
         (np.full(600, 0.5), "class labels must be whole numbers"),
         (np.r_[np.zeros(599), 0.5], "must be whole numbers"),
+        (np.ones((600, 3), int), "one class number for each sample or each step"),
         (np.full((600, 3, 4), 0.5), r"targets of shape \(3, 4\) a sample, but the model gives \(4, 3\)"),
     ],
 )
