@@ -28,7 +28,7 @@ from snn_deploy.profiler.live.timing import TimedRun
 from snn_deploy.profiler.live.totals import LiveTotals
 from snn_deploy.profiler.model_size import ModelSize
 from snn_deploy.profiler.result import Profile
-from snn_deploy.settling.scores import Network, Output, scoring_of
+from snn_deploy.settling.scores import Output, Runnable, scoring_of
 from snn_energy import DEFAULT_TABLE, CostTable
 
 NO_STEPS_SHOWN = (
@@ -62,7 +62,7 @@ def count_live(first: FirstRun, request: ProfileRequest, why: str | None = None)
         )
 
     form = Output.guessed(returned.shape[1:], first.run.steps, feeding.layout)
-    scoring = scoring_of(Network(form, batches_of, output_for), request.samples)
+    scoring = scoring_of(Runnable(form, batches_of, output_for), request.samples)
     batches = scoring.checked(request.tracked(batches_of(request.samples, size), size, example.signal))
     notes = [
         f"Counted on the running model, since {why}." if why else "Counted on the running model.",

@@ -69,7 +69,7 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Network:
+class Runnable:
     """`batches` reads data as the network takes it, and `run` gives its output, sample axis first."""
 
     output: Output
@@ -77,7 +77,7 @@ class Network:
     run: Callable[[np.ndarray], np.ndarray]
 
     @classmethod
-    def of(cls, graph: ir.Graph) -> "Network":
+    def of(cls, graph: ir.Graph) -> "Runnable":
         def run(x: np.ndarray) -> np.ndarray:
             engine, size = fastest_engine(graph), default_batch_size(graph)
             return np.concatenate([engine.trace(x[at : at + size]).output for at in range(0, len(x), size)])
@@ -85,9 +85,9 @@ class Network:
         return cls(Output.of(graph), lambda samples, size: checked_batches(graph, samples, size), run)
 
 
-def scoring_of(network: ir.Graph | Network, samples: Samples | None, *, needed: bool = True) -> Scoring:
+def scoring_of(network: ir.Graph | Runnable, samples: Samples | None, *, needed: bool = True) -> Scoring:
     """Where no score is `needed`, no question is asked for one, and its lack is no warning."""
-    network = network if isinstance(network, Network) else Network.of(network)
+    network = network if isinstance(network, Runnable) else Runnable.of(network)
     if samples is None:
         return Scoring(shape=network.output.shape, step_axes=network.output.step_axes()[0])
     trial = _Trial(network, samples)
@@ -105,7 +105,7 @@ def scoring_of(network: ir.Graph | Network, samples: Samples | None, *, needed: 
 class _Trial:
     """The labels of a few samples and, if there is a choice to make, the network's output for them."""
 
-    def __init__(self, network: Network, samples: Samples) -> None:
+    def __init__(self, network: Runnable, samples: Samples) -> None:
         self._network, self._samples, self._form = network, samples, network.output
         self._count = min(max(VALUES_HELD // prod(samples.sample_shape), FEWEST_SAMPLES), MOST_SAMPLES)
         predict = samples.predict
@@ -130,7 +130,9 @@ class _Trial:
         one_hot = next((axis for axis in (-1, 1) if y.ndim > 2 and is_one_hot(y, axis)), None)
         if y.dtype.kind == "f" and one_hot is None:
             are_whole = (y == np.floor(y)).all()
-            if fitting := [each for view in views[: 1 if are_whole else 2] for each in self._as_targets(view)]:
+            if fitting := [
+                each for view in views[: 1 if are_whole else 2] for each in self._as_targets(view)
+            ]:
                 return self._best_fit(fitting)
             if not are_whole:
                 cure = (
