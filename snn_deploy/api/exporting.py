@@ -19,6 +19,7 @@ from snn_deploy.deployment.loss import USUAL_LIMIT, Loss
 from snn_deploy.deployment.model_check import Verify
 from snn_deploy.deployment.preparation import Prepared
 from snn_deploy.deployment.request import target_request
+from snn_deploy.deployment.streaming import checked_stream, told_of_stream
 from snn_deploy.files import atomic_output, check_output
 from snn_deploy.integers import QuantisedLayer
 from snn_deploy.messages.diagnostics import collecting, warn
@@ -28,6 +29,7 @@ from snn_deploy.messages.showing import Shown
 from snn_deploy.messages.validation import type_checked
 from snn_deploy.plugins.options import files_among
 from snn_deploy.reading import Reading
+from snn_deploy.targets import Written
 
 SCHEMA_VERSION = 1
 
@@ -92,21 +94,25 @@ def export(
         if request.runner.stores_original:
             original = replace(prepared.exact, hints=counting_hints(prepared.model, prepared.samples))
             prepared = replace(prepared, job=replace(prepared.job, original=original))
+        if request.runner.stepped:
+            checked = checked_stream(prepared.model, prepared.job)
+            prepared = replace(prepared, job=replace(prepared.job, checked_stream=checked))
         try:
             with atomic_output(path, force) as draft:
                 log.info("Checking the %s export", target)
                 verification, verdict, written, measured = exported(prepared, draft)
         except VerificationError as error:
             raise VerificationError(f"{error}\n{path} was not written.") from error
-        for warning in (*written.warnings, *measured.warnings):
+        stream = told_of_stream(prepared.job) if request.runner.stepped else Written()
+        for warning in (*written.warnings, *measured.warnings, *stream.warnings):
             warn(warning)
     return Export(
         target=target,
         path=Path(path),
         precision=request.precision,
         verification=verification,
-        notes=(*written.notes, *measured.notes, *_for_the_host(prepared)),
-        details={**written.details, **measured.details},
+        notes=(*written.notes, *measured.notes, *stream.notes, *_for_the_host(prepared)),
+        details={**written.details, **measured.details, **stream.details},
         quantisation=prepared.quantisation,
         approximation=verdict.approximation,
         loss=verdict.loss,

@@ -7,7 +7,7 @@ import numpy as np
 from snn_deploy import ir
 from snn_deploy.program.program import Program
 
-STREAM_SAMPLES = 10  # a stream is this many times as long as a sample
+STREAM_SAMPLES = 10  # a stream is at least this many times as long as a sample
 
 
 def streamed(program: Program, steps: int) -> Program:
@@ -19,7 +19,7 @@ def streamed(program: Program, steps: int) -> Program:
     )
 
 
-def streams_from(samples: np.ndarray, count: int) -> np.ndarray:
-    """So many streams [count, steps, ...], each of samples [T, ...] drawn at random and joined end to end."""
-    drawn = np.random.default_rng(0).integers(len(samples), size=(count, STREAM_SAMPLES))
+def streams_from(samples: np.ndarray, count: int, length: int = STREAM_SAMPLES) -> np.ndarray:
+    """So many streams [count, steps, ...], each of `length` samples [T, ...] drawn at random and joined."""
+    drawn = np.random.default_rng(0).integers(len(samples), size=(count, length))
     return samples[drawn].reshape(count, -1, *samples.shape[2:])

@@ -35,7 +35,7 @@ class Stream:
             return (
                 f"A stream may go on past {steps}; it was checked against the model on {self.checked_steps}."
             )
-        return f"A stream may go on past {steps}, as every step is alike. No model that runs on was at hand."
+        return f"A stream may go on past {steps}, as every step is alike. There was no longer run to check."
 
 
 def stream_of(graph: ir.Graph) -> Stream:
@@ -43,14 +43,16 @@ def stream_of(graph: ir.Graph) -> Stream:
     return Stream(graph.steps, next(_limits(graph), None))
 
 
+def looking_ahead(graph: ir.Graph) -> ir.Node | None:
+    """The first layer that reads a later step."""
+    ahead = (n for n in graph.nodes if n.lag or (isinstance(n, ir.Shift) and max(n.offsets) > 0))
+    return next(ahead, None)
+
+
 def _limits(graph: ir.Graph) -> Iterator[Blocker]:
-    program = lower(graph)
-    if program.latency:
-        ahead = (
-            node for node in graph.nodes if node.lag or (isinstance(node, ir.Shift) and max(node.offsets) > 0)
-        )
-        yield Blocker(next(ahead).path, "looks ahead, so it must know where a sample ends.")
-    for node in program.nodes:
+    if ahead := looking_ahead(graph):
+        yield Blocker(ahead.path, "looks ahead, so it must know where a sample ends.")
+    for node in lower(graph).nodes:
         if isinstance(node, Pointwise):
             closes = any(window.stop < FOREVER for window in node.windows.values())
             if closes or node.formula.per_step:

@@ -7,7 +7,7 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.program import Program, lower
-from snn_deploy.targets import Blocker, Job, ProgramTarget, Written
+from snn_deploy.targets import Blocker, Job, ProgramTarget, Refusal, Written
 from snn_exporters.onnx.model import sequence_model, streaming_model
 from snn_exporters.onnx.runtime import OnnxRunner
 from snn_exporters.options import OnnxOptions
@@ -30,6 +30,7 @@ class OnnxTarget(OnnxOptions, ProgramTarget):
     def write(self, job: Job, path: Path) -> Written:
         graph, program = job.graph, lower(job.graph)
         if self.streaming:
+            _require_the_model(job)
             model = streaming_model(program, **job.for_the_host | {"host_readout": graph.head_words})
         else:
             model = sequence_model(program, graph.layout, graph.output_layout, **job.for_the_host)
@@ -44,6 +45,13 @@ class OnnxTarget(OnnxOptions, ProgramTarget):
         self, job: Job, path: Path, batches: Iterable[np.ndarray], record: bool
     ) -> Generator[ir.Trace, None, None]:
         yield from map(OnnxRunner(path, job.graph, record).trace, batches)
+
+
+def _require_the_model(job: Job) -> None:
+    """Nothing in a file of one step can stop its user from stepping on."""
+    if job.stream.differs and (limit := job.stream.limit):
+        reason = f"{limit.reason} Or leave out --streaming, for whole samples of {job.graph.steps} steps."
+        raise Refusal("stream in onnx", [Blocker(limit.path, reason)])
 
 
 def _stored_bytes(node: ir.Node) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.frontends.pytorch.tracing.positions import Positions
-from snn_deploy.frontends.pytorch.tracing.probe import run_batch
+from snn_deploy.frontends.pytorch.tracing.probe import PlainRun, run_batch
 from snn_deploy.frontends.pytorch.tracing.program import CallResult
 from snn_deploy.frontends.pytorch.tracing.sites import CallNumber
 from snn_deploy.watch.feeding import Feeding
@@ -35,10 +35,14 @@ class TorchSource:
     empty_steps: int = 0
 
     def trace(self, batch: np.ndarray) -> ir.Trace:
-        samples = len(batch)
+        return self.trace_of(self.run(batch), len(batch))
+
+    def run(self, batch: np.ndarray) -> PlainRun:
         results = {result for neuron in self.neurons.values() for result, _ in neuron.steps}
         given = batch[:, : self.feeding.steps] if self.empty_steps else batch
-        run = run_batch(self.harness, self.feeding, given, {result.number for result in results})
+        return run_batch(self.harness, self.feeding, given, {result.number for result in results})
+
+    def trace_of(self, run: PlainRun, samples: int) -> ir.Trace:
         output = run.output
         if self.output_layout in (ir.Layout.TIME_BATCH, ir.Layout.MERGED):
             output = output.reshape(-1, samples, prod(self.output_shape[1:])).swapaxes(0, 1)

@@ -13,6 +13,7 @@ from snn_deploy import ir
 from snn_deploy.integers.network import IntegerNetwork, QuantisedLayer, Rounding
 from snn_deploy.integers.programs.domains import Integers, Intervals
 from snn_deploy.integers.programs.formats import Approximated, QuantisationRecord
+from snn_deploy.integers.programs.growth import Filling
 from snn_deploy.messages.diagnostics import warn
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.program import Domain, FloatProgram, Interpreter, Outcome, Pointwise, Program
@@ -37,6 +38,7 @@ class IntegerProgram(IntegerNetwork):
     exact: Program
     program: Program
     record: QuantisationRecord
+    filling: Filling | None = None
     layers: tuple[QuantisedLayer, ...] = ()
 
     @property

@@ -14,10 +14,11 @@ from snn_deploy.integers.grids import GRID_BITS
 from snn_deploy.integers.network import QuantisedLayer
 from snn_deploy.integers.programs import short_states
 from snn_deploy.integers.programs.addends import with_counts_into_weights
+from snn_deploy.integers.programs.growth import growth_in
 from snn_deploy.integers.programs.inputs import input_format
 from snn_deploy.integers.programs.network import IntegerProgram
 from snn_deploy.integers.programs.quantiser import Plan, quantised
-from snn_deploy.integers.programs.ranges import Ranges, state_peaks_in
+from snn_deploy.integers.programs.ranges import Ranges
 from snn_deploy.integers.programs.softmax import without_softmax
 from snn_deploy.integers.programs.weights import on_grid
 from snn_deploy.integers.search import with_input_range
@@ -25,10 +26,8 @@ from snn_deploy.messages.diagnostics import holding_back
 from snn_deploy.passes.pipeline import TO_STREAM, run_passes
 from snn_deploy.passes.zero_terms import drop_zero_terms
 from snn_deploy.program import Program, Synapses, Widths, fused, lower
-from snn_deploy.program.streams import streams_from
 
 PROBES = 128  # the most samples that layers are compared on
-STREAMS = 2
 
 
 def integer_program(
@@ -46,17 +45,19 @@ def integer_program(
     _, probe = calibrate(graph, calibration[:: ceil(len(calibration) / PROBES)])
 
     def rounded(samples: np.ndarray, limit: float | None) -> tuple[IntegerProgram, ReferenceRun]:
-        ranges = Ranges(exact, chunks(graph, samples))
+        ranges, growth = Ranges(exact, chunks(graph, samples)), growth_in(exact, samples)
+        growing = set(growth.growing.values())
         given = input_format(graph, samples, probe.samples, exact.input.name, widths)
 
         def built(short: Mapping[str, float]) -> IntegerProgram:
-            program, record = quantised(exact, Plan(ranges, given, short), widths, cure)
-            return IntegerProgram(graph=graph, exact=exact, program=program, record=record)
+            program, record = quantised(exact, Plan(ranges, given, short, growing), widths, cure)
+            filling = growth.filling(exact, record)
+            return IntegerProgram(graph=graph, exact=exact, program=program, record=record, filling=filling)
 
         wide = built({})
-        if not (layers := short_states.candidates(wide, samples, probe)):
+        if not (layers := short_states.candidates(wide, samples, probe) - growing):
             return wide, probe
-        peaks = _state_peaks(exact, ranges, samples, layers)
+        peaks = {name: max(ranges.state_peaks[name], growth.state_peak(exact[name])) for name in layers}
         # In a context of their own, the warnings of these trials reach no result.
         return Context().run(holding_back()(short_states.shortened), wide, peaks, probe, built), probe
 
@@ -73,14 +74,6 @@ def _float_program(graph: ir.Graph, widths: Widths) -> Program:
 
     lowered = run_passes(graph.with_input(levels=None), TO_STREAM)
     return fused(lower(without_softmax(with_counts_into_weights(lowered, may_scale))))
-
-
-def _state_peaks(exact: Program, ranges: Ranges, samples: np.ndarray, layers: set[str]) -> dict[str, float]:
-    """Where a stream may go on, they also cover that: a state without a leak grows with it."""
-    may_stream = exact.temporal and not exact.latency
-    later = state_peaks_in(exact, streams_from(samples, STREAMS)) if may_stream else {}
-    peaks = {name: max(ranges.state_peaks[name], later.get(name, [0])[-1]) for name in layers}
-    return {name: float(peak) for name, peak in peaks.items() if np.isfinite(peak)}
 
 
 def _layers(network: IntegerProgram, samples: np.ndarray) -> dict[str, QuantisedLayer]:

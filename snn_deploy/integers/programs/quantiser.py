@@ -1,6 +1,6 @@
 """From a float program to an integer one, in which no input can overflow a signed integer."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from math import isqrt, prod
 from typing import NamedTuple
@@ -30,15 +30,20 @@ from snn_deploy.program.nodes import by_channel
 from snn_deploy.program.widths import SHORT, range_of
 
 MOST_EVENTS = 64  # in a bin; larger whole numbers are a sensor's readings
+STREAM_STEPS = 2**16  # for which a value that grows evenly has room, at the least
 END_CURE = "Or return the scores before it, and leave it to the host."
 
 
 class Plan(NamedTuple):
-    """What calibration settled. `short` gives the peak of the states of each layer that stores them so."""
+    """What calibration settled. `short` gives the peak of the states of each layer that stores them so.
+
+    The values of the `growing` nodes get more room, for a stream.
+    """
 
     ranges: Ranges
     input: FixedPoint
     short: Mapping[str, float]
+    growing: Collection[str]
 
 
 def quantised(exact: Program, plan: Plan, widths: Widths, cure: str) -> tuple[Program, QuantisationRecord]:
@@ -51,7 +56,7 @@ class _ProgramQuantiser:
 
     def __init__(self, exact: Program, plan: Plan, widths: Widths, cure: str) -> None:
         self._exact, self._widths, self._cure = exact, widths, cure
-        self._ranges, self._short = plan.ranges, plan.short
+        self._ranges, self._short, self._growing = plan.ranges, plan.short, plan.growing
         self._names = ir.Names(node.name for node in exact.nodes)
         self._nodes = {exact.input.name: exact.input}
         self._formats = {exact.input.name: plan.input}
@@ -124,10 +129,11 @@ class _ProgramQuantiser:
         self._add(node, self._assumed_format(node))
 
     def _pointwise(self, node: Pointwise) -> None:
-        scale, stored_bits = (
-            scale_for(self._ranges.formula_peak(node), self._widths.state),
-            self._widths.state,
-        )
+        bits = stored_bits = self._widths.state
+        peak = self._ranges.formula_peak(node)
+        if node.name in self._growing and bits > SHORT:
+            peak *= max(STREAM_STEPS / self._exact.steps / headroom(bits), 1)
+        scale = scale_for(peak, bits)
         inputs = [self._formats[name] for name in node.inputs]
         if node.name in self._short:
             scale, stored_bits = min(scale_for(self._short[node.name], SHORT), scale), SHORT

@@ -11,7 +11,6 @@ from snn_deploy import ir
 from snn_deploy.integers.calibration import keep_largest, require_finite
 from snn_deploy.program import Interpreter, Pointwise, Program, Synapses
 from snn_deploy.program.nodes import only_scaled
-from snn_deploy.program.streams import streamed
 
 OUTLIER = 2**10  # a neuron this many times the median's size saturates, so that the rest stay precise
 
@@ -83,18 +82,6 @@ class Ranges:
         for name in values.keys() - self._off_scale[node.name]:
             keep_largest(peaks, node.name, values[name].abs().amax((0, 1)))
         return float(peaks[node.name].max())
-
-
-def state_peaks_in(program: Program, streams: np.ndarray) -> dict[str, np.ndarray]:
-    """By node, the largest magnitude of its states up to each step of the `streams`. NaN is infinite."""
-    peaks: dict[str, list[float]] = {}
-
-    def observe(node: ir.Node, step: int, values: Mapping[str, Tensor]) -> None:
-        if isinstance(node, Pointwise) and node.updates:
-            peaks.setdefault(node.name, []).append(_state_peak(node, values))
-
-    Interpreter(streamed(program, streams.shape[1])).run(streams, observe=observe)
-    return {name: np.maximum.accumulate(np.where(np.isnan(x), np.inf, x)) for name, x in peaks.items()}
 
 
 def _state_peak(node: Pointwise, values: Mapping[str, Tensor]) -> float:

@@ -1,0 +1,76 @@
+"""The model's run of more steps than were captured, with the spikes of each layer that is found again."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from snn_deploy import ir
+from snn_deploy.frontends.pytorch.source import InBatches, ProbedNeuron, TorchSource
+from snn_deploy.messages.errors import DeployError
+
+
+def longer_run(graph: ir.Graph, sample: np.ndarray, steps: int) -> ir.Trace | None:
+    """A batch of one `sample`, which has so many `steps` or is static. None if no model runs so long."""
+    source, batch = graph.source, sample[None]
+    if isinstance(source, InBatches):
+        batch = batch.repeat(source.size, axis=0)
+        source = source.source
+    if not isinstance(source, TorchSource) or source.feeding.layout is ir.Layout.BATCH or source.empty_steps:
+        return None
+    guesses = {
+        (name, number): guess
+        for name, neuron in source.neurons.items()
+        for number, guess in enumerate(_where_it_may_be(neuron, steps))
+    }
+    longer = replace(
+        source,
+        feeding=replace(source.feeding, steps=steps),
+        output_shape=_output_shape(graph, steps),
+        neurons={str(key): guess for key, guess in guesses.items()},
+    )
+    short_run = source.run(batch[:, : graph.steps] if graph.temporal else batch)
+    try:
+        long_run = longer.run(batch)
+        short, long = source.trace_of(short_run, len(batch)), longer.trace_of(long_run, len(batch))
+    except (DeployError, ValueError):  # it fails, or its output has another shape
+        return None
+    if guesses and short_run.comparisons:
+        keeps_its_own_steps = long_run.comparisons <= short_run.comparisons
+    else:
+        keeps_its_own_steps = np.array_equal(long_run.output, short_run.output)
+    if keeps_its_own_steps:
+        return None
+    spikes = {}
+    for name, start in short.spikes.items():
+        found = [long.spikes.get(str(key)) for key in guesses if key[0] == name]
+        trains = [x for x in found if x is not None and np.array_equal(x[: len(start)], start)]
+        if trains and all(np.array_equal(x, trains[0]) for x in trains):
+            spikes[name] = trains[0][:, :1]
+    return ir.Trace(long.output[:1], spikes)
+
+
+def _where_it_may_be(neuron: ProbedNeuron, steps: int) -> Iterator[ProbedNeuron]:
+    """Its calls go on at the same pace. They begin later by each loop over time that ran their line first."""
+    if neuron.time_axis is not None or len(neuron.steps) < 2:
+        return
+    (before, _), (last, positions) = neuron.steps[-2:]
+    pace, added = last.number.ordinal - before.number.ordinal, steps - len(neuron.steps)
+    if pace <= 0:
+        return
+    moves = [(*each, 0) for each in neuron.steps] + [(last, positions, pace * (k + 1)) for k in range(added)]
+    for loops in range((neuron.steps[0][0].number.ordinal - 1) // len(neuron.steps) + 1):
+        calls = [
+            (call._replace(number=call.number._replace(ordinal=call.number.ordinal + by + loops * added)), at)
+            for call, at, by in moves
+        ]
+        yield neuron._replace(steps=calls)
+
+
+def _output_shape(graph: ir.Graph, steps: int) -> ir.Shape:
+    if graph.readout is not ir.Readout.STEPS:
+        return graph.output_shape
+    if graph.head:
+        return (-1,)
+    shape = graph[graph.output].shape
+    return (*shape, steps) if graph.output_layout is ir.Layout.TIME_LAST else (steps, *shape)
