@@ -158,7 +158,7 @@ def _integers(precision: str, name: str | None, options: dict[str, Any]) -> Requ
     if precision != "fixed":
         raise DeployError(f"--target chooses whose integers are judged; add --precision fixed for {name}'s")
     refuse_hidden_options(name, attack)
-    return target_request(name, options, precision)
+    return target_request(name, options, precision, runs=False)
 
 
 def _require_classes(scoring: Scoring) -> None:

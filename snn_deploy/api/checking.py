@@ -1,7 +1,7 @@
 """What a graph holds, what its shifts cost, and what stands between it and each target."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from torch import nn
@@ -44,7 +44,10 @@ class CheckedLayer:
 
 @dataclass(frozen=True)
 class Check(Shown):
-    """`blockers` has an entry for each target that was checked; it is empty if the target takes the graph."""
+    """`blockers` has an entry for each target that was checked; it is empty if the target takes the graph.
+
+    `caveats` are what to know of a target that is ready.
+    """
 
     timesteps: int
     layout: str
@@ -57,6 +60,7 @@ class Check(Shown):
     head: tuple[str, ...] = ()  # what the model does to the readout
     warnings: tuple[str, ...] = ()
     reading: Reading | None = None
+    caveats: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
     @property
     def ready(self) -> bool:
@@ -112,6 +116,11 @@ def check(
         for node in graph.nodes
     )
     lowered = lower_shifts(graph)
+    blockers, caveats = {}, {}
+    for name, each in targets.items():
+        given = as_given_to(each, graph, levels)
+        blockers[name] = _blockers(each, given)
+        caveats[name] = () if blockers[name] else each.caveats(given)
     return Check(
         timesteps=graph.steps,
         layout=graph.layout.value,
@@ -119,7 +128,8 @@ def check(
         latency_steps=lowered.latency,
         buffer_bits=sum(buffer_bits(lowered).values()),
         layers=layers,
-        blockers={name: _blockers(each, graph, levels) for name, each in targets.items()},
+        blockers=blockers,
+        caveats=caveats,
         notes=graph.notes,
         head=graph.head_words,
         reading=scoring.within(graph.reading),
@@ -138,8 +148,11 @@ def _all_targets() -> dict[str, Target]:
     return targets
 
 
-def _blockers(target: Target, graph: ir.Graph, levels: tuple[int, int]) -> tuple[Blocker, ...]:
-    return tuple(blockers_of(target, as_given_to(target, graph, levels)))
+def _blockers(target: Target, graph: ir.Graph) -> tuple[Blocker, ...]:
+    here = (
+        [Blocker("every layer", f"is out of reach here: {target.unavailable}.")] if target.unavailable else []
+    )
+    return (*here, *blockers_of(target, graph))
 
 
 def _kind(node: ir.Node) -> str:

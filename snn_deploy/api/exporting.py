@@ -111,7 +111,7 @@ def export(
         path=Path(path),
         precision=request.precision,
         verification=verification,
-        notes=(*written.notes, *measured.notes, *stream.notes, *_for_the_host(prepared)),
+        notes=(*prepared.caveats, *written.notes, *measured.notes, *stream.notes, *_for_the_host(prepared)),
         details={**written.details, **measured.details, **stream.details},
         quantisation=prepared.quantisation,
         approximation=verdict.approximation,

@@ -58,6 +58,7 @@ class Simulation(Shown):
     loss: Loss | None = None
     warnings: tuple[str, ...] = ()
     reading: Reading | None = None
+    notes: tuple[str, ...] = ()
 
     @property
     def samples(self) -> int:
@@ -80,6 +81,7 @@ class Simulation(Shown):
             "verification": asdict(self.verification),
             "loss": asdict(self.loss) if self.loss else None,
             "reading": asdict(self.reading) if self.reading else None,
+            "notes": list(self.notes),
             "warnings": list(self.warnings),
             "quantisation": [asdict(layer) for layer in self.quantisation],
             "approximation": asdict(self.approximation) if self.approximation else None,
@@ -147,6 +149,7 @@ def simulate(
         reference_mse=whole.before.mse,
         reference_r2=whole.before.r2,
         loss=verdict.loss,
+        notes=prepared.caveats,
         reading=scoring.within(graph.reading),
         warnings=tuple(dict.fromkeys((*graph.warnings, *warnings))),
     )

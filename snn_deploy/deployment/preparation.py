@@ -45,6 +45,10 @@ class Prepared:
         return self.job.fixed.layers if self.job.fixed else ()
 
     @property
+    def caveats(self) -> tuple[str, ...]:
+        return self.request.target.caveats(self.job.graph) if self.request.target else ()
+
+    @property
     def keeps_its_integers(self) -> bool:
         return bool(self.job.fixed and self.job.fixed.original and not self.changes)
 

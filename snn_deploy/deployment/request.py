@@ -20,7 +20,8 @@ LOIHI = "loihi2"  # whose integers "fixed" means on the reference back end, and 
 class Request:
     """`runner` is the back end named `backend`. `target` is the one whose limits and integers apply.
 
-    For an installed target they are one. A built-in back end has Loihi's in fixed precision, and else none.
+    For an installed target they are one, but for `Target.in_precision`. A built-in back end has Loihi's in
+    fixed precision, and else none.
     """
 
     backend: str
@@ -39,16 +40,20 @@ class Request:
             raise DeployError(f"--max-loss must be a number of points from 0 up, not {self.max_loss}")
 
 
-def target_request(name: str, options: Mapping[str, Any], precision: str | None, **checks: Any) -> Request:
-    """`checks` are the last fields of `Request`."""
+def target_request(
+    name: str, options: Mapping[str, Any], precision: str | None, runs: bool = True, **checks: Any
+) -> Request:
+    """`checks` are the last fields of `Request`. Unless it `runs`, only its integers are used."""
     target = load_target(name, **options)
+    if runs and target.unavailable:
+        raise DeployError(f"{name} cannot run here: {target.unavailable}")
     precision = _offered(name, target, precision)
     if precision != "float" and type(target).quantise is Target.quantise:
         raise DeployError(
             f"the target {name} lists the precision {precision!r}, but has no integers: "
             "its class must define quantise"
         )
-    return Request(name, target, name, target, precision, **checks)
+    return Request(name, target, name, target.in_precision(precision), precision, **checks)
 
 
 def backend_request(

@@ -36,6 +36,7 @@ def check_report(check: Check, with_reasons: bool = True) -> RenderableType:
         parts += _reasons(check.blockers)
     for target, blockers in check.blockers.items():
         parts.append(Text(f"{target}: {'blocked' if blockers else 'ready'}"))
+        parts += [Padding.indent(Text(caveat), 2) for caveat in check.caveats.get(target, ())]
     return Group(*parts)
 
 
@@ -70,7 +71,8 @@ def _reasons(blockers: Mapping[str, Sequence[Blocker]]) -> Iterator[RenderableTy
 
 def simulation_report(result: Simulation) -> RenderableType:
     size = f"{counted(len(result.output), 'sample')} of {counted(result.timesteps, 'step')}"
-    lines = [*_checks(result), f"Ran {size} on {result.backend}, in {result.precision} precision."]
+    lines = [f"note: {note}" for note in result.notes]
+    lines += [*_checks(result), f"Ran {size} on {result.backend}, in {result.precision} precision."]
     is_reference = (result.backend, result.precision, result.approximation) == ("reference", "float", None)
     if not is_reference and result.agreement is not None:
         lines.append(f"Predictions equal to the float reference's: {percent(result.agreement, 2)}")

@@ -110,6 +110,11 @@ class Target(ABC):
         """Whether its user calls the artefact once a step. The core then checks `job.stream` on the model."""
         return False
 
+    @property
+    def unavailable(self) -> str | None:
+        """Why its artefacts cannot be run, and so not checked, on this machine; with the way out."""
+        return None
+
     def __init__(self, **options: Any) -> None:
         """An option that is None, or left out, has its default. Extend this to check options further."""
         declared = declared_options(type(self))
@@ -121,6 +126,14 @@ class Target(ABC):
     @abstractmethod
     def blockers(self, graph: ir.Graph) -> list[Blocker]:
         """Every layer that the target cannot express, with the reason and the way out."""
+
+    def caveats(self, graph: ir.Graph) -> tuple[str, ...]:
+        """What a user should know of how it takes a graph without blockers, as notes."""
+        return ()
+
+    def in_precision(self, precision: str) -> "Target":
+        """The target whose blockers, caveats and integers apply in that precision."""
+        return self
 
     def float_form(self, graph: ir.Graph) -> ir.Source | None:
         """A form of its own between the graph and a float artefact, which the core then checks too."""

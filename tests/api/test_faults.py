@@ -108,7 +108,7 @@ def test_in_dropping_identities(damage, stops, monkeypatch):
 @pytest.mark.parametrize(("target", "module"), [("lava", lava_targets), ("loihi2", quantise)])
 def test_in_loihis_float_form(target, module, damage, stops, monkeypatch):
     real = module.to_circuit
-    monkeypatch.setattr(module, "to_circuit", lambda graph: real(damage(graph)))
+    monkeypatch.setattr(module, "to_circuit", lambda graph, **how: real(damage(graph), **how))
     stops("graph -> float form", target)
 
 

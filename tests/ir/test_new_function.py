@@ -39,7 +39,7 @@ def by_hand(x):
     return np.mean(spikes, axis=0)
 
 
-@pytest.mark.parametrize("backend", ["reference", "stream", "onnx", "c"])
+@pytest.mark.parametrize("backend", ["reference", "stream", "onnx", "c", "lava"])
 def test_it_runs_on_every_engine(graph, backend):
     x = batch_for(graph)
     assert 0.05 < by_hand(x).mean() < 0.5

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from snn_exporters.lava.processes import MODULE
 from snn_exporters.lava.supervisor import SCRIPTS
 from snn_exporters.lava.wiring import Entry
 from snn_exporters.loihi.circuit import Population, Role
@@ -25,6 +26,10 @@ def write_network(manifest: Entry, folder: Path, compress: bool = False) -> None
         return {"array": key}
 
     folder.mkdir(exist_ok=True)
+    if source := manifest.get("processes"):
+        (folder / MODULE).parent.mkdir(exist_ok=True)
+        (folder / MODULE).write_text(source, encoding="utf-8")
+        manifest = manifest | {"processes": MODULE}
     text = json.dumps(manifest, indent=1, default=stored, allow_nan=False)
     (folder / "manifest.json").write_text(text + "\n", encoding="utf-8")
     save: Any = np.savez_compressed if compress else np.savez

@@ -85,13 +85,19 @@ class Worker:
         return ": ".join([f"Lava's worker ended while {task}", *said[-1:]])
 
 
+def why_not_here() -> str | None:
+    if sys.platform == "win32":
+        return "on Windows, Lava needs WSL, since it forks its processes"
+    return None
+
+
 @contextmanager
 def lava_worker(
     path: Path, *, netx: bool = False, record: bool = False, stock: bool = False
 ) -> Iterator[Worker]:
     """Build the network at `path`. Ctrl-C reaches only this process, which then ends the group."""
-    if sys.platform == "win32":
-        raise DeployError("the Lava back end needs Linux or macOS; on Windows, use WSL")
+    if reason := why_not_here():
+        raise DeployError(reason)
     patience = _patience()
     python, folders = lava_python([LAVA_NC, LAVA_DL] if netx else [LAVA_NC])
     # Lava has a process for each layer; more threads in each would only compete.

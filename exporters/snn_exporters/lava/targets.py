@@ -11,7 +11,8 @@ from snn_deploy import ir
 from snn_deploy.targets import Blocker, DeployError, IntegerNetwork, Job, Refusal, Target, Written
 from snn_exporters.lava.folder import interface, write_kit, write_network
 from snn_exporters.lava.netx_blockers import netx_blockers
-from snn_exporters.lava.supervisor import lava_worker
+from snn_exporters.lava.processes import unknown_functions
+from snn_exporters.lava.supervisor import lava_worker, why_not_here
 from snn_exporters.lava.wiring import layer_keys, manifest_of
 from snn_exporters.loihi.circuit import Circuit, Role, trace_of
 from snn_exporters.loihi.fixed import FixedNetwork
@@ -28,14 +29,26 @@ class LavaTarget(LavaOptions, Target):
     """Lava's CPU simulator, with no idle steps between samples unless a loop needs them."""
 
     precisions: tuple[str, ...] = ("float", "fixed")
-    operations = (*Target.operations, ir.Reduce, ir.Conv3d, ir.Elementwise)
+    operations = (*Target.operations, ir.Reduce, ir.Conv3d, ir.Elementwise, ir.Cell)
     bounded_input = True
 
+    @property
+    def unavailable(self) -> str | None:
+        return why_not_here()
+
+    def in_precision(self, precision: str) -> Target:
+        """Only in float are there generated processes."""
+        return Loihi2Target() if precision == "fixed" and "float" in self.precisions else self
+
     def blockers(self, graph: ir.Graph) -> list[Blocker]:
-        return list(outline_circuit(graph).blockers)
+        circuit, blockers = outline_circuit(graph, generate=True)
+        return [*blockers, *unknown_functions(circuit)]
+
+    def caveats(self, graph: ir.Graph) -> tuple[str, ...]:
+        return tuple(_beyond_the_chip(outline_circuit(graph, generate="float" in self.precisions).circuit))
 
     def float_form(self, graph: ir.Graph) -> ir.Source:
-        return FloatCircuit(graph, to_circuit(graph))
+        return FloatCircuit(graph, to_circuit(graph, generate=True))
 
     def quantise(self, graph: ir.Graph, calibration: np.ndarray, precision: str) -> IntegerNetwork:
         from snn_exporters.loihi.quantise import quantise
@@ -46,7 +59,7 @@ class LavaTarget(LavaOptions, Target):
 
     def write(self, job: Job, path: Path) -> Written:
         network = _fixed(job) if job.fixed else None
-        circuit = network.circuit if network else to_circuit(job.graph)
+        circuit = network.circuit if network else to_circuit(job.graph, generate=True)
         period = circuit.hardware_period if network and not network.always_silent else circuit.shortest_period
         manifest = manifest_of(circuit, network.neurons if network else None, period)
         write_network(manifest, path)
@@ -57,7 +70,7 @@ class LavaTarget(LavaOptions, Target):
         self, job: Job, path: Path, batches: Iterable[np.ndarray], record: bool
     ) -> Generator[ir.Trace, None, None]:
         graph, network = job.graph, _fixed(job) if job.fixed else None
-        circuit = network.circuit if network else to_circuit(graph)
+        circuit = network.circuit if network else to_circuit(graph, generate=True)
         keys = layer_keys(circuit)
         recorded = [each.name for each in circuit.populations if record and each.role is Role.NEURON]
         with lava_worker(path, netx=isinstance(self, NetxTarget), record=record, stock=self.stock) as worker:
@@ -134,6 +147,20 @@ class NetxTarget(LavaTarget):
         )
         return Written(
             notes, loader | {"input_scale": network.input_scale, "output_scale": network.output_scale}
+        )
+
+
+def _beyond_the_chip(circuit: Circuit) -> Iterator[str]:
+    populations = circuit.populations
+    if paths := dict.fromkeys(each.path for each in populations if each.cell):
+        yield (
+            f"Lava runs {', '.join(paths)} in generated processes, in float only. "
+            "Loihi 2 would need microcode for them, which snn-deploy does not write."
+        )
+    if paths := dict.fromkeys(each.path for each in populations if any(p.instant for p in each.projections)):
+        yield (
+            f"The loop through {', '.join(paths)} has more layers than steps of delay, so it gets generated "
+            "synapses that take no time. Those of Loihi 2 take a step."
         )
 
 

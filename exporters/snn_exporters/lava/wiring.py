@@ -12,6 +12,7 @@ import numpy as np
 from scipy.sparse import coo_array
 
 from snn_deploy import ir
+from snn_exporters.lava.processes import ProcessModule, port_name
 from snn_exporters.loihi.circuit import Circuit, Host, Kernel, Population, Projection
 from snn_exporters.loihi.fixed import DECAY_UNIT, MAX_DELAY, Lif
 
@@ -21,6 +22,7 @@ FLOAT_INHIBITION = 1e30
 HOP = MAX_DELAY + 1  # the steps that a spike takes over the slowest synapse
 
 Entry = dict[str, Any]
+Windows = tuple[np.ndarray, np.ndarray]  # for each element, its first step and the one after its last
 
 
 def layer_keys(circuit: Circuit) -> dict[str, str]:
@@ -29,7 +31,7 @@ def layer_keys(circuit: Circuit) -> dict[str, str]:
 
 
 def manifest_of(circuit: Circuit, neurons: Mapping[str, Lif] | None, period: int) -> Entry:
-    """With `neurons`, in fixed point; without, in float."""
+    """With `neurons`, in fixed point; without, in float. Any `processes` is the source of a module."""
     return _ManifestBuilder(circuit, neurons, period).manifest()
 
 
@@ -70,6 +72,26 @@ def _tap_table(projection: Projection) -> dict[str, np.ndarray]:
     }
 
 
+def _graded_relay(path: str, shape: ir.Shape, open_steps: Windows, steps: int) -> ir.Cell:
+    """It passes each element on within its window, and gives zero outside."""
+    first, stop = (ir.per_element(each.reshape(shape), shape)[None] for each in open_steps)
+    step = np.arange(steps, dtype=np.float32).reshape(-1, *[1] * len(shape))
+    formula = ir.Formula(
+        arguments=("x",),
+        constants={"step": step, "first": first, "stop": stop, "zero": 0 * step[:1]},
+        instructions=(
+            ir.Instruction("begun", "ge", ("step", "first")),
+            ir.Instruction("not_over", "gt", ("stop", "step")),
+            ir.Instruction("open", "mul", ("begun", "not_over")),
+            ir.Instruction("y", "where", ("open", "x", "zero")),
+        ),
+        result="y",
+    )
+    return ir.Cell(
+        name="relay", path=path, shape=shape, inputs=("x",), formula=formula, initial={}, updates={}
+    )
+
+
 class _ManifestBuilder:
     def __init__(self, circuit: Circuit, neurons: Mapping[str, Lif] | None, period: int) -> None:
         self._circuit, self._lifs, self._period = circuit, neurons, period
@@ -79,6 +101,8 @@ class _ManifestBuilder:
         self._neurons: dict[str, Entry] = {}
         self._repeaters: dict[str, str] = {}
         self._synapses: list[Entry] = []
+        self._module = ProcessModule()
+        self._graded = {self._keys[p.name] for p in circuit.populations if p.graded}
         self._lines: list[np.ndarray] = []
         self._shapes: dict[str, ir.Shape] = {self._keys[p.name]: p.shape for p in circuit.populations}
 
@@ -91,6 +115,9 @@ class _ManifestBuilder:
         for entry in self._synapses:
             if entry["source"] == "clock":
                 entry["sparse"]["shape"][1] = len(self._lines)
+        generates = any(
+            {"generated", "instant"} & entry.keys() for entry in (*self._neurons.values(), *self._synapses)
+        )
         return {
             "format": "snn-deploy Lava network",
             "version": VERSION,
@@ -102,15 +129,17 @@ class _ManifestBuilder:
             "clock": np.array(self._lines, np.int32 if self._fixed else float) if self._lines else None,
             "neurons": self._neurons,
             "synapses": self._synapses,
-        }
+        } | ({"processes": self._module.source()} if generates else {})
 
     def _add_population(self, population: Population) -> None:
+        if population.cell:
+            self._add_cell(self._keys[population.name], population.role, population.start, population.cell)
+            return
         lif = self._lifs[population.name] if self._lifs else _float_lif(population)
         key, shape = self._keys[population.name], population.shape
         arrays = {name: in_lava_order(getattr(lif, name), shape) for name in ("vth", "du", "dv", "bias_mant")}
-        self._add_neurons(
-            key, population.path, population.role, population.start, arrays | {"bias_exp": lif.bias_exp}
-        )
+        arrays["bias_exp"] = lif.bias_exp
+        self._add_neurons(key, population.path, population.role, population.start, lif=arrays)
         for delay, row in enumerate(np.broadcast_to(lif.feedback, (len(lif.feedback), population.size))):
             own = np.flatnonzero(row)
             self._add_matrix(key, key, (row[own], own, own), lif.feedback_exp, delay)
@@ -119,9 +148,15 @@ class _ManifestBuilder:
             line = self._line(population.start, self._during(inhibited) * lif.inhibition)
             self._add_matrix("clock", key, _fan(np.arange(population.size), line, -1))
 
-    def _add_neurons(self, key: str, path: str, role: str, start: int, lif: Entry) -> None:
+    def _add_neurons(self, key: str, path: str, role: str, start: int, **process: Entry) -> None:
         shape = list(self._shapes[key][::-1])
-        self._neurons[key] = {"path": path, "role": str(role), "shape": shape, "start": start, "lif": lif}
+        self._neurons[key] = {"path": path, "role": str(role), "shape": shape, "start": start, **process}
+
+    def _add_cell(self, key: str, role: str, start: int, cell: ir.Cell) -> None:
+        timing = {"start": start + cell.lag, "steps": self._circuit.steps - cell.lag}
+        self._add_neurons(
+            key, cell.path, role, start, generated=self._module.add(cell, self._shapes[key]) | timing
+        )
 
     def _connect(self, population: Population, projection: Projection) -> None:
         target, synapses, delay = self._keys[population.name], projection.synapses, 0
@@ -145,6 +180,10 @@ class _ManifestBuilder:
             matrix = coo_array(synapses)
             entries = matrix.data, matrix.row, matrix.col
             self._add_matrix(source, target, entries, projection.exponent, delay)
+        if projection.instant:
+            self._synapses[-1]["instant"] = True
+        if projection.port:
+            self._synapses[-1]["port"] = port_name(projection.port)
 
     def _add_feed(self, projection: Projection, start: int) -> str:
         """The host holds the whole sample, so it delays and gates the input itself."""
@@ -160,14 +199,18 @@ class _ManifestBuilder:
     def _add_relay(self, population: Population, projection: Projection) -> str:
         """A neuron for each input of the synapses, which repeats a delayed spike unless the clock objects."""
         start, table = population.start - 1, _tap_table(projection)
-        key = self._add_repeating(projection.input_shape, population.path, start)
+        sender = self._circuit[str(projection.source)]
+        open_steps = (table["first"], table["stop"]) if sender.graded else None
+        key = self._add_repeating(projection.input_shape, population.path, start, open_steps)
         relays = np.arange(len(table["tap"]))
         waits = np.array([self._circuit.delay(population, projection, tap) for tap in projection.taps])
         hops, delays = np.divmod(waits[table["tap"]], HOP)
         for count in np.unique(hops):
-            source, taken = self._repeater(self._circuit[str(projection.source)], count), hops == count
+            source, taken = self._repeater(sender, count), hops == count
             entries = np.ones(taken.sum()), relays[taken], table["element"][taken]
             self._add_matrix(source, key, entries, delays=delays[taken])
+        if sender.graded:
+            return key
         # Idle steps matter only to a loop, whose inhibition must outweigh what arrives in them.
         has_loop = self._circuit.shortest_period > self._circuit.steps
         steps = self._during(range(self._period if has_loop else self._circuit.steps))
@@ -180,19 +223,27 @@ class _ManifestBuilder:
     def _repeater(self, source: Population, hops: int) -> str:
         """The end of a chain of neurons, each of which repeats the one before as late as a synapse can."""
         key, own = self._keys[source.name], np.arange(source.size)
+        open_steps = (
+            (np.zeros(source.size), np.full(source.size, self._circuit.steps)) if source.graded else None
+        )
         for hop in range(1, hops + 1):
             if key not in self._repeaters:
                 self._repeaters[key] = self._add_repeating(
-                    source.shape, source.path, source.start + hop * HOP
+                    source.shape, source.path, source.start + hop * HOP, open_steps
                 )
                 self._add_matrix(key, self._repeaters[key], (np.ones(len(own)), own, own), delays=MAX_DELAY)
             key = self._repeaters[key]
         return key
 
-    def _add_repeating(self, shape: ir.Shape, path: str, start: int) -> str:
+    def _add_repeating(self, shape: ir.Shape, path: str, start: int, open_steps: Windows | None) -> str:
+        """Inhibition cannot close a relay of graded spikes, so that is a cell with `open_steps`."""
         key, forget = f"relay{len(self._neurons)}", DECAY_UNIT - 1 if self._fixed else 1
         self._shapes[key] = shape
-        self._add_neurons(key, path, "relay", start, {"vth": 0, "du": forget, "dv": forget})
+        if open_steps:
+            self._graded.add(key)
+            self._add_cell(key, "relay", start, _graded_relay(path, shape, open_steps, self._circuit.steps))
+        else:
+            self._add_neurons(key, path, "relay", start, lif={"vth": 0, "du": forget, "dv": forget})
         return key
 
     def _during(self, steps: range) -> np.ndarray:
@@ -240,7 +291,8 @@ class _ManifestBuilder:
         self._add_synapses(source, target, sparse=matrix)
 
     def _add_synapses(self, source: str, target: str, **process: Entry) -> None:
-        bits = 0 if source.startswith(("layer", "relay")) else GRADED_BITS
+        is_binary = source.startswith(("layer", "relay")) and source not in self._graded
+        bits = 0 if is_binary else GRADED_BITS
         self._synapses.append({"source": source, "target": target, "message_bits": bits, **process})
 
     def _join_islands(self) -> None:

@@ -1,6 +1,7 @@
 """A network as a chip holds it: populations of LIF neurons, and the synapses between them.
 
-Elements are numbered in PyTorch's order. Between populations only binary spikes travel.
+Elements are numbered in PyTorch's order. Between stock populations only binary spikes travel. For Lava in
+float, a population may instead compute a cell's formula, and send graded spikes.
 """
 
 from collections.abc import Mapping
@@ -25,6 +26,7 @@ DENSE_ABOVE = 0.02  # the share of non-zero weights from which a matrix is multi
 class Role(StrEnum):
     NEURON = "neuron"  # one of the graph's
     LOGIC = "logic"  # counts the spikes of one step: a part of a maximum, a product or a crop
+    FUNCTION = "function"  # a cell that is none of the graph's neurons: a gate, an integrator, a maximum
     READOUT = "readout"  # never fires; its potential is the output
 
 
@@ -50,6 +52,8 @@ class Projection:
     """`synapses` act on the taps, joined along the channels, and the sum is scaled by 2 ** `exponent`.
 
     If `relayed`, the taps are a population of their own, which delays and gates the source's spikes.
+    `port` is the input of the target that it adds to; only a cell has several. An `instant` one takes no
+    step, which only a generated process can do.
     """
 
     source: str | Host
@@ -57,6 +61,8 @@ class Projection:
     synapses: KernelOrMatrix
     exponent: int = 0
     relayed: bool = False
+    port: int = 0
+    instant: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.synapses, csr_array):
@@ -101,6 +107,9 @@ class Population:
     or for a part of it. It computes the model's step t at step `start` + t of the chip, and must be silent
     for `inhibited_steps` before a sample. A neuron's own spike adds `feedback[k]` to its input k + 1 steps
     later.
+
+    A population with a `cell` computes that in place of the LIF's step. It is silent outside its steps
+    without inhibition, and if `graded` it sends other values than 0 and 1.
     """
 
     name: str
@@ -117,6 +126,8 @@ class Population:
     feedback: np.ndarray = field(default_factory=lambda: np.zeros((0, 1)))
     start: int = 1
     inhibited_steps: int = 0
+    cell: ir.Cell | None = None
+    graded: bool = False
 
     @property
     def size(self) -> int:
@@ -154,7 +165,9 @@ class Circuit:
     @cached_property
     def stages(self) -> tuple[tuple[Population, ...], ...]:
         """The populations in an order to run them in: one to a stage, or all those of a loop."""
-        sources = {each.name: [part.source for part in each.projections] for each in self.populations}
+        at_once = {p.name: [part.source for part in p.projections if part.instant] for p in self.populations}
+        in_order = (self[name] for stage in ir.stages_of(at_once) for name in stage)
+        sources = {each.name: [part.source for part in each.projections] for each in in_order}
         return tuple(tuple(map(self.__getitem__, stage)) for stage in ir.stages_of(sources))
 
     @property
@@ -176,7 +189,7 @@ class Circuit:
         """The steps that a tap's spikes wait, beyond the one that each synapse takes."""
         if isinstance(projection.source, Host):
             return 0
-        synapses = 2 if projection.relayed else 1
+        synapses = 0 if projection.instant else 2 if projection.relayed else 1
         return target.start - self[projection.source].start - tap.offset - synapses
 
     def check_input(self, batch: np.ndarray) -> None:
@@ -217,7 +230,9 @@ def in_chip_steps(graph: ir.Graph, spikes: Mapping[str, np.ndarray]) -> dict[str
 def trace_of(graph: ir.Graph, output: np.ndarray, scale: float, spikes: Mapping[str, np.ndarray]) -> ir.Trace:
     """A circuit's run in the model's terms. Its `output` is `scale` times the model's."""
     result = graph.read_out(in_model_steps(graph, graph.output, output).astype(np.float64)) / scale
+    kinds = {name: bool if graph.bounds[name].binary else np.float32 for name in spikes}
     recorded = {
-        name: in_model_steps(graph, name, values).astype(bool, copy=False) for name, values in spikes.items()
+        name: in_model_steps(graph, name, values).astype(kinds[name], copy=False)
+        for name, values in spikes.items()
     }
     return ir.Trace(np.ascontiguousarray(result, np.float32), recorded)

@@ -96,9 +96,9 @@ class FloatCircuit:
         signals.update(known.items())
         for stage in circuit.stages:
             wanted = sorted((each for each in stage if each.name not in known), key=lambda each: each.start)
-            states = {each.name: np.zeros((2, len(batch), each.size)) for each in wanted}
+            states = {each.name: _initial_states(each, len(batch)) for each in wanted}
             for each in wanted:
-                kind = float if each.role is Role.READOUT else bool
+                kind = float if each.role is Role.READOUT or each.graded else bool
                 signals[each.name] = np.zeros((circuit.steps, len(batch), each.size), kind)
             for span in circuit.spans(stage, circuit.steps):
                 for each in wanted:
@@ -106,11 +106,17 @@ class FloatCircuit:
         return signals
 
     def _advance(self, population: Population, state: np.ndarray, signals: Signals, span: range) -> None:
-        (u, v), output = state, signals[population.name]
-        currents = np.zeros((len(span), *u.shape))
-        for projection in self._projections[population.name]:
-            currents += projection(signals[projection.projection.source], span)
-        for step, current in zip(span, currents, strict=True):
+        output, cell = signals[population.name], population.cell
+        currents = np.zeros((len(cell.inputs) if cell else 1, len(span), *output.shape[1:]))
+        for each in self._projections[population.name]:
+            currents[each.projection.port] += each(signals[each.projection.source], span)
+        if cell:
+            for step, inputs in zip(span, currents.swapaxes(0, 1), strict=True):
+                if step >= cell.lag:
+                    output[step] = _step_of_cell(cell, step - cell.lag, inputs, state)
+            return
+        u, v = state
+        for step, current in zip(span, currents[0], strict=True):
             for ago, weights in enumerate(population.feedback[:step], start=1):
                 current += weights * output[step - ago]
             u[:] = population.synapse_decay * u + current
@@ -120,3 +126,28 @@ class FloatCircuit:
             else:
                 output[step] = v >= population.threshold if population.inclusive else v > population.threshold
                 v[output[step]] = 0
+
+
+def _initial_states(population: Population, samples: int) -> np.ndarray:
+    """[states, batch, ...]: u and v, or those of its cell."""
+    if not (cell := population.cell):
+        return np.zeros((2, samples, population.size))
+    states = np.empty((len(cell.initial), samples, *cell.shape), np.float32)
+    for state, values in zip(states, cell.initial.values(), strict=True):
+        state[:] = values
+    return states
+
+
+def _step_of_cell(cell: ir.Cell, step: int, inputs: np.ndarray, states: np.ndarray) -> np.ndarray:
+    """From [ports, batch, elements] to the output [batch, elements]. It updates `states`."""
+    formula, shape = cell.formula, states.shape[1:]
+    known = {name: values[min(step, len(values) - 1)] for name, values in formula.constants.items()}
+    known |= dict(zip(cell.initial, states, strict=True))
+    known |= dict(zip(formula.arguments, inputs.reshape(-1, *shape), strict=True))
+    values = formula.run(
+        {name: torch.tensor(each, dtype=torch.float32) for name, each in known.items()},
+        lambda function, operands: ir.FUNCTIONS[function].evaluate(*operands),
+    )
+    for state, name in zip(states, cell.initial, strict=True):
+        state[:] = values[cell.updates[name]].numpy()
+    return values[formula.result].expand(shape).flatten(1).numpy()

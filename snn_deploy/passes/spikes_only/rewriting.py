@@ -1,6 +1,6 @@
 """Replace each layer that is neither linear nor a LIF neuron, where thresholds can stand for it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from math import prod
 
@@ -43,11 +43,12 @@ class SpikesOnly(Limits):
         only_spikes = Condition("only neurons and linear layers are left", _non_linear)
         return Pass("spikes only", self._whole_graph, ensures=(only_spikes,))
 
-    def rewrite(self, graph: ir.Graph) -> Rewritten:
+    def rewrite(self, graph: ir.Graph, keep: Collection[str] = ()) -> Rewritten:
+        """The nodes named in `keep` stay as they are, and are not refused."""
         levels, names = GraphLevels(graph, self.whole_numbers), ir.Names(node.name for node in graph.nodes)
         parts: dict[str, list[ir.Node]] = {}
         refused, size = {}, len(graph.nodes)
-        for layer in _non_linear(graph):
+        for layer in (node for node in _non_linear(graph) if node.name not in keep):
             try:
                 nodes = _built(ThresholdBuilder(graph, layer, names, self), levels)
                 if size + len(nodes) > MAX_NODES:

@@ -46,5 +46,5 @@ def test_a_function_of_spikes_and_counts_is_exact(join):
 
 def test_a_function_of_currents_is_refused():
     graph = snn_deploy.capture(Joined(lambda a, b, x: torch.relu(0.3 * x - a)), COUNTS, temporal=True)
-    [blocker] = snn_deploy.check(graph, "lava").blockers["lava"]
+    [blocker] = snn_deploy.check(graph, "loihi2").blockers["loihi2"]
     assert "products of whole numbers" in blocker.reason

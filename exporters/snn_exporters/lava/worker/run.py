@@ -3,6 +3,7 @@
 Needs lava-nc 0.10.0, NumPy and SciPy. Usage: python run.py
 """
 
+import importlib.util
 import json
 import sys
 from pathlib import Path
@@ -33,31 +34,44 @@ def load(folder: Path) -> Entry:
         )
     if manifest["version"] != VERSION:
         raise ValueError(f"the manifest has version {manifest['version']}; this script reads {VERSION}")
+    if "processes" in manifest:  # only a network in float has processes of its own
+        manifest["processes"] = imported(folder / manifest["processes"])
     return manifest
+
+
+def imported(path: Path) -> Any:
+    spec: Any = importlib.util.spec_from_file_location(path.stem, path)
+    module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def build(manifest: Entry, feeds: dict[str, Any]) -> dict[str, Any]:
     """Make the neurons, and connect them to each other and to the ports in `feeds`."""
-    neurons = {key: make_neurons(entry, manifest["period"]) for key, entry in manifest["neurons"].items()}
+    neurons = {key: make_neurons(entry, manifest) for key, entry in manifest["neurons"].items()}
     ports = feeds | {key: process.s_out for key, process in neurons.items()}
     if manifest["clock"] is not None:
         ports["clock"] = source.RingBuffer(data=manifest["clock"]).s_out
     for entry in manifest["synapses"]:
-        synapses, port, target = make_synapses(entry), ports[entry["source"]], neurons[entry["target"]].a_in
+        synapses, port = make_synapses(entry, manifest), ports[entry["source"]]
+        target = getattr(neurons[entry["target"]], entry.get("port", "a_in"))
         (port if port.shape == synapses.s_in.shape else port.flatten()).connect(synapses.s_in)
         out = synapses.a_out
         (out if out.shape == target.shape else out.reshape(target.shape)).connect(target)
     return neurons
 
 
-def make_neurons(entry: Entry, period: int) -> Any:
-    shape = tuple(entry["shape"])
+def make_neurons(entry: Entry, manifest: Entry) -> Any:
+    shape, period = tuple(entry["shape"]), manifest["period"]
+    if "generated" in entry:
+        arguments = dict(entry["generated"])
+        return getattr(manifest["processes"], arguments.pop("class"))(shape=shape, period=period, **arguments)
     if entry["role"] == "relay":  # it keeps nothing from one step to the next
         return LIF(shape=shape, **entry["lif"])
     return LIFReset(shape=shape, reset_interval=period, reset_offset=entry["start"] + 1, **entry["lif"])
 
 
-def make_synapses(entry: Entry) -> Any:
+def make_synapses(entry: Entry, manifest: Entry) -> Any:
     options = {"num_message_bits": entry["message_bits"]}
     if "conv" in entry:
         return Conv(**entry["conv"] | {"input_shape": tuple(entry["conv"]["input_shape"])}, **options)
@@ -67,6 +81,8 @@ def make_synapses(entry: Entry) -> Any:
         "weights": csr_matrix((matrix["weights"], *places), shape),
         "weight_exp": matrix["weight_exp"],
     }
+    if "instant" in entry:
+        return manifest["processes"].InstantSynapses(weights=options["weights"])
     if matrix["delays"] is None:
         return Sparse(**options)
     return DelaySparse(delays=csr_matrix((matrix["delays"].astype(int), *places), shape), **options)

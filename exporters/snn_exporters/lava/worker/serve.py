@@ -42,6 +42,8 @@ class RunningNetwork:
                 self._ports[key].flag_external_pipe(host.PIPE_DEPTH)
         fixed = manifest["tag"] == "fixed_pt"
         models = host.models(fixed) | ({} if stock else fast.models(fixed)) | getattr(loader, "MODELS", {})
+        if "processes" in manifest:
+            models |= manifest["processes"].MODELS
         first = next(iter(self._feeds.values()))
         first.run(RunContinuous(), _configuration(manifest["tag"], models), run.SMALL_CHANNELS)
 
@@ -55,7 +57,8 @@ class RunningNetwork:
         starts = {key: manifest["neurons"][key]["start"] for key in self._ports}
         kept: dict[str, Any] = {}
         for key, port in self._ports.items():
-            dtype = float if manifest["neurons"][key]["role"] == "readout" else bool
+            entry = manifest["neurons"][key]
+            dtype = np.float32 if "generated" in entry else float if entry["role"] == "readout" else bool
             kept[key] = np.zeros((steps, len(samples), np.prod(port.shape)), dtype)
         for step in range((len(samples) - 1 + ceil((max(starts.values()) + steps) / period)) * period):
             for key, feed in self._feeds.items():

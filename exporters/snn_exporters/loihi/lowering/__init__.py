@@ -1,6 +1,7 @@
 """Turn a graph into a circuit: all that lies between two neurons becomes the synapses between them."""
 
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -25,40 +26,48 @@ class PartialCircuit(NamedTuple):
 
 
 # Three targets ask for blockers, and then one of them writes.
-_whole: WeakKeyDictionary[ir.Graph, PartialCircuit] = WeakKeyDictionary()
-_outlines: WeakKeyDictionary[ir.Graph, PartialCircuit] = WeakKeyDictionary()
+_lowered: WeakKeyDictionary[ir.Graph, dict[bool, PartialCircuit]] = WeakKeyDictionary()
+_thin: WeakKeyDictionary[ir.Graph, ir.Graph | None] = WeakKeyDictionary()
 
 
-def to_circuit(graph: ir.Graph) -> Circuit:
-    """It gives the graph's spikes and output, except for the order of summation."""
-    circuit, blockers = partial_circuit(graph)
+def to_circuit(graph: ir.Graph, generate: bool = False) -> Circuit:
+    """It gives the graph's spikes and output, except for the order of summation.
+
+    With `generate`, a graph that stock processes cannot hold gets cells and instant synapses.
+    """
+    circuit, blockers = partial_circuit(graph, generate)
     if blockers:
         raise Refusal("run in Lava", list(blockers))
     return circuit
 
 
-def outline_circuit(graph: ir.Graph) -> PartialCircuit:
+def outline_circuit(graph: ir.Graph, generate: bool = False) -> PartialCircuit:
     """For finding blockers: where the synapses would take gigabytes, most are left out."""
-    if graph not in _outlines:
-        _outlines[graph] = partial_circuit(_thinned(graph) or graph)
-    return _outlines[graph]
+    if graph not in _thin:
+        _thin[graph] = _thinned(graph)
+    return partial_circuit(_thin[graph] or graph, generate)
 
 
-def partial_circuit(graph: ir.Graph) -> PartialCircuit:
+def partial_circuit(graph: ir.Graph, generate: bool = False) -> PartialCircuit:
     """With all of its synapses, so that one too large to hold is among the blockers."""
-    if graph not in _whole:
-        _whole[graph] = _lower(graph)
-    return _whole[graph]
+    generate = generate and bool(outline_circuit(graph).blockers or partial_circuit(graph).blockers)
+    known = _lowered.setdefault(graph, {})
+    if generate not in known:
+        known[generate] = _lower(graph, generate)
+    return known[generate]
 
 
-def _lower(graph: ir.Graph) -> PartialCircuit:
-    found = PopulationFinder(graph)
+def _lower(graph: ir.Graph, generate: bool) -> PartialCircuit:
+    found = PopulationFinder(graph, generate)
     blockers = found.blockers
     terms = {  # less those from a population that was refused
-        name: [term for term in given if not isinstance(term.source, str) or term.source in found.terms]
-        for name, given in found.terms.items()
+        name: [
+            [term for term in port if not isinstance(term.source, str) or term.source in found.terms]
+            for port in ports
+        ]
+        for name, ports in found.terms.items()
     }
-    stages = ir.stages_of({name: [term.source for term in given] for name, given in terms.items()})
+    stages = ir.stages_of({name: [term.source for term in chain(*ports)] for name, ports in terms.items()})
     loops = {name: set(stage) for stage in stages for name in stage}
     populations = []
     for population in found.populations:
@@ -73,7 +82,7 @@ def _lower(graph: ir.Graph) -> PartialCircuit:
         steps=found.steps,
         input_levels=found.input_levels,
     )
-    circuit, untimely = scheduled(unscheduled)
+    circuit, untimely = scheduled(unscheduled, generate)
     return PartialCircuit(circuit, (*blockers, *untimely))
 
 

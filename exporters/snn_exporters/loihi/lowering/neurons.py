@@ -22,6 +22,12 @@ def keeps_potential_in_current(node: ir.Node, steps: int) -> bool:
     return bool(node.decay.any()) or node.reset is ir.Reset.SUBTRACT_NEXT
 
 
+def filters_in_synapses(node: ir.Node, steps: int) -> bool:
+    """Whether u is taken, so that a synaptic decay needs delayed copies of the synapses."""
+    decays = isinstance(node, ir.Neuron) and node.synapse_decay is not None and node.synapse_decay.any()
+    return bool(decays) and keeps_potential_in_current(node, steps)
+
+
 def unrolled(node: ir.Integrator, given: SpikeSum, steps: int) -> SpikeSum:
     """The potential of an integrator as a sum of its delayed inputs, since only spikes travel."""
     decays = [node.decay] if node.synapse_decay is None else [node.decay, node.synapse_decay]
@@ -39,7 +45,7 @@ def as_population(
     reset_value, feedback = flat(node.reset_value, node.shape), []
     rest = reset_value if node.reset is ir.Reset.TO_VALUE else ZERO
     if keeps_potential_in_current(node, steps):
-        if node.synapse_decay is not None and synapse_decay.any():  # u is taken, so synapses must filter
+        if node.synapse_decay is not None and filters_in_synapses(node, steps):
             current = sums.filtered(current, [node.synapse_decay], steps)
         if node.reset is not ir.Reset.NONE:
             feedback = [-reset_value * decay if node.reset is ir.Reset.SUBTRACT else -reset_value]

@@ -1,6 +1,7 @@
 """Find the populations of a graph, and the input of each."""
 
 from dataclasses import replace
+from functools import cached_property
 from itertools import groupby
 from math import prod
 
@@ -8,9 +9,9 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from snn_deploy import ir
-from snn_deploy.targets import Blocker, LogicNeuron, SpikesOnly
+from snn_deploy.targets import Blocker, LogicNeuron, Rewritten, SpikesOnly
 from snn_exporters.loihi.circuit import ZERO, Host, Kernel, Population, Role, flat
-from snn_exporters.loihi.lowering import neurons
+from snn_exporters.loihi.lowering import cells, neurons
 from snn_exporters.synapses import sums
 from snn_exporters.synapses.layers import as_map
 from snn_exporters.synapses.maps import ELSEWHERE, Inexpressible
@@ -18,28 +19,32 @@ from snn_exporters.synapses.sums import SpikeSum, WeightedTrain
 
 # A population takes cores of its own, and NetX holds one chain of them, so thresholds are stacked.
 SPIKES_ONLY = SpikesOnly(most_neurons=255, whole_numbers=True, stacked=True)
+NEEDS_MICROCODE = (
+    "is a neuron outside the LIF family, for which Loihi 2 would need microcode. "
+    "Use --backend lava in float to simulate it, or --target c or onnx."
+)
 
 
 class PopulationFinder:
-    """Walks the graph once. Its `populations` have no projections yet; `terms` holds the input of each.
+    """Walks the graph once. Its `populations` have no projections yet; `terms` holds the inputs of each.
 
+    With `generate`, what stock processes cannot hold becomes a population with a cell.
     A layer that cannot be expressed is added to `blockers`, and counts as zero from there on.
     """
 
-    def __init__(self, graph: ir.Graph) -> None:
-        rewritten = SPIKES_ONLY.rewrite(graph if graph.input.levels else graph.with_input(levels=(0, 1)))
+    def __init__(self, graph: ir.Graph, generate: bool) -> None:
+        rewritten = _rewritten(graph if graph.input.levels else graph.with_input(levels=(0, 1)), generate)
         self.graph, self._refused = rewritten.graph, rewritten.refused
+        self._generate, self._recorded = generate, {node.name for node in graph.spiking}
         self.steps = graph.steps + graph.latency
         self.populations: list[Population] = []
-        self.terms: dict[str, tuple[WeightedTrain, ...]] = {}
+        self.terms: dict[str, list[tuple[WeightedTrain, ...]]] = {}
         self.blockers: list[Blocker] = []
         self.input_levels = self.graph.input.levels if rewritten.levels.relies_on_input else None
         self._sums: dict[str, SpikeSum] = {}
         self._in_progress: set[str] = set()
         self._names = ir.Names(node.name for node in self.graph.nodes)
-        last = graph[graph.output]
-        while isinstance(last, ir.Reshape):
-            last = graph[last.inputs[0]]
+        last = cells.last_layer(graph)
         self._last, self.output = self.graph[last.name], last.name
         for node in self.graph.nodes:
             try:
@@ -48,7 +53,9 @@ class PopulationFinder:
                 self.blockers.append(Blocker(node.path, str(reason)))
 
     def _visit(self, node: ir.Node) -> None:
-        if self._has_population(node):
+        if isinstance(node, ir.Cell) and self._generate:
+            self._add_cell(node)
+        elif self._has_population(node):
             assert isinstance(node, ir.Dynamics)
             blank = self._blank(node, node.name, node.shape)
             self._add(*neurons.as_population(node, blank, self._sum(node.inputs[0]), self.steps))
@@ -84,7 +91,9 @@ class PopulationFinder:
         if isinstance(node, ir.Valid):
             valid = np.arange(self.steps) < self.graph.steps
             return SpikeSum((), np.multiply.outer(valid, np.ones(node.shape, np.float32)))
-        if _is_the_models_neuron(node):
+        if isinstance(node, ir.Cell) and not self._generate:
+            raise Inexpressible(NEEDS_MICROCODE)
+        if _is_the_models_neuron(node) or isinstance(node, ir.Cell):
             return sums.spikes_of(node.name, node.shape, range(node.lag, self.steps))
         if node.name in self._in_progress:
             raise Inexpressible(f"is in a loop with no neuron, and only spikes travel in Lava. {ELSEWHERE}")
@@ -158,6 +167,22 @@ class PopulationFinder:
     def _is_fed_back(self, node: ir.Node) -> bool:
         return any(len(stage) > 1 and node in stage for stage in self.graph.stages)
 
+    @cached_property
+    def _bounds_for_any_input(self) -> dict[str, ir.Bounds]:
+        return self.graph.with_input(levels=None).bounds
+
+    def _add_cell(self, node: ir.Cell) -> None:
+        given = [self._sum(name) for name in node.inputs]
+        bounds = self._bounds_for_any_input.get(node.name)
+        population = replace(
+            self._blank(node, node.name, node.shape),
+            role=Role.NEURON if node.name in self._recorded else Role.FUNCTION,
+            cell=cells.with_offsets(node, [value.constant for value in given]),
+            graded=not (bounds and bounds.binary),
+        )
+        self.populations.append(population)
+        self.terms[node.name] = [value.terms for value in given]
+
     def _add(self, population: Population, value: SpikeSum) -> None:
         """Lava's bias is constant and goes straight to v. Any other constant comes from the clock."""
         constant = value.constant.reshape(len(value.constant), -1).astype(float)
@@ -171,7 +196,14 @@ class PopulationFinder:
                     WeightedTrain(Host.CLOCK, 0, window, csr_array(rows[steps[0], :, None].astype("f")))
                 )
         self.populations.append(replace(population, bias=flat(population.bias + bias, bias.shape)))
-        self.terms[population.name] = tuple(terms)
+        self.terms[population.name] = [tuple(terms)]
+
+
+def _rewritten(graph: ir.Graph, generate: bool) -> Rewritten:
+    """Thresholds stand for what they can, which keeps it in stock processes. They build no cell."""
+    graph = cells.with_states_as_cells(graph) if generate else graph
+    rewritten = SPIKES_ONLY.rewrite(graph, {node.name for node in graph.nodes if isinstance(node, ir.Cell)})
+    return cells.with_functions_as_cells(rewritten) if generate else rewritten
 
 
 def _is_the_models_neuron(node: ir.Node) -> bool:

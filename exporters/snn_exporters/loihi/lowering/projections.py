@@ -1,6 +1,6 @@
 """Join the terms of a population's input into as few projections as will hold them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeGuard
 
@@ -17,17 +17,34 @@ MAX_GROUPS = 127  # Lava keeps the number in an int8
 
 
 def connected(
-    population: Population, terms: Sequence[WeightedTrain], loop: Collection[str], steps: int
+    population: Population, ports: Sequence[Sequence[WeightedTrain]], loop: Collection[str], steps: int
 ) -> Population:
-    """Terms from one source share a projection, as its taps. Those need a relay, and so one more step.
+    """`ports` holds the terms of each input.
 
     `loop` names the populations in a loop with this one, from which there may be no step to spare.
     """
-    if len(terms) == 1:  # a scale by channel stays a convolution, since NetX has none after a matrix
-        terms = [terms[0]._replace(weights=maps.as_kernel(terms[0].weights, population.shape))]
-    kernels = [term.weights for term in terms if _stays_kernel(term.weights, len(terms))]
-    shape = kernels[0].output_shape if kernels else population.shape
-    final = [term._replace(weights=_final(term.weights, len(terms), shape)) for term in terms]
+    ports = [
+        # A scale by channel stays a convolution, since NetX has none after a matrix.
+        [terms[0]._replace(weights=maps.as_kernel(terms[0].weights, population.shape))]
+        if len(terms) == 1
+        else terms
+        for terms in ports
+    ]
+    kernels = [term.weights for terms in ports for term in terms if _stays_kernel(term.weights, len(terms))]
+    population = replace(population, shape=kernels[0].output_shape if kernels else population.shape)
+    projections = (
+        replace(projection, port=port)
+        for port, terms in enumerate(ports)
+        for projection in _projections(population, terms, loop, steps)
+    )
+    return replace(population, projections=tuple(projections))
+
+
+def _projections(
+    population: Population, terms: Sequence[WeightedTrain], loop: Collection[str], steps: int
+) -> Iterator[Projection]:
+    """Terms from one source share a projection, as its taps. Those need a relay, and so one more step."""
+    final = [term._replace(weights=_final(term.weights, len(terms), population.shape)) for term in terms]
     groups: dict[object, list[WeightedTrain]] = {}  # by source and geometry, or one term by its index
     for index, term in enumerate(merged(final)):
         kernel = term.weights if isinstance(term.weights, Kernel) else None
@@ -37,8 +54,7 @@ def connected(
             groups[index] = [term]
         else:
             groups.setdefault((term.source, kernel.geometry if kernel else None), []).append(term)
-    projections = (_joined(group, loop, steps) for group in groups.values())
-    return replace(population, shape=shape, projections=tuple(filter(None, projections)))
+    return filter(None, (_joined(group, loop, steps) for group in groups.values()))
 
 
 def _is_grouped(weights: maps.Map) -> bool:

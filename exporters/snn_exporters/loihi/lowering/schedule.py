@@ -2,17 +2,21 @@
 
 A synapse takes one step. A tap that must be zero at some steps goes through relay neurons, which the clock
 inhibits in those steps, and so takes two. Where a loop has no step to spare for a relay, the source itself
-is inhibited between samples.
+is inhibited between samples. A loop that is still too slow can, in float, get generated synapses that take
+no step.
 """
 
+from collections import defaultdict
+from contextlib import suppress
 from dataclasses import replace
 
 from snn_deploy.targets import Blocker
 from snn_exporters.loihi.circuit import Circuit, Host, Kernel, Population, Projection
-from snn_exporters.synapses.maps import ELSEWHERE
+from snn_exporters.synapses.maps import ELSEWHERE, Inexpressible, matrix
 
 
-def scheduled(circuit: Circuit) -> tuple[Circuit, list[Blocker]]:
+def scheduled(circuit: Circuit, generate: bool) -> tuple[Circuit, list[Blocker]]:
+    circuit = _with_instant_synapses(circuit) if generate else circuit
     starts: dict[str, int] = {}
     blockers = []
     for stage in circuit.stages:
@@ -39,6 +43,28 @@ def scheduled(circuit: Circuit) -> tuple[Circuit, list[Blocker]]:
     return replace(circuit, populations=populations), blockers
 
 
+def _with_instant_synapses(circuit: Circuit) -> Circuit:
+    """In each loop that has too few steps of delay, what stays within one step of the model takes no time."""
+    changed = {}
+    for stage in circuit.stages:
+        loop = {population.name for population in stage}
+        if len(loop) > 1 and _settle(circuit, stage, defaultdict(int)):
+            for population in stage:
+                projections = tuple(_instant(circuit, part, loop) for part in population.projections)
+                changed[population.name] = replace(population, projections=projections)
+    return replace(circuit, populations=tuple(changed.get(each.name, each) for each in circuit.populations))
+
+
+def _instant(circuit: Circuit, projection: Projection, loop: set[str]) -> Projection:
+    """Unchanged if it is no direct path within the loop and the step, or too large for a matrix."""
+    if projection.source in loop and projection.taps[0].offset == 0:
+        with suppress(Inexpressible):
+            instant = replace(projection, synapses=matrix(projection.synapses), instant=True)
+            if _can_be_direct(circuit, instant, loop):
+                return instant
+    return projection
+
+
 def _settle(circuit: Circuit, stage: tuple[Population, ...], starts: dict[str, int]) -> str | None:
     """Put the earliest starts of a stage into `starts`, or give the reason that there are none."""
     loop = {population.name for population in stage}
@@ -49,7 +75,10 @@ def _settle(circuit: Circuit, stage: tuple[Population, ...], starts: dict[str, i
             ahead = max(tap.offset for tap in projection.taps)
             if ahead > 0 and projection.source in loop:
                 return "looks ahead inside a recurrent loop; no delay line can hold that."
-            if not isinstance(projection.source, Host):
+            if projection.instant:  # it cannot wait, so both start together
+                source = str(projection.source)
+                waits += [(source, population.name, 0), (population.name, source, 0)]
+            elif not isinstance(projection.source, Host):
                 synapses = 1 if _can_be_direct(circuit, projection, loop) else 2
                 waits.append((projection.source, population.name, synapses + ahead))
     for _ in range(len(stage) + 1):  # as in Bellman-Ford, starts that still move after this never settle
