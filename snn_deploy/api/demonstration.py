@@ -17,6 +17,7 @@ from snn_deploy.messages.errors import DeployError, VerificationError
 from snn_deploy.messages.progress import log
 from snn_deploy.profiler.result import Profile
 from snn_deploy.settling.scores import scoring_of
+from snn_deploy.targets import load_target
 
 SCHEMA_VERSION = 1
 LAVA_SAMPLES = 32
@@ -45,7 +46,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Demonstration:
-    """Where Lava cannot run, its rows are missing and `lava_error` says why."""
+    """Where Lava cannot run, its rows are missing. If it was tried, `lava_error` says why."""
 
     rows: tuple[Row, ...]
     pytorch_on_lava_samples: Row
@@ -62,6 +63,8 @@ class Demonstration:
 
 
 def demonstrate(folder: Path, force: bool = False) -> Demonstration:
+    if unavailable := load_target("lava").unavailable:
+        log.warning("Leaving out Lava: %s", unavailable)
     shipped = Path(str(files("snn_deploy"))) / "demo_files"
     samples = open_samples(shipped / "images.npz")
     log.info("Capturing the network")
@@ -80,6 +83,8 @@ def demonstrate(folder: Path, force: bool = False) -> Demonstration:
     energy = profile(graph, samples)
     rows, lava_error = [row("pytorch", "float", expected)], None
     for backend, precision in RUNS:
+        if backend == "lava" and unavailable:
+            continue
         data = images.x[:LAVA_SAMPLES] if backend == "lava" else images.x
         log.info("Running %d images on %s in %s precision", len(data), backend, precision)
         try:

@@ -20,7 +20,7 @@ def demo_report(result: Demonstration, folder: Path) -> RenderableType:
         f"The shifts add {profile.latency_steps} steps of latency and {profile.buffer_bits:,} buffer bits.",
         f"demo.nir, demo.onnx and report.html are in {folder}",
     ]
-    if not result.lava_error:
+    if any(row.backend == "lava" for row in result.rows):
         lines.insert(
             0, f"Lava runs the first {few.samples} images, on which PyTorch scores {few.accuracy:.2%}."
         )
