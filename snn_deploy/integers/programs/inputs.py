@@ -10,7 +10,7 @@ from snn_deploy.integers.programs.formats import FixedPoint, headroom, scale_for
 from snn_deploy.program import Widths
 
 LEAST_GAIN = 16  # by which some input's scale must grow, for the trial to be made
-HARMLESS = 1e-3  # of the output's variance
+HARMLESS = 0.01  # of the output's variance
 CLEARLY_LESS = 1 / 4
 
 

@@ -78,7 +78,10 @@ def _exp(builder: IntegerFormulaBuilder, x: FixedPoint, scale: float) -> FixedPo
     leading = _interpolated(builder, "exp_table", builder.emit("place", "and", 0, UNIT - 1, power, UNIT - 1))
     whole = builder.shifted("exponent", power, UNIT_BITS)
     bits = builder.emit("bits", "sub", ONE_BITS - whole.high, ONE_BITS - whole.low, ONE_BITS, whole)
-    y = builder.emit("exp", "shift", leading.low >> bits.high, leading.high >> bits.low, leading, bits)
+    twice = builder.emit("twice", "add", 2 * leading.low, 2 * leading.high, leading, leading)
+    twice = builder.emit("twice", "shift", twice.low >> bits.high, twice.high >> bits.low, twice, bits)
+    # To the nearest: in a softmax, the floors of many small terms would add up.
+    y = builder.shifted("exp", builder.emit("exp", "add", twice.low + 1, twice.high + 1, twice, 1), 1)
     return replace(y, scale=scale, whole=False)
 
 

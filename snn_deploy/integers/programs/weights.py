@@ -12,9 +12,7 @@ from snn_deploy.program.nodes import Synapses
 from snn_deploy.program.widths import Widths, largest_in
 
 MOST_CLIPPED = 1 / 8  # the share of a channel's weights that may be clipped
-LEAST_GAIN = (
-    4.5  # clipping, or a scale for each input, must make the error this many times less: over two bits
-)
+LEAST_GAIN = 4.5  # by which clipping, or a scale for each input, must lessen the error: over two bits
 LEAST_SHARE = 2.0**-40  # of an input whose weights are all zero
 
 
@@ -79,13 +77,24 @@ def input_shares(node: Synapses, activity: np.ndarray, widths: Widths) -> np.nda
     Pascals beside metres have weights of very different sizes, and one step would round the small ones away.
     """
     sizes = np.abs(_rows(node))
-    sizes /= np.maximum(sizes.max(axis=1, keepdims=True), np.finfo(float).tiny)
+    if not sizes.any():
+        return None
     groups = node.groups if isinstance(node, ir.Conv) else 1
-    by_input = sizes.reshape(groups, len(sizes) // groups, node.weight.shape[1], -1).max(axis=(1, 3)).ravel()
-    shares = 2 ** np.ceil(np.log2(np.maximum(by_input, LEAST_SHARE)))
-    used = activity * (by_input > 0)
-    gains = LEAST_GAIN**2 * (used * shares**2).sum() < used.sum()
-    return shares if gains and not on_grid(node, widths).all() else None
+    # Means of logarithms: one row that happens to have no large weight must not set an input's share.
+    logs = np.ma.log2(sizes)
+    logs -= logs.mean(axis=1, keepdims=True)
+    logs = logs.reshape(groups, len(sizes) // groups, node.weight.shape[1], -1)
+    typical = logs.swapaxes(1, 2).reshape(len(activity), -1).mean(axis=1)
+    shares = (2 ** np.ma.round(typical - typical.max())).filled(0).clip(min=LEAST_SHARE)
+
+    def errors(share: np.ndarray | float) -> np.ndarray:
+        """For each row, in proportion to the root mean square of its sum's."""
+        noise = (by_weight(node, activity) * share**2 * (sizes > 0)).sum(axis=1)
+        return np.asarray((sizes / share).max(axis=1) * np.sqrt(noise))
+
+    gains = np.ma.log(np.ma.divide(errors(1.0), errors(by_weight(node, shares))))
+    is_worth_it = gains.count() and gains.mean() > np.log(LEAST_GAIN)
+    return shares if is_worth_it and not on_grid(node, widths).all() else None
 
 
 def by_weight(node: Synapses, by_input: np.ndarray) -> np.ndarray:
