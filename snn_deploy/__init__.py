@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from snn_deploy.api.simulation import simulate
     from snn_deploy.api.sweeping import sweep
     from snn_deploy.api.training import train
-    from snn_deploy.data import Events
+    from snn_deploy.data import Events, open_samples
     from snn_deploy.report.tables import table
 
 __all__ = [
@@ -32,6 +32,7 @@ __all__ = [
     "export",
     "load",
     "nn",
+    "open_samples",
     "profile",
     "simulate",
     "sweep",
@@ -63,6 +64,8 @@ def __getattr__(name: str) -> Any:
             from snn_deploy.api.exporting import export as found
         case "load":
             from snn_deploy.api.capturing import load as found
+        case "open_samples":
+            from snn_deploy.data import open_samples as found
         case "profile":
             from snn_deploy.api.profiling import profile as found
         case "simulate":

@@ -27,6 +27,7 @@ from snn_deploy.engine.sequence import SequenceEngine, choose_device
 from snn_deploy.frontends.pytorch.source import InBatches, TorchSource
 from snn_deploy.messages.diagnostics import collecting, warn
 from snn_deploy.messages.errors import DeployError
+from snn_deploy.messages.keywords import public
 from snn_deploy.messages.progress import track
 from snn_deploy.messages.validation import type_checked
 from snn_deploy.plugins.registry import applicable
@@ -47,6 +48,7 @@ MOST_STEPS_FOR_TRANSFER = 16
 
 
 @torch.inference_mode(False)
+@public
 @type_checked
 def attack(
     graph: ir.Graph | nn.Module,

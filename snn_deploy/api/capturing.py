@@ -19,6 +19,7 @@ from snn_deploy.frontends.readers import options_taken, reader_of
 from snn_deploy.ir.validity import MAX_ELEMENTS, check_steps
 from snn_deploy.messages.diagnostics import warn
 from snn_deploy.messages.errors import DeployError
+from snn_deploy.messages.keywords import public
 from snn_deploy.messages.progress import log
 from snn_deploy.messages.validation import described, type_checked
 from snn_deploy.watch.feeding import Example, Way
@@ -73,6 +74,7 @@ class CaptureOptions:
         return capture_graph(self.harness(model), examples, self.steps, layout)
 
 
+@public
 @type_checked
 def capture(
     model: nn.Module,
@@ -108,6 +110,7 @@ def capture(
     return options.capture(model, open_samples(example_batch))
 
 
+@public
 @type_checked
 def load(
     model: str | Path,

@@ -17,6 +17,7 @@ from snn_deploy.deployment.calibration import event_levels
 from snn_deploy.deployment.model_check import FEWEST, ModelCheck
 from snn_deploy.messages.diagnostics import collecting, warn
 from snn_deploy.messages.errors import Blocker, DeployError
+from snn_deploy.messages.keywords import public
 from snn_deploy.messages.showing import Shown
 from snn_deploy.messages.validation import type_checked
 from snn_deploy.passes.lower_shifts import buffer_bits, lags_of, lower_shifts
@@ -71,6 +72,7 @@ class Check(Shown):
         return {"schema_version": SCHEMA_VERSION} | asdict(self) | {"ready": self.ready}
 
 
+@public
 @type_checked
 def check(
     graph: ir.Graph | nn.Module,

@@ -24,6 +24,7 @@ from snn_deploy.files import atomic_output, check_output
 from snn_deploy.integers import QuantisedLayer
 from snn_deploy.messages.diagnostics import collecting, warn
 from snn_deploy.messages.errors import VerificationError
+from snn_deploy.messages.keywords import public
 from snn_deploy.messages.progress import log
 from snn_deploy.messages.showing import Shown
 from snn_deploy.messages.validation import type_checked
@@ -54,6 +55,7 @@ class Export(Shown):
         return {"schema_version": SCHEMA_VERSION} | asdict(self) | {"path": str(self.path)}
 
 
+@public
 @type_checked
 def export(
     graph: ir.Graph | nn.Module,

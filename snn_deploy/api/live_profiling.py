@@ -18,6 +18,7 @@ from snn_deploy.data.scoring import Scorer
 from snn_deploy.ir.validity import check_steps
 from snn_deploy.messages.diagnostics import collecting, warn
 from snn_deploy.messages.errors import DeployError
+from snn_deploy.messages.keywords import public
 from snn_deploy.messages.progress import log
 from snn_deploy.messages.validation import described, type_checked
 from snn_deploy.profiler.live.hooks import ModelHooks
@@ -117,6 +118,7 @@ class Profiler:
     `input_kind` are as in `capture`, and are needed only where the result shows that they were misjudged.
     """
 
+    @public
     @type_checked
     def __init__(
         self,
@@ -171,6 +173,7 @@ class Profiler:
             self._totals.add(TimedRun(self._calls, self._spec))
         self._calls = []
 
+    @public
     @type_checked
     def result(
         self,

@@ -26,6 +26,7 @@ from snn_deploy.frontends.pytorch.failures import Uncaptured
 from snn_deploy.frontends.pytorch.source import InBatches, TorchSource
 from snn_deploy.messages.diagnostics import collecting, warn
 from snn_deploy.messages.errors import DeployError, Refusal, VerificationError
+from snn_deploy.messages.keywords import public
 from snn_deploy.messages.validation import described, type_checked
 from snn_deploy.profiler.audit import GraphAudit
 from snn_deploy.profiler.live.runner import FirstRun, find_way
@@ -41,6 +42,7 @@ from snn_deploy.watch.settings import Settings
 from snn_energy import DEFAULT_TABLE, CostTable
 
 
+@public
 @type_checked
 def profile(
     graph: ir.Graph | nn.Module,

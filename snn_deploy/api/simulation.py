@@ -22,6 +22,7 @@ from snn_deploy.deployment.request import backend_request
 from snn_deploy.files import atomic_output
 from snn_deploy.integers import QuantisedLayer
 from snn_deploy.messages.diagnostics import collecting
+from snn_deploy.messages.keywords import public
 from snn_deploy.messages.showing import Shown
 from snn_deploy.messages.validation import type_checked
 from snn_deploy.plugins.registry import target_names
@@ -95,6 +96,7 @@ class Simulation(Shown):
             np.savez_compressed(file, **arrays)
 
 
+@public
 @type_checked
 def simulate(
     graph: ir.Graph | nn.Module,

@@ -16,6 +16,7 @@ from snn_deploy.data import open_samples
 from snn_deploy.ir.validity import check_steps
 from snn_deploy.messages import diagnostics
 from snn_deploy.messages.errors import DeployError
+from snn_deploy.messages.keywords import public
 from snn_deploy.messages.progress import log
 from snn_deploy.messages.validation import check_type, described
 from snn_deploy.messages.words import counted
@@ -60,6 +61,7 @@ class SweepResult:
     warnings: tuple[str, ...] = ()
 
 
+@public
 def sweep(model: nn.Module, data: Any, over: Over, **options: Any) -> SweepResult:
     """Profile `model` on `data` once for each value in `over`, or for each combination of several keys.
 

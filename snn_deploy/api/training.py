@@ -13,6 +13,7 @@ from snn_deploy.files import check_output
 from snn_deploy.frontends.checkpoint import first_difference, load_checkpoint, save_checkpoint
 from snn_deploy.messages.diagnostics import collecting, warn
 from snn_deploy.messages.errors import DeployError
+from snn_deploy.messages.keywords import public
 from snn_deploy.messages.progress import log
 from snn_deploy.messages.validation import described, type_checked
 from snn_deploy.nn import zoo
@@ -48,6 +49,7 @@ class TrainingResult:
 
 @torch.inference_mode(False)
 @torch.enable_grad()
+@public
 @type_checked
 def train(
     model: str | Network,

@@ -17,6 +17,7 @@ from snn_deploy.cli.config import Config, read_config, values_of
 from snn_deploy.cli.options import option
 from snn_deploy.cli.output import invocation, reserved_stdout
 from snn_deploy.messages import diagnostics
+from snn_deploy.messages.keywords import on_the_command_line
 from snn_deploy.messages.progress import log
 
 ConfigFiles = Annotated[
@@ -43,6 +44,7 @@ class Command(TyperCommand):
         """Warnings are printed once, after the result and before any error."""
         invocation.set(ctx)
         with ExitStack() as stack:
+            stack.enter_context(on_the_command_line())
             stack.enter_context(reserved_stdout())
             stack.enter_context(diagnostics.holding_back())
             warnings = stack.enter_context(diagnostics.collecting())

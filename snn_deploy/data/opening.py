@@ -19,11 +19,13 @@ from snn_deploy.data.store import AS_EVENTS, Chunk, Store
 from snn_deploy.files import user_code
 from snn_deploy.files.torch_files import load_torch_file
 from snn_deploy.messages.errors import DeployError
+from snn_deploy.messages.keywords import public
 
 _LABEL_WORDS = {"images": "labels", "data": "labels", "inputs": "targets", "x": "y", "X": "y", "idx3": "idx1"}
 _SAMPLE_WORD = re.compile(rf"(?<![A-Za-z])({'|'.join(_LABEL_WORDS)})(?![A-Za-z])")
 
 
+@public
 def open_samples(
     source: Any,
     *,

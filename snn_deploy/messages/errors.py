@@ -12,6 +12,10 @@ class DeployError(Exception):
 
     exit_code = 1
 
+    def for_python(self) -> str:
+        """The message, of which any flags are then turned into keywords."""
+        return str(self)
+
 
 class VerificationError(DeployError):
     """An artefact ran, and does not compute what the source model does."""

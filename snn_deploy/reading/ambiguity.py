@@ -23,8 +23,15 @@ class Ambiguous(DeployError):
 
     def __init__(self, question: str, choices: Iterable[Choice]) -> None:
         self.question, self.choices = question, tuple(choices)
-        lines = [f"  {choice.words}: {choice.flags}" for choice in self.choices]
-        super().__init__("\n".join([f"{question}; say which holds:", *lines]))
+        super().__init__(self._asked([choice.flags for choice in self.choices]))
+
+    def for_python(self) -> str:
+        pairs = (choice.keywords.items() for choice in self.choices)
+        return self._asked([", ".join(f"{name}={value!r}" for name, value in each) for each in pairs])
+
+    def _asked(self, answers: list[str]) -> str:
+        lines = [f"  {choice.words}: {answer}" for choice, answer in zip(self.choices, answers, strict=True)]
+        return "\n".join([f"{self.question}; say which holds:", *lines])
 
 
 def _flag(keyword: str, value: object) -> str:

@@ -10,6 +10,7 @@ from snn_deploy.files import check_output
 from snn_deploy.ir import Names
 from snn_deploy.messages.diagnostics import collecting, warn
 from snn_deploy.messages.errors import DeployError
+from snn_deploy.messages.keywords import public
 from snn_deploy.messages.validation import described, type_checked
 from snn_deploy.profiler.result import Profile
 from snn_deploy.report import markup, run_charts
@@ -42,6 +43,7 @@ class Tables:
         return {"schema_version": SCHEMA_VERSION, "format": self.format, "text": self.text, **listed}
 
 
+@public
 @type_checked
 def table(
     runs: Mapping[str, Result | Sequence[Result]] | Sequence[str | Path],

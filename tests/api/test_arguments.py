@@ -31,7 +31,7 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (6, 1, 12, 12), np.uint8), np
         (lambda: snn_deploy.profile(MODEL, X, device=3.5), "device 3.5"),
         (lambda: snn_deploy.simulate(MODEL, X, batch_size=2.5), "batch_size must be a whole number"),
         (lambda: snn_deploy.export(MODEL, X, "onnx", "a", streaming="false"), "must be True or False"),
-        (lambda: snn_deploy.attack(MODEL, X, mean="a"), "mean must be"),
+        (lambda: snn_deploy.attack(MODEL, X, mean="a"), "`mean` must be"),
         (lambda: snn_deploy.Profiler(MODEL, steps="a"), "steps must be"),
         (lambda: LIF(detach_reset="false"), "must be True or False"),
         (lambda: TemporalShift(order=None), "order must be a string"),
@@ -68,8 +68,8 @@ def test_an_export_is_read_back_with_other_statistics(tmp_path, target, name):
     snn_deploy.export(MODEL, normalised, target, tmp_path / name)
     graph = snn_deploy.load(tmp_path / name)
     for run in (snn_deploy.simulate, snn_deploy.profile):
-        assert any("exported with --mean 0.25 --std 0.5" in each for each in run(graph, X).warnings)
-        assert not any("--mean" in each for each in run(graph, normalised).warnings)
+        assert any("exported with mean=0.25 std=0.5" in each for each in run(graph, X).warnings)
+        assert not any("mean=" in each for each in run(graph, normalised).warnings)
 
 
 def test_a_checkpoint_is_normalised_twice(tmp_path):

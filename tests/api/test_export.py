@@ -78,7 +78,7 @@ def test_an_approximation_needs_asking_and_reports_its_effect(tmp_path):
 
 def test_an_option_that_the_target_ignores_is_an_error(tmp_path):
     x = images(2, 6, 6)
-    with pytest.raises(snn_deploy.DeployError, match="--streaming does not apply to nir"):
+    with pytest.raises(snn_deploy.DeployError, match="`streaming` does not apply to nir"):
         snn_deploy.export(snn_deploy.capture(shift_classifier(), x), x, "nir", tmp_path / "a", streaming=True)
 
 

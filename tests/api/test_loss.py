@@ -60,9 +60,9 @@ def test_a_collapse_stops_an_export_unless_it_is_allowed(outlier, labelled, tmp_
     lines = [str(part) for part in export_report(result).renderables]
     assert lines[0].startswith("Cost against the model, on 256 calibration samples")
     assert "erified" not in " ".join(lines)
-    with pytest.raises(snn_deploy.VerificationError, match="past --max-loss 5"):
+    with pytest.raises(snn_deploy.VerificationError, match="past max_loss=5"):
         snn_deploy.export(model, data, "toy", tmp_path / "other.json")
-    with pytest.raises(snn_deploy.VerificationError, match="past --max-loss 5"):
+    with pytest.raises(snn_deploy.VerificationError, match="past max_loss=5"):
         snn_deploy.simulate(model, data, "toy", max_loss=5)
     assert [file.name for file in tmp_path.iterdir()] == ["net.json"]
 
@@ -155,7 +155,7 @@ def test_a_loss_that_the_calibration_data_hides_is_told_and_blamed(tmp_path):
     model, x, _ = network()
     graph = snn_deploy.capture(Classifier(model.layers[0], LIF(0.5, 0.5), model.layers[4]), x)
     options = {"precision": "fixed", "calibration": x}
-    blamed = r"points on \d+ (data )?samples.* share of the error: layers.1 \(.* past --max-loss 9"
+    blamed = r"points on \d+ (data )?samples.* share of the error: layers.1 \(.* past max_loss=9"
     assert snn_deploy.simulate(graph, x, max_loss=9, **options).loss.points < 2
     with pytest.raises(snn_deploy.VerificationError, match=blamed):
         snn_deploy.simulate(graph, 20 * x, max_loss=9, **options)

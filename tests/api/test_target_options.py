@@ -99,7 +99,9 @@ def graph():
 
 @pytest.fixture
 def command(cli):
-    return lambda words: cli(*words.split(), "tests.api.test_target_options:net", "--data", "data.npz")
+    return lambda words: cli(
+        *words.split(), "tests.api.test_target_options:net", "--data", "data.npz", "--untrained"
+    )
 
 
 EVERY_METHOD = ("blockers", "quantise", "write", "run")
@@ -183,10 +185,10 @@ def test_a_bad_flag_or_target(command, words, code, message):
     ("target", "options", "message"),
     [
         ("chip", {"weight_bits": "4"}, "weight_bits must be a whole number, not '4'"),
-        ("chip", {"name": "c"}, "--name cannot be 'c': it should be 'a' or 'b'"),
-        ("onnx", {"weight_bits": 0}, "--weight-bits does not apply to onnx"),
+        ("chip", {"name": "c"}, "`name` cannot be 'c': it should be 'a' or 'b'"),
+        ("onnx", {"weight_bits": 0}, "`weight_bits` does not apply to onnx"),
         ("onnx", {"max_los": None}, "there is no option 'max_los'; onnx has streaming"),
-        ("verifying", {}, "snn-deploy has a --verify of its own"),
+        ("verifying", {}, "snn-deploy has a `verify` of its own"),
     ],
 )
 def test_a_bad_keyword_fails_before_the_model_is_looked_at(target, options, message):
@@ -197,7 +199,7 @@ def test_a_bad_keyword_fails_before_the_model_is_looked_at(target, options, mess
 def test_another_targets_option_may_be_none_or_off(graph):
     assert snn_deploy.export(graph, X, "nir", "out", streaming=False, name=None, chip=None).target == "nir"
     assert snn_deploy.simulate(graph, X, stock=False).samples == len(X)
-    with pytest.raises(DeployError, match="--stock does not apply to reference"):
+    with pytest.raises(DeployError, match="`stock` does not apply to reference"):
         snn_deploy.simulate(graph, X, stock=True)
 
 

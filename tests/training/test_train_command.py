@@ -62,7 +62,7 @@ def test_an_interrupted_run_is_kept_until_it_is_resumed(tmp_path, data, monkeypa
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(loop, "_update", interrupt)
         train("demo", data, resumed, SMALL)
-    with pytest.raises(DeployError, match="--resume"):
+    with pytest.raises(DeployError, match="resume=True"):
         train("demo", data, resumed, SMALL)
     train("demo", data, resumed, SMALL, resume=True)
     assert resumed.read_bytes() == unbroken.read_bytes()
@@ -140,9 +140,9 @@ IMAGES, LABELS = np.zeros((4, 1, 12, 12), np.float32), np.arange(4)
         ((IMAGES, LABELS), {"classes": 3}, "label 3"),
         ((IMAGES, LABELS * 10**9), {}, "classes"),
         ((IMAGES, LABELS), {"epoch": 3}, "epoch"),
-        ((IMAGES - 1, LABELS), {"method": "at"}, "--mean"),
-        ((IMAGES[:, None], LABELS), {}, "--temporal"),
-        ((IMAGES[:, None], LABELS), {"temporal": True, "steps": 4}, "--steps 1"),
+        ((IMAGES - 1, LABELS), {"method": "at"}, "`mean`"),
+        ((IMAGES[:, None], LABELS), {}, "temporal=True"),
+        ((IMAGES[:, None], LABELS), {"temporal": True, "steps": 4}, "steps=1"),
         ((IMAGES[:1], LABELS[1:2]), {}, "two samples"),
     ],
 )

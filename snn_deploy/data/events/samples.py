@@ -20,6 +20,7 @@ from snn_deploy.data.store import Chunk, Store, as_array
 from snn_deploy.ir import Shape
 from snn_deploy.messages.diagnostics import warn
 from snn_deploy.messages.errors import DeployError
+from snn_deploy.messages.keywords import public
 
 
 class Events(Samples):
@@ -35,6 +36,7 @@ class Events(Samples):
 
     temporal = True
 
+    @public
     def __init__(
         self,
         source: Any,

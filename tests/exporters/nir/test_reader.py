@@ -296,5 +296,5 @@ def test_load_gives_the_reader_its_own_options_and_what_the_data_shows(saved):
 
 
 def test_only_a_nir_file_takes_a_reset():
-    with pytest.raises(DeployError, match=r"--nir-reset is for a \.nir file"):
+    with pytest.raises(DeployError, match=r"`nir_reset` is for a \.nir file"):
         snn_deploy.load("other.net", nir_reset="hard")

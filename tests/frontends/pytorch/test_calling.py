@@ -81,7 +81,7 @@ def test_a_refused_model_is_not_tried_on_reshaped_data():
 
 def test_steps_do_not_multiply_a_model_of_one_step():
     model, x = Classifier(dense(), steps=1), images(8)
-    with pytest.raises(DeployError, match=r"runs 1 time step by itself, not 4.*--set"):
+    with pytest.raises(DeployError, match=r"runs 1 time step by itself, not 4.*settings"):
         snn_deploy.capture(model, x, 4)
     graph = captured_exactly(model, x, Classifier(*model.layers)(x), settings={"steps": 4})
     assert (graph.steps, model.steps) == (4, 1)
@@ -145,7 +145,7 @@ def test_a_fixed_batch_size(size):
 @pytest.mark.parametrize("unfold", [lambda x: x, lambda x: x.view(4, -1, 8)])
 @pytest.mark.parametrize("readout", [lambda y: y.mean(0), lambda y: y.sum()])
 def test_a_time_axis_is_not_taken_for_a_fixed_batch(unfold, readout):
-    with pytest.raises(DeployError, match="give --steps and --layout"):
+    with pytest.raises(DeployError, match="give `steps` and `layout`"):
         snn_deploy.capture(nn.Sequential(dense(Apply(unfold)), Apply(readout)), images(8))
 
 
@@ -189,9 +189,9 @@ class Heads(nn.Module):
 def test_output_picks_a_head(pack, second):
     model, x = exact(Heads(pack)), images(8)
     first, other = exact(Heads(Pair))(x)
-    assert "--output picks another" in captured_exactly(model, x, first).notes[0]
+    assert "`output` picks another" in captured_exactly(model, x, first).notes[0]
     captured_exactly(model, x, other, output=second)
-    with pytest.raises(DeployError, match="--output 7 picks nothing"):
+    with pytest.raises(DeployError, match="output=7 picks nothing"):
         snn_deploy.capture(model, x, output=7)
 
 

@@ -181,7 +181,7 @@ def test_norse_recurrent_cell_with_its_state_passed_back():
 @pytest.mark.parametrize("make", [snn.Leaky, lambda *a, **k: snn.RLeaky(*a, linear_features=6, **k)])
 def test_two_comparisons_in_one_call_are_not_two_steps(make):
     model = exact(nn.Sequential(nn.Linear(8, 6), make(0.5, init_hidden=True)))
-    with pytest.raises(snn_deploy.DeployError, match="each call is one time step; give --steps"):
+    with pytest.raises(snn_deploy.DeployError, match="each call is one time step; give `steps`"):
         snn_deploy.capture(model, images(8))
     x = images(8)
     assert captured_exactly(model, x, stepped(model, [x, x]), steps=2).layout is ir.Layout.STEP

@@ -74,7 +74,7 @@ def test_a_single_step_model_with_stale_state(start):
     expected = torch.stack([model(x) for _ in range(4)], dim=1)
     stale = model[1].v
     assert stale.grad_fn is not None
-    with pytest.raises(snn_deploy.DeployError, match="give --steps"):
+    with pytest.raises(snn_deploy.DeployError, match="give `steps`"):
         snn_deploy.capture(model, x)
     graph = captured_exactly(model, x, expected, steps=4)
     assert "cleared in 1" in graph.notes[0]
