@@ -155,7 +155,9 @@ def of_file(path: Any, x: np.ndarray, y: np.ndarray | None = None, **options: An
 
 def published_files(data: Path) -> Builders:
     def nir(name: str, samples: Callable[[], np.ndarray], **options: Any) -> Callable[[], Subject]:
-        return lambda: of_file(data / f"nir-paper/{name}.nir", samples(), temporal=True, **options)
+        return lambda: of_file(
+            data / f"nir-paper/{name}.nir", samples(), temporal=True, nir_reset="hard", **options
+        )
 
     def pulses() -> np.ndarray:
         return np.loadtxt(data / "nir-paper/lif_norse.csv", np.float32, delimiter=",")[None, 300:560, :1]

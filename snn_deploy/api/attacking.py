@@ -117,7 +117,7 @@ def attack(
         structure = Structure(graph)
         judge, counted = _deployed(graph, structure, integers, normalised, device)
         attacker = Attacker(graph, scoring, judge, prepare, settings, device)
-        attacker.warn_of_flat_gradients(*next(batches()))
+        attacker.check_gradients(*next(batches()))
         clean, attacked = Meter(structure, counted), Meter(structure, counted)
         outcomes = []
         total = ceil(raw.count / size) if raw.count else None

@@ -29,6 +29,7 @@ from snn_deploy.plugins.registry import target_names
 from snn_deploy.reading import Reading
 
 SCHEMA_VERSION = 1
+_RUN_STORED_INTEGERS = ("reference", "lava")  # by default; their float is only near such a network
 
 
 @dataclass(frozen=True)
@@ -126,6 +127,13 @@ def simulate(
     """
     if backend in target_names():
         refuse_hidden_options(backend, simulate)
+    if (
+        precision is None
+        and backend in _RUN_STORED_INTEGERS
+        and isinstance(graph, ir.Graph)
+        and graph.stores_integers
+    ):
+        precision = "fixed"
     checks = {"approximate": approximate, "verify": verify, "max_loss": max_loss}
     request = backend_request(backend, options, precision, device, **checks)
     with collecting() as warnings:

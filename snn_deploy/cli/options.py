@@ -71,7 +71,7 @@ OwnPrecision = Annotated[
     option(
         None,
         "fixed rounds the network to integers: C's own for c, else Loihi's. "
-        "The default is float, except for loihi2 and netx.",
+        "The default is float, except for loihi2, netx, and a .net file on reference or lava.",
     ),
 ]
 Approximate = Annotated[

@@ -87,10 +87,10 @@ def _loader(loader: DataLoader, name: str) -> Store:
         text = f"{name} gives time-first batches, [T, B, ...]; axis 1 was read as the samples."
         return replace(store, chunks=swapped, warnings=(text,))
     if axis is None and _has_second_axis(store, loader.batch_size):
-        text = (
-            f"{name} may give time-first batches, as axis 1 has the batch's size; it was read sample-first."
+        raise DeployError(
+            f"{name} may give time-first batches, as axis 1 has the batch's size, and its collate_fn "
+            "does not show it; give its dataset, or a sample-first loader with another batch size"
         )
-        return replace(store, warnings=(text,))
     return store
 
 

@@ -148,6 +148,11 @@ class Graph:
         return (self.steps, *self.input.shape) if self.temporal else self.input.shape
 
     @property
+    def stores_integers(self) -> bool:
+        """Whether it stands for a file whose own integers are the network."""
+        return False
+
+    @property
     def readout_shape(self) -> Shape:
         """Of one sample, before any head."""
         return self._over_time(np.broadcast_to(False, (self.steps, 0, *self[self.output].shape))).shape[1:]

@@ -13,6 +13,7 @@ from torch import Tensor
 from snn_deploy import ir
 from snn_deploy.data.scoring import Scoring
 from snn_deploy.messages.diagnostics import warn
+from snn_deploy.messages.errors import DeployError
 from snn_deploy.nn.settings import CheckedSettings, CommaSeparated
 from snn_deploy.robustness.attacks import (
     Metric,
@@ -109,16 +110,23 @@ class Attacker:
         )
         return outcome, worst
 
-    def warn_of_flat_gradients(self, x: Tensor, y: Tensor) -> None:
+    def check_gradients(self, x: Tensor, y: Tensor) -> None:
         if set(self._settings.attacks) == {"square"}:
             return
-        for gradient in self._engines:
-            scores = self._scoring(self._differentiable(gradient))
-            if not input_gradient(partial(_margin, scores, y), x).any():
-                warn(
-                    f"The {gradient} gradient is zero for every input of the first batch, so the attacks "
-                    "that follow it are blind, and overstate robustness. Rely on Square."
-                )
+        scores = {gradient: self._scoring(self._differentiable(gradient)) for gradient in self._engines}
+        flat = [
+            name for name, each in scores.items() if not input_gradient(partial(_margin, each, y), x).any()
+        ]
+        if len(flat) == len(scores) and "square" not in self._settings.attacks:
+            raise DeployError(
+                "the gradients are zero for every input of the first batch, so these attacks are blind; "
+                "add square, which needs none, to --attacks"
+            )
+        for gradient in flat:
+            warn(
+                f"The {gradient} gradient is zero for every input of the first batch, so the attacks "
+                "that follow it are blind. The worst case rests on the others."
+            )
 
     def _attack(self, x: Tensor, y: Tensor) -> Iterator[tuple[AttackVariant, Tensor]]:
         settings, threat = self._settings, self._settings.threat

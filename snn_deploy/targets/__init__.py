@@ -7,13 +7,14 @@ from snn_deploy.engine.batching import samples_to_keep
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.engine.verify import Mismatch, find_mismatch
 from snn_deploy.integers import IntegerNetwork, QuantisedLayer, Rounding
-from snn_deploy.messages.diagnostics import collecting, warn
+from snn_deploy.messages.diagnostics import apart, collecting, warn
 from snn_deploy.messages.errors import Blocker, DeployError, Refusal, VerificationError
 from snn_deploy.messages.progress import log
 from snn_deploy.messages.words import counted
 from snn_deploy.passes.fold import foldable
 from snn_deploy.passes.pipeline import FOLD, LOWER_SHIFTS, TO_STREAM, Condition, Pass, run_passes
 from snn_deploy.passes.spikes_only import CellOutput, LogicNeuron, Rewritten, SpikesOnly
+from snn_deploy.reading import Ambiguous, Choice
 from snn_deploy.targets.printing import ProgramTarget
 from snn_deploy.targets.streams import Stream
 from snn_deploy.targets.target import Job, Target, Written, load_target
@@ -22,8 +23,10 @@ __all__ = [
     "FOLD",
     "LOWER_SHIFTS",
     "TO_STREAM",
+    "Ambiguous",
     "Blocker",
     "CellOutput",
+    "Choice",
     "Condition",
     "DeployError",
     "IntegerNetwork",
@@ -45,6 +48,7 @@ __all__ = [
     "Target",
     "VerificationError",
     "Written",
+    "apart",
     "collecting",
     "counted",
     "find_mismatch",

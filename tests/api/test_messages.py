@@ -1,4 +1,4 @@
-"""In Python a message names keywords, and every warning reaches the result."""
+"""In Python a message names keywords, every warning reaches the result, and a doubt is no mere warning."""
 
 import pytest
 import torch
@@ -62,3 +62,12 @@ def test_questions_and_warnings_about_a_checkpoint(spec, tmp_path):
     graph = snn_deploy.load(spec, X, weights=path)
     for result in (snn_deploy.simulate(graph, X), snn_deploy.profile(graph, X), snn_deploy.check(graph)):
         assert sum("not ema; `weights_key` picks another" in text for text in result.warnings) == 1
+
+
+def test_a_loader_that_hides_its_sample_axis_is_refused():
+    def time_first(items):
+        return torch.stack(items).view(4, 4, 3).transpose(0, 1)
+
+    loader = torch.utils.data.DataLoader(list(X.view(4, 4, 3)), batch_size=4, collate_fn=time_first)
+    with pytest.raises(snn_deploy.DeployError, match="may give time-first batches"):
+        snn_deploy.open_samples(loader)

@@ -118,7 +118,7 @@ def test_times_of_the_calendar(width):
     rows = plain(RECORDINGS[0]) - [0, 0, RECORDINGS[0]["t"].min(), 0]
     late = rows + np.array([0, 0, 1_700_000_000_000_000, 0])
     np.testing.assert_array_equal(read(late, bin=width, from_first_event=True)[0], read(rows, bin=width)[0])
-    with pytest.raises(DeployError, match="from.first.event"):
+    with pytest.raises(DeployError, match=r"from.first.event"):
         read(late, bin=width)
 
 
@@ -129,7 +129,7 @@ def test_times_of_the_calendar(width):
 )
 def test_times_in_another_unit_are_refused_until_it_is_given(unit, times):
     recordings = [{field: rows[field] for field in "xyp"} | {"t": times(rows["t"])} for rows in RECORDINGS]
-    with pytest.raises(DeployError, match="time.unit"):
+    with pytest.raises(DeployError, match=r"time.unit"):
         read(recordings)
     x, _, warnings = read(recordings, time_unit=unit)
     np.testing.assert_array_equal(x, FRAMES)
@@ -138,12 +138,12 @@ def test_times_in_another_unit_are_refused_until_it_is_given(unit, times):
 
 
 def test_the_start_of_each_recording_may_be_taken_once_the_unit_is_known(folder):
-    with pytest.raises(DeployError, match="time.unit"):
+    with pytest.raises(DeployError, match=r"time.unit"):
         read(RECORDINGS, steps=2)
     for x, _, [warning] in (read(RECORDINGS, steps=2, time_unit="us"), read(folder / "bin", steps=2)):
         np.testing.assert_array_equal(x, FRAMES[:, :2])
         assert "were dropped" in warning
-    with pytest.raises(DeployError, match="leave out .*time.unit"):
+    with pytest.raises(DeployError, match=r"leave out .*time.unit"):
         read(folder / "bin", time_unit="ms")
     with pytest.raises(DeployError, match="would be dropped"):
         read([plain(rows) + np.array([0, 0, 1, 0]) for rows in RECORDINGS], time_unit="s")

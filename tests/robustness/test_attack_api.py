@@ -72,6 +72,8 @@ def test_masked_gradients_are_reported(caplog):
         "The rate gradient is zero for every input of the first batch",
         "Square beat every gradient attack",
     ]
+    with pytest.raises(DeployError, match="add square"):
+        snn_deploy.attack(net.graph(counts), data, eps=0.1, attacks=["fgsm"], gradients=["rate"])
 
 
 @pytest.mark.parametrize("precision", ["float", "fixed"])

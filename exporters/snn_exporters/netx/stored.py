@@ -32,6 +32,10 @@ class StoredGraph(ir.Graph):
     output_scale: float = 1.0
     whole_input: bool = False
 
+    @property
+    def stores_integers(self) -> bool:
+        return True
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class StoredNetwork(LoihiNetwork):

@@ -83,11 +83,8 @@ class GraphCheck:
             padding = [(0, graph.input.empty_steps if axis == 1 else 0) for axis in range(self._batch.ndim)]
             batch = np.pad(self._batch, padding)
             if (mismatch := find_mismatch(engine, batch, trace)) is None:
-                doubts = [
-                    f"{path} {reason} The graph reduces each sample alone, as for a batch of one."
-                    for path, reason in self._reductions_over_the_batch().items()
-                ]
-                return replace(graph, source=judge, warnings=(*graph.warnings, *doubts))
+                self._refuse_mixing()
+                return replace(graph, source=judge)
             mismatches.append(mismatch)
         if self._harness.fixed_batch and self._size != 1:  # what was taken for its batch size is not
             raise NotBatched(str(mismatches[0]))
@@ -146,6 +143,12 @@ class GraphCheck:
             mismatch.path,
             f"{mismatch.detail} when the graph is checked on {len(self._batch)} samples. {cause}{ask}",
         )
+
+    def _refuse_mixing(self) -> None:
+        """That the check has held does not clear it: a batch of another size may show the difference."""
+        if mixing := self._reductions_over_the_batch():
+            blockers = (Blocker(path, f"{why} Reduce each sample alone.") for path, why in mixing.items())
+            raise Refusal("be captured", blockers)
 
     def _reductions_over_the_batch(self) -> dict[str, str]:
         """By module, those whose input grew with the batch and whose result did not. No value matters."""

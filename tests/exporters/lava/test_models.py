@@ -63,7 +63,9 @@ def test_fixed_point_costs_the_demo_network_at_most_half_a_point(demo):
 def test_the_sinabs_network_on_n_mnist(test_data, tmp_path):
     with np.load(test_data / "nmnist_test_1ms.npz") as data:
         recordings, labels = data["x"], data["y"]
-    graph = snn_deploy.load(test_data / "nir-paper" / "cnn_sinabs.nir", recordings, temporal=True, dt=1)
+    graph = snn_deploy.load(
+        test_data / "nir-paper" / "cnn_sinabs.nir", recordings, temporal=True, dt=1, nir_reset="hard"
+    )
     network = quantise(graph, recordings[:4].astype(np.float32))
     output = FixedEngine(network).trace(recordings.astype(np.float32)).output
     assert (graph.scores(output).argmax(1) == labels).sum() >= 97

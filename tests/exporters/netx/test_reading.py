@@ -96,7 +96,7 @@ def test_oxford(test_data):
     with np.load(test_data / "lava-dl/oxford.npz") as stored:
         x, expected = stored["x"], stored["expected"]
     graph = snn_deploy.load(test_data / "lava-dl/oxford.net", x)
-    np.testing.assert_array_equal(snn_deploy.simulate(graph, x, precision="fixed").output, expected)
+    np.testing.assert_array_equal(snn_deploy.simulate(graph, x).output, expected)
     assert "layer1 15%" in graph.warnings[0]
 
 

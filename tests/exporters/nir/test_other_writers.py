@@ -1,4 +1,4 @@
-"""Files of other tools give their writer's spikes, or a warning that names the cause."""
+"""Files of other tools give their writer's spikes, a question, or a warning that names the cause."""
 
 import nir
 import numpy as np
@@ -6,6 +6,8 @@ import pytest
 import torch
 from torch import nn
 
+import snn_deploy
+from snn_deploy import Ambiguous
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.messages.errors import DeployError
 from snn_exporters.nir.reader import read_nir
@@ -63,7 +65,8 @@ def test_snntorch(read, mechanism, reset, beta):
     found, warnings = read(graph, reset=reset)
     assert_equal_spikes(found, expected)
     assert "infinite" in warnings if beta == 1 else not warnings
-    assert "--nir-reset subtract-next" in read(graph)[1]
+    with pytest.raises(Ambiguous, match="in snnTorch: --nir-reset subtract-next"):
+        read(graph)
 
 
 @pytest.mark.parametrize(
@@ -103,8 +106,10 @@ def test_spikingjelly(read, kind, dt):
     model = nn.Sequential(linear(3), neurons.IFNode() if kind == "IF" else neurons.LIFNode(3.0, hidden_step))
     graph = exchange.export_to_nir(model, X[:, 0], dt=dt)
     expected = torch.stack([model(x) for x in X.unbind(1)], 1)
-    assert_equal_spikes(read(graph, dt=dt if hidden_step else None)[0], expected)
-    assert ("Give --dt" in read(graph)[1]) == hidden_step
+    assert_equal_spikes(read(graph, dt=dt if hidden_step else None, reset="hard")[0], expected)
+    if hidden_step:
+        with pytest.raises(Ambiguous, match="shows its time step"):
+            read(graph)
 
 
 @pytest.mark.parametrize("kind", ["LIFBoxCell", "LIFCell"])
@@ -139,22 +144,30 @@ def test_norse(read, kind):
 )
 def test_the_habits_of_other_writers_give_the_step_and_a_warning(read, node, writer, dt):
     x = np.full((1, 40, 1), 4.0)
-    (found, warnings), (given, _) = read(chain(node), x), read(chain(node), x, dt=dt)
+    (found, warnings), (given, _) = (read(chain(node), x, dt=step, reset="hard") for step in (None, dt))
     assert found.any()
     np.testing.assert_array_equal(found, given)
     assert writer in warnings
-    assert f"steps of {dt:g} s" in read(chain(node), x, dt=dt / 2)[1]
+    assert f"steps of {dt:g} s" in read(chain(node), x, dt=dt / 2, reset="hard")[1]
 
 
 def test_a_subtracting_reset_on_request(read):
     graph, x = chain(nir.IF(ONE, ONE)), np.full((1, 20, 1), 0.4375)
-    assert [read(graph, x, reset=reset)[0].sum() for reset in (None, "subtract")] == [6, 8]
-    assert "hard reset is assumed for node n0" in read(graph, x)[1]
+    assert [read(graph, x, reset=reset)[0].sum() for reset in ("hard", "subtract")] == [6, 8]
+
+
+def test_an_open_reset_is_asked_for_only_where_it_changes_the_spikes(tmp_path):
+    nir.write(path := tmp_path / "net.nir", chain(nir.IF(ONE, ONE)))
+    one_pulse = 1.5 * np.eye(20)[:4, :, None]
+    assert snn_deploy.simulate(snn_deploy.load(path, one_pulse, temporal=True), one_pulse).output.sum() == 4
+    with pytest.raises(Ambiguous, match=r"Sinabs.* reset of node n0") as asked:
+        snn_deploy.load(path, np.full((1, 20, 1), 0.4375), temporal=True)
+    assert asked.value.choices[0].keywords == {"nir_reset": "subtract"}
 
 
 def test_an_input_with_the_axes_of_an_example_batch(read):
     graph = chain(nir.Linear(np.ones((1, 4))), nir.IF(ONE, ONE), shape=(1, 20, 4))
-    assert read(graph, np.ones((1, 20, 4)))[0].sum() == 20
+    assert read(graph, np.ones((1, 20, 4)), reset="hard")[0].sum() == 20
 
 
 @pytest.mark.parametrize(
@@ -168,4 +181,4 @@ def test_an_input_with_the_axes_of_an_example_batch(read):
 )
 def test_the_node_at_fault_is_blamed(read, nodes, message):
     with pytest.raises(DeployError, match=message):
-        read(chain(*nodes, shape=(4,)), np.ones((1, 2, 4)))
+        read(chain(*nodes, shape=(4,)), np.ones((1, 2, 4)), dt=1e-4, reset="hard")

@@ -13,8 +13,7 @@ from snn_deploy.data import open_samples
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.targets import Job
-from snn_exporters.nir import NirTarget
-from snn_exporters.nir.reader import read_nir
+from snn_exporters.nir import NirTarget, reader
 from snn_exporters.onnx import OnnxTarget
 from tests.exporters.nir.nir_interpreter import Machine
 
@@ -27,6 +26,11 @@ def run(graph, x):
 
 def full(shape, **values):
     return {key: np.full(shape, float(value)) for key, value in values.items()}
+
+
+def read_nir(path, **options):
+    """With NIR's own reset, which files in the habits of some writers must be told."""
+    return reader.read_nir(path, **{"reset": "hard"} | options)
 
 
 def lif(shape, **values):
@@ -130,7 +134,7 @@ def test_a_delay_for_each_element(saved):
 
 
 def test_potentials_start_at_the_leak_voltage(saved):
-    graph = read_nir(saved(nir.LI(**full(3, tau=2e-4, r=1, v_leak=-1))), steps=2, temporal=False)
+    graph = read_nir(saved(nir.LI(**full(3, tau=2e-4, r=1, v_leak=-1))), dt=1e-4, steps=2, temporal=False)
     assert run(graph, np.ones((1, 3)))[0, :, 0].tolist() == [-0.5, -0.25]
 
 
@@ -148,7 +152,7 @@ def test_a_file_with_only_the_documented_metadata_runs_as_it_stands(saved, tmp_p
     path = saved(
         nir.Delay(np.ones(1)), shape=(1,), edges=edges, metadata=facts, valid=nir.Input(np.array([1]))
     )
-    graph, x = read_nir(path), np.full((1, 1), 10, np.float32)
+    graph, x = read_nir(path, reset=None), np.full((1, 1), 10, np.float32)
     assert run(graph, x).item() == (10 + 10 + 1) + 10
     for target in (NirTarget(), OnnxTarget()):
         target.write(job := Job(graph=graph, examples=x), tmp_path / "again")
@@ -170,8 +174,8 @@ def test_an_assumed_time_step_is_stated(saved):
         (lif(3), {"dt": -1.0}, "above zero"),
         (lif(4), {}, "n0  is damaged"),
         (lif(3, v_threshold=np.nan), {}, "NaN"),
-        (nir.Delay(np.full(3, -1e-4)), {}, "negative"),
-        (nir.Delay(np.full(3, 1.5e-4)), {}, "no whole number"),
+        (nir.Delay(np.full(3, -1e-4)), {"dt": 1e-4}, "negative"),
+        (nir.Delay(np.full(3, 1.5e-4)), {"dt": 1e-4}, "no whole number"),
         (nir.Linear(np.ones((2, 5))), {}, "cannot make shape"),
     ],
 )
@@ -292,7 +296,7 @@ def test_load_gives_the_reader_its_own_options_and_what_the_data_shows(saved):
     graph = snn_deploy.load(path, events, temporal=True, dt=0.5, nir_reset="subtract")
     assert (graph.steps, graph.input.signal) == (5, ir.Signal.SPIKES)
     assert (graph.neurons[0].reset, graph.neurons[0].gain) == (ir.Reset.SUBTRACT, 0.5)
-    assert snn_deploy.load(path, events / 2, temporal=True).input.signal is ir.Signal.ANALOG
+    assert snn_deploy.load(path, events / 2, temporal=True, nir_reset="hard").input.signal is ir.Signal.ANALOG
 
 
 def test_only_a_nir_file_takes_a_reset():

@@ -290,10 +290,9 @@ def test_silent_examples_do_not_decide_how_the_output_merges_time():
     np.testing.assert_array_equal(snn_deploy.simulate(graph, LOUD).output, expected)
 
 
-def test_a_reduction_over_the_batch_is_told_even_if_no_value_shows_it():
+def test_a_reduction_over_the_batch_is_refused_even_if_no_value_shows_it():
     model = behind_neurons(lambda s: s * (s.sum((1, 2), keepdim=True) < 100))
-    [warning] = snn_deploy.capture(model, WHISPER, temporal=True).warnings
-    assert warning.startswith("2 mixes the samples of a batch with sum")
+    assert refusal(model, WHISPER, temporal=True)["2"].startswith("mixes the samples of a batch with sum")
 
 
 def test_a_logged_reduction_over_the_batch_is_harmless():

@@ -1,15 +1,23 @@
 """NIR files as graphs: those of other tools, and snn-deploy's exports."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from snn_deploy import ir
-from snn_deploy.targets import Samples, collecting
+from snn_deploy.targets import Samples, SequenceEngine, apart, collecting, samples_to_keep, spread_batch
+from snn_exporters.nir.reader.dialects import RESETS, OpenReset
 from snn_exporters.nir.reader.literal import ReadOptions, read_literal
 from snn_exporters.nir.reader.netlist import read_netlist
 from snn_exporters.nir.reader.restore import restored
 
 __all__ = ["read_for_data", "read_nir"]
+
+TRIED_SAMPLES = 64
+ANY_RESET = "The file cannot show its reset. Every reset gave the same spikes on the samples tried."
 
 
 def read_nir(
@@ -48,7 +56,23 @@ def read_for_data(
     shape = None if samples is None else samples.sample_shape
     if temporal and shape:
         steps = steps or shape[0]
-    graph = read_nir(path, steps=steps, temporal=temporal, dt=dt, reset=nir_reset, sample_shape=shape)
+    read = partial(read_nir, path, steps=steps, temporal=temporal, dt=dt, sample_shape=shape)
+    try:
+        graph = read(reset=nir_reset)
+    except OpenReset:
+        if samples is None or not _resets_agree(read, samples):
+            raise
+        graph = read(reset="hard")
+        graph = replace(graph, notes=(*graph.notes, ANY_RESET))
     if signal is None and samples is not None:
         signal = ir.Signal.SPIKES if graph.temporal and samples.holds_counts() else ir.Signal.ANALOG
     return graph.with_input(signal=signal) if signal else graph
+
+
+def _resets_agree(read: Callable[..., ir.Graph], samples: Samples) -> bool:
+    with apart():
+        graphs = [read(reset=each) for each in RESETS]
+    x = spread_batch(graphs[0], samples, samples_to_keep(graphs[0], TRIED_SAMPLES)).x
+    first, *others = (SequenceEngine(graph).trace(x, True).spikes for graph in graphs)
+    shows_a_reset = len(x) == samples.count or all(spikes.any() for spikes in first.values())
+    return shows_a_reset and all(np.array_equal(first[name], each[name]) for each in others for name in first)

@@ -12,13 +12,23 @@ import numpy as np
 from scipy.special import lambertw
 
 from snn_deploy import ir
-from snn_deploy.targets import DeployError, warn
+from snn_deploy.targets import Ambiguous, Choice, DeployError, warn
 from snn_exporters.hdf5 import Tree
 from snn_exporters.nir.reader.netlist import Netlist
 
 DEFAULT_DT = 1e-4
 NORSE_DT = 1e-6  # its exporter multiplies time constants by its step of 0.001 s, which squares the step
 RESETS = {"hard": ir.Reset.TO_VALUE, "subtract": ir.Reset.SUBTRACT, "subtract-next": ir.Reset.SUBTRACT_NEXT}
+_RESET_WORDS = {
+    "hard": "a spike sets the potential to v_reset",
+    "subtract": "a spike takes the threshold off the potential",
+    "subtract-next": "the threshold is taken off at the next step, as by default in snnTorch",
+}
+_USUAL_STEPS = {
+    DEFAULT_DT: "SpikingJelly's default, 0.1 ms",
+    1e-3: "1 ms",
+    NORSE_DT: "Norse's default of 1 ms, which its exporter squares",
+}
 
 _FIRING = ("IF", "LIF", "CubaLIF")
 _NEURONS = (*_FIRING, "I", "LI", "CubaLI")
@@ -29,14 +39,14 @@ class Dialect:
     writer: str
     step: Callable[[np.ndarray, np.ndarray], np.ndarray]  # the time step from `tau` and `r`, or NaN
     leaky: bool = True  # whether it describes nodes that have a `tau`
-    usual_reset: str | None = None  # where that is one that the file cannot show
+    usual_reset: str | None = None  # where it stores that one as it does a hard one
     caveat: str | None = None  # how the writer departs from NIR's equations
 
 
 _SNNTORCH = Dialect(
     writer="snnTorch or SpikingJelly",
     step=lambda tau, r: np.where(r > 1, tau / r, np.nan),
-    usual_reset="snnTorch's default is --nir-reset subtract-next",
+    usual_reset="subtract-next",
 )
 _SPIKINGJELLY_IF = Dialect(
     writer="SpikingJelly",
@@ -47,19 +57,19 @@ _SPIKINGJELLY_IF = Dialect(
 _ROCKPOOL = Dialect(
     writer="Rockpool",
     step=lambda tau, r: tau * lambertw(1 / r).real,  # solves r = tau exp(-dt / tau) / dt
-    usual_reset="Rockpool's default is --nir-reset subtract",
+    usual_reset="subtract",
     caveat="Rockpool decays by exp(-dt / tau), and adds each input to the current unscaled",
 )
 _SPYX = Dialect(
     writer="Spyx",
     step=lambda tau, r: tau * (1 - r),
-    usual_reset="Spyx subtracts: see --nir-reset",
+    usual_reset="subtract",
     caveat="Spyx writes its decay as r, and does not scale the input by r dt / tau",
 )
 _SINABS = Dialect(
     writer="Sinabs",
     step=lambda tau, r: np.where((r == 1) & (tau >= 1), 1.0, np.nan),
-    usual_reset="Sinabs's default is --nir-reset subtract",
+    usual_reset="subtract",
     caveat="Sinabs can fire several times a step, and decays by exp(-1 / tau)",
 )
 _DIALECTS = (_SNNTORCH, _SPIKINGJELLY_IF, _ROCKPOOL, _SPYX, _SINABS)
@@ -82,13 +92,17 @@ class Assumptions:
         return f"Give --dt {tau:g} or less{norse}."
 
 
+class OpenReset(Ambiguous):
+    """The file's writer stores several resets alike."""
+
+
 def check_time_step(dt: float | None) -> None:
     if dt is not None and not (isfinite(dt) and dt > 0):
         raise DeployError(f"--dt must be a number of seconds above zero, not {dt}")
 
 
 def assumptions(net: Netlist, dt: float | None, reset: str | None) -> Assumptions:
-    """Settle what the user did not, and say so in `net.notes` and in warnings."""
+    """Settle what the user did not, and say so in `net.notes`; ask for what the file does not show."""
     if reset is not None and reset not in RESETS:
         raise DeployError(f"there is no reset {reset!r}; choose from {', '.join(RESETS)}")
     neurons = {name: node for name, node in net.nodes.items() if node["type"] in _NEURONS}
@@ -102,7 +116,7 @@ def assumptions(net: Netlist, dt: float | None, reset: str | None) -> Assumption
     if counts_steps:
         suggested = 1.0
     if dt is None:
-        dt = _assumed_step(net, dialect, suggested)
+        dt = _shown_step(net, dialect, suggested)
     elif neurons and suggested and not np.isclose(dt, suggested, rtol=1e-5, atol=0):
         warn(f"{net.path} seems to be written for steps of {suggested:g} s, but --dt is {dt:g}.")
     if firing := {name: node for name, node in neurons.items() if node["type"] in _FIRING}:
@@ -123,29 +137,31 @@ def assumptions(net: Netlist, dt: float | None, reset: str | None) -> Assumption
     return Assumptions(dt, RESETS[reset or "hard"], suggested)
 
 
-def _assumed_step(net: Netlist, dialect: Dialect | None, suggested: float | None) -> float:
-    dt = suggested or DEFAULT_DT
+def _shown_step(net: Netlist, dialect: Dialect | None, suggested: float | None) -> float:
+    if suggested is None:
+        taus = [_numbers(node, key) for node in net.nodes.values() for key in node if key.startswith("tau")]
+        longest = min((tau[tau > 0].min(initial=np.inf) for tau in taus), default=np.inf)
+        usual = [Choice(words, {"dt": dt}) for dt, words in _USUAL_STEPS.items() if dt <= longest]
+        question = f"nothing in {net.path} shows its time step, and every spike depends on it"
+        raise Ambiguous(question, [*usual, Choice("another step, in seconds", {"dt": "SECONDS"})])
     basis = f", going by r and tau as {dialect.writer} writes them" if dialect else ""
     net.notes.append(
-        f"The file does not give its time step, so {dt:g} s is assumed{basis}; --dt sets another."
+        f"The file does not give its time step, so {suggested:g} s is assumed{basis}; --dt sets another."
     )
-    if suggested is None:
-        warn(
-            f"Nothing in {net.path} shows its time step, and every spike depends on it. Give --dt: "
-            f"SpikingJelly's default is {DEFAULT_DT:g}, and Norse's files need {NORSE_DT:g}."
-        )
-    return dt
+    return suggested
 
 
 def _assume_hard_reset(net: Netlist, firing: dict[str, Tree], dialect: Dialect | None) -> None:
+    """NIR has no other, so it stands unless the writer is one that is known to store others so."""
+    if dialect and dialect.usual_reset:
+        resets = dict.fromkeys([dialect.usual_reset, *RESETS])
+        raise OpenReset(
+            f"{net.path} seems to come from {dialect.writer}, and cannot show the reset of {_listed(firing)}",
+            (Choice(_RESET_WORDS[each], {"nir_reset": each}) for each in resets),
+        )
     net.notes.append(
         "A hard reset to v_reset is assumed, as NIR has no other; --nir-reset sets a subtracting one."
     )
-    if dialect and dialect.usual_reset:
-        warn(
-            f"A hard reset is assumed for {_listed(firing)}, but the file's writer stores a subtracting one "
-            f"the same way. {dialect.usual_reset}; --nir-reset hard confirms a hard reset."
-        )
 
 
 def _warn_of_other_resets(
@@ -154,7 +170,7 @@ def _warn_of_other_resets(
     """Resets that a writer computes and that no --nir-reset gives."""
     # snnTorch writes a recurrent layer as a nested graph, whose neuron is called lif.
     late = [name for name, node in firing.items() if node["type"] == "CubaLIF" or name.endswith(".lif")]
-    if dialect is _SNNTORCH and reset in (None, "hard") and late:
+    if dialect is _SNNTORCH and reset == "hard" and late:
         warn(
             f"If snnTorch wrote {_listed(late)} with a reset to zero, the spikes are not its own: its "
             "Synaptic, RLeaky and RSynaptic also discard the input of the step after a spike."
