@@ -11,7 +11,7 @@ from snn_deploy.api.arguments import graph_of, refuse_hidden_options
 from snn_deploy.data import open_samples
 from snn_deploy.data.classes import Classes
 from snn_deploy.data.feeding import spread_batch
-from snn_deploy.data.scoring import Predict
+from snn_deploy.data.scoring import Labels, Predict
 from snn_deploy.deployment.blockers import as_given_to, blockers_of
 from snn_deploy.deployment.calibration import event_levels
 from snn_deploy.deployment.model_check import FEWEST, ModelCheck
@@ -96,7 +96,9 @@ def check(
         targets = {target: load_target(target, **options)} if target else _all_targets()
         samples = None if data is None else open_samples(data, classes=classes, predict=predict)
         graph, levels = graph_of(graph, samples), (0, 1)
-        scoring = scoring_of(graph, samples)
+        scoring = scoring_of(graph, samples, needed=False)
+        if scoring.labels is Labels.UNFIT:
+            warn(f"An accuracy will need --classes, --output or --predict: {scoring.why}.")
         if samples:
             model_check = ModelCheck(graph)
             model_check.see(spread_batch(graph, samples, FEWEST).x)

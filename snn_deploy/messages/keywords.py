@@ -95,7 +95,7 @@ def _for_the_caller(text: str) -> str:
 def _with_messages(result: Any, warnings: list[str]) -> Any:
     if not is_dataclass(result) or isinstance(result, type):
         return result
-    changes = {}
+    changes: dict[str, Any] = {}
     for name, more in (("warnings", warnings), ("notes", []), ("assumptions", [])):
         if isinstance(held := getattr(result, name, None), list | tuple):
             texts = type(held)(dict.fromkeys(map(_for_the_caller, (*held, *more))))

@@ -23,7 +23,8 @@ from snn_deploy.messages.diagnostics import warn
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.reading import Ambiguous, Choice, Evidence
 
-MOST_SAMPLES, FEWEST_SAMPLES, VALUES_HELD = 128, 8, 2**26
+FEWEST_SAMPLES, USUAL_SAMPLES, MOST_SAMPLES, VALUES_HELD = 8, 128, 1024, 2**26
+SAMPLES_A_NAME = 8  # to show whether the model has its classes in another order
 CLEAR = 3  # standard deviations
 UNLIKELY = 1e-3
 SCORES_WELL = 0.75
@@ -107,7 +108,9 @@ class _Trial:
 
     def __init__(self, network: Runnable, samples: Samples) -> None:
         self._network, self._samples, self._form = network, samples, network.output
-        self._count = min(max(VALUES_HELD // prod(samples.sample_shape), FEWEST_SAMPLES), MOST_SAMPLES)
+        names = samples.class_names.filled if samples.class_names else ()
+        wanted = min(max(SAMPLES_A_NAME * len(names), USUAL_SAMPLES), MOST_SAMPLES)
+        self._count = min(max(VALUES_HELD // prod(samples.sample_shape), FEWEST_SAMPLES), wanted)
         predict = samples.predict
         if predict:
             x = next(network.batches(samples, 1)).x
@@ -177,6 +180,9 @@ class _Trial:
     def _right(self, scoring: Scoring) -> np.ndarray:
         return np.asarray(scoring.predictions(self._output).ravel() == scoring.wanted(self._y))
 
+    def _beats_guessing(self, scoring: Scoring) -> bool:
+        return _beats_commonest(self._right(scoring), scoring.wanted(self._y))
+
     def _as_targets(self, view: Scoring) -> Iterator[Scoring]:
         """They may lie as the output does, have their steps first, or be one row for the steps' mean."""
         view, stored = replace(view, labels=Labels.TARGETS), _long(self._y.shape[1:])
@@ -217,7 +223,7 @@ class _Trial:
             best = max(candidates, key=lambda each: self._right(each).sum())
             usual = max(_same_view(candidates, chosen), key=lambda each: self._right(each).sum())
             chosen = usual
-            if _halves_errors(self._right(best), self._right(usual)):
+            if _halves_errors(self._right(best), self._right(usual)) and self._beats_guessing(best):
                 chosen = replace(best, evidence=Evidence.LABELS, why="it scores clearly best")
         if names:
             chosen = self._numbered(chosen, _same_view(candidates, chosen), names)
@@ -231,7 +237,8 @@ class _Trial:
         assert chosen.numbering
         others = [each for each in rivals if each.numbering != chosen.numbering]
         question = f"the classes of {names.where} can be numbered in several ways"
-        if not all(_is_clearly_better(right, self._right(each)) for each in others):
+        is_best = all(_is_clearly_better(right, self._right(each)) for each in others)
+        if others and not (is_best and self._beats_guessing(chosen)):
             raise Ambiguous(question, choices.values())
         if self._fits_another_order(chosen):
             another = Choice("the model has them in another order", {"classes": "FIRST,SECOND,..."})
@@ -247,7 +254,7 @@ class _Trial:
         for half in (odd, ~odd):
             for each in np.unique(found[half]):
                 meant[~half & (found == each)] = np.bincount(wanted[half & (found == each)]).argmax()
-        return _halves_errors(meant == wanted, found == wanted)
+        return _halves_errors(meant == wanted, found == wanted) and _beats_commonest(meant == wanted, wanted)
 
     def _why_no_scores(self, scoring: Scoring, is_usual: bool) -> str | None:
         """An output may have more values than the labels have classes, if the data only lacks some."""
@@ -310,8 +317,13 @@ def _is_clearly_better(right: np.ndarray, other: np.ndarray) -> bool:
     return bool(gained - lost > CLEAR * sqrt(gained + lost))
 
 
+def _beats_commonest(right: np.ndarray, wanted: np.ndarray) -> bool:
+    """A reading that only hits on the commonest label is no evidence."""
+    return _is_clearly_better(right, wanted == np.bincount(wanted).argmax())
+
+
 def _halves_errors(right: np.ndarray, other: np.ndarray) -> bool:
-    return _is_clearly_better(right, other) and 2 * np.count_nonzero(~right) <= np.count_nonzero(~other)
+    return _is_clearly_better(right, other) and bool(2 * np.sum(~right) <= np.sum(~other))
 
 
 def _is_above_chance(found: np.ndarray, wanted: np.ndarray) -> bool:

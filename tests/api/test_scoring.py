@@ -106,6 +106,13 @@ def test_data_that_only_lacks_the_last_classes_is_scored():
     assert snn_deploy.simulate(graph, (SPIKES[kept], output.argmax(1)[kept])).accuracy == 1
 
 
+def test_one_class_alone_is_no_evidence_for_another_readout():
+    graph, output = on_spikes(lambda y: y + torch.eye(STEPS, 4).flip(0) * 9 + torch.tensor([0, 2, 0, 0]))
+    assert (output[:, -1].argmax(1) == 0).all()
+    expected = (output.mean(1).argmax(1) == 0).double().mean()
+    assert snn_deploy.simulate(graph, (SPIKES, np.zeros(len(SPIKES), int))).accuracy == expected < 0.5
+
+
 def test_a_function_that_reads_the_wrong_axis_is_refused():
     graph, output = on_spikes(lambda y: y)
     with pytest.raises(DeployError, match="samples on axis 0"):
@@ -178,6 +185,7 @@ def test_a_model_at_chance_cannot_number_the_folders(pictures, tmp_path):
     with pytest.raises(Ambiguous) as asked:
         snn_deploy.simulate(graph, tmp_path / "data")
     assert [choice.keywords for choice in asked.value.choices] == [{"classes": "number"}, {"classes": "text"}]
+    assert "several ways" in snn_deploy.check(graph, data=tmp_path / "data").warnings[-1]
     assert snn_deploy.export(graph, tmp_path / "data", "nir", tmp_path / "net.nir").verification.links
 
 
