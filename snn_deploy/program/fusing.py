@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from snn_deploy import ir
 from snn_deploy.ir.bounds import ANY
-from snn_deploy.program.nodes import ALWAYS, COPY, Pointwise, Synapses, by_channel, in_place_of
+from snn_deploy.program.nodes import ALWAYS, COPY, Pointwise, Synapses, by_channel, in_place_of, is_copy
 from snn_deploy.program.program import Program
 
 MAX_INSTRUCTIONS = 256  # of one loop; compilers are slow on much longer ones
@@ -70,11 +70,7 @@ def _parts(node: ir.Node, names: ir.Names) -> Iterator[ir.Node]:
 
 def _is_open_copy(program: Program, source: ir.Node, reader: ir.Node) -> bool:
     """Whether `source` gives its one input as it is, in every step in which `reader` runs."""
-    if (
-        not isinstance(source, Pointwise)
-        or source.cell
-        or source.formula.arguments != (source.formula.result,)
-    ):
+    if not is_copy(source):
         return False
     window, steps = source.windows.get(source.formula.result, ALWAYS), program.statements[reader.name].steps
     return window.start <= steps.start and steps.stop <= window.stop

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeGuard
 
 import numpy as np
 import torch
@@ -112,14 +113,11 @@ class Collect(ir.Node):
         return result.movedim(0, -1 if self.time_last else 2) if self.how is ir.Readout.STEPS else result
 
 
-def only_scaled(node: Pointwise) -> set[str]:
-    """The arguments that are only ever multiplied or divided by a constant."""
-    formula = node.formula
-    others = {formula.result, *node.updates.values()}
-    for _, function, operands in formula.instructions:
-        if function not in ("mul", "div") or operands[1] not in formula.constants:
-            others.update(operands)
-    return set(formula.arguments) - others
+def is_copy(node: ir.Node) -> TypeGuard[Pointwise]:
+    """Whether it gives its one input as it is, perhaps within a window."""
+    if not isinstance(node, Pointwise) or node.cell:
+        return False
+    return node.formula.arguments == (node.formula.result,) and not node.formula.instructions
 
 
 def copy_of(source: ir.Node, name: str, window: range | None = None) -> Pointwise:

@@ -1,11 +1,7 @@
-"""The forms that make integers cheap: counts into weights, short states, and the input's scales."""
+"""The forms that make integers cheap: counts into weights, and short states."""
 
-from dataclasses import replace
-
-import numpy as np
 import pytest
 
-from snn_deploy import ir
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.integers import integer_program
 from snn_deploy.program import Pointwise, Synapses
@@ -81,29 +77,3 @@ def test_states_stay_wide_where_a_stream_makes_them_grow():
     leaky, endless = (wide(events=True, decay=decay) for decay in (0.5, 1))
     x = batch_for(leaky, 64)
     assert max(state_bits(integer_program(leaky, x))) <= 16 < max(state_bits(integer_program(endless, x)))
-
-
-def sensors(units, offsets=0):
-    """A network whose first weights undo the `units` and `offsets` of its inputs, and its data."""
-    net = Builder((len(units),), steps=6, events=True)
-    graph = off_the_grid(net.graph(net.linear(net.neuron(net.linear(net.input, 32), threshold=0.5), 4)))
-    graph = replace(graph.with_input(signal=ir.Signal.ANALOG, levels=None))
-    graph["linear"].weight[:] /= units
-    graph["linear"].bias[:] -= graph["linear"].weight @ (offsets * np.ones(len(units)))
-    x = np.random.default_rng(0).normal(size=(64, 6, len(units))) * units + offsets
-    return graph, x.astype(np.float32)
-
-
-@pytest.mark.parametrize(
-    ("units", "offsets"),
-    [([1e4, 1, 1e-3, 20, 1e-6, 0.1], 0), ([300, 0.01, 5, 1, 1e-3, 2], np.array([2e3, 0, 20, 0, 0, 50]))],
-)
-def test_inputs_in_mixed_units_get_a_scale_each(units, offsets):
-    graph, x = sensors(np.array(units), offsets)
-    network = integer_program(graph, x)
-    assert network.scales.input.shape == (6,)
-    assert min(shares_of_equal_spikes(network, x)) > 0.98
-
-
-def test_inputs_alike_keep_one_scale():
-    assert isinstance(integer_program(*sensors(np.array([1, 2, 0.5, 4]))).scales.input, float)

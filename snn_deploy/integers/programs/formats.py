@@ -17,7 +17,7 @@ class FixedPoint:
     """The integers `name` are the model's values times `scale`, and lie in [low, high] for every input.
 
     `whole` values are counts, which have scale 1 and are exact. Only weighted sums, what goes into
-    weights and the input can have a scale for each channel; any other scale is a single number.
+    weights and inputs in mixed units can have a scale for each channel; any other scale is a single number.
     """
 
     name: str

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 from math import log2
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,7 +21,7 @@ from snn_deploy.integers.programs.formats import (
 from snn_deploy.integers.programs.smooth import SMOOTH
 from snn_deploy.ir.bounds import Bounds
 from snn_deploy.ir.functions import COMPARISONS, FUNCTIONS
-from snn_deploy.program.nodes import COPY, Pointwise, local_name, only_scaled
+from snn_deploy.program.nodes import COPY, Pointwise, local_name
 from snn_deploy.program.widths import WORD, Widths, range_of
 
 ROUNDS_BEFORE_WIDENING = 3
@@ -37,21 +38,25 @@ class NoIntegerForm(Exception):
         self.result, self.words = result, words
 
 
+class Scaling(NamedTuple):
+    """All values but counts and `own_units` are held at `scale`. States saturate at `stored_bits`."""
+
+    scale: float
+    stored_bits: int
+    own_units: set[str]
+
+
 def in_integers(
     node: Pointwise,
     inputs: Sequence[FixedPoint],
-    scale: float,
+    scaling: Scaling,
     widths: Widths,
-    stored_bits: int,
     record: QuantisationRecord,
 ) -> Pointwise:
-    """Each state starts in the format of its initial value, and widens until its update fits.
-
-    One that is no count saturates at `stored_bits`.
-    """
-    states = {name: _initial_format(name, values, scale, widths) for name, values in node.initial.items()}
+    """Each state starts in the format of its initial value, and widens until its update fits."""
+    states = {name: _initial_format(name, x, scaling.scale, widths) for name, x in node.initial.items()}
     for attempt in count():
-        quantiser = _FormulaQuantiser(node, inputs, states, scale, widths, stored_bits)
+        quantiser = _FormulaQuantiser(node, inputs, states, scaling, widths)
         to_limits = attempt >= ROUNDS_BEFORE_WIDENING
         wider = {name: quantiser.widened_state(name, to_limits) for name in states}
         if wider == states:
@@ -68,10 +73,10 @@ class _FormulaQuantiser:
         node: Pointwise,
         inputs: Sequence[FixedPoint],
         states: Mapping[str, FixedPoint],
-        scale: float,
+        scaling: Scaling,
         widths: Widths,
-        stored_bits: int,
     ) -> None:
+        scale, stored_bits, self._own_units = scaling
         self._node, self._inputs, self._states, self._scale = node, inputs, states, scale
         self._widths, self._stored = widths, range_of(stored_bits)
         self._builder, self._record = IntegerFormulaBuilder(node, widths), QuantisationRecord()
@@ -79,11 +84,10 @@ class _FormulaQuantiser:
         self._updates: dict[str, str] = {}
         self._values: dict[str, SignalOrConstant] = {**states}
         self._values |= {name: values.astype(np.float64) for name, values in node.formula.constants.items()}
-        as_they_are = only_scaled(node)  # their own factor brings them to the scale
         for index, (argument, given) in enumerate(zip(node.formula.arguments, inputs, strict=True)):
             value = self._values[argument] = given.with_zero(argument)
             self._record.bounds[argument] = value.bounds
-            if not value.whole and argument not in as_they_are:
+            if not value.whole and argument not in self._own_units:
                 self._values[argument], error = self._builder.rescaled(value, scale)
                 self._record.reads[node.name, index] = RoundingBound(error, self._limit)
         for result, function, operands in node.formula.instructions:
@@ -163,6 +167,8 @@ class _FormulaQuantiser:
         label, builder = local_name(result), self._builder
         if function in ("mul", "div"):
             return self._product(result, function, operands)
+        if result in self._own_units and not all(_is_whole(self._values[name]) for name in operands):
+            return self._offset(result, function, *operands)
         if function in SMOOTH:
             return self._smooth(result, function, *self._aligned(operands))
         if function == "where":
@@ -178,6 +184,21 @@ class _FormulaQuantiser:
         low, high, _ = FUNCTIONS[function].bounds(*(x.bounds for x in aligned))
         value = builder.emit(label, function, int(low), int(high), *aligned)
         return _as_count(value) if FUNCTIONS[function].jumps else value
+
+    def _offset(self, result: str, function: str, argument: str, name: str) -> FixedPoint:
+        """Adds a constant at the finest scale that holds both, which may differ by element."""
+        x, exact = self._values[argument], self._values[name]
+        assert isinstance(x, FixedPoint) and isinstance(exact, np.ndarray)
+        largest = np.maximum(x.magnitude / x.scale, np.abs(exact).max(0 if x.per_channel else None))
+        scales = 2 ** np.floor(np.log2(self._widths.state_range[1] / np.where(largest > 0, largest, 1)))
+        scale = scales if x.per_channel else float(scales)
+        x, error = self._builder.rescaled(x, scale)
+        constant = self._builder.constant(local_name(name), np.rint(exact * scale), scale)
+        self._record.constants.append(
+            RoundedConstant(self._node.name, local_name(name), constant.name, scale, exact, 0.5 / scale)
+        )
+        self._record.results[result] = RoundingBound(error + 0.5 / scale)
+        return self._builder.added(local_name(result), x, constant, subtract=function == "sub")
 
     def _smooth(self, result: str, function: str, x: FixedPoint) -> FixedPoint:
         build, absolute, relative = SMOOTH[function]

@@ -32,9 +32,13 @@ class Scales(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class IntegerProgram(IntegerNetwork):
-    """`program` is the float program `exact` in integers, and `record` says how each value was rounded."""
+    """`program` is the float program `exact` in integers, and `record` says how each value was rounded.
+
+    `lowered` is `exact` before an offset was taken from its input, so it rounds in float32 as the graph does.
+    """
 
     graph: ir.Graph
+    lowered: Program
     exact: Program
     program: Program
     record: QuantisationRecord
@@ -78,7 +82,7 @@ class IntegerProgram(IntegerNetwork):
         return integers.saturations
 
     def float_form(self) -> ir.Source:
-        return FloatProgram(self.graph, self.exact)
+        return FloatProgram(self.graph, self.lowered)
 
     def roundings(self, batch: np.ndarray, spikes: ir.Spikes) -> Iterator[Rounding]:
         yield from self._constants()

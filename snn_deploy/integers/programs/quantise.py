@@ -15,7 +15,7 @@ from snn_deploy.integers.network import QuantisedLayer
 from snn_deploy.integers.programs import short_states
 from snn_deploy.integers.programs.addends import with_counts_into_weights
 from snn_deploy.integers.programs.growth import growth_in
-from snn_deploy.integers.programs.inputs import input_format
+from snn_deploy.integers.programs.inputs import centred, input_format
 from snn_deploy.integers.programs.network import IntegerProgram
 from snn_deploy.integers.programs.quantiser import Plan, quantised
 from snn_deploy.integers.programs.ranges import Ranges
@@ -41,7 +41,7 @@ def integer_program(
     Raises `Refusal` for the layers that have no integer form. It offers `cure`.
     """
     graph, widths = drop_zero_terms(graph), widths or Widths()
-    exact = _float_program(graph, widths)
+    lowered, exact = _float_programs(graph, calibration, widths)
     _, probe = calibrate(graph, calibration[:: ceil(len(calibration) / PROBES)])
 
     def rounded(samples: np.ndarray, limit: float | None) -> tuple[IntegerProgram, ReferenceRun]:
@@ -52,7 +52,9 @@ def integer_program(
         def built(short: Mapping[str, float]) -> IntegerProgram:
             program, record = quantised(exact, Plan(ranges, given, short, growing), widths, cure)
             filling = growth.filling(exact, record)
-            return IntegerProgram(graph=graph, exact=exact, program=program, record=record, filling=filling)
+            return IntegerProgram(
+                graph=graph, lowered=lowered, exact=exact, program=program, record=record, filling=filling
+            )
 
         wide = built({})
         if not (layers := short_states.candidates(wide, samples, probe) - growing):
@@ -65,15 +67,17 @@ def integer_program(
     return replace(network, layers=compare_layers(network, probe, _layers(network, probe.samples)))
 
 
-def _float_program(graph: ir.Graph, widths: Widths) -> Program:
-    """The same network, in the form that is cheapest in integers."""
+def _float_programs(graph: ir.Graph, samples: np.ndarray, widths: Widths) -> tuple[Program, Program]:
+    """The same network in the form that is cheapest in integers; and that with its input centred."""
 
     def may_scale(node: Synapses) -> bool:
         """It costs up to a bit, and would spoil a grid."""
         return widths.off_grid >= GRID_BITS and not on_grid(node, widths).any()
 
-    lowered = run_passes(graph.with_input(levels=None), TO_STREAM)
-    return fused(lower(without_softmax(with_counts_into_weights(lowered, may_scale))))
+    streamable = run_passes(graph.with_input(levels=None), TO_STREAM)
+    plain = without_softmax(with_counts_into_weights(streamable, may_scale))
+    program, moved = fused(lower(plain)), centred(plain, samples, may_scale)
+    return program, program if moved is plain else fused(lower(moved))
 
 
 def _layers(network: IntegerProgram, samples: np.ndarray) -> dict[str, QuantisedLayer]:

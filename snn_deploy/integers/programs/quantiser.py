@@ -26,7 +26,7 @@ from snn_deploy.messages.diagnostics import warn
 from snn_deploy.messages.errors import Blocker, Refusal
 from snn_deploy.messages.words import counted
 from snn_deploy.program import Collect, Phase, Pointwise, Program, Synapses, Widths, copy_of, fused
-from snn_deploy.program.nodes import by_channel
+from snn_deploy.program.nodes import by_channel, is_copy
 from snn_deploy.program.widths import SHORT, range_of
 
 MOST_EVENTS = 64  # in a bin; larger whole numbers are a sensor's readings
@@ -102,7 +102,9 @@ class _ProgramQuantiser:
         return self._state_format(node.name, self._ranges.peak(node.name))
 
     def _quantise(self, node: ir.Node) -> None:
-        if isinstance(node, Pointwise):
+        if self._moves_mixed_units(node):
+            self._with_scales_carried(node)
+        elif isinstance(node, Pointwise):
             self._pointwise(node)
         elif isinstance(node, Synapses):
             self._synapses(node)
@@ -121,6 +123,24 @@ class _ProgramQuantiser:
         else:  # each result is one of its input's values
             self._sum(node, 1)
 
+    def _moves_mixed_units(self, node: ir.Node) -> bool:
+        if len(node.inputs) != 1 or node.inputs[0] not in self._ranges.in_users_units:
+            return False
+        moves = isinstance(node, ir.Delay | ir.Reshape | ir.Gather) or (
+            is_copy(node) and node is not self._exact.output
+        )
+        return moves and self._formats[node.inputs[0]].per_channel
+
+    def _with_scales_carried(self, node: ir.Node) -> None:
+        given = self._formats[node.inputs[0]].with_zero(node.name)
+        flat = np.broadcast_to(given.scale, self._exact[node.inputs[0]].shape).ravel()
+        flat = flat[node.index] if isinstance(node, ir.Gather) else flat  # padding is zero at any scale
+        if isinstance(node, Pointwise):
+            self._record.bounds[node.formula.result] = given.bounds
+        self._add(
+            node, replace(given, scale=ir.per_element(flat.reshape(node.shape), node.shape).astype(float))
+        )
+
     def _refuse(self, node: ir.Node, path: str, words: str) -> None:
         """Go on with a made-up format, so that every blocker is found."""
         at_end = self._exact.statements[node.name].phase is Phase.END
@@ -138,10 +158,9 @@ class _ProgramQuantiser:
         if node.name in self._short:
             scale, stored_bits = min(scale_for(self._short[node.name], SHORT), scale), SHORT
             inputs = [self._short_if_held(node, index, scale) for index in range(len(inputs))]
+        scaling = formulas.Scaling(scale, stored_bits, self._ranges.own_units[node.name])
         try:
-            self._nodes[node.name] = formulas.in_integers(
-                node, inputs, scale, self._widths, stored_bits, self._record
-            )
+            self._nodes[node.name] = formulas.in_integers(node, inputs, scaling, self._widths, self._record)
         except formulas.NoIntegerForm as error:
             self._refuse(node, node.paths[error.result], error.words)
 

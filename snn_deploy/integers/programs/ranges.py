@@ -9,8 +9,8 @@ from torch import Tensor
 
 from snn_deploy import ir
 from snn_deploy.integers.calibration import keep_largest, require_finite
+from snn_deploy.integers.programs.units import in_users_units, only_scaled
 from snn_deploy.program import Interpreter, Pointwise, Program, Synapses
-from snn_deploy.program.nodes import only_scaled
 
 OUTLIER = 2**10  # a neuron this many times the median's size saturates, so that the rest stay precise
 
@@ -23,7 +23,7 @@ class Inputs(NamedTuple):
 
 
 class Ranges:
-    """Runs the program on `batches`. `inputs` are by layer of synapses, and `state_peaks` by node."""
+    """Runs the program on `batches`. `inputs`, `state_peaks` and `own_units` are by node."""
 
     def __init__(self, program: Program, batches: Iterable[np.ndarray]) -> None:
         self._program = program
@@ -31,11 +31,10 @@ class Ranges:
         self._element_peaks: dict[str, Tensor] = {}
         self.inputs: dict[str, Inputs] = {}
         self.state_peaks: dict[str, float] = {}
-        self._off_scale = {n.name: _off_scale(n) for n in program.nodes if isinstance(n, Pointwise)}
-        self._in_users_units = {program.input.name}  # these may differ by any factor, and none is an outlier
-        for node in program.nodes:
-            if not isinstance(node, Synapses) and self._in_users_units.issuperset(node.inputs):
-                self._in_users_units.add(node.name)
+        self.in_users_units = in_users_units(program)  # none of their elements is an outlier
+        formulas = [node for node in program.nodes if isinstance(node, Pointwise)]
+        self.own_units = {n.name: only_scaled(n, n.name in self.in_users_units) for n in formulas}
+        self._off_scale = {n.name: _off_scale(n) | self.own_units[n.name] for n in formulas}
         interpreter = Interpreter(program)
         for batch in batches:
             self._peaks[program.input.name] = max(self.peak(program.input.name), float(np.abs(batch).max()))
@@ -54,10 +53,11 @@ class Ranges:
         seen = self._element_peaks.get(node.name, torch.zeros(1))
         seen = seen[seen > 0]
         peak = float(seen.max()) if len(seen) else 0.0
-        if peak and node.name not in self._in_users_units:
+        if peak and node.name not in self.in_users_units:
             peak = min(peak, OUTLIER * float(seen.median()))
         # A threshold that the data never reached must fit too, but not a constant that stands for infinity.
-        sizes = (float(np.abs(node.formula.constants[name]).max()) for name in _constants_at_scale(node))
+        constants = _constants_at_scale(node, self.own_units[node.name])
+        sizes = (float(np.abs(node.formula.constants[name]).max()) for name in constants)
         return max([peak, *(size for size in sizes if not peak or size <= OUTLIER * peak)])
 
     def _observe(self, node: ir.Node, step: int, values: Mapping[str, Tensor]) -> None:
@@ -91,11 +91,11 @@ def _state_peak(node: Pointwise, values: Mapping[str, Tensor]) -> float:
 def _off_scale(node: Pointwise) -> set[str]:
     """The names whose values are not held at the formula's scale, or do not set it. Spikes are counts."""
     spikes = {each.result for each in node.formula.instructions if each.function in ir.COMPARISONS}
-    return {node.name, *node.formula.constants, *spikes, *only_scaled(node)}
+    return {node.name, *node.formula.constants, *spikes}
 
 
-def _constants_at_scale(node: Pointwise) -> Iterator[str]:
+def _constants_at_scale(node: Pointwise, own_units: set[str]) -> Iterator[str]:
     """Biases, thresholds and the like. A factor gets a scale of its own."""
-    for _, function, operands in node.formula.instructions:
-        if function not in ("mul", "div"):
+    for result, function, operands in node.formula.instructions:
+        if function not in ("mul", "div") and result not in own_units:
             yield from (name for name in operands if name in node.formula.constants)
