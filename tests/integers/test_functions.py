@@ -5,12 +5,13 @@ import pytest
 import torch
 
 from snn_deploy import Refusal, ir
+from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.integers import integer_program
 from snn_deploy.integers.programs.domains import Integers
 from snn_deploy.messages.diagnostics import collecting
 from snn_deploy.program import Interpreter, Pointwise
 from tests.support import cells
-from tests.support.graphs import Builder
+from tests.support.graphs import Builder, batch_for
 
 EVERY_INPUT = np.arange(-(2**15), 2**15)
 
@@ -37,9 +38,7 @@ def of_each(text, reach, size=256):
 def test_each_function_is_within_its_bound(text, exact, absolute, relative, reach):
     network, x = of_each(text, reach)
     x = x[np.abs(x).max(1) <= reach]
-    scale = (
-        network.record.formats["elementwise"].single_scale if "elementwise" in network.record.formats else 0
-    )
+    scale = network.record.formats["elementwise"].single_scale
     wanted, found = exact(x), network.integers(x)[0] / network.scales.output
     # An input that is finer than the formula's scale is rounded first.
     slope = np.abs(np.gradient(wanted, axis=1)) * network.scales.input if scale < network.scales.input else 0
@@ -73,6 +72,33 @@ def test_softmax(log, classes, spread):
     with collecting() as warnings:
         np.testing.assert_allclose(network.trace(x).output, wanted, atol=2e-4 + 1e-6 * spread)
     assert not warnings
+
+
+NEURONS = {
+    "adaptive exponential": (
+        "u = v + (-65 - v + 2 * exp((v + 50) / 2) + 40 * x - w) / 5; w = w + (0.2 * (v + 65) - w) / 30;"
+        "y = u > 0; v = where(y, -60, u); w = w + 3 * y",
+        {"v": -65, "w": 0},
+    ),
+    "Izhikevich": (
+        "u = v + (0.04 * v * v + 5 * v + 140 - w + 20 * x) / 2; w = w + (0.2 * v - w) / 100;"
+        "y = u > 30; v = where(y, -65, u); w = w + 8 * y",
+        {"v": -65, "w": -13},
+    ),
+    "gated": ("v = v + (tanh(x) - v) * sigmoid(x + v); y = v > 0.5; v = v * (1 - y)", {"v": 0}),
+}
+
+
+@pytest.mark.parametrize("name", NEURONS)
+def test_smooth_neurons_keep_their_spikes(name):
+    net = Builder((16,), steps=30, events=True)
+    graph = net.graph(cells.cell(net, [net.linear(net.input, 32)], *NEURONS[name]))
+    x = batch_for(graph, 32)
+    wanted = SequenceEngine(graph).trace(x, record=True).spikes["cell"]
+    with collecting():  # the upswing of an exponential saturates
+        [layer] = integer_program(graph, x).layers
+    assert wanted.mean() > 0.02
+    assert layer.agreement > 0.98
 
 
 def test_a_division_by_a_signal_is_refused_by_name():

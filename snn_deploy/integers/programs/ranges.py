@@ -35,6 +35,8 @@ class Ranges:
         formulas = [node for node in program.nodes if isinstance(node, Pointwise)]
         self.own_units = {n.name: only_scaled(n, n.name in self.in_users_units) for n in formulas}
         self._off_scale = {n.name: _off_scale(n) | self.own_units[n.name] for n in formulas}
+        self._upswings = {n.name: _upswing(n) for n in formulas if n.cell and program.bounds[n.name].whole}
+        self._upswing_peaks: dict[str, float] = {}
         interpreter = Interpreter(program)
         for batch in batches:
             self._peaks[program.input.name] = max(self.peak(program.input.name), float(np.abs(batch).max()))
@@ -55,6 +57,7 @@ class Ranges:
         peak = float(seen.max()) if len(seen) else 0.0
         if peak and node.name not in self.in_users_units:
             peak = min(peak, OUTLIER * float(seen.median()))
+        peak = max(peak, min(self._upswing_peaks.get(node.name, 0.0), OUTLIER * peak))
         # A threshold that the data never reached must fit too, but not a constant that stands for infinity.
         constants = _constants_at_scale(node, self.own_units[node.name])
         sizes = (float(np.abs(node.formula.constants[name]).max()) for name in constants)
@@ -80,7 +83,13 @@ class Ranges:
         if node.updates:
             self.state_peaks[node.name] = max(self.state_peaks.get(node.name, 0.0), _state_peak(node, values))
         for name in values.keys() - self._off_scale[node.name]:
-            keep_largest(peaks, node.name, values[name].abs().amax((0, 1)))
+            sizes = values[name].abs().amax((0, 1))
+            if name in self._upswings.get(node.name, ()):
+                self._upswing_peaks[node.name] = max(
+                    self._upswing_peaks.get(node.name, 0.0), float(sizes.max())
+                )
+            else:
+                keep_largest(peaks, node.name, sizes)
         return float(peaks[node.name].max())
 
 
@@ -92,6 +101,15 @@ def _off_scale(node: Pointwise) -> set[str]:
     """The names whose values are not held at the formula's scale, or do not set it. Spikes are counts."""
     spikes = {each.result for each in node.formula.instructions if each.function in ir.COMPARISONS}
     return {node.name, *node.formula.constants, *spikes}
+
+
+def _upswing(node: Pointwise) -> set[str]:
+    """What a neuron makes of an exponential, up to its new states. In a spike it may pass any size."""
+    names: set[str] = set()
+    for result, function, operands in node.formula.instructions:
+        if function == "exp" or (function not in ir.COMPARISONS and names.intersection(operands)):
+            names.add(result)
+    return names - set(node.updates.values())
 
 
 def _constants_at_scale(node: Pointwise, own_units: set[str]) -> Iterator[str]:
