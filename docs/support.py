@@ -19,7 +19,7 @@ OPENING = """# What each target takes
 `python docs/support.py` writes this page from the checks that `snn-deploy check` runs. Run that command on
 your own model: it lists every blocker at once, combinations included. `lava` is the float simulation,
 with [generated processes](lava-neurons.md) for what Loihi 2 lacks;
-`loihi2` and `netx` are [fixed point](loihi.md). `c` is in float; [its integers](c.md) take less.
+`loihi2` and `netx` are [fixed point](loihi.md). `c` is in float; [its integers](integers.md) take less.
 Any model can be profiled.
 """
 
