@@ -11,11 +11,12 @@ from snn_deploy import ir
 from snn_deploy.api.capturing import capture
 from snn_deploy.data import Samples, open_samples
 from snn_deploy.deployment.preparation import Prepared, prepare
-from snn_deploy.deployment.request import Request
+from snn_deploy.deployment.request import LOIHI, Request, target_request
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.messages.validation import described
-from snn_deploy.plugins.registry import refuse_taken_names
+from snn_deploy.plugins.registry import applicable, refuse_taken_names
 from snn_deploy.settling.graphs import with_reading
+from snn_deploy.targets import load_target
 
 
 def graph_of(given: ir.Graph | nn.Module, samples: Samples | None) -> ir.Graph:
@@ -38,6 +39,26 @@ def prepared_for(
     return prepare(
         graph, samples, request, None if calibration is None else open_samples(calibration), scored
     )
+
+
+def integer_request(
+    precision: str, name: str | None, options: dict[str, Any], function: Callable[..., Any]
+) -> Request | None:
+    """Whose integers `function` is asked to judge; None in float."""
+    if precision not in ("float", "fixed"):
+        raise DeployError(f"there is no precision {precision!r}; choose float or fixed")
+    if name is None and precision == "float":
+        applicable(options, (), f"{function.__name__} in float")
+        return None
+    name = LOIHI if name is None else name
+    if "fixed" not in load_target(name).precisions:
+        raise DeployError(
+            f"{name} has no integers; leave out --target and --precision to {function.__name__} it in float"
+        )
+    if precision != "fixed":
+        raise DeployError(f"--target chooses whose integers are judged; add --precision fixed for {name}'s")
+    refuse_hidden_options(name, function)
+    return target_request(name, options, precision, runs=False)
 
 
 def refuse_hidden_options(target: str, function: Callable[..., Any]) -> None:

@@ -1,7 +1,7 @@
 """Measure how robust a network is, in float or in the integers that ship."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from math import ceil, inf
@@ -11,35 +11,33 @@ import torch
 from torch import Tensor, nn
 
 from snn_deploy import ir
-from snn_deploy.api.arguments import graph_of, refuse_hidden_options
+from snn_deploy.api.arguments import graph_of, integer_request
 from snn_deploy.api.pricing import Pricing
 from snn_deploy.data import Samples, distributed, open_samples
 from snn_deploy.data.classes import Classes
 from snn_deploy.data.feeding import check_statistics, checked_batches, preprocessing_for
 from snn_deploy.data.scoring import Labels, OverSteps, Scoring
-from snn_deploy.deployment.calibration import calibration_batch
+from snn_deploy.deployment.counting import TargetMeter
 from snn_deploy.deployment.model_check import ModelCheck
-from snn_deploy.deployment.preparation import in_integers
-from snn_deploy.deployment.request import LOIHI, Request, target_request
+from snn_deploy.deployment.preparation import job_for_counting
+from snn_deploy.deployment.request import Request
 from snn_deploy.engine.batching import default_batch_size, samples_to_keep
 from snn_deploy.engine.fastest import fastest_engine
-from snn_deploy.engine.sequence import SequenceEngine, choose_device
+from snn_deploy.engine.sequence import choose_device
 from snn_deploy.frontends.pytorch.source import InBatches, TorchSource
 from snn_deploy.messages.diagnostics import collecting, warn
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.messages.keywords import public
 from snn_deploy.messages.progress import track
 from snn_deploy.messages.validation import type_checked
-from snn_deploy.plugins.registry import applicable
 from snn_deploy.profiler.meter import Meter
 from snn_deploy.profiler.model_size import ModelSize
 from snn_deploy.profiler.structure import Structure
 from snn_deploy.robustness.attacker import Attacker, AttackSettings
 from snn_deploy.robustness.attacks import Attack, Predict, kind_and_steps
-from snn_deploy.robustness.deployed import FixedSpikes, fixed_output
+from snn_deploy.robustness.deployed import fixed_output
 from snn_deploy.robustness.findings import MASKING_WARNING, Robustness, summarise
 from snn_deploy.settling.scores import WAYS_OUT, scoring_of
-from snn_deploy.targets import load_target
 from snn_deploy.training.perturb import Threat
 from snn_deploy.training.seeding import seeded
 from snn_energy import DEFAULT_TABLE
@@ -82,7 +80,7 @@ def attack(
     With `precision` "fixed", the integers of `target` are judged: Loihi's by default. `options` are that
     target's, as for `export`. `classes` and `predict` are as for `simulate`.
     """
-    integers, device = _integers(precision, target, options), choose_device(device)
+    integers, device = integer_request(precision, target, options, attack), choose_device(device)
     raw = open_samples(data, classes=classes, predict=predict)
     normalised = raw if mean is None and std is None else raw.normalised(mean, std)
     graph = _with_real_valued_input(graph_of(graph, normalised))
@@ -115,10 +113,10 @@ def attack(
         model_check.finish()
 
         structure = Structure(graph)
-        judge, counted = _deployed(graph, structure, integers, normalised, device)
+        judge, meter = _deployed(graph, structure, integers, normalised, device)
         attacker = Attacker(graph, scoring, judge, prepare, settings, device)
         attacker.check_gradients(*next(batches()))
-        clean, attacked = Meter(structure, counted), Meter(structure, counted)
+        clean, attacked = meter(), meter()
         outcomes = []
         total = ceil(raw.count / size) if raw.count else None
         for index, (x, y) in distributed.shard(enumerate(track(batches(), "Attacking", total))):
@@ -127,7 +125,7 @@ def attack(
             outcomes.append(outcome)
             clean.count(prepare(x).cpu().numpy())
             attacked.count(prepare(most_harmful).cpu().numpy())
-        energy = {"clean": _energy(structure, clean), "attacked": _energy(structure, attacked)}
+        energy = {"clean": _energy(clean), "attacked": _energy(attacked)}
         target = integers.backend if integers else None
         result = summarise(distributed.unshard(outcomes), settings, target, energy, graph.notes)
         if result.gradient_masking:
@@ -145,22 +143,6 @@ def attack(
 def _model_name(graph: ir.Graph) -> str | None:
     source = graph.source.source if isinstance(graph.source, InBatches) else graph.source
     return type(source.harness.users_model).__name__ if isinstance(source, TorchSource) else None
-
-
-def _integers(precision: str, name: str | None, options: dict[str, Any]) -> Request | None:
-    """Whose integers are judged; None in float."""
-    if precision not in ("float", "fixed"):
-        raise DeployError(f"there is no precision {precision!r}; choose float or fixed")
-    if name is None and precision == "float":
-        applicable(options, (), "an attack in float")
-        return None
-    name = LOIHI if name is None else name
-    if "fixed" not in load_target(name).precisions:
-        raise DeployError(f"{name} has no integers; leave out --target and --precision to attack it in float")
-    if precision != "fixed":
-        raise DeployError(f"--target chooses whose integers are judged; add --precision fixed for {name}'s")
-    refuse_hidden_options(name, attack)
-    return target_request(name, options, precision, runs=False)
 
 
 def _require_classes(scoring: Scoring) -> None:
@@ -181,12 +163,14 @@ def _require_classes(scoring: Scoring) -> None:
 
 def _deployed(
     graph: ir.Graph, structure: Structure, integers: Request | None, samples: Samples, device: torch.device
-) -> tuple[Predict, SequenceEngine]:
-    """What judges the attacks, and what the profiler counts. The integers are those that export writes."""
+) -> tuple[Predict, Callable[[], Meter]]:
+    """What judges the attacks, and what counts their energy. The integers are those that export writes."""
     if integers is None:
-        return fastest_engine(graph, device).run, fastest_engine(structure.folded, device)
-    network = in_integers(graph, integers, samples, calibration_batch(graph, samples).x)
-    return partial(fixed_output, network), FixedSpikes(structure.folded, network)
+        engine = fastest_engine(structure.folded, device)
+        return fastest_engine(graph, device).run, partial(Meter, structure, engine)
+    job = job_for_counting(graph, integers, samples)
+    assert job.fixed
+    return partial(fixed_output, job.fixed), partial(TargetMeter, structure, integers, job, device)
 
 
 def _with_real_valued_input(graph: ir.Graph) -> ir.Graph:
@@ -234,6 +218,7 @@ def _batches(
         yield torch.from_numpy(batch.x).to(device), torch.from_numpy(scoring.wanted(batch.y)).to(device)
 
 
-def _energy(structure: Structure, meter: Meter) -> float:
+def _energy(meter: Meter) -> float:
+    structure = meter.structure
     pricing, size = Pricing("events", DEFAULT_TABLE), ModelSize.of_graph(structure.captured)
     return pricing.profile(structure, meter.tally.over_all_ranks(), size).per_sample.energy_j

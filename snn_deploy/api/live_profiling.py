@@ -70,6 +70,8 @@ def count_live(first: FirstRun, request: ProfileRequest, why: str | None = None)
         _NOT_BY_STEP,
         *_guesses(first, seed, size),
     ]
+    if chip := request.pricing.table.target:
+        notes.append(f"A live count has no export to {chip}, so no relay is priced.")
     try:
         harness.pristine.to(device)
         for index, batch in distributed.shard(enumerate(batches)):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,23 +12,25 @@ import torch
 from torch import Tensor, nn
 
 from snn_deploy import ir
+from snn_deploy.api.arguments import integer_request
 from snn_deploy.api.capturing import CaptureOptions
 from snn_deploy.api.live_profiling import NO_STEPS_SHOWN, count_live
-from snn_deploy.api.pricing import Pricing, ProfileRequest
+from snn_deploy.api.meters import meter_for
+from snn_deploy.api.pricing import Pricing, ProfileRequest, samples_to_count
 from snn_deploy.data import Samples, distributed, open_samples
 from snn_deploy.data.classes import Classes
 from snn_deploy.data.feeding import check_statistics, checked_batches
 from snn_deploy.data.scoring import Labels, OverSteps, Predict, Scoring
 from snn_deploy.deployment.model_check import ModelCheck, Verify
 from snn_deploy.engine.batching import default_batch_size, kernel_batch_size
-from snn_deploy.engine.kernels.engine import KernelEngine
-from snn_deploy.engine.sequence import SequenceEngine, choose_device
+from snn_deploy.engine.sequence import choose_device
 from snn_deploy.frontends.pytorch.failures import Uncaptured
 from snn_deploy.frontends.pytorch.source import InBatches, TorchSource
-from snn_deploy.messages.diagnostics import collecting, warn
+from snn_deploy.messages.diagnostics import apart, collecting, warn
 from snn_deploy.messages.errors import DeployError, Refusal, VerificationError
 from snn_deploy.messages.keywords import public
 from snn_deploy.messages.validation import described, type_checked
+from snn_deploy.profiler.assumed import FiringRate
 from snn_deploy.profiler.audit import GraphAudit
 from snn_deploy.profiler.live.runner import FirstRun, find_way
 from snn_deploy.profiler.meter import Meter
@@ -46,7 +49,7 @@ from snn_energy import DEFAULT_TABLE, CostTable
 @type_checked
 def profile(
     graph: ir.Graph | nn.Module,
-    data: Any,
+    data: Any = None,
     *,
     convention: str | None = None,
     static_layers: str | None = None,
@@ -58,6 +61,10 @@ def profile(
     step_time: str | float | None = None,
     classes: Classes = None,
     predict: Predict | str | None = None,
+    firing_rate: FiringRate | None = None,
+    input_shape: Sequence[int] | None = None,
+    precision: str = "float",
+    target: str | None = None,
     steps: int | None = None,
     layout: str | None = None,
     temporal: bool | None = None,
@@ -65,6 +72,7 @@ def profile(
     seed: int = 0,
     output: int | str | None = None,
     settings: Settings = (),
+    **target_options: Any,
 ) -> Profile:
     """Run a graph or a model once over `data`: arrays, tensors, an (x, y) pair, a DataLoader or a file.
 
@@ -75,12 +83,23 @@ def profile(
     latency and power. `classes` and `predict` are as for `simulate`.
     From `steps` on, the options are those of `capture`, for a model. Under torchrun each
     rank takes a share, and all return the whole result.
+
+    Before training, give a `firing_rate` and the `input_shape` of one sample in place of `data`: one rate, a
+    mapping from layers to rates, or a file of them. With `precision` "fixed", the integers of `target` are
+    counted: Loihi's by default. `target_options` are as for `export`.
     """
     if not isinstance(graph, ir.Graph | nn.Module):
         raise DeployError(f"give a torch.nn.Module or a graph, not {described(graph)}; load() opens a file")
-    pricing = Pricing(convention, tech, step_time, static_layers)
-    samples = open_samples(data, classes=classes, predict=predict)
-    request = ProfileRequest(samples, pricing, batch_size, choose_device(device), verify)
+    pricing = Pricing(convention, tech, step_time, static_layers, firing_rate)
+    integers = integer_request(precision, target, target_options, profile)
+    if integers and (live or pricing.rates or choose_device(device).type != "cpu"):
+        raise DeployError(
+            "--precision fixed runs the target's integers on data, on the CPU; "
+            "leave out --live, --firing-rate and --device"
+        )
+    given = None if data is None else open_samples(data, classes=classes, predict=predict)
+    samples = samples_to_count(graph, given, pricing, input_shape, temporal, input_kind)
+    request = ProfileRequest(samples, pricing, batch_size, choose_device(device), verify, integers)
     options = CaptureOptions(
         steps=steps,
         layout=layout,
@@ -90,11 +109,15 @@ def profile(
         output=output,
         settings=settings,
     )
-    with collecting(graph.warnings if isinstance(graph, ir.Graph) else ()) as warnings:
+    # At assumed rates the model runs only to show its layers, so it does not matter whether they fire.
+    quiet = apart() if pricing.rates else nullcontext()
+    with collecting(graph.warnings if isinstance(graph, ir.Graph) else ()) as warnings, quiet:
         if isinstance(graph, ir.Graph):
             check_statistics(graph, request.samples)
         if isinstance(graph, nn.Module) and live:
             result = count_live(find_way(options.harness(graph), options.ways(request.samples)), request)
+        elif isinstance(graph, nn.Module) and integers:
+            result = _count_graph(options.capture(graph, samples), request)
         elif isinstance(graph, nn.Module):
             result = _count_model(graph, options, request)
         elif options != CaptureOptions(seed=seed):
@@ -106,7 +129,9 @@ def profile(
             result = _count_source(graph, request)
         else:
             result = _count_graph(graph, request)
-    return replace(result, warnings=warnings, data=str(data) if isinstance(data, str | os.PathLike) else None)
+    named = str(data) if isinstance(data, str | os.PathLike) else None
+    target = integers.backend if integers else None
+    return replace(result, warnings=warnings, data=named, precision=precision, target=target)
 
 
 def counting_hints(graph: ir.Graph, samples: Samples) -> ir.CountingHints:
@@ -183,28 +208,32 @@ def _cause(failure: DeployError) -> str:
 def _count_graph(graph: ir.Graph, request: ProfileRequest, ways: Sequence[Way] = ()) -> Profile:
     """Falls back on the model, which is then fed in one of `ways`, or else as the graph is."""
     model_check, audit = ModelCheck(graph, request.verify), _audit(graph, request.samples)
-    if audit and (why := audit.reason_to_count_live()):
+    if audit and not request.integers and (why := audit.reason_to_count_live()):
         return _count_source(graph, request, why, ways)
-    structure = audit.structure if audit else Structure(graph)
-    scoring = scoring_of(graph, request.samples)
-    tally = _run(graph, scoring, structure, request, model_check)
-    source = _source_of(graph)
+    meter = meter_for(graph, audit.structure if audit else Structure(graph), request)
+    structure, scoring, source = meter.structure, scoring_of(graph, request.samples), _source_of(graph)
+    tally = _run(graph, scoring, meter, request, model_check)
     try:
         checked = model_check.finish()
     except VerificationError as error:
-        if source is None:
+        if source is None or request.integers:
             raise
         warn(f"The graph is not the model, so the model was counted live in its place: {error}")
         return _count_source(graph, request, "its graph differs from it on this data")
     if source is None or audit is None:
         for warning in graph.hints.warnings:
             warn(warning)
-        result = request.pricing.profile(structure, tally.over_all_ranks(), ModelSize.of_graph(graph))
+        result = request.pricing.profile(
+            structure, tally.over_all_ranks(), ModelSize.of_graph(structure.captured)
+        )
         return replace(result, checked_samples=checked.samples if graph.source else 0)
     if graph.steps == 1 and source.feeding.steps is None and graph.spiking:
         warn(NO_STEPS_SHOWN)
     model = source.harness.users_model
-    result = request.pricing.profile(structure, tally.over_all_ranks(), ModelSize.of_model(model))
+    size = ModelSize.of_model(model)
+    if request.integers:
+        size = replace(size, connection_sparsity=ModelSize.of_graph(structure.captured).connection_sparsity)
+    result = request.pricing.profile(structure, tally.over_all_ranks(), size)
     return replace(
         result,
         model=type(model).__name__,
@@ -215,16 +244,12 @@ def _count_graph(graph: ir.Graph, request: ProfileRequest, ways: Sequence[Way] =
 
 
 def _run(
-    graph: ir.Graph, scoring: Scoring, structure: Structure, request: ProfileRequest, model_check: ModelCheck
+    graph: ir.Graph, scoring: Scoring, meter: Meter, request: ProfileRequest, model_check: ModelCheck
 ) -> Tally:
     """Count and score this rank's share of the data."""
-    folded, device = structure.folded, request.device
-    if device.type == "cpu":
-        meter, size = Meter(structure, KernelEngine(folded)), kernel_batch_size(graph)
-    else:
-        meter, size = Meter(structure, SequenceEngine(folded, device)), default_batch_size(graph)
-    if request.batch_size is not None:
-        size = request.batch_size
+    on_kernels = request.device.type == "cpu" and not request.integers
+    usual_size = kernel_batch_size if on_kernels else default_batch_size
+    size = usual_size(graph) if request.batch_size is None else request.batch_size
     batches = request.tracked(checked_batches(graph, request.samples, size), size, graph.input.signal)
     tally = meter.tally
     if scoring.labels is not Labels.CLASSES or not scoring.is_plain_for(graph[graph.output].shape):

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import nn
 
+from snn_deploy.api.arguments import integer_request
 from snn_deploy.api.profiling import profile
 from snn_deploy.data import open_samples
 from snn_deploy.ir.validity import check_steps
@@ -73,7 +74,10 @@ def sweep(model: nn.Module, data: Any, over: Over, **options: Any) -> SweepResul
     """
     if not isinstance(model, nn.Module):
         raise DeployError(f"a sweep changes a torch.nn.Module, and cannot take {described(model)}")
-    inspect.signature(profile).bind(model, data, **options)  # a misspelt keyword is no failure of a run
+    keywords = inspect.signature(profile).bind(model, data, **options).arguments
+    precision, target = keywords.get("precision", "float"), keywords.get("target")
+    # A misspelt keyword is no failure of a run.
+    integer_request(precision, target, keywords.get("target_options", {}), profile)
     variants, own = variants_of(over), options_among_attributes(model)
     settings = parse_settings(options.pop("settings", ()))
     samples = None if data is None else open_samples(data).in_memory()

@@ -33,7 +33,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 for command in (demo, check, profile, sweep, table, export, simulate, train, attack):
-    takes_a_target = command in (check, export, simulate, attack)
+    takes_a_target = command in (check, profile, sweep, export, simulate, attack)
     app.command(cls=TargetCommand if takes_a_target else Command)(with_groups(command))
 
 

@@ -4,15 +4,16 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from snn_deploy.cli.data_options import DataOptions
 from snn_deploy.cli.model_options import ModelOptions
-from snn_deploy.cli.options import BatchSize, Device, Force, Json, Verify
+from snn_deploy.cli.options import BatchSize, Device, Force, Json, Verify, one_of, option, shape
 from snn_deploy.cli.output import refuse_overwriting, show
 from snn_deploy.messages import diagnostics
+from snn_deploy.plugins.options import files_among
 
 if TYPE_CHECKING:
     from snn_deploy.data import Samples
@@ -47,24 +48,51 @@ class CountOptions:
     step_time: Annotated[
         str | None, typer.Option(help="The time of a step, such as 1ms: gives latency and power.")
     ] = None
+    firing_rate: Annotated[
+        str | None,
+        option("RATE|FILE", "Assume this rate, as 0.15, or one for each layer from a JSON or CSV file."),
+    ] = None
+    input_shape: Annotated[
+        str | None, option("SIZES", "With --firing-rate, one sample's shape, as 3,32,32, in place of --data.")
+    ] = None
+    precision: Annotated[
+        Literal["float", "fixed"], option(None, "fixed counts the network as rounded to integers.")
+    ] = "float"
+    target: Annotated[
+        str | None,
+        option(
+            "NAME", "With --precision fixed, whose integers: loihi2 (the default) or c.", callback=one_of()
+        ),
+    ] = None
     batch_size: BatchSize = None
     device: Device = "cpu"
 
     @property
     def files(self) -> tuple[str | Path | None, ...]:
-        return (self.tech,)
+        return self.tech, self.firing_rate
 
     def check(self) -> None:
         """A bad request stops before any work."""
         from snn_deploy.api.pricing import Pricing
 
-        Pricing(self.convention, self.tech, self.step_time, self.static_layers)
+        Pricing(self.convention, self.tech, self.step_time, self.static_layers, self.firing_rate)
 
-    def count(self, model: ModelOptions, data: DataOptions, samples: "Samples") -> "Profile":
+    def samples(self, data: DataOptions, steps: int | None) -> "Samples | None":
+        """Assumed rates need none."""
+        assumes = self.firing_rate is not None or self.input_shape is not None
+        return None if assumes and data.data is None else data.open(steps)
+
+    def count(
+        self, model: ModelOptions, data: DataOptions, samples: "Samples | None", **target_options: Any
+    ) -> "Profile":
         from snn_deploy.api import profiling
         from snn_deploy.files.user_code import is_spec
 
-        count: Callable[..., Profile] = partial(profiling.profile, **asdict(self))
+        sizes = None if self.input_shape is None else shape(self.input_shape, "--input-shape")
+        keywords: dict[str, Any] = asdict(self) | {"input_shape": sizes} | target_options
+        count: Callable[..., Profile] = partial(profiling.profile, **keywords)
+        if self.firing_rate is not None or sizes:
+            model = replace(model, untrained=True)
         if is_spec(model.model):
             result = count(
                 model.build(),
@@ -77,7 +105,7 @@ class CountOptions:
                 output=model.pick,
             )
         else:
-            result = count(model.load(samples, data.temporal), samples)
+            result = count(model.load(samples, data.temporal, sizes), samples)
         return replace(
             result,
             model=model.model,
@@ -102,12 +130,14 @@ def profile(
     ] = None,
     force: Force = False,
     json: Json = False,
+    **options: Any,
 ) -> None:
     """Count operations and spikes, and estimate energy."""
     if figures and figures.exists() and not figures.is_dir():
         raise typer.BadParameter(f"{figures} is a file; give a folder", param_hint="--figures")
     charts = [figures / f"{name}.pdf" for name in CHARTS] if figures else []
-    refuse_overwriting([csv, html, *charts], [*model.files, *data.files, *counting.files, compare], force)
+    inputs = [*model.files, *data.files, *counting.files, *files_among(options), compare]
+    refuse_overwriting([csv, html, *charts], inputs, force)
 
     from snn_deploy.data.distributed import rank
     from snn_deploy.messages.progress import log
@@ -116,7 +146,7 @@ def profile(
 
     counting.check()
     earlier = comparison.read_earlier(compare) if compare else None
-    result = counting.count(model, data, data.open(model.steps))
+    result = counting.count(model, data, counting.samples(data, model.steps), **options)
     change = comparison.compare(earlier, result) if earlier else None
     write_page = partial(write_profile_page, change=change)
     for path, write in ((csv, write_profile_csv), (html, write_page), (figures, write_figures)):

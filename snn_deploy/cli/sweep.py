@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -48,6 +48,7 @@ def sweep(
     ] = None,
     force: Force = False,
     json: Json = False,
+    **options: Any,
 ) -> None:
     """Profile a model once for each value of a setting, and compare the runs.
 
@@ -72,11 +73,12 @@ def sweep(
     refuse_overwriting([*files.values(), *others], [*model.files, *data.files, *counting.files], force)
     counting.check()
     may_set_options = variants[0].options and is_spec(model.model)
-    own = sweeping.options_among_attributes(model.build()) if may_set_options else []
+    own = sweeping.options_among_attributes(replace(model, untrained=True).build()) if may_set_options else []
 
     @lru_cache(maxsize=1)
-    def opened(bins: int | None) -> "Samples":
-        return data.open(bins).in_memory()
+    def opened(bins: int | None) -> "Samples | None":
+        samples = counting.samples(data, bins)
+        return None if samples is None else samples.in_memory()
 
     if not data.sensor:
         opened(None)  # data that cannot be read is no failure of a run
@@ -84,7 +86,7 @@ def sweep(
     def count(variant: "Variant") -> "Profile":
         settings = [f"{path}={value!r}" for path, value in variant.settings(own).items()]
         changed = replace(model, set=[*(model.set or ()), *settings], **variant.options)
-        return counting.count(changed, data, opened(changed.steps if data.sensor else None))
+        return counting.count(changed, data, opened(changed.steps if data.sensor else None), **options)
 
     def keep(name: str, run: "Profile") -> None:
         if rank() == 0:

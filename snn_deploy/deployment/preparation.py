@@ -14,7 +14,7 @@ from snn_deploy.deployment.blockers import as_given_to, blockers_of
 from snn_deploy.deployment.calibration import CALIBRATION_SAMPLES, calibration_batch, event_levels
 from snn_deploy.deployment.request import Request
 from snn_deploy.engine.batching import samples_to_keep
-from snn_deploy.integers import IntegerNetwork, QuantisedLayer
+from snn_deploy.integers import QuantisedLayer
 from snn_deploy.messages.errors import DeployError, Refusal
 from snn_deploy.messages.progress import log
 from snn_deploy.messages.words import counted
@@ -99,13 +99,15 @@ def prepare(
     )
 
 
-def in_integers(
-    graph: ir.Graph, request: Request, samples: Samples, calibration: np.ndarray
-) -> IntegerNetwork:
-    """The network that an export to the request's target holds."""
+def job_for_counting(graph: ir.Graph, request: Request, samples: Samples) -> Job:
+    """What an export to the request's target holds, calibrated as that is."""
     assert request.target
     given = _admitted(graph, request.target_name, request.target, samples)
-    return request.target.quantise(given, calibration, request.precision)
+    examples = next(checked_batches(graph, samples, 1)).x
+    if request.precision == "float":
+        return Job(graph=given, examples=examples)
+    network = request.target.quantise(given, calibration_batch(graph, samples).x, request.precision)
+    return Job(graph=given, examples=examples, fixed=network)
 
 
 def _admitted(graph: ir.Graph, name: str, target: Target, *data: Samples) -> ir.Graph:

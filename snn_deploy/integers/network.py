@@ -1,7 +1,7 @@
 """A network in a target's integers, as the core sees it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -59,6 +59,10 @@ class IntegerNetwork(ABC):
         steps = self.run(batch)
         output = np.ascontiguousarray(self.graph.read_out(steps.output), np.float32)
         return ir.Trace(output, steps.spikes if record else {})
+
+    def weights_in_use(self) -> Mapping[str, np.ndarray]:
+        """By the name of a layer of the graph, which of its weights are not zero once they are rounded."""
+        return {}
 
     def float_form(self) -> ir.Source | None:
         """The form that was rounded, if that is not the graph itself. It is checked against the graph."""

@@ -5,7 +5,7 @@ a neuron ignores its input before its lag, and a `Window` on each tap supplies t
 """
 
 from dataclasses import replace
-from math import ceil, log2, prod
+from math import ceil, inf, log2, prod
 
 import numpy as np
 
@@ -61,13 +61,48 @@ def lags_of(graph: ir.Graph) -> dict[str, int]:
         lag = max((lags.get(name, 0) for node in stage for name in node.inputs), default=0)
         lag += max(ahead[0].offsets) if ahead else 0
         lags |= {node.name: lag for node in stage}
+    waiting = _better_run_late(graph)
+    for [node, *_] in reversed(graph.stages):
+        if node.name in waiting:
+            lags[node.name] = min(lags[reader.name] for reader in graph.readers[node.name])
     return lags
+
+
+def _better_run_late(graph: ir.Graph) -> set[str]:
+    """The analog nodes without state whose inputs take fewer bits to delay than they do themselves.
+
+    Such is a projection shortcut round a shift. The shift's own line holds its input already.
+    """
+    bits, found = dict[str, float](), set[str]()
+    for stage in graph.stages:
+        for node in stage:
+            readers, analog = graph.readers[node.name], graph.signals[node.name] is ir.Signal.ANALOG
+            own, of_inputs = prod(node.shape) * (ANALOG_BITS if analog else 1), inf
+            if len(stage) == 1 and node.inputs and not node.varies_in_time and node.name not in graph.static:
+                of_inputs = sum(bits[name] for name in set(node.inputs))
+            if any(isinstance(reader, ir.Shift) for reader in readers):
+                bits[node.name] = 0
+            elif analog and len(readers) == 1 and node.name != graph.output and of_inputs < own:
+                bits[node.name] = of_inputs
+                found.add(node.name)
+            else:  # a sum of spikes is delayed as its addends
+                bits[node.name] = of_inputs if _is_sum_of_spikes(graph, node) and of_inputs < inf else own
+    return found
+
+
+def _is_sum_of_spikes(graph: ir.Graph, node: ir.Node) -> bool:
+    if graph.signals[node.name] is ir.Signal.ANALOG:
+        return False
+    if isinstance(node, ir.Affine):
+        return not node.per_step
+    return isinstance(node, ir.Add | ir.AvgPool | ir.Reshape | ir.Gather | ir.Shift)
 
 
 class _Lowering:
     def __init__(self, graph: ir.Graph) -> None:
         self._graph = graph
         self._lags = lags_of(graph)
+        self._shifts = {node.path for node in graph.nodes if isinstance(node, ir.Shift)}
         self._names = ir.Names(node.name for node in graph.nodes)
         self._nodes: dict[str, ir.Node] = {}
         self._taps: dict[tuple[str, int, range], str] = {}
@@ -127,7 +162,7 @@ class _Lowering:
     def _tap(self, name: str, origin: int, steps: range, lag: int, path: str, used: np.ndarray) -> str:
         """A node that gives step t of node `name` at step t + origin, and zero outside `steps`."""
         node, key = self._graph[name], (name, origin, steps)
-        if not self._is_sum_of_spikes(node):
+        if not _is_sum_of_spikes(self._graph, node):
             line = self._delay(node, origin - self._lags[name], lag, path, used)
             if key not in self._taps:
                 self._taps[key] = self._window(self._names.fresh(f"{name}.window"), line, steps, path, lag)
@@ -146,20 +181,14 @@ class _Lowering:
             self._taps[key] = self._add(replace(node, name=self._names.fresh(name), inputs=inputs, lag=lag))
         return self._taps[key]
 
-    def _is_sum_of_spikes(self, node: ir.Node) -> bool:
-        if self._graph.signals[node.name] is ir.Signal.ANALOG:
-            return False
-        if isinstance(node, ir.Affine):
-            return not node.per_step
-        return isinstance(node, ir.Add | ir.AvgPool | ir.Reshape | ir.Gather | ir.Shift)
-
     def _delay(self, source: ir.Node, steps: int, lag: int, path: str, used: np.ndarray) -> str:
         if steps == 0:
             return source.name
         key = (source.name, steps)
         earlier = self._nodes.get(self._delays.get(key, ""))
         if isinstance(earlier, ir.Delay):
-            self._nodes[earlier.name] = replace(earlier, used=earlier.used | used)
+            owner = path if path in self._shifts and earlier.path not in self._shifts else earlier.path
+            self._nodes[earlier.name] = replace(earlier, used=earlier.used | used, path=owner)
         else:
             self._delays[key] = self._add(
                 ir.Delay(

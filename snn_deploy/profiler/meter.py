@@ -30,7 +30,7 @@ class Meter:
 
     def __init__(self, structure: Structure, engine: SequenceEngine) -> None:
         self.tally = _empty_tally(structure)
-        self._structure, self._engine, self._graph = structure, engine, structure.folded
+        self.structure, self._engine, self._graph = structure, engine, structure.folded
         self._census = compiled_census if isinstance(engine, KernelEngine) else torch_census
         self._unit_engine = with_unit_weights(engine)
         self._stage_ending_at = {stage[-1].name: stage for stage in engine.stages}
@@ -76,7 +76,7 @@ class Meter:
         tally.by_step += self._fixed * len(batch)
         tally.by_sample.append(np.repeat(self._fixed.sum((1, 2))[:, None], len(batch), axis=1))
         tally.input_rates.append({})
-        addends, values = Addends(self._unit_engine, self._structure.signals), dict[str, Tensor]()
+        addends, values = Addends(self._unit_engine, self.structure.signals), dict[str, Tensor]()
 
         def observe(node: ir.Node, inputs: Sequence[Tensor], output: Tensor) -> None:
             values.update(zip((node.name, *node.inputs), (output, *inputs), strict=True))
@@ -85,7 +85,7 @@ class Meter:
                 for member in stage:
                     if (ones := self._other_sources.get(member.name)) is not None:
                         self._fired[member.name] = self._look(values[member.name], ones).weighted
-                    if member.name in self._structure.hints.after_readout:
+                    if member.name in self.structure.hints.after_readout:
                         self._record(member, self._counts_after_readout(member, values, addends.held))
                     else:
                         self._record(member, self._counts(member, values, addends.held))
@@ -102,27 +102,32 @@ class Meter:
 
     def _count_head(self, head: "Meter", readout: np.ndarray) -> None:
         """It runs once, after the last step."""
-        head.tally = _empty_tally(head._structure)
+        head.tally = _empty_tally(head.structure)
         head.count(readout)
-        self.tally.by_step[:, len(self._structure.rows) :, -1] += head.tally.by_step[:, :, 0]
+        first, counts = len(self.structure.rows), head.tally.by_step[:, :, 0]
+        self.tally.by_step[:, first : first + counts.shape[1], -1] += counts
         self.tally.by_sample[-1] += head.tally.by_sample[0]
         for row, rates in head.tally.input_rates[0].items():
-            self.tally.input_rates[-1][len(self._structure.rows) + row] = rates
+            self.tally.input_rates[-1][first + row] = rates
         self.tally.activations += head.tally.activations
         self.tally.active += head.tally.active
 
-    def _record(self, node: ir.Node, counts: Counts) -> None:
+    def add(self, row: int, column: str, found: np.ndarray | int) -> None:
+        """For the batch that is being counted. `found` broadcasts to [steps, batch]."""
         by_sample = self.tally.by_sample[-1]
+        frames = np.broadcast_to(found, (self.structure.duration, by_sample.shape[1]))
+        self.tally.by_step[COLUMNS.index(column), row] += frames.sum(1)
+        by_sample[COLUMNS.index(column)] += frames.sum(0)
+
+    def _record(self, node: ir.Node, counts: Counts) -> None:
         for column, found in counts:
-            frames = np.broadcast_to(found, (self._structure.duration, by_sample.shape[1]))
-            self.tally.by_step[COLUMNS.index(column), self._structure.rows[node.name]] += frames.sum(1)
-            by_sample[COLUMNS.index(column)] += frames.sum(0)
-            if column == "paper_mac" and node.name in self._structure.static:
-                self._record(node, iter([("paper_repeats", frames * ~self._first_step)]))
+            self.add(self.structure.rows[node.name], column, found)
+            if column == "paper_mac" and node.name in self.structure.static:
+                self.add(self.structure.rows[node.name], "paper_repeats", found * ~self._first_step)
 
     def _at_firing_rates(self, node: ir.Node) -> Counts:
         """`sop`, once all its sources have fired."""
-        structure, row = self._structure, self._structure.rows[node.name]
+        structure, row = self.structure, self.structure.rows[node.name]
         silent = np.zeros((structure.duration, self.tally.by_sample[-1].shape[1]))
         operands = [
             sum((share * self._rates(name) for name, share in shares.items()), silent)
@@ -135,23 +140,23 @@ class Meter:
 
     def _rates(self, source: str) -> np.ndarray:
         """Each step's part of its firing rate."""
-        return self._fired[source] / (prod(self._graph[source].shape) * self._structure.duration)
+        return self._fired[source] / (prod(self._graph[source].shape) * self.structure.duration)
 
     def _counts_after_readout(self, node: ir.Node, values: Values, addends: Values) -> Counts:
         """The model gives this layer its readout over time, once, where the graph gives it each step."""
-        readout, duration = self._graph.readout, self._structure.duration
+        readout, duration = self._graph.readout, self.structure.duration
         summed = readout if readout is ir.Readout.LAST else ir.Readout.SUM
 
         def once(given: Values, kind: ir.Readout) -> Values:
             steps = {name: given[name].float() for name in (node.name, *node.inputs) if name in given}
             return {name: kind.over_time(x.expand(duration, *x.shape[1:]))[None] for name, x in steps.items()}
 
-        last_step = self._structure.steps_of(node)[:, None]
+        last_step = self.structure.steps_of(node)[:, None]
         for column, found in self._counts(node, once(values, readout), once(addends, summed)):
             yield column, found if column.startswith("paper") else found * last_step
 
     def _counts(self, node: ir.Node, values: Values, addends: Values) -> Counts:
-        structure = self._structure
+        structure = self.structure
         if node.name in self._delayed:
             yield "delay_events", self._look(values[node.name], self._delayed[node.name]).reached
         if node.name in self._windows:
@@ -184,17 +189,17 @@ class Meter:
     def _weighted_layer(self, node: Weighted, x: Tensor, addends: Values) -> Counts:
         [source], fan_out = node.inputs, self._fan_outs[node.name]
         seen = self._look(x, fan_out)
-        operands = [self._operand(self._structure.given_to(node), seen)]
-        match self._structure.signals[source]:
+        operands = [self._operand(self.structure.given_to(node), seen)]
+        match self.structure.signals[source]:
             case ir.Signal.ANALOG:
                 products = seen.reached
-            case ir.Signal.SPIKES if node.name not in self._structure.hints.after_readout:
+            case ir.Signal.SPIKES if node.name not in self.structure.hints.after_readout:
                 products = seen.weighted
             case _:
                 products = self._look(addends[source], fan_out).weighted
         yield from conventions.events(operands, self._once_if_static(node, products))
         yield from conventions.paper(
-            operands, self._structure.dense_operations(self._structure.captured[node.name])
+            operands, self.structure.dense_operations(self.structure.captured[node.name])
         )
         if node.name in self._unfolded_fan_outs:
             seen = self._look(x, self._unfolded_fan_outs[node.name])
@@ -204,25 +209,25 @@ class Meter:
         """Each operand serves as the other's weights."""
         operands = [self._operand(name, self._look(values[name])) for name in node.inputs]
         nonzero = {name: (values[name] != 0).float() for name in node.inputs}
-        terms = (addends[n] if self._structure.carries_spikes(n) else nonzero[n] for n in node.inputs)
+        terms = (addends[n] if self.structure.carries_spikes(n) else nonzero[n] for n in node.inputs)
         yield from conventions.events(operands, self._once_if_static(node, _pairs(*terms)))
         yield from conventions.neurobench(
             operands, _pairs(*map(nonzero.__getitem__, node.inputs)), node.name in self._stepped
         )
-        yield from conventions.paper(operands, self._structure.dense_operations(node))
+        yield from conventions.paper(operands, self.structure.dense_operations(node))
 
     def _operand(self, name: str, seen: Census) -> LayerInput:
         return LayerInput(
-            signal=self._structure.signals[name],
+            signal=self.structure.signals[name],
             seen=seen,
-            elements=prod(self._graph[name].shape) * self._structure.duration,
-            made_of_spikes=name in self._structure.made_of_spikes,
-            is_data=name in self._structure.made_of_data,
-            static=name in self._structure.static,
+            elements=prod(self._graph[name].shape) * self.structure.duration,
+            made_of_spikes=name in self.structure.made_of_spikes,
+            is_data=name in self.structure.made_of_data,
+            static=name in self.structure.static,
         )
 
     def _once_if_static(self, node: ir.Node, counts: np.ndarray) -> np.ndarray:
-        return counts * self._first_step if node.name in self._structure.static else counts
+        return counts * self._first_step if node.name in self.structure.static else counts
 
     def _spikes(self, node: ir.Node, spikes: Tensor) -> np.ndarray:
         """An integer spike n is n spikes, and -1 is one."""

@@ -63,6 +63,12 @@ class Structure:
             vars(twin).pop(derived, None)
         return twin
 
+    def with_outline(self, outline: Outline) -> "Structure":
+        """It may have further layers behind this one's."""
+        twin = copy.copy(self)
+        twin.outline = outline
+        return twin
+
     def steps_of(self, node: ir.Node) -> np.ndarray:
         """At which steps a layer runs. One that the model applies to its readout runs at the last."""
         steps = np.ones(self.duration, np.int64)
@@ -110,6 +116,7 @@ class Structure:
             path=node.path,
             kind=_kind(node),
             neurons=prod(node.shape) if node.name in self.firing else 0,
+            graded=node.name in self.firing and not graph.bounds[node.name].binary,
             weighted=isinstance(node, Weighted | ir.MatMul),
             static=node.name in self.static,
             takes_spikes=any(map(self.carries_spikes, node.inputs)),

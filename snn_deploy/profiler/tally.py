@@ -44,6 +44,7 @@ class LayerOutline:
     path: str
     kind: str
     neurons: int = 0
+    graded: bool = False  # a neuron may fire several spikes at one step
     weighted: bool = False
     static: bool = False
     takes_spikes: bool = False

@@ -59,7 +59,12 @@ def subject(profile: Profile) -> list[tuple[str, str]]:
         counted_on = "the running model" + (f", since {profile.live_because}" if profile.live_because else "")
     else:
         counted_on = "the graph" + (checked if profile.checked_samples else "")
-    return [*origin(profile), ("Counted on", counted_on)]
+    if profile.rates_assumed:
+        counted_on = "the model's layers, at assumed firing rates"
+    elif profile.target:
+        counted_on = f"the integers of {profile.target}"
+    draw = [("Random draw", profile.draw)] if profile.draw else []
+    return [*origin(profile), ("Counted on", counted_on), *draw]
 
 
 def headline(profile: Profile) -> list[tuple[str, str]]:
@@ -69,6 +74,10 @@ def headline(profile: Profile) -> list[tuple[str, str]]:
         lines["Energy per sample"] += f" ± {joules(spread.std)}"
         lines["Worst sample"] = f"{joules(spread.max)}, number {spread.worst_sample}"
     lines["Operations"] = f"{count(mean.ac)} AC, {count(mean.mac)} MAC"
+    if profile.convention != "sop":
+        lines["Beside most papers"] = (
+            f"cite {joules(profile.conventions['sop'].energy_j)}, under convention sop"
+        )
     lines["Not priced"] = ", ".join(
         f"{u.operation} in {u.path} ({count(u.elements)} values)" for u in profile.unpriced
     )

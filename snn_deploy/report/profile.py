@@ -26,6 +26,8 @@ _COLUMNS = (
     *_FIRING,
     "non_spiking_mac",
     "non_spiking_energy_j",
+    "dense_operations",
+    "input_firing_rate",
 )
 
 
@@ -41,6 +43,8 @@ def profile_report(
         parts.append(Text(profile.difference + "\n"))
     parts += [Text(line, style="dim") for line in profile.assumptions]
     size = f"{counted(profile.samples, 'sample')} of {counted(profile.timesteps, 'step')}"
+    if profile.rates_assumed:
+        size = f"{counted(profile.timesteps, 'step')} at assumed firing rates"
     heading = f"Estimate for {size}, convention {profile.convention}, cost table {profile.tech.name}"
     parts += [Text(), Text(heading, style="bold")]
     parts.append(summary([*figures.subject(profile), *figures.headline(profile), figures.citing(profile)]))

@@ -18,11 +18,13 @@ from snn_deploy.reading import Ambiguous, Choice
 from snn_deploy.targets.printing import ProgramTarget
 from snn_deploy.targets.streams import Stream
 from snn_deploy.targets.target import Job, Target, Written, load_target
+from snn_deploy.targets.work import AddedNeurons, SynapticWork, WorkCounter
 
 __all__ = [
     "FOLD",
     "LOWER_SHIFTS",
     "TO_STREAM",
+    "AddedNeurons",
     "Ambiguous",
     "Blocker",
     "CellOutput",
@@ -45,8 +47,10 @@ __all__ = [
     "SpikesOnly",
     "StoredPreprocessing",
     "Stream",
+    "SynapticWork",
     "Target",
     "VerificationError",
+    "WorkCounter",
     "Written",
     "apart",
     "collecting",

@@ -20,6 +20,7 @@ from snn_deploy.passes.pipeline import Pass
 from snn_deploy.plugins.options import Option, declared_options, flag_of
 from snn_deploy.plugins.registry import applicable, loading, target_class, target_names
 from snn_deploy.targets.streams import Stream, stream_of
+from snn_deploy.targets.work import WorkCounter
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,6 +153,10 @@ class Target(ABC):
         self, job: Job, path: Path, batches: Iterable[np.ndarray], record: bool
     ) -> Generator[ir.Trace, None, None]:
         """Read the artefact back and run it, giving one trace a batch, with spikes if `record`."""
+
+    def work(self, job: Job) -> WorkCounter | None:
+        """For `profile`, if the artefact has other neurons or synapses than the graph."""
+        return None
 
     def measure(self, job: Job, path: Path) -> Written:
         """Slow work that only an export needs, such as a run on an emulator. Every link has held by now."""

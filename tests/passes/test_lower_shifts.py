@@ -71,6 +71,23 @@ def test_buffer_holds_every_channel_once_and_the_past_channels_twice():
     assert buffer_bits(lower_shifts(net.graph(x))) == {"shift": (8 + 3) * 6 * 6}
 
 
+@pytest.mark.parametrize("pooled", [False, True])
+def test_a_projection_shortcut_reads_the_shifts_own_line(pooled):
+    net = Builder()
+    x, stride = net.neuron(net.conv(net.input, 8)), 1 + pooled
+    shortcut = net.norm(net.conv(net.pool(x) if pooled else x, 4, kernel=1, padding=0))
+    graph = net.graph(net.neuron(net.add(net.conv(net.shift(x, splits=(2, 5)), 4, stride=stride), shortcut)))
+    assert buffer_bits(lower_shifts(graph)) == {"shift": (8 + 3) * 6 * 6}
+    assert streams_like_reference(graph)
+
+
+def test_a_narrow_branch_from_other_spikes_is_delayed_behind_its_weights():
+    net = Builder((80,), events=True)
+    side = net.linear(net.neuron(net.input), 2)
+    graph = net.graph(net.add(net.shift(net.neuron(net.linear(net.input, 2))), side))
+    assert sum(buffer_bits(lower_shifts(graph)).values()) == 2 + 1 + 2 * 32
+
+
 def test_a_delay_moves_up_through_a_change_of_rank():
     net = Builder((8,), events=True)
     square = net.node(ir.Reshape, [net.neuron(net.input)], (2, 4))

@@ -8,7 +8,16 @@ from pathlib import Path
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.targets import Blocker, DeployError, IntegerNetwork, Job, Refusal, Target, Written
+from snn_deploy.targets import (
+    Blocker,
+    DeployError,
+    IntegerNetwork,
+    Job,
+    Refusal,
+    Target,
+    WorkCounter,
+    Written,
+)
 from snn_exporters.lava.folder import interface, write_kit, write_network
 from snn_exporters.lava.netx_blockers import netx_blockers
 from snn_exporters.lava.processes import unknown_functions
@@ -56,6 +65,11 @@ class LavaTarget(LavaOptions, Target):
         if isinstance(graph, StoredGraph):
             return stored_network(graph, calibration)
         return quantise(graph, calibration, may_split=not isinstance(self, NetxTarget))
+
+    def work(self, job: Job) -> WorkCounter:
+        from snn_exporters.lava.work import circuit_work
+
+        return circuit_work(job)
 
     def write(self, job: Job, path: Path) -> Written:
         network = _fixed(job) if job.fixed else None

@@ -81,6 +81,13 @@ class IntegerProgram(IntegerNetwork):
         Interpreter(self.program, integers).run(batch)
         return integers.saturations
 
+    def weights_in_use(self) -> dict[str, np.ndarray]:
+        """The sums into which a layer is split have its weights, and its name before ".sum"."""
+        shapes = {n.name: n.weight.shape for n in self.graph.nodes if isinstance(n, ir.Conv | ir.Linear)}
+        rounded = [node for node in self.program.nodes if isinstance(node, ir.Conv | ir.Linear)]
+        named = {n.name if n.name in shapes else n.name.rpartition(".sum")[0]: n.weight for n in rounded}
+        return {name: weight != 0 for name, weight in named.items() if weight.shape == shapes.get(name)}
+
     def float_form(self) -> ir.Source:
         return FloatProgram(self.graph, self.lowered)
 

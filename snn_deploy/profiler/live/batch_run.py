@@ -19,7 +19,7 @@ class BatchRun:
 
     def __init__(self, calls: list[ModelCall], spec: InputSpec) -> None:
         self.calls, self.spec = calls, spec
-        records = [record for call in calls for record in call.records]
+        records = _with_unread_steps(calls)
         neurons = {site for call in calls for site in call.firing_roundings}
         self.quantisers = {each.site for each in records if each.rounding and each.rounding not in neurons}
         self.records = [record for record in records if record.site not in self.quantisers]
@@ -82,3 +82,16 @@ class BatchRun:
             for site, records in neurons.items()
         }
         return {site: owner for site, owner in owners.items() if owner != site}
+
+
+def _with_unread_steps(calls: list[ModelCall]) -> Records:
+    """Neurons fire at every step, though a model may read only their last."""
+    read, found = {record.site for call in calls for record in call.records if record.used}, []
+    for call in calls:
+        records, known = list(call.records), set(map(id, call.records))
+        for place, record in reversed(call.comparisons):
+            record.used |= record.site in read
+            if record.used and id(record) not in known:
+                records.insert(place, record)
+        found += records
+    return found

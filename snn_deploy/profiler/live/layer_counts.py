@@ -27,6 +27,7 @@ class LayerCounts:
     columns: np.ndarray
     neurons: int = 0
     neuron_steps: int = 0
+    graded: bool = False
     dense: int = 0
     connections: int = 0
     steps: int = 0
@@ -59,6 +60,7 @@ class LayerCounts:
         self.sites = tuple({*self.sites, *other.sites})
         self.operands, self.words = self.operands or other.operands, self.words or other.words
         self.without_spikes = self.without_spikes + other.without_spikes
+        self.graded |= other.graded
         self.static |= other.static
         self.takes_spikes |= other.takes_spikes
         self.takes_events |= other.takes_events
@@ -75,6 +77,7 @@ class LayerCounts:
             path=self.path,
             kind=self.kind,
             neurons=round(self.neurons / samples),
+            graded=self.graded,
             weighted=self.kind in WEIGHTED,
             static=self.static,
             takes_spikes=self.takes_spikes,
@@ -145,6 +148,7 @@ def _neurons(run: TimedRun, site: LayerSite, records: Records) -> LayerCounts:
         columns,
         neurons=updates // run.steps,
         neuron_steps=updates,
+        graded=bool(further) or any(record.rounding for record in records),
         dense=updates,
         sites=tuple(each[0].site for each in (records, *further)),
     )

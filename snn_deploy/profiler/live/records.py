@@ -140,6 +140,8 @@ class ModelCall:
     spiking_input: bool = False
     inputs: int = 0  # the first tensor that it was given, and each further batch that is not all zero
     records: list[LayerRecord] = field(default_factory=list)
+    # All that may be spikes, read or not, each with the number of `records` before it
+    comparisons: list[tuple[int, LayerRecord]] = field(default_factory=list)
     trains: list[LayerRecord] = field(default_factory=list)  # sources of spikes other than neurons
     made_from: dict[LayerSite, Sources] = field(default_factory=dict)  # for max pools and products
     firing_roundings: set[LayerSite] = field(default_factory=set)  # those known to be neurons

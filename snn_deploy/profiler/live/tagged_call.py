@@ -142,6 +142,7 @@ class TaggedCall:
         record = self.tracker.firings(self.tracker.site("neuron"), fired, self.broadcast_batch_dims())
         record.used, record.below_threshold = False, below_threshold
         record.potential = self.values[0].potential()
+        self.tracker.call.comparisons.append((len(self.tracker.call.records), record))
         spikes.origins = frozenset([SpikeCandidate(record, is_sign=self.name in ("sign", "sgn"))])
         spikes.sources = {record.site: 1}
         return record
