@@ -16,6 +16,7 @@ PACKED_BITS = (2, 4, 6, 8)
 FLOAT_BITS = 32
 MOST_IN_A_COUNT = 16
 LONGEST_WINDOW = 1024  # it is copied to RAM
+MOST_PADDING = 1024  # bytes that a layer may spend to fill its rows up to whole words
 USUAL_DENSITY = 0.2  # of spikes
 
 
@@ -27,8 +28,10 @@ class Inputs(StrEnum):
 
 
 class Layout(StrEnum):
-    ROWS = "rows"  # each input that is not zero adds its row, a block at a time
+    ROWS = "rows"  # each input that is not zero adds its row of packed words, a block at a time
     BLOCKS = "blocks"  # the same, without the blocks that are all zero
+    PLAIN = "plain"  # rows of bytes or floats, with no padding
+    FEW = "few"  # rows of bytes, for lists too short to repay loading the sums
     SINGLE = "single"  # only the weights that are not zero, each with its column
     WINDOWS = "windows"  # every output reads all of its inputs, two at a time
     DEPTHWISE = "depthwise"
@@ -42,12 +45,22 @@ class Cost(NamedTuple):
     instructions: float
 
 
-# For one block: each event, and each list of events.
-_AN_EVENT = {Inputs.SPIKES: 15, Inputs.COUNTS: 26, Inputs.VALUES: 42, Inputs.ANALOG: 42}
-_A_LIST = {Inputs.SPIKES: 40, Inputs.COUNTS: 90, Inputs.VALUES: 90, Inputs.ANALOG: 90}
+class _Loop(NamedTuple):
+    """The instructions of a kernel on one block."""
+
+    an_event: float
+    a_list: float
+
+    def of_rows(self, outputs: int, events: float) -> float:
+        return (self.an_event + self.a_list / events) * outputs / BLOCK
+
+
+_SIGNED_BYTES, _PLAIN, _FEW = _Loop(14, 20), _Loop(40, 40), _Loop(64, 20)
+_PACKED = {Inputs.SPIKES: _Loop(22, 45), Inputs.COUNTS: _Loop(28, 100)}
+_VALUES = _Loop(42, 130)
 _LONGEST_LIST = 64
-_BLOCK_LOOKUP, _SINGLE_ROW, _SINGLE_WEIGHT, _DEPTHWISE_WEIGHT = 7, 10, 8, 7
-_WINDOW_VALUE, _WINDOW_WEIGHT = 6, 1.5
+_BLOCK_LOOKUP, _SINGLE_ROW, _SINGLE_WEIGHT, _DEPTHWISE_WEIGHT = 7, 13, 7, 7
+_WINDOW_VALUE, _WINDOW_WEIGHT = 6, 1.65
 _SPARSE_CODE_BYTES = 100
 
 
@@ -70,35 +83,57 @@ def kept_blocks(matrices: np.ndarray) -> np.ndarray:
 
 
 def cheapest(weight: np.ndarray, inputs: Inputs, groups: int = 1, density: float = USUAL_DENSITY) -> Cost:
-    """The layout with the least product of flash and instructions. `density` of the inputs are not zero."""
+    """The layout with the least product of flash and instructions. `density` of the inputs are not zero.
+
+    `weight` is in torch's order, and holds either floats or the integers themselves.
+    """
+    item_bytes = 4 if weight.dtype.kind == "f" else 1
     if groups > 1 and weight.shape[1] == 1:
-        item_bytes = 4 if weight.dtype.kind == "f" else 1
         return Cost(Layout.DEPTHWISE, weight.size * item_bytes, _DEPTHWISE_WEIGHT * len(weight) / groups)
     matrices, bits = matrices_of(weight, groups), bits_of(weight)
     count, rows, outputs = matrices.shape
+    events = float(np.clip(rows * density, 1, _LONGEST_LIST))
+    whole = _whole_rows(matrices, bits, inputs, events)
+    costs = [whole]
+    if weight.any():
+        costs += _without_zeros(matrices, whole, item_bytes)
+    if bits == 8:
+        costs.append(Cost(Layout.FEW, weight.size, _FEW.of_rows(outputs, events)))
+    if inputs is Inputs.ANALOG and bits != FLOAT_BITS and groups == 1 and count * rows <= LONGEST_WINDOW:
+        every_input = _WINDOW_VALUE + _WINDOW_WEIGHT * outputs
+        costs.append(Cost(Layout.WINDOWS, ceil(weight.size * bits / 8), every_input / max(density, 1e-6)))
+    return min(costs, key=lambda cost: cost.flash_bytes * cost.instructions)
+
+
+def _whole_rows(matrices: np.ndarray, bits: int, inputs: Inputs, events: float) -> Cost:
+    count, rows, outputs = matrices.shape
+    if bits == FLOAT_BITS:
+        return Cost(Layout.PLAIN, 4 * matrices.size, _PLAIN.of_rows(outputs, events))
+    blocks, rest = divmod(outputs, BLOCK)
+    flash = count * rows * 4 * (blocks * BLOCK * bits // 32 + ceil(ceil(rest / 2) * bits / 16))
+    if flash > matrices.size + MOST_PADDING and not blocks:
+        return Cost(Layout.PLAIN, matrices.size, _PLAIN.of_rows(outputs, events))
+    loop = _SIGNED_BYTES if (inputs, bits) == (Inputs.SPIKES, 8) else _PACKED.get(inputs, _VALUES)
+    return Cost(Layout.ROWS, flash, loop.of_rows(outputs, events))
+
+
+def _without_zeros(matrices: np.ndarray, whole: Cost, item_bytes: int) -> list[Cost]:
+    count, rows, outputs = matrices.shape
     kept, single = kept_blocks(matrices), int(np.count_nonzero(matrices))
-    events = np.clip(rows * density, 1, _LONGEST_LIST)
-    whole_rows = (_AN_EVENT[inputs] + _A_LIST[inputs] / events) * outputs / BLOCK
-    flash = ceil(weight.size * bits / 8)
-    costs = [
-        Cost(Layout.ROWS, flash, whole_rows),
+    slots = kept.size * _bytes_to_count(rows)
+    entries = single * (item_bytes + _bytes_to_count(outputs - 1)) + count * rows * _bytes_to_count(single)
+    return [
         Cost(
             Layout.BLOCKS,
-            ceil(flash * kept.mean()) + kept.size * _bytes_to_count(rows) + _SPARSE_CODE_BYTES,
-            whole_rows * kept.mean() + _BLOCK_LOOKUP * kept.shape[2],
+            ceil(whole.flash_bytes * kept.mean()) + slots + _SPARSE_CODE_BYTES,
+            whole.instructions * kept.mean() + _BLOCK_LOOKUP * kept.shape[2],
         ),
         Cost(
             Layout.SINGLE,
-            single * (ceil(bits / 8) + _bytes_to_count(outputs - 1))
-            + count * rows * _bytes_to_count(single)
-            + _SPARSE_CODE_BYTES,
+            entries + _SPARSE_CODE_BYTES,
             _SINGLE_ROW + _SINGLE_WEIGHT * single / (count * rows),
         ),
     ]
-    if inputs is Inputs.ANALOG and bits != FLOAT_BITS and groups == 1 and count * rows <= LONGEST_WINDOW:
-        every_input = _WINDOW_VALUE + _WINDOW_WEIGHT * outputs
-        costs.append(Cost(Layout.WINDOWS, flash, every_input / max(density, 1e-6)))
-    return min(costs, key=lambda cost: cost.flash_bytes * cost.instructions) if single else costs[0]
 
 
 def _bytes_to_count(most: int) -> int:

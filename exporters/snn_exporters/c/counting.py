@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from snn_exporters.c import cortex_m4
-from snn_exporters.c.emit.network import MOST_EVENTS
+from snn_exporters.c.emit.rewrites import MOST_EVENTS
 from snn_exporters.c.rendering import render
 
 MOST_SAMPLES = 32

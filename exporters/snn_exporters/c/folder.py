@@ -11,7 +11,8 @@ from snn_deploy.integers import Scales
 from snn_deploy.targets import DeployError, Job
 from snn_exporters.c import cortex_m4, host
 from snn_exporters.c.counting import spread
-from snn_exporters.c.emit.network import MOST_EVENTS, NetworkCode
+from snn_exporters.c.emit.network import NetworkCode
+from snn_exporters.c.emit.rewrites import MOST_EVENTS
 from snn_exporters.c.rendering import render
 
 DEFAULT_NAME = "snn"

@@ -10,7 +10,7 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.integers import IntegerProgram, Scales, integer_program
-from snn_deploy.program import Widths, fused, lower
+from snn_deploy.program import Program, Widths, fused, lower
 from snn_deploy.targets import Blocker, DeployError, Job, ProgramTarget, Written
 from snn_exporters.c import folder, footprint, host
 from snn_exporters.c.emit.network import NetworkCode
@@ -41,7 +41,7 @@ class CTarget(COptions, ProgramTarget):
     def code(self, job: Job) -> NetworkCode:
         density = np.count_nonzero(job.examples) / job.examples.size
         if network := _network(job):
-            return NetworkCode(network.program, self.name, job.graph.readout is ir.Readout.MEAN, density)
+            return NetworkCode(_program(network), self.name, job.graph.readout is ir.Readout.MEAN, density)
         return NetworkCode(fused(lower(job.graph)), self.name, input_density=density)
 
     def write(self, job: Job, path: Path) -> Written:
@@ -90,6 +90,14 @@ def _network(job: Job) -> IntegerProgram | None:
     if job.fixed is None or isinstance(job.fixed, IntegerProgram):
         return job.fixed
     raise DeployError("these integers are another target's; take them from CTarget.quantise")
+
+
+def _program(network: IntegerProgram) -> Program:
+    """Counts too large for the input are scaled. An integer is then no event, and so there are no lists."""
+    program = network.program
+    if np.all(network.scales.input == 1):
+        return program
+    return program.with_nodes((replace(program.input, signal=ir.Signal.ANALOG), *program.nodes[1:]))
 
 
 def _how_to_scale(scales: Scales) -> str:

@@ -197,3 +197,20 @@ def test_the_braille_example_in_short(tmp_path, monkeypatch, capfd):
         r"(?s)takes for (\d+):.*best class so far:[ \d]* (\d+)", capfd.readouterr().out
     ).groups()
     assert int(on_host) == int(on_emulator)
+
+
+@NEEDS_EMULATOR
+def test_instructions_by_layer_and_in_the_worst_step_come_from_across_the_data(tmp_path):
+    net = Builder((200,), events=True)
+    graph = net.graph(net.linear(net.neuron(net.linear(net.input, 64)), 3))
+    data = np.zeros((600, *graph.sample_shape), np.float32)
+    data[300:, :, :40] = 1  # sorted, with silence first
+    data[550:, 2] = 1
+    details = snn_deploy.export(graph, data, "c", tmp_path / "net", precision="fixed").details
+    by_layer = {layer["path"]: layer["instructions"] for layer in details["layers"]}
+    assert sum(by_layer.values()) == details["emulated_instructions"] and min(by_layer.values()) > 0
+    assert details["emulated_samples"] == 32
+    operations = data.sum((1, 2)).mean() * 64
+    assert 1 < by_layer["linear"] / operations < 6 and by_layer["linear"] > by_layer["neuron"]
+    assert 200 * 64 < details["worst_step_instructions_from_events"] < details["worst_step_instructions"]
+    assert details["emulated_instructions_from_events"] < details["emulated_instructions"]

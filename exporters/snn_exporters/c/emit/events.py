@@ -10,6 +10,7 @@ from snn_exporters.c.costs import Inputs, Layout
 from snn_exporters.c.emit.function import CFunction
 from snn_exporters.c.emit.memory import ArrayView, strides_of
 from snn_exporters.c.emit.text import TYPES, offset
+from snn_exporters.c.emit.weights import Weights
 
 MOST_SPIKES = 256  # in one list: that many 8-bit weights add up within half a word
 MOST_VALUES = 64
@@ -52,7 +53,7 @@ def scanned_events(code: CFunction, node: Synapses) -> Iterator[Events]:
         if source.packed and kind is Inputs.SPIKES and (channels.stride == 1 or channels.size == 1):
             loops.enter_context(_listed_bits(code, source, channels, events))
         else:
-            loops.enter_context(_listed_values(code, source, channels, events, weights.density))
+            loops.enter_context(_listed_values(code, source, channels, events, weights))
         with code.block(f"if (end > {events.first})"):
             yield events
 
@@ -136,7 +137,7 @@ def _listed_bits(code: CFunction, source: ArrayView, channels: _Channels, events
 
 @contextmanager
 def _listed_values(
-    code: CFunction, source: ArrayView, channels: _Channels, events: Events, density: float
+    code: CFunction, source: ArrayView, channels: _Channels, events: Events, weights: Weights
 ) -> Iterator[None]:
     count, index = channels.size, offset((channels.start, 1), ("c", channels.stride))
     with ExitStack() as blocks:
@@ -146,14 +147,18 @@ def _listed_values(
             scan = f"for (; c < {count} && end < {events.first} + {events.most}; c++)"
         code.line(f"{code.event_type(events.kind)} *end = {events.first};")
         with code.block(scan):
-            if density < MOSTLY_SILENT and channels.stride == 1 and count > SILENT_RUN:
+            if weights.density < MOSTLY_SILENT and channels.stride == 1 and count > SILENT_RUN:
                 run = f"{code.helper('silent')}(&{code.read(source, index)})"
                 code.line(
                     f"while (c % {SILENT_RUN} == 0 && c < {count - SILENT_RUN} && {run}) c += {SILENT_RUN};"
                 )
             code.line(f"const {TYPES[source.dtype]} value = {code.read(source, index)};")
             code.line("if (value == 0) continue;")
-            if events.kind is Inputs.SPIKES:
+            if weights.limits:
+                code.line(f"end->row = ({code.prefix}_index)c;")
+                code.line(f"end->value = (int16_t){code.helper('clamp')}(value, %d, %d);" % weights.limits)
+                code.line("state->saturated |= end++->value ^ value;")
+            elif events.kind is Inputs.SPIKES:
                 code.line(f"*end++ = ({code.prefix}_index)c;")
             else:
                 code.line(f"end->row = ({code.prefix}_index)c;")

@@ -15,6 +15,8 @@ from snn_exporters.c.emit.text import TYPES, Identifiers, in_words, number_type,
 
 Strides = Sequence[int]
 
+FEWEST_PLACES = 8  # for which it pays to keep the constants of a channel in registers
+
 
 @dataclass(frozen=True)
 class StateArray:
@@ -118,11 +120,20 @@ class CFunction:
             elif shape[axis] > 1:
                 counts.append(shape[axis])
                 steps.append(here)
+        is_by_channel = (
+            len(counts) == 2 and 0 in steps[0] and 0 not in steps[1] and counts[0] >= FEWEST_PLACES
+        )
         with ExitStack() as loops:
-            names = [
-                loops.enter_context(self.loop(f"i{level}", count, independent and level == len(counts) - 1))
-                for level, count in enumerate(counts)
-            ]
+            if independent and is_by_channel:
+                names = ["i", "c"]
+                loops.enter_context(self.block(f"{self.prefix.upper()}_EACH(i, {counts[0]}, c, {counts[1]})"))
+            else:
+                names = [
+                    loops.enter_context(
+                        self.loop(f"i{level}", count, independent and level == len(counts) - 1)
+                    )
+                    for level, count in enumerate(counts)
+                ]
             yield [
                 offset(*((name, step[array]) for name, step in zip(names, steps, strict=True)))
                 for array in range(len(arrays))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import ceil
 from typing import ClassVar
 
-from snn_exporters.c.costs import BLOCK, FLOAT_BITS, Inputs
+from snn_exporters.c.costs import BLOCK, Inputs
 from snn_exporters.c.emit.weights import Packing
 
 
@@ -33,7 +33,7 @@ def _named(*parts: object) -> str:
 
 @dataclass(frozen=True)
 class AddRows(Kernel):
-    """For each event, adds a row of `width` weights to as many sums."""
+    """For each event, adds a row of `width` packed weights to as many sums."""
 
     events: Inputs
     width: int
@@ -48,20 +48,43 @@ class AddRows(Kernel):
 
     @property
     def template(self) -> str:
-        if self.bits == FLOAT_BITS:
-            return "add_floats"
         return "add_values" if self.events is Inputs.VALUES else "add_counts"
 
     @property
     def name(self) -> str:
-        kinds = () if self.bits == FLOAT_BITS else (f"{self.bits}bit", self.sums)
-        return _named("add", self.events, self.width, *kinds)
+        return _named("add", self.events, self.width, f"{self.bits}bit", self.sums)
 
     @property
     def helpers(self) -> tuple[str, ...]:
-        if self.bits == FLOAT_BITS:
-            return ()
         return ("pairs",) if self.events is Inputs.SPIKES else ("pairs", "total")
+
+
+@dataclass(frozen=True)
+class AddPlainRows(Kernel):
+    """The same from rows of bytes or floats. For `few` events the sums stay in memory."""
+
+    events: Inputs
+    width: int
+    sums: str
+    few: bool
+
+    estimated_bytes = 14 * BLOCK
+
+    @property
+    def template(self) -> str:
+        return "add_few" if self.few else "add_plain"
+
+    @property
+    def name(self) -> str:
+        return _named(self.template, self.events, self.width, self.sums)
+
+
+@dataclass(frozen=True)
+class AddSignedBytes(Kernel):
+    """`AddRows` in its most common case: spikes, whole blocks of 8-bit weights, and 16-bit sums."""
+
+    template = name = "add_signed_bytes"
+    helpers = ("pairs",)
 
 
 @dataclass(frozen=True)
@@ -111,15 +134,16 @@ class AddDepthwise(Kernel):
 
 @dataclass(frozen=True)
 class WeighWindow(Kernel):
-    """Gives `width` sums over all the values of a window."""
+    """Gives `width` sums over all the values of a window, which are so many `pairs`."""
 
+    pairs: int
     width: int
     bits: int
     sums: str
 
     template = "weigh_window"
     helpers = ("pairs",)
-    estimated_bytes = 160
+    estimated_bytes = 260
 
     @property
     def packing(self) -> Packing:
@@ -127,7 +151,7 @@ class WeighWindow(Kernel):
 
     @property
     def name(self) -> str:
-        return _named("weigh_window", self.width, f"{self.bits}bit", self.sums)
+        return _named("weigh_window", self.pairs, self.width, f"{self.bits}bit", self.sums)
 
 
 @dataclass(frozen=True)

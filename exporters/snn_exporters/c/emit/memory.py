@@ -98,7 +98,8 @@ class MemoryPlan:
     Maps have their channels last, so that the weights of one spike reach neighbouring sums. Delays, and
     reshapes that keep the order in memory, are views that cost nothing.
 
-    The nodes in `packed` give bits. `holds_frame` finds room for the frame too. No buffer lies below `base`.
+    The nodes in `packed` give bits, and the reshapes in `unmoved` keep their input's order. `holds_frame`
+    finds room for the frame too. No buffer lies below `base`.
     """
 
     def __init__(
@@ -110,11 +111,12 @@ class MemoryPlan:
         *,
         weights: Mapping[str, Weights],
         packed: set[str],
+        unmoved: set[str],
         holds_frame: bool = False,
         base: int = 0,
     ) -> None:
         self.program, self._nodes, self._frame = program, nodes, frame
-        self.weights, self.packed = weights, packed
+        self.weights, self.packed, self._unmoved = weights, packed, unmoved
         self._given, self.output = nodes[0], nodes[-1]
         self.channels_last = channels_last_among(nodes)
         self._roots: dict[str, str] = {}  # by node, the one whose memory it is a view of
@@ -203,7 +205,8 @@ class MemoryPlan:
     def _is_alias(self, node: ir.Node) -> bool:
         if not isinstance(node, ir.Reshape):
             return False
-        return self._strides(node.inputs[0]) == strides_of(self.program[node.inputs[0]].shape)
+        is_row_major = self._strides(node.inputs[0]) == strides_of(self.program[node.inputs[0]].shape)
+        return is_row_major or node.name in self._unmoved
 
     def _lines(self, members: Identifiers) -> dict[str, DelayLine]:
         lines: dict[str, DelayLine] = {}

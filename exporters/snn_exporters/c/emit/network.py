@@ -21,13 +21,13 @@ from snn_exporters.c.emit.memory import (
     with_copies_between_delays,
 )
 from snn_exporters.c.emit.pointwise import emit_bits, emit_pointwise
+from snn_exporters.c.emit.rewrites import readers_of, with_weights_in_memory_order, without_clamps_of_events
 from snn_exporters.c.emit.text import Identifiers, narrowest, number_type
 from snn_exporters.c.emit.weights import behind_reshapes, has_event_input, weights_of
 
 INTEGER_INPUT = np.dtype(np.int16)
 STEPPED = (Phase.ONCE, Phase.STEP)
 COUNTERS = 3  # the 32-bit members of every state: step, collected and saturated
-MOST_EVENTS = 2**15 - 1  # in one step, so that any count is an input that the bounds allow for
 LARGEST_HISTORY = 4096  # bytes of past outputs that are kept for the readout alone
 
 
@@ -54,12 +54,17 @@ class NetworkCode:
         self, program: Program, prefix: str, sums_for_mean: bool = False, input_density: float = 1.0
     ) -> None:
         program = with_copies_between_delays(program)
-        program, self._packed = with_packed_spikes(program, channels_last_among(_nodes(program, *STEPPED)))
+        program, limits = without_clamps_of_events(program) if has_event_input(program) else (program, {})
+        channels_last = channels_last_among(_nodes(program, *STEPPED))
+        program, self._unmoved = with_weights_in_memory_order(program, channels_last)
+        program, self._packed = with_packed_spikes(program, channels_last)
         self.program, self.prefix, self.sums_for_mean = program, prefix, sums_for_mean
         self.dtype = number_type(program)
         self.input_type = INTEGER_INPUT if program.integer else self.dtype
         self.weights = {
-            n.name: weights_of(program, n, input_density) for n in program.nodes if isinstance(n, Synapses)
+            n.name: weights_of(program, n, input_density, limits.get(n.name))
+            for n in program.nodes
+            if isinstance(n, Synapses)
         }
         self.takes_events = has_event_input(program)
         self.reads_event_lists = self.takes_events and _only_weights_read_input(program)
@@ -166,6 +171,7 @@ class NetworkCode:
             names,
             weights=self.weights,
             packed=self._packed,
+            unmoved=self._unmoved,
             holds_frame=holds_frame,
             base=base,
         )
@@ -264,7 +270,7 @@ def _reads_input(program: Program, node: ir.Node) -> bool:
 
 
 def _only_weights_read_input(program: Program) -> bool:
-    return all(isinstance(n, Synapses | ir.Reshape) for n in program.nodes if _reads_input(program, n))
+    return all(isinstance(node, Synapses) for node in readers_of(program, program.input))
 
 
 def _if(condition: str, statement: str) -> str:

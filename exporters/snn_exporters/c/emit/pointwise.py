@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from math import ceil, prod
 
 import numpy as np
@@ -12,6 +13,7 @@ from snn_exporters.c.emit.bits import WORD_BITS, repeating_words, terms_of
 from snn_exporters.c.emit.function import CFunction, during
 from snn_exporters.c.emit.kernels import Saturate
 from snn_exporters.c.emit.memory import ArrayView, axis_order, strides_of
+from snn_exporters.c.emit.rewrites import WORD_RANGE, uses_in, with_early_biases
 from snn_exporters.c.emit.text import literal, narrowest, offset
 
 # @name is a helper of the source file, and $name a function of libm.
@@ -59,8 +61,12 @@ class Elements:
     """Declares what a formula needs, for a loop of the caller's. A `given` array is its only argument."""
 
     def __init__(self, code: CFunction, node: Pointwise, given: ArrayView | None = None) -> None:
+        if code.program.integer:
+            node = replace(node, formula=with_early_biases(node, code.program))
         self._code, self._node = code, node
-        self._out, self._used = code.target(node.name), _used(node)
+        self._out, self._used = code.target(node.name), uses_in(node)
+        self._products: dict[str, list[str]] = {}  # the factors of each that waits for its addition
+        self._margins: dict[str, str] = {}  # by a comparison, a variable that is negative where it holds
         self._arrays, self._gates = ({node.formula.arguments[0]: given}, {}) if given else self._arguments()
         self._texts: dict[str, str] = {}  # by a name of the formula, its variable or literal in C
         for name, values in node.formula.constants.items():
@@ -93,7 +99,10 @@ class Elements:
                     code, name, self._gates.get(name, "{}").format(code.read(view, index))
                 )
         for instruction in self._instructions:
-            texts[instruction.result] = self._computed(instruction)
+            if self._waits_for_addition(instruction):
+                self._products[instruction.result] = [texts[name] for name in instruction.operands[:2]]
+            else:
+                texts[instruction.result] = self._computed(instruction)
         for name, value in self._node.updates.items():
             code.write(self._arrays[name], offsets[0], texts[value])
         code.write(self._out, offsets[0], texts[self._node.formula.result])
@@ -117,17 +126,47 @@ class Elements:
                 gates[argument] = f"{{}} & {is_open}" if is_bits else f"{is_open} ? {{}} : 0"
         return arrays, gates
 
+    def _waits_for_addition(self, instruction: ir.Instruction) -> bool:
+        """Whether it is the upper word of a product, which one instruction can also add to a sum."""
+        result, function, operands = instruction
+        if function != "scale" or self._texts[operands[2]] != str(WORD_BITS) or self._used[result] > 1:
+            return False
+        additions = (each.operands for each in self._instructions if each.function == "add")
+        return any(result in terms and self._products.keys().isdisjoint(terms) for terms in additions)
+
     def _computed(self, instruction: ir.Instruction) -> str:
         code, (result, function, operands) = self._code, instruction
+        if not self._products.keys().isdisjoint(operands):
+            other, product = sorted(operands, key=self._products.__contains__)
+            arguments = ", ".join((self._texts[other], *self._products[product]))
+            return _declared(code, result, f"{code.helper('plus_high_product')}({arguments})")
         given = [self._texts[name] for name in operands]
         if function == COPY:
             return given[0]
         if len(given) == 2 and given[0] == given[1]:  # compilers warn of x > x
             given[0] = _declared(code, result, given[0])
-        variable = _declared(code, result, self._expression(function, given))
+        variable = _declared(
+            code, result, self._by_sign(instruction, given) or self._expression(function, given)
+        )
         if function == "clamp":
             code.line(f"lost |= {variable} ^ {given[0]};")
         return variable
+
+    def _by_sign(self, instruction: ir.Instruction, given: Sequence[str]) -> str | None:
+        """A spike is the sign bit of a difference, and a reset to zero is a mask, with no condition."""
+        code, (result, function, operands) = self._code, instruction
+        if function == "where" and operands[0] in self._margins and given[1] == "0":
+            if operands[0] != self._node.formula.result:
+                code.line(f"(void){given[0]};")
+            return f"{code.helper('zero_if_negative')}({given[2]}, {self._margins[operands[0]]})"
+        if function not in ("gt", "ge") or not code.program.integer:
+            return None
+        a, b = (code.program.bounds.get(name) for name in operands)
+        if not (a and b and WORD_RANGE.min < b.low - a.high and b.high - a.low <= WORD_RANGE.max):
+            return None
+        margin = f"{given[1]} - {given[0]}{' - 1' if function == 'ge' else ''}"
+        self._margins[result] = _declared(code, "margin", margin)
+        return f"(int32_t)((uint32_t){self._margins[result]} >> {WORD_BITS - 1})"
 
     def _expression(self, function: str, given: Sequence[str]) -> str:
         """Two cases are one instruction each on a Cortex-M4."""
@@ -185,15 +224,6 @@ def _declared(code: CFunction, name: str, value: str) -> str:
     variable = code.local(local_name(name))
     code.line(f"const {code.number} {variable} = {value};")
     return variable
-
-
-def _used(node: Pointwise) -> set[str]:
-    """The names that the result and the states depend on. Compilers warn of any other variable."""
-    used = {node.formula.result, *node.updates.values()}
-    for result, _, operands in reversed(node.formula.instructions):
-        if result in used:
-            used.update(operands)
-    return used
 
 
 def _stored(code: CFunction, values: np.ndarray, channels_last: bool) -> np.ndarray:

@@ -12,7 +12,7 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.program import Synapses
-from snn_exporters.c.costs import BLOCK, Layout
+from snn_exporters.c.costs import BLOCK, Inputs, Layout
 from snn_exporters.c.emit import kernels
 from snn_exporters.c.emit.events import Events, given_events, scanned_events
 from snn_exporters.c.emit.function import CFunction
@@ -86,17 +86,38 @@ def _add(code: CFunction, weights: Weights, events: Events, out: ArrayView, to: 
         _add_rows(code, weights, events, TYPES[out.dtype], matrix)
 
 
+def _is_signed(weights: Weights, events: Events, sums: str) -> bool:
+    return weights.is_packed and (events.kind, weights.bits, sums) == (Inputs.SPIKES, 8, "int16_t")
+
+
+def _add_block(
+    code: CFunction, weights: Weights, events: Events, sums: str, width: int, *arguments: str
+) -> None:
+    """A `width` of two blocks is for signed weights alone."""
+    if width >= BLOCK and _is_signed(weights, events, sums):
+        apart = weights.matrices.shape[1] * weights.row_size(BLOCK)
+        code.call(kernels.AddSignedBytes(), *arguments, str(width // BLOCK), str(apart))
+    elif weights.is_packed:
+        code.call(kernels.AddRows(events.kind, width, weights.bits, sums), *arguments)
+    else:
+        code.call(kernels.AddPlainRows(events.kind, width, sums, weights.layout is Layout.FEW), *arguments)
+
+
 def _add_rows(code: CFunction, weights: Weights, events: Events, sums: str, matrix: str) -> None:
-    rows, (_, inputs, outputs) = weights.rows(), weights.matrices.shape
-    table = code.table("weight", rows)
-    for block, width in code.each_block(outputs, BLOCK):
-        first = offset((matrix, rows.shape[1]), (block, inputs * weights.row_size(BLOCK)))
-        kernel = kernels.AddRows(events.kind, width, weights.bits, sums)
-        code.call(kernel, at("sums", offset((block, BLOCK))), at(table, first), events.first, events.end)
+    is_signed, (_, inputs, outputs) = _is_signed(weights, events, sums), weights.matrices.shape
+    rows = weights.rows(is_signed)
+    table, blocks = code.table("weight", rows), 2 if is_signed and outputs % (2 * BLOCK) == 0 else 1
+    for block, width in code.each_block(outputs, blocks * BLOCK):
+        first = offset((matrix, rows.shape[1]), (block, blocks * inputs * weights.row_size(BLOCK)))
+        places = at("sums", offset((block, blocks * BLOCK))), at(table, first)
+        _add_block(code, weights, events, sums, width, *places, events.first, events.end)
 
 
 def _add_kept_blocks(code: CFunction, weights: Weights, events: Events, sums: str, matrix: str) -> None:
-    tables, (_, inputs, outputs) = weights.kept_rows(), weights.matrices.shape
+    tables, (_, inputs, outputs) = (
+        weights.kept_rows(_is_signed(weights, events, sums)),
+        weights.matrices.shape,
+    )
     table, starts, slots = (code.table(name, values) for name, values in tables.items())
     keep = code.kernel(kernels.KeepEvents(events.kind, TYPES[tables["slots"].dtype]))
     kept = code.event_list(events.kind, events.most, "kept_")
@@ -105,10 +126,8 @@ def _add_kept_blocks(code: CFunction, weights: Weights, events: Events, sums: st
         listed = f"{keep}({kept}, {slots} + block * {inputs}, {events.first}, {events.end})"
         code.line(f"const {code.event_type(events.kind)} *const kept_end = {listed};")
         with code.block(f"if (kept_end > {kept})"):
-            kernel = kernels.AddRows(events.kind, width, weights.bits, sums)
-            code.call(
-                kernel, at("sums", offset((block, BLOCK))), f"{table} + {starts}[block]", kept, "kept_end"
-            )
+            places = at("sums", offset((block, BLOCK))), f"{table} + {starts}[block]"
+            _add_block(code, weights, events, sums, width, *places, kept, "kept_end")
 
 
 def _add_singly(code: CFunction, weights: Weights, events: Events, sums: str, matrix: str) -> None:

@@ -20,6 +20,7 @@ from snn_exporters.c.costs import BLOCK, FLOAT_BITS, WINDOW_BLOCK, Inputs, Layou
 from snn_exporters.c.emit.text import unsigned
 
 HALF = 16  # bits
+SIGN_BITS = np.uint32(0x80808080)
 
 
 class Field(NamedTuple):
@@ -91,15 +92,20 @@ class Weights:
     layout: Layout
     inputs: Inputs
     density: float
+    limits: tuple[int, int] | None = None  # that the layer itself must keep its inputs in
 
     @cached_property
     def bits(self) -> int:
         return costs.bits_of(self.matrices)
 
     @property
+    def is_packed(self) -> bool:
+        return self.bits != FLOAT_BITS and self.layout in (Layout.ROWS, Layout.BLOCKS, Layout.WINDOWS)
+
+    @property
     def words(self) -> str:
         """How they are stored."""
-        bits = max(self.bits, 8) if self.layout in (Layout.SINGLE, Layout.DEPTHWISE) else self.bits
+        bits = self.bits if self.is_packed else max(self.bits, 8)
         skipped = {Layout.BLOCKS: " without zero blocks", Layout.SINGLE: " without zeros"}.get(
             self.layout, ""
         )
@@ -107,15 +113,15 @@ class Weights:
 
     def row_size(self, width: int) -> int:
         """The items of the table that `width` weights take."""
-        return width if self.bits == FLOAT_BITS else Packing(self.bits, ceil(width / 2)).words
+        return Packing(self.bits, ceil(width / 2)).words if self.is_packed else width
 
-    def rows(self) -> np.ndarray:
+    def rows(self, signed: bool) -> np.ndarray:
         """[matrices, ...]: block after block, and in a block one row for each input."""
-        return np.hstack([block.reshape(len(block), -1) for block in self._blocks()])
+        return np.hstack([block.reshape(len(block), -1) for block in self._blocks(signed)])
 
-    def kept_rows(self) -> dict[str, np.ndarray]:
+    def kept_rows(self, signed: bool) -> dict[str, np.ndarray]:
         """The same without zero blocks. An input's slot is 0, or its row in the block, counted from 1."""
-        kept, blocks = costs.kept_blocks(self.matrices).swapaxes(1, 2), self._blocks()
+        kept, blocks = costs.kept_blocks(self.matrices).swapaxes(1, 2), self._blocks(signed)
         parts = [
             blocks[block][matrix, kept[matrix, block]].ravel() for matrix, block in np.ndindex(kept.shape[:2])
         ]
@@ -139,19 +145,26 @@ class Weights:
         blocks = (pairs[:, first : first + WINDOW_BLOCK] for first in range(0, outputs, WINDOW_BLOCK))
         return np.concatenate([Packing(self.bits, block.shape[1]).packed(block).ravel() for block in blocks])
 
-    def _blocks(self) -> list[np.ndarray]:
+    def _blocks(self, signed: bool) -> list[np.ndarray]:
+        """With `signed`, the bytes of whole blocks are not raised."""
         blocks = np.split(self.matrices, range(BLOCK, self.matrices.shape[2], BLOCK), axis=2)
-        if self.bits == FLOAT_BITS:
+        if not self.is_packed:
             return blocks
-        pairs = (_even(block).reshape(*block.shape[:2], -1, 2) for block in blocks)
-        return [Packing(self.bits, each.shape[2]).packed(each) for each in pairs]
+        packed = []
+        for block in blocks:
+            pairs = _even(block).reshape(*block.shape[:2], -1, 2)
+            words = Packing(self.bits, pairs.shape[2]).packed(pairs)
+            packed.append(words ^ SIGN_BITS if signed and block.shape[2] == BLOCK else words)
+        return packed
 
 
 def _even(values: np.ndarray) -> np.ndarray:
     return np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, values.shape[-1] % 2)])
 
 
-def weights_of(program: Program, node: Synapses, input_density: float) -> Weights:
+def weights_of(
+    program: Program, node: Synapses, input_density: float, limits: tuple[int, int] | None
+) -> Weights:
     weight = node.weight.astype(np.int8 if program.integer else np.float32)
     groups = node.groups if isinstance(node, ir.Conv) else 1
     source = behind_reshapes(program, node.inputs[0])
@@ -159,7 +172,7 @@ def weights_of(program: Program, node: Synapses, input_density: float) -> Weight
     usual = 1 if inputs is Inputs.ANALOG else costs.USUAL_DENSITY
     density = input_density if source is program.input else usual
     layout = costs.cheapest(weight, inputs, groups, density).layout
-    return Weights(costs.matrices_of(weight, groups), layout, inputs, density)
+    return Weights(costs.matrices_of(weight, groups), layout, inputs, density, limits)
 
 
 def behind_reshapes(program: Program, name: str) -> ir.Node:

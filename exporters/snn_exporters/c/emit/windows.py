@@ -89,6 +89,4 @@ def _weigh(code: CFunction, node: Synapses, sums: str, dtype: np.dtype) -> None:
     table, words = code.table("weight", weights.windows()), Packing(weights.bits, WINDOW_BLOCK).words
     for block, width in code.each_block(len(node.weight), WINDOW_BLOCK):
         places = at(sums, offset((block, WINDOW_BLOCK))), at(table, offset((block, pairs * words)))
-        code.call(
-            WeighWindow(width, weights.bits, TYPES[dtype]), *places, "state->window", str(pairs), "total"
-        )
+        code.call(WeighWindow(pairs, width, weights.bits, TYPES[dtype]), *places, "state->window", "total")
