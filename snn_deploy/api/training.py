@@ -14,7 +14,6 @@ from snn_deploy.frontends.checkpoint import first_difference, load_checkpoint, s
 from snn_deploy.messages.diagnostics import collecting, warn
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.messages.keywords import public
-from snn_deploy.messages.progress import log
 from snn_deploy.messages.validation import described, type_checked
 from snn_deploy.nn import zoo
 from snn_deploy.nn.zoo.architecture import Architecture
@@ -22,7 +21,8 @@ from snn_deploy.nn.zoo.network import Network
 from snn_deploy.training.evaluation import accuracy, warn_of_absent_classes, warn_of_silent_layers
 from snn_deploy.training.loop import fit
 from snn_deploy.training.recipe import Recipe, load_preset
-from snn_deploy.training.sample_cache import SampleCache
+from snn_deploy.training.resume import state_file_of
+from snn_deploy.training.sample_cache import ClassifiedSamples
 from snn_deploy.training.seeding import seeded
 
 SCHEMA_VERSION = 1
@@ -89,11 +89,11 @@ def train(
         if isinstance(samples.classes, tuple):
             network_options.setdefault("classes", len(samples.classes))
         names = samples.names_for_training()
-        examples = SampleCache(samples, shape, temporal)
+        examples = ClassifiedSamples(samples, shape, temporal)
         tests = (
             None
             if test_data is None
-            else SampleCache(open_samples(test_data, classes=names), shape, temporal)
+            else ClassifiedSamples(open_samples(test_data, classes=names), shape, temporal)
         )
         labelled = [cache.labels for cache in (examples, tests) if cache is not None]
         network_options.setdefault("classes", max(int(labels.max()) for labels in labelled) + 1)
@@ -105,12 +105,7 @@ def train(
         warn_of_absent_classes(examples.labels, network.architecture.classes)
         if warm_start:
             _load_weights(network, Path(warm_start))
-        try:
-            losses = fit(network, examples, recipe, device=place, state_file=state_file, resume=resume)
-        except KeyboardInterrupt:
-            if state_file.exists():
-                log.warning("to continue, repeat the command with --resume")
-            raise
+        losses = fit(network, examples, recipe, device=place, state_file=state_file, resume=resume)
         if distributed.rank() == 0:
             save_checkpoint(output, network, recipe.model_dump(), force)
             state_file.unlink()
@@ -140,10 +135,7 @@ def _check_types(model: object, options: object) -> None:
 def _state_file(output: Path, resume: bool) -> Path:
     if output.suffix != ".safetensors" or output.is_dir():
         raise DeployError(f"the checkpoint must be a file whose name ends in .safetensors, not {output}")
-    state_file = output.with_suffix(".resume")
-    if distributed.gather(state_file.exists())[0] and not resume:
-        raise DeployError(f"{state_file} holds an unfinished run; add --resume, or delete it to start again")
-    return state_file
+    return state_file_of(output, resume)
 
 
 def _settings(
@@ -224,7 +216,7 @@ def _sample_shape(samples: Samples, temporal: bool) -> tuple[int, ...]:
     )
 
 
-def _check_range(examples: SampleCache, recipe: Recipe, temporal: bool) -> None:
+def _check_range(examples: ClassifiedSamples, recipe: Recipe, temporal: bool) -> None:
     if temporal and examples.highest > 1 and "image-policy" in recipe.augment:
         raise DeployError("image-policy would clip the event counts at 1; use event-policy")
     clips = recipe.adversarial or "image-policy" in recipe.augment

@@ -2,16 +2,18 @@
 
 import math
 import time
+from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from snn_deploy.data import distributed
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.messages.progress import log, track
+from snn_deploy.nn.zoo.architecture import Architecture
 from snn_deploy.nn.zoo.network import Network
 from snn_deploy.training.augment import augment
 from snn_deploy.training.methods import batch_loss, retract
@@ -20,14 +22,64 @@ from snn_deploy.training.resume import RunState
 from snn_deploy.training.seeding import seeded
 
 SECONDS_BETWEEN_SAVES = 120
+MOST_EPOCHS_LOGGED = 20
 
 
 class Examples(Protocol):
-    """Labelled samples that are read a batch at a time, as from a `TensorDataset`."""
+    """Samples, with any labels, that are read a batch at a time, as from a `TensorDataset`."""
 
     def __len__(self) -> int: ...
 
     def __getitem__(self, indices: Tensor, /) -> tuple[Tensor, ...]: ...
+
+
+class Lesson(ABC):
+    """What the loop trains. The `state_dict` of its `model` holds all that a resumed run needs.
+
+    A run is resumed only with the same `settings`. Those that an older file lacks were at their `defaults`.
+    """
+
+    model: nn.Module
+    optimiser: torch.optim.Optimizer
+    recipe: Recipe
+    settings: dict[str, Any]
+    defaults: dict[str, Any]
+
+    def begin(self) -> None:  # noqa: B027
+        """Before the first update of a run that is not resumed."""
+
+    @abstractmethod
+    def backward(self, *batch: Tensor) -> Tensor:
+        """Leave the gradients of a batch's loss, and give that loss."""
+
+    def statistics(self) -> list[Tensor]:
+        """What a batch changes beside the gradients, and so must be averaged over the ranks."""
+        return []
+
+    def updated(self, done: int) -> None:  # noqa: B027
+        """After the optimiser's step number `done`, from 1. Every rank draws the same numbers here."""
+
+
+class _ZooLesson(Lesson):
+    model: Network
+
+    def __init__(self, model: Network, recipe: Recipe) -> None:
+        self.model, self.recipe, self.optimiser = model, recipe, _optimiser(model, recipe)
+        self.settings = model.architecture.model_dump()
+        self.defaults = {key: field.default for key, field in Architecture.model_fields.items()}
+
+    def backward(self, *batch: Tensor) -> Tensor:
+        x, labels = batch
+        loss = batch_loss(self.model, augment(x, self.recipe.augment), labels, self.recipe)
+        loss.backward()
+        return loss.detach()
+
+    def statistics(self) -> list[Tensor]:
+        return [buffer for name, buffer in self.model.named_buffers() if ".running_" in name]
+
+    def updated(self, done: int) -> None:
+        if self.recipe.method == "rat":
+            retract(self.model, self.recipe.rat_beta)
 
 
 def fit(
@@ -39,31 +91,60 @@ def fit(
     state_file: Path | None = None,
     resume: bool = False,
 ) -> list[float]:
-    """Train in place, leave the model in eval mode, and return each epoch's mean loss.
-
-    Progress goes to `state_file` after every epoch, and every two minutes within one.
-    """
-    device = torch.device(device)
-    batch_size = min(recipe.batch_size, len(examples))
-    if batch_size < 2 * distributed.world_size():
+    """Train a network of the zoo in place, leave it in eval mode, and return each epoch's mean loss."""
+    if min(recipe.batch_size, len(examples)) < 2 * distributed.world_size():
         raise DeployError("batch norm needs two samples on each rank; give more data or a larger batch")
-    batches = len(examples) // batch_size
     model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    state = RunState(model, _optimiser(model, recipe), recipe, len(examples))
+    losses = teach(_ZooLesson(model, recipe), examples, torch.device(device), state_file, resume)
+    model.to(memory_format=torch.contiguous_format).eval().zero_grad()  # type: ignore[call-overload]
+    return losses
+
+
+def batches_an_epoch(recipe: Recipe, samples: int) -> int:
+    return samples // min(recipe.batch_size, samples)
+
+
+def teach(
+    lesson: Lesson, examples: Examples, device: torch.device, state_file: Path | None, resume: bool
+) -> list[float]:
+    """Each epoch's mean loss. Progress goes to `state_file` after every epoch, and every two minutes."""
+    recipe = lesson.recipe
+    batch_size, batches = min(recipe.batch_size, len(examples)), batches_an_epoch(recipe, len(examples))
+    rates = [group["lr"] for group in lesson.optimiser.param_groups]
+    state = RunState(
+        lesson.model,
+        lesson.optimiser,
+        {**lesson.settings, **recipe.model_dump(), "samples": len(examples)},
+        lesson.defaults | {key: field.default for key, field in Recipe.model_fields.items()},
+    )
     if resume and state_file:
         state.load(state_file)
-    saved = time.monotonic()
-    for epoch in range(len(state.losses) // batches, recipe.epochs):
-        order = torch.from_numpy(np.random.default_rng([recipe.seed, epoch]).permutation(len(examples)))
-        remaining = range(len(state.losses) % batches, batches)
-        for batch in track(remaining, f"epoch {epoch + 1} of {recipe.epochs}", len(remaining)):
+    if not state.losses:
+        with seeded(recipe.seed):
+            lesson.begin()
+    saved, updates = time.monotonic(), batches * recipe.epochs
+    order, remaining = None, range(len(state.losses), updates)
+    try:
+        for done in track(remaining, "Training", len(remaining)):
+            epoch, batch = divmod(done, batches)
+            if order is None or batch == 0:
+                shuffler = np.random.default_rng([recipe.seed, epoch])
+                order = torch.from_numpy(shuffler.permutation(len(examples)))
+            for group, rate in zip(lesson.optimiser.param_groups, rates, strict=True):
+                group["lr"] = rate * (1 + math.cos(math.pi * done / updates)) / 2
             indices = order[batch * batch_size : (batch + 1) * batch_size]
-            state.losses.append(_update(state, examples, indices, batches * recipe.epochs, device))
-            if state_file and (batch == batches - 1 or time.monotonic() - saved > SECONDS_BETWEEN_SAVES):
+            state.losses.append(_update(lesson, examples, indices, done, device))
+            ends_epoch = batch == batches - 1
+            if state_file and (ends_epoch or time.monotonic() - saved > SECONDS_BETWEEN_SAVES):
                 state.save(state_file)
                 saved = time.monotonic()
-        log.info("epoch %d of %d: loss %.4f", epoch + 1, recipe.epochs, np.mean(state.losses[-batches:]))
-    model.to(memory_format=torch.contiguous_format).eval().zero_grad()  # type: ignore[call-overload]
+            if ends_epoch and (epoch + 1) % math.ceil(recipe.epochs / MOST_EPOCHS_LOGGED) == 0:
+                mean = np.mean(state.losses[-batches:])
+                log.info("epoch %d of %d: loss %.4f", epoch + 1, recipe.epochs, mean)
+    except KeyboardInterrupt:
+        if state_file and state_file.exists():
+            log.warning("to continue, repeat the command with --resume")
+        raise
     return np.reshape(state.losses, (recipe.epochs, batches)).mean(1).tolist()
 
 
@@ -77,31 +158,22 @@ def _optimiser(model: Network, recipe: Recipe) -> torch.optim.Optimizer:
     return torch.optim.AdamW(groups, recipe.learning_rate, betas=(recipe.momentum, 0.999))
 
 
-def _update(
-    state: RunState, examples: Examples, indices: Tensor, updates: int, device: torch.device
-) -> float:
-    """One optimiser step, of `updates` in all, on this rank's part of the batch."""
-    recipe, done = state.recipe, len(state.losses)
-    for group in state.optimiser.param_groups:
-        group["lr"] = recipe.learning_rate * (1 + math.cos(math.pi * done / updates)) / 2
-    own = indices[distributed.rank() :: distributed.world_size()]
-    with seeded(recipe.seed, done, distributed.rank(), device=device):
-        x, labels = (tensor.to(device) for tensor in examples[own])
-        loss = batch_loss(state.model, augment(x, recipe.augment), labels, recipe)
-    state.optimiser.zero_grad()
-    loss.backward()
-    loss = loss.detach()
-    gradients = [parameter.grad for parameter in state.model.parameters() if parameter.grad is not None]
+def _update(lesson: Lesson, examples: Examples, indices: Tensor, done: int, device: torch.device) -> float:
+    """One optimiser step, on this rank's part of the batch."""
+    seed, own = lesson.recipe.seed, indices[distributed.rank() :: distributed.world_size()]
+    lesson.optimiser.zero_grad()
+    with seeded(seed, done, distributed.rank(), device=device):
+        loss = lesson.backward(*(tensor.to(device) for tensor in examples[own]))
+    trained = (parameter for group in lesson.optimiser.param_groups for parameter in group["params"])
+    gradients = [parameter.grad for parameter in trained if parameter.grad is not None]
     if distributed.world_size() > 1:
-        statistics = [buffer for name, buffer in state.model.named_buffers() if ".running_" in name]
-        _average_over_ranks([loss, *gradients, *statistics], share=len(own) / len(indices))
+        _average_over_ranks([loss, *gradients, *lesson.statistics()], share=len(own) / len(indices))
     # Spikes hide a NaN from the loss: a neuron whose potential is NaN never fires.
     if not (loss + torch.nn.utils.get_total_norm(gradients)).isfinite():
         raise DeployError(f"training diverged at update {done + 1}; lower the learning rate")
-    state.optimiser.step()
-    if recipe.method == "rat":
-        with seeded(recipe.seed, done):  # every rank must draw the same rows
-            retract(state.model, recipe.rat_beta)
+    lesson.optimiser.step()
+    with seeded(seed, done):
+        lesson.updated(done + 1)
     return loss.item()
 
 

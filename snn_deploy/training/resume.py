@@ -8,28 +8,38 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from snn_deploy.data import distributed
 from snn_deploy.files import atomic_output
 from snn_deploy.files.torch_files import check_archive
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.messages.progress import log
-from snn_deploy.nn.zoo.architecture import Architecture
-from snn_deploy.nn.zoo.network import Network
-from snn_deploy.training.recipe import Recipe
 
 VERSION = 2  # version 1 lacks the later options, which its runs had at their defaults
 
 
+def state_file_of(output: Path, resume: bool) -> Path:
+    """Where the run that is to write `output` keeps its state."""
+    state_file = output.with_suffix(".resume")
+    if distributed.gather(state_file.exists())[0] and not resume:
+        raise DeployError(f"{state_file} holds an unfinished run; add --resume, or delete it to start again")
+    return state_file
+
+
 class RunState:
     def __init__(
-        self, model: Network, optimiser: torch.optim.Optimizer, recipe: Recipe, samples: int
+        self,
+        model: nn.Module,
+        optimiser: torch.optim.Optimizer,
+        settings: dict[str, Any],
+        defaults: dict[str, Any],
     ) -> None:
         self.model = model
         self.optimiser = optimiser
-        self.recipe = recipe
         self.losses: list[float] = []  # one for each update made
-        self._settings = {**model.architecture.model_dump(), **recipe.model_dump(), "samples": samples}
+        self._settings = settings
+        self._defaults = defaults
 
     def save(self, path: Path) -> None:
         if distributed.rank() != 0:
@@ -67,9 +77,8 @@ class RunState:
     def _restore(self, path: Path, state: dict[str, Any]) -> None:
         if state["version"] not in (1, VERSION):
             raise DeployError(f"{path} has version {state['version']}, not 1 or 2; upgrade snn-deploy")
-        fields = Architecture.model_fields | Recipe.model_fields
-        before = {key: field.default for key, field in fields.items()} | state["settings"]
-        if changed := [f"{key} was {before[key]}" for key in before if before[key] != self._settings[key]]:
+        before, now = self._defaults | state["settings"], self._settings
+        if changed := [f"{key} was {before.get(key)}" for key in now if before.get(key) != now[key]]:
             raise DeployError(
                 f"{path} is a run with other settings ({', '.join(changed)}); "
                 "repeat those, or delete it to start again"

@@ -11,7 +11,7 @@ from snn_deploy.data.feeding import checked_batches
 from snn_deploy.data.scoring import Scorer, score
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.settling.scores import scoring_of
-from snn_deploy.training.sample_cache import SampleCache
+from snn_deploy.training.sample_cache import ClassifiedSamples
 from tests.support.graphs import Builder
 
 RNG = np.random.default_rng(0)
@@ -82,7 +82,7 @@ def test_targets_that_do_not_fit_the_output(y, message):
 
 def test_training_refuses_float_targets():
     with pytest.raises(DeployError, match="train fits only classes"):
-        SampleCache(open_samples((X, RNG.random(600))), (4, 5), True)
+        ClassifiedSamples(open_samples((X, RNG.random(600))), (4, 5), True)
 
 
 def test_steps_that_the_model_appends_are_added_to_the_data():

@@ -53,10 +53,10 @@ def test_flags_override_the_preset_and_the_data_gives_the_shape(tmp_path):
 def test_an_interrupted_run_is_kept_until_it_is_resumed(tmp_path, data, monkeypatch):
     unbroken, resumed, update = tmp_path / "a.safetensors", tmp_path / "b.safetensors", loop._update
 
-    def interrupt(state, *rest):
-        if len(state.losses) == 4:
+    def interrupt(lesson, examples, indices, done, device):
+        if done == 4:
             raise KeyboardInterrupt
-        return update(state, *rest)
+        return update(lesson, examples, indices, done, device)
 
     train("demo", data, unbroken, SMALL)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
