@@ -3,7 +3,7 @@
 from snn_deploy.integers.calibration import Peaks, ReferenceRun, calibrate
 from snn_deploy.integers.comparison import compare_layers
 from snn_deploy.integers.grids import Levels, levels_of, rounded
-from snn_deploy.integers.network import IntegerNetwork, QuantisedLayer, Rounding
+from snn_deploy.integers.network import IntegerNetwork, QuantisedLayer, Rounding, WeightGrid
 from snn_deploy.integers.programs.network import IntegerProgram, Scales
 from snn_deploy.integers.programs.quantise import integer_program
 from snn_deploy.integers.search import CLIP_LEVELS, clip_levels, least_error, row_steps, with_input_range
@@ -18,6 +18,7 @@ __all__ = [
     "ReferenceRun",
     "Rounding",
     "Scales",
+    "WeightGrid",
     "calibrate",
     "clip_levels",
     "compare_layers",

@@ -43,6 +43,14 @@ class Rounding:
     error: np.ndarray | float
 
 
+@dataclass(frozen=True)
+class WeightGrid:
+    """By output channel, the largest weight `spans` so many integer steps. Past `most` it is clipped."""
+
+    spans: np.ndarray
+    most: float
+
+
 class IntegerNetwork(ABC):
     """What `Target.quantise` gives: the integers, with the engine that an artefact must equal bit for bit."""
 
@@ -67,6 +75,10 @@ class IntegerNetwork(ABC):
     def float_form(self) -> ir.Source | None:
         """The form that was rounded, if that is not the graph itself. It is checked against the graph."""
         return None
+
+    def grids(self) -> dict[str, WeightGrid]:
+        """For `tune`, by the name of a layer with weights. One left out has a scale for each channel."""
+        return {}
 
     def roundings(self, batch: np.ndarray, spikes: ir.Spikes) -> Iterable[Rounding]:
         """Each layer's current when it is fed `spikes`, and its parameters. A layer left out is warned of."""

@@ -16,6 +16,7 @@ from snn_deploy.passes.pipeline import FOLD, LOWER_SHIFTS, TO_STREAM, Condition,
 from snn_deploy.passes.spikes_only import CellOutput, LogicNeuron, Rewritten, SpikesOnly
 from snn_deploy.reading import Ambiguous, Choice
 from snn_deploy.targets.printing import ProgramTarget
+from snn_deploy.targets.savings import Savings, WeightCost, WeightedLayer
 from snn_deploy.targets.streams import Stream
 from snn_deploy.targets.target import Job, Target, Written, load_target
 from snn_deploy.targets.work import AddedNeurons, SynapticWork, WorkCounter
@@ -43,6 +44,7 @@ __all__ = [
     "Rewritten",
     "Rounding",
     "Samples",
+    "Savings",
     "SequenceEngine",
     "SpikesOnly",
     "StoredPreprocessing",
@@ -50,6 +52,8 @@ __all__ = [
     "SynapticWork",
     "Target",
     "VerificationError",
+    "WeightCost",
+    "WeightedLayer",
     "WorkCounter",
     "Written",
     "apart",

@@ -19,6 +19,7 @@ from snn_deploy.messages.validation import check_type, described
 from snn_deploy.passes.pipeline import Pass
 from snn_deploy.plugins.options import Option, declared_options, flag_of
 from snn_deploy.plugins.registry import applicable, loading, target_class, target_names
+from snn_deploy.targets.savings import Savings
 from snn_deploy.targets.streams import Stream, stream_of
 from snn_deploy.targets.work import WorkCounter
 
@@ -102,6 +103,9 @@ class Target(ABC):
 
     stores_original = False
     """Whether the artefact holds `job.original`. That then has the hints which make it count as the model."""
+
+    savings = Savings()
+    """What it makes of cheaper weights. `tune` rounds and prunes to suit."""
 
     bounded_input = False
     """Whether it relies on `graph.input.levels`, which are then those of the data, and are enforced."""

@@ -11,8 +11,17 @@ import numpy as np
 from snn_deploy import ir
 from snn_deploy.integers import IntegerProgram, Scales, integer_program
 from snn_deploy.program import Program, Widths, fused, lower
-from snn_deploy.targets import Blocker, DeployError, Job, ProgramTarget, Written
-from snn_exporters.c import folder, footprint, host
+from snn_deploy.targets import (
+    Blocker,
+    DeployError,
+    Job,
+    ProgramTarget,
+    Savings,
+    WeightCost,
+    WeightedLayer,
+    Written,
+)
+from snn_exporters.c import costs, folder, footprint, host
 from snn_exporters.c.emit.network import NetworkCode
 from snn_exporters.options import COptions
 
@@ -21,8 +30,16 @@ MAX_CONSTANTS = 2**24  # compilers need about 100 bytes of memory for each
 MAX_STATE_VALUES = 2**27
 
 
+def _weight_cost(layer: WeightedLayer) -> WeightCost:
+    inputs, density = costs.Inputs.SPIKES, costs.USUAL_DENSITY
+    if not layer.takes_spikes:
+        inputs, density = costs.Inputs.ANALOG, layer.density
+    return WeightCost(*costs.cheapest(layer.integers, inputs, layer.groups, density)[1:])
+
+
 class CTarget(COptions, ProgramTarget):
     precisions = ("float", "fixed")
+    savings = Savings(bits=costs.PACKED_BITS, block=costs.BLOCK, estimate=_weight_cost)
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)

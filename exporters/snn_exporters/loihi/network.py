@@ -7,12 +7,13 @@ from functools import cached_property
 import numpy as np
 
 from snn_deploy import ir
-from snn_deploy.integers import IntegerNetwork, QuantisedLayer, Rounding
+from snn_deploy.integers import IntegerNetwork, QuantisedLayer, Rounding, WeightGrid
 from snn_exporters.loihi.circuit import Circuit, Role, in_chip_steps, in_model_steps
 from snn_exporters.loihi.engine import FixedEngine
 from snn_exporters.loihi.fixed import STATE_SHIFT, FixedNetwork
 from snn_exporters.loihi.float_engine import FloatCircuit, host_signals
 from snn_exporters.loihi.rounding_errors import FLOAT32_ERROR, Scaling, current_rounding, parameter_roundings
+from snn_exporters.loihi.weight_grids import weight_grids
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -40,6 +41,11 @@ class LoihiNetwork(FixedNetwork, IntegerNetwork):
 
     def float_form(self) -> FloatCircuit | None:
         return FloatCircuit(self.graph, self.exact) if self.exact else None
+
+    def grids(self) -> dict[str, WeightGrid]:
+        return (
+            dict(weight_grids(self.graph, self.exact, self.scalings, self.input_scale)) if self.exact else {}
+        )
 
     def roundings(self, batch: np.ndarray, spikes: ir.Spikes) -> Iterator[Rounding]:
         if not (form := self.float_form()):

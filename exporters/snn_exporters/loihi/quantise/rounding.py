@@ -18,12 +18,10 @@ from snn_exporters.loihi.lowering.projections import used_channels
 from snn_exporters.loihi.quantise.scales import (
     ScaleChoice,
     ScaleOptions,
-    by_element,
-    by_row,
     exponent_for,
-    row_count,
 )
 from snn_exporters.loihi.rounding_errors import Scaling
+from snn_exporters.loihi.rows import by_element, by_row, largest_by_row
 
 BIAS_EXPONENT = 6  # the only one that a NetX file can hold
 
@@ -73,7 +71,7 @@ def best_rounding(options: ScaleOptions, choice: ScaleChoice, data: LayerData) -
     for_state = np.maximum(options.demand * choice.scale * (1 - 1e-9), 1)  # so that bias and current fit
     clipped, for_weights = _rounded(options, choice, for_state, data), for_state
     for part, unit, exponent in zip(options.parts, choice.units, choice.exponents, strict=True):
-        largest = _largest_by_row(options.population, part) * choice.scale / unit / 2.0**exponent
+        largest = largest_by_row(options.population, part) * choice.scale / unit / 2.0**exponent
         needed = np.where(largest > fixed.MAX_WEIGHT + 0.5, largest / fixed.MAX_WEIGHT, 1)
         for_weights = np.maximum(for_weights, needed)
     # Rows that pass by little are not worth a second run.
@@ -202,12 +200,6 @@ def _sum_of_squares(values: np.ndarray) -> float:
 def _integers(values: np.ndarray, least: int, largest: int) -> np.ndarray:
     rounded = np.clip(np.rint(values), least, largest).astype(np.int32)
     return rounded[:1] if (rounded == rounded[0]).all() else rounded
-
-
-def _largest_by_row(population: Population, part: Projection) -> np.ndarray:
-    if isinstance(part.synapses, Kernel):
-        return abs(part.weights).reshape(row_count(population), -1).max(axis=1)
-    return by_row(population, abs(part.synapses).max(axis=1).toarray().ravel(), np.max)
 
 
 def _pruned(part: Projection) -> Projection:

@@ -3,7 +3,6 @@
 A scale is the number of integer steps in one unit of the model's current.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import ceil, floor, inf, log2, sqrt
 
@@ -13,6 +12,7 @@ from snn_deploy.integers import clip_levels
 from snn_exporters.loihi import fixed
 from snn_exporters.loihi.circuit import Circuit, Host, Kernel, Population, Projection, Role
 from snn_exporters.loihi.quantise.inhibition import current_limit
+from snn_exporters.loihi.rows import by_row
 
 HEADROOM = 2  # currents may reach this multiple of those seen in calibration
 INPUT_LEVELS = 255
@@ -138,18 +138,3 @@ def with_outliers_apart(population: Population) -> Population | None:
 def exponent_for(largest: float, least: int = 0) -> int:
     """The smallest exponent, from `least` up, at which a weight of `largest` rounds to 8 bits."""
     return ceil(log2(max(largest / (fixed.MAX_WEIGHT + 0.25), 2.0**least)))
-
-
-def row_count(population: Population) -> int:
-    """A row is the neurons that share their weights: a channel under a convolution, else each alone."""
-    return population.shape[0] if population.convolves else population.size
-
-
-def by_row(population: Population, values: np.ndarray, reduce: Callable[..., np.ndarray]) -> np.ndarray:
-    """From one value, or one for each element, to one for each row."""
-    return reduce(np.broadcast_to(values, population.size).reshape(row_count(population), -1), axis=1)
-
-
-def by_element(population: Population, rows: np.ndarray) -> np.ndarray:
-    """One value if all rows agree, else one for each element."""
-    return rows[:1] if (rows == rows[0]).all() else rows.repeat(population.size // len(rows))
