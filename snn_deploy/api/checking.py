@@ -153,9 +153,7 @@ def _all_targets() -> dict[str, Target]:
 
 
 def _blockers(target: Target, graph: ir.Graph) -> tuple[Blocker, ...]:
-    here = (
-        [Blocker("every layer", f"is out of reach here: {target.unavailable}.")] if target.unavailable else []
-    )
+    here = [Blocker("this machine", f"cannot run it: {target.unavailable}.")] if target.unavailable else []
     return (*here, *blockers_of(target, graph))
 
 

@@ -10,7 +10,7 @@ from snn_deploy.cli.model_options import ModelOptions
 from snn_deploy.cli.options import Force, Json, one_of, option, shape
 from snn_deploy.cli.output import invocation, refuse_overwriting, show
 from snn_deploy.files import write_text
-from snn_deploy.messages.errors import Refusal
+from snn_deploy.messages.errors import DeployError, Refusal
 from snn_deploy.messages.progress import log
 from snn_deploy.plugins.options import files_among
 
@@ -46,11 +46,25 @@ def check(
 
     from snn_deploy.api import checking
     from snn_deploy.report.deployment import check_report
+    from snn_deploy.targets.target import working_targets
+
+    # Said before the slow capture. The layers are still worth checking, for another machine.
+    cannot_run = {
+        name: each.unavailable
+        for name, each in working_targets()
+        if each.unavailable and target in (None, name)
+    }
+    for reason in dict.fromkeys(cannot_run.values()):
+        log.warning("Not every target runs here: %s", reason)
 
     samples = data.open(model.steps) if data.data else None
     graph = replace(model, untrained=True).load(samples, data.temporal, sizes)
     result = checking.check(graph, target, data=samples, **options)
-    show(json, result.to_dict(), lambda: check_report(result, with_reasons=target is None))
+    show(
+        json, result.to_dict(), lambda: check_report(result, with_reasons=target is None or bool(cannot_run))
+    )
+    if target in cannot_run:
+        raise DeployError(f"{target} cannot run here: {cannot_run[target]}")
     if target and not result.ready:
         raise Refusal(f"run on {target}", result.blockers[target])
     if save_config:

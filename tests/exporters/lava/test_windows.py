@@ -1,6 +1,7 @@
 """Where Lava cannot run, every command says so before any slow work, and the rest still works."""
 
 import json
+from importlib.resources import files
 from types import SimpleNamespace
 
 import pytest
@@ -34,6 +35,13 @@ def test_a_command_stops_before_it_opens_the_model(cli, target, tmp_path):
         cli("simulate", *absent, "--backend", target),
     ):
         assert done.returncode == 1 and "WSL" in done.stderr
+
+
+def test_check_says_it_before_it_opens_the_model(cli, tmp_path):
+    assert "WSL" in cli("check", tmp_path / "absent.safetensors").stderr.splitlines()[0]
+    assert "WSL" not in cli("check", tmp_path / "absent.safetensors", "--target", "onnx").stderr
+    done = cli("check", files("snn_deploy") / "demo_files/demo.safetensors", "--target", "lava")
+    assert done.returncode == 1 and "lava cannot run here" in done.stderr and "Layers" in done.stdout
 
 
 def test_loihis_integers_need_no_lava():
