@@ -1,6 +1,7 @@
 """Zoo networks as safetensors files whose metadata says how to rebuild them."""
 
 import json
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,7 @@ from snn_deploy.nn.zoo.network import Network
 
 METADATA_KEY = "snn_deploy"
 VERSION = 2  # version 1 lacks some options, which its networks had at their defaults
+_CHECKSUM = "weights_crc32"  # within `training`, where earlier releases pass over it
 _ONLY_FOR_TRAINING = ("training", "momentum")
 
 
@@ -50,25 +52,21 @@ class Checkpoint:
 def save_checkpoint(
     path: str | Path, model: Network, training: Mapping[str, Any] | None = None, force: bool = False
 ) -> None:
-    """`training` is a record of how the weights were made; nothing reads it back."""
+    """`training` is a record of how the weights were made. Only the checksum that it gains is read back."""
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
     metadata = _CheckpointMetadata(
         version=VERSION,
         architecture=model.architecture,
         split_points=_split_points(model),
-        training=dict(training or {}),
+        training={**(training or {}), _CHECKSUM: _checksum(tensors)},
     )
-    tensors = {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
     with atomic_output(path, force) as draft:
         draft.write_bytes(safetensors.torch.save(tensors, {METADATA_KEY: metadata.model_dump_json()}))
 
 
 def load_checkpoint(path: str | Path) -> Checkpoint:
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            metadata = _parse(path, (file.metadata() or {}).get(METADATA_KEY))
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-    except (OSError, safetensors.SafetensorError) as error:
-        raise DeployError(f"cannot read the checkpoint {path}: {error}") from error
+    tensors, text = _contents(path)
+    metadata = _parse(path, text)
     architecture = metadata.architecture
     # Nothing is allocated for a network that the metadata declares and the file does not hold.
     model = _without_weights(architecture)
@@ -78,7 +76,40 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
     in_range = all(0 < first < second < architecture.shift_folds for first, second in points.values())
     if points != metadata.split_points or not in_range:
         raise DeployError(f"{path} is damaged: its split points are out of range or differ from its metadata")
+    _check_sum(path, metadata, tensors)
     return Checkpoint(model.eval(), architecture.steps, architecture.temporal, architecture.input_shape)
+
+
+def read_safetensors(path: Path) -> dict[str, Tensor]:
+    """Anyone's file. Only a checkpoint of ours has a checksum."""
+    tensors, text = _contents(path)
+    if text is not None:
+        _check_sum(path, _parse(path, text), tensors)
+    return tensors
+
+
+def _contents(path: str | Path) -> tuple[dict[str, Tensor], str | None]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            return tensors, (file.metadata() or {}).get(METADATA_KEY)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise DeployError(f"cannot read the checkpoint {path}: {error}") from error
+
+
+def _checksum(tensors: Mapping[str, Tensor]) -> int:
+    total = 0
+    for name in sorted(tensors):
+        total = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, total)
+    return total
+
+
+def _check_sum(path: str | Path, metadata: _CheckpointMetadata, tensors: Mapping[str, Tensor]) -> None:
+    if _CHECKSUM in metadata.training and metadata.training[_CHECKSUM] != _checksum(tensors):
+        raise DeployError(
+            f"{path} is damaged: its weights fail their checksum. If you changed them on purpose, "
+            f"remove training.{_CHECKSUM} from its metadata"
+        )
 
 
 def first_difference(network: nn.Module, architecture: Architecture) -> str | None:

@@ -7,13 +7,12 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from snn_deploy.files.torch_files import load_torch_file
 from snn_deploy.files.user_code import running
+from snn_deploy.frontends.checkpoint import read_safetensors
 from snn_deploy.frontends.state_dicts import State, chosen_state
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.messages.progress import log
@@ -56,12 +55,7 @@ def listed(keys: Sequence[str]) -> str:
 def _read(path: Path) -> Any:
     if not path.is_file():
         raise DeployError(f"there is no file {path}")
-    if path.suffix.lower() != ".safetensors":
-        return load_torch_file(path)
-    try:
-        return safetensors.torch.load_file(path)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise DeployError(f"cannot read {path}: {error}") from error
+    return read_safetensors(path) if path.suffix.lower() == ".safetensors" else load_torch_file(path)
 
 
 def _without(state: Mapping[str, Any], patterns: Sequence[str]) -> State:

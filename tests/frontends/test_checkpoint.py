@@ -6,6 +6,7 @@ import safetensors.torch
 import torch
 
 from snn_deploy.frontends.checkpoint import load_checkpoint, save_checkpoint
+from snn_deploy.frontends.weights import load_weights
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.nn import zoo
 
@@ -44,7 +45,21 @@ def test_a_network_of_version_1_is_stored_again_as_version_2(tmp_path):
     stored = metadata(FIXTURE)
     save_checkpoint(tmp_path / "again", load_checkpoint(FIXTURE).model, stored["training"])
     stored["architecture"] |= {"surrogate_width": None, "detach_reset": True, "shift_on": "spikes"}
-    assert metadata(tmp_path / "again") == stored | {"version": 2}
+    again = metadata(tmp_path / "again")
+    del again["training"]["weights_crc32"]
+    assert again == stored | {"version": 2}
+
+
+def test_one_flipped_bit_fails_the_checksum(tmp_path):
+    model, path = zoo.build("demo", width=0.05), tmp_path / "net.safetensors"
+    save_checkpoint(path, model)
+    assert load_weights(model, path) == []
+    data = bytearray(path.read_bytes())
+    data[data.index(max(model.parameters(), key=torch.numel).detach().numpy().tobytes())] ^= 1
+    path.write_bytes(data)
+    for load in (load_checkpoint, lambda path: load_weights(model, path)):
+        with pytest.raises(DeployError, match="fail their checksum"):
+            load(path)
 
 
 @pytest.mark.parametrize(
