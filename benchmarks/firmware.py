@@ -44,7 +44,7 @@ def row(name, case, folder):
     options = {"precision": "fixed", "calibration": calibration}
     result = snn_deploy.simulate(graph, test, "c", **options)
     samples = test[0][:: len(test[0]) // COUNTED_SAMPLES][:COUNTED_SAMPLES]
-    details = snn_deploy.export(graph, samples, "c", folder, **options).details
+    details = snn_deploy.export(graph, samples, "c", folder, max_loss=float("inf"), **options).details
     counts = snn_deploy.profile(graph, samples).per_sample
     instructions = details.get("emulated_instructions_from_events") if name == "events" else None
     instructions = instructions or details["emulated_instructions"]

@@ -122,7 +122,9 @@ def simulate(subject: Subject, backend: str, **options: Any) -> Found:
 
 def export(subject: Subject, target: str, **options: Any) -> Found:
     path = Path(f"{'-'.join([target, *options])}.{target}")
-    result = snn_deploy.export(subject.network, subject.data, target, path, **options).to_dict()
+    result = snn_deploy.export(
+        subject.network, subject.data, target, path, max_loss=np.inf, **options
+    ).to_dict()
     return result | {"files": contents(path)}
 
 

@@ -136,6 +136,8 @@ def report_loss(loss: Loss, what: str, where: str, most: float | None, by_defaul
         text += f" The layers at fault, by their share of the error: {shares}."
     is_one_sample = loss.agreement is not None and round(loss.points * loss.samples) <= 100
     if most is not None and loss.points > most and not (by_default and is_one_sample):
+        if loss.after == Score():
+            text += " Without labels this is an estimate; with them it is measured."
         raise VerificationError(f"{text} That is past --max-loss {most:g}; --max-loss inf lifts the limit.")
     warn(text)
 

@@ -164,7 +164,7 @@ class Graph:
 
     @property
     def classes(self) -> int:
-        """The length of a row of `scores`."""
+        """How many values the output has; of a readout of each step, at one step."""
         return prod(self.head.output_shape if self.head else self[self.output].shape)
 
     @property
@@ -259,12 +259,6 @@ class Graph:
         for axis in range(steps.ndim - 1 if self.output_layout is Layout.TIME_LAST else 1):
             steps = steps.swapaxes(axis, axis + 1)
         return steps
-
-    def scores(self, output: Values) -> Values:
-        """One row of class scores for each sample of `read_out`'s result; steps are averaged."""
-        if self.readout is Readout.STEPS and self.head is None:
-            output = output.mean(-1 if self.output_layout is Layout.TIME_LAST else 1)
-        return output.reshape(len(output), -1)
 
 
 def reachable(nodes: tuple[Node, ...], output: str) -> tuple[Node, ...]:

@@ -92,7 +92,7 @@ def test_a_count_of_n_is_n_spikes():
 
 
 def test_fractions_are_not_counted_as_spikes():
-    with pytest.raises(DeployError, match=r"sample 1 holds 0\.5.*--input-kind analog"):
+    with pytest.raises(DeployError, match=r"sample 1 holds 0\.5.*input_kind='analog'"):
         profile(one_synapse([[1]]), np.float32([[[1], [0]], [[0.5], [0]]]), batch_size=1)
 
 

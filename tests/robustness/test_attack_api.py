@@ -19,6 +19,7 @@ from snn_deploy.report.attack import write_attack_page
 from snn_deploy.robustness import attacks
 from snn_deploy.robustness.attacker import AttackOutcome, AttackSettings, AttackVariant
 from snn_deploy.robustness.findings import summarise
+from snn_deploy.settling.scores import scoring_of
 from snn_deploy.training import perturb
 from tests.support.graphs import Builder, batch_for, shift_network
 
@@ -28,7 +29,7 @@ DEMO = files("snn_deploy") / "demo_files"
 
 def own_labels(graph, samples=24):
     x = batch_for(graph, samples)
-    return x, graph.scores(SequenceEngine(graph).trace(x).output).argmax(1)
+    return x, scoring_of(graph, None).scores(SequenceEngine(graph).trace(x).output).argmax(1)
 
 
 def outcome(**survived):

@@ -10,6 +10,7 @@ import torch
 import snn_deploy
 from snn_deploy.data import open_samples
 from snn_deploy.nn import zoo
+from snn_deploy.settling.scores import scoring_of
 from snn_deploy.targets import Job
 from snn_exporters.lava import Loihi2Target
 from snn_exporters.loihi.engine import FixedEngine
@@ -68,7 +69,7 @@ def test_the_sinabs_network_on_n_mnist(test_data, tmp_path):
     )
     network = quantise(graph, recordings[:4].astype(np.float32))
     output = FixedEngine(network).trace(recordings.astype(np.float32)).output
-    assert (graph.scores(output).argmax(1) == labels).sum() >= 97
+    assert (scoring_of(graph, None).scores(output).argmax(1) == labels).sum() >= 97
     assert assert_lava_agrees(graph, [recordings[:2].astype(np.float32)], tmp_path / "net", network) > 0
 
 

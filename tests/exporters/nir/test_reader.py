@@ -12,6 +12,7 @@ from snn_deploy import ir
 from snn_deploy.data import open_samples
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.messages.errors import DeployError
+from snn_deploy.settling.scores import scoring_of
 from snn_deploy.targets import Job
 from snn_exporters.nir import NirTarget, reader
 from snn_exporters.onnx import OnnxTarget
@@ -71,7 +72,13 @@ def test_the_norse_trace(test_data):
 def test_the_sinabs_cnn_classifies_every_recording(test_data):
     graph = read_nir(test_data / "nir-paper/cnn_sinabs.nir", steps=300, temporal=True, dt=1)
     batches = open_samples(test_data / "nmnist_test_1ms.npz").batches(10, temporal=True)
-    assert sum((graph.scores(run(graph, batch.x)).argmax(1) == batch.y).sum() for batch in batches) == 100
+    assert (
+        sum(
+            (scoring_of(graph, None).scores(run(graph, batch.x)).argmax(1) == batch.y).sum()
+            for batch in batches
+        )
+        == 100
+    )
 
 
 def test_the_rockpool_file_that_fails_type_checks(test_data):
