@@ -1,5 +1,7 @@
 """A stream past T is the model, or the export says which layer is not."""
 
+import json
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -111,6 +113,16 @@ def test_a_model_that_keeps_its_own_steps_is_no_judge(quirk, readout):
     assert stream.endless and not stream.checked_steps
 
 
+class OfFour(Net):
+    def forward(self, x):
+        return super().forward(x + torch.zeros(4, 1, 1)).view(4, -1)
+
+
+def test_a_model_that_takes_only_whole_batches_is_checked_too():
+    assert stream_of(OfFour(readout="mean")).checked_steps
+    assert stream_of(OfFour("long tap", "mean")).differs
+
+
 def test_the_spikes_of_each_layer_are_found_again_in_a_longer_run():
     model, [x] = Net(), events(1, 30)
     run = longer_run(captured(model), x, 30)
@@ -126,6 +138,7 @@ def test_one_step_in_onnx_follows_the_model_far_past_its_steps(quirk, tmp_path):
     done = snn_deploy.export(captured(model), events(), "onnx", tmp_path / "net.onnx", streaming=True)
     assert done.details["streams"] and not done.warnings
     session = onnxruntime.InferenceSession(done.path)
+    assert json.loads(session.get_modelmeta().custom_metadata_map["snn_deploy"])["streams"] is True
     ports = session.get_inputs()[1:]
     state, found = [np.zeros((2, *port.shape[1:]), np.float32) for port in ports], []
     for frame in x.swapaxes(0, 1):

@@ -31,7 +31,8 @@ class OnnxTarget(OnnxOptions, ProgramTarget):
         graph, program = job.graph, lower(job.graph)
         if self.streaming:
             _require_the_model(job)
-            model = streaming_model(program, **job.for_the_host | {"host_readout": graph.head_words})
+            facts = job.for_the_host | {"host_readout": graph.head_words, "streams": job.stream.endless}
+            model = streaming_model(program, **facts)
         else:
             model = sequence_model(program, graph.layout, graph.output_layout, **job.for_the_host)
         path.write_bytes(model.SerializeToString())

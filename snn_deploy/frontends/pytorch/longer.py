@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
+from math import prod
 
 import numpy as np
 
@@ -9,45 +11,56 @@ from snn_deploy import ir
 from snn_deploy.frontends.pytorch.source import InBatches, ProbedNeuron, TorchSource
 from snn_deploy.messages.errors import DeployError
 
+MOST_VALUES = 2**29  # of all layers, in the run of a model that takes only whole batches
+
 
 def longer_run(graph: ir.Graph, sample: np.ndarray, steps: int) -> ir.Trace | None:
     """A batch of one `sample`, which has so many `steps` or is static. None if no model runs so long."""
     source, batch = graph.source, sample[None]
     if isinstance(source, InBatches):
+        if source.size > 1 and source.size * steps * sum(prod(n.shape) for n in graph.nodes) > MOST_VALUES:
+            return None
         batch = batch.repeat(source.size, axis=0)
         source = source.source
     if not isinstance(source, TorchSource) or source.feeding.layout is ir.Layout.BATCH or source.empty_steps:
         return None
-    guesses = {
-        (name, number): guess
-        for name, neuron in source.neurons.items()
-        for number, guess in enumerate(_where_it_may_be(neuron, steps))
-    }
+    guesses = {name: list(_where_it_may_be(neuron, steps)) for name, neuron in source.neurons.items()}
     longer = replace(
         source,
         feeding=replace(source.feeding, steps=steps),
         output_shape=_output_shape(graph, steps),
-        neurons={str(key): guess for key, guess in guesses.items()},
+        neurons={str(number): guess for number, guess in enumerate(chain(*guesses.values()))},
     )
     short_run = source.run(batch[:, : graph.steps] if graph.temporal else batch)
     try:
         long_run = longer.run(batch)
-        short, long = source.trace_of(short_run, len(batch)), longer.trace_of(long_run, len(batch))
+        output = replace(longer, neurons={}).trace_of(long_run, len(batch)).output
     except (DeployError, ValueError):  # it fails, or its output has another shape
         return None
-    if guesses and short_run.comparisons:
+    if longer.neurons and short_run.comparisons:
         keeps_its_own_steps = long_run.comparisons <= short_run.comparisons
     else:
         keeps_its_own_steps = np.array_equal(long_run.output, short_run.output)
     if keeps_its_own_steps:
         return None
     spikes = {}
-    for name, start in short.spikes.items():
-        found = [long.spikes.get(str(key)) for key in guesses if key[0] == name]
-        trains = [x for x in found if x is not None and np.array_equal(x[: len(start)], start)]
-        if trains and all(np.array_equal(x, trains[0]) for x in trains):
-            spikes[name] = trains[0][:, :1]
-    return ir.Trace(long.output[:1], spikes)
+    for name, start in source.trace_of(short_run, len(batch)).spikes.items():
+        # The right calls are those that begin as the short run does.
+        trains = [
+            longer.spikes_of(guess, long_run, len(batch))
+            for guess in guesses[name]
+            if _equal(
+                longer.spikes_of(guess._replace(steps=guess.steps[: len(start)]), long_run, len(batch)), start
+            )
+        ]
+        found = [train for train in trains if train is not None]
+        if found and all(_equal(train, found[0]) for train in found):
+            spikes[name] = found[0][:, :1]
+    return ir.Trace(output[:1], spikes)
+
+
+def _equal(found: np.ndarray | None, wanted: np.ndarray) -> bool:
+    return found is not None and np.array_equal(found, wanted)
 
 
 def _where_it_may_be(neuron: ProbedNeuron, steps: int) -> Iterator[ProbedNeuron]:

@@ -11,7 +11,6 @@ from snn_deploy import ir
 from snn_deploy.frontends.pytorch.tracing.positions import Positions
 from snn_deploy.frontends.pytorch.tracing.probe import PlainRun, run_batch
 from snn_deploy.frontends.pytorch.tracing.program import CallResult
-from snn_deploy.frontends.pytorch.tracing.sites import CallNumber
 from snn_deploy.watch.feeding import Feeding
 from snn_deploy.watch.harness import Harness
 
@@ -46,16 +45,14 @@ class TorchSource:
         output = run.output
         if self.output_layout in (ir.Layout.TIME_BATCH, ir.Layout.MERGED):
             output = output.reshape(-1, samples, prod(self.output_shape[1:])).swapaxes(0, 1)
-        found = ((name, self._spikes(neuron, run.results, samples)) for name, neuron in self.neurons.items())
+        found = ((name, self.spikes_of(neuron, run, samples)) for name, neuron in self.neurons.items())
         spikes = {name: values for name, values in found if values is not None}
         return ir.Trace(output.reshape(samples, *self.output_shape), spikes)
 
-    def _spikes(
-        self, neuron: ProbedNeuron, seen: Mapping[CallNumber, np.ndarray], samples: int
-    ) -> np.ndarray | None:
+    def spikes_of(self, neuron: ProbedNeuron, run: PlainRun, samples: int) -> np.ndarray | None:
         rows = {}
         for result in dict.fromkeys(result for result, _ in neuron.steps):
-            values, size = seen.get(result.number), prod(result.shape)
+            values, size = run.results.get(result.number), prod(result.shape)
             if values is None or values.size not in (size, size * samples):
                 return None
             # The batch axis is the one that has grown since the run on a single sample.
