@@ -29,7 +29,7 @@ def graph_of(given: ir.Graph | nn.Module, samples: Samples | None) -> ir.Graph:
         raise DeployError(f"expected a torch.nn.Module or a graph, not {described(given)}")
     if samples is None:
         raise DeployError("a model must be run to be understood; pass a few samples as `data`")
-    return with_reading(capture(given, samples), samples)
+    return capture(given, samples)
 
 
 def prepared_for(

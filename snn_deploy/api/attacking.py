@@ -15,7 +15,7 @@ from snn_deploy.api.arguments import graph_of, integer_request
 from snn_deploy.api.pricing import Pricing
 from snn_deploy.data import Samples, distributed, open_samples
 from snn_deploy.data.classes import Classes
-from snn_deploy.data.feeding import check_statistics, checked_batches, preprocessing_for
+from snn_deploy.data.feeding import as_read, checked_batches, preprocessing_for
 from snn_deploy.data.scoring import Labels, OverSteps, Scoring
 from snn_deploy.deployment.counting import TargetMeter
 from snn_deploy.deployment.model_check import ModelCheck
@@ -84,9 +84,11 @@ def attack(
     raw = open_samples(data, classes=classes, predict=predict)
     normalised = raw if mean is None and std is None else raw.normalised(mean, std)
     graph = _with_real_valued_input(graph_of(graph, normalised))
+    if graph.stored_input or normalised is not raw:  # eps is in the units before any normalisation
+        normalised = as_read(graph, normalised)
+        raw = normalised.unnormalised(for_good=True)
     size = samples_to_keep(graph, default_batch_size(graph)) if batch_size is None else batch_size
     with collecting(graph.warnings) as warnings:
-        check_statistics(graph, normalised)
         scoring = scoring_of(graph, normalised)
         _require_classes(scoring)
         asked = {
@@ -191,9 +193,9 @@ def _input_map(graph: ir.Graph, normalised: Samples | None, device: torch.device
         applied = preprocessing_for(graph, normalised)
         step_shape = graph.sample_shape[1:] if graph.temporal else graph.sample_shape
         if applied.mean is not None:
-            mean = torch.tensor(applied.mean, device=device).expand(applied.frame).reshape(step_shape)
+            mean = torch.tensor(applied.mean, device=device).float().expand(applied.frame).reshape(step_shape)
         if applied.std is not None:
-            std = torch.tensor(applied.std, device=device).expand(applied.frame).reshape(step_shape)
+            std = torch.tensor(applied.std, device=device).float().expand(applied.frame).reshape(step_shape)
 
     def prepare(x: Tensor) -> Tensor:
         x = (x - mean) / std

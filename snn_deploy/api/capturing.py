@@ -1,20 +1,20 @@
 """From a model, in memory or in a file, to a graph."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from enum import StrEnum
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from torch import nn
 
 from snn_deploy import ir
 from snn_deploy.data import Samples, open_samples
+from snn_deploy.data.feeding import as_stored
 from snn_deploy.files.user_code import is_spec
-from snn_deploy.frontends.checkpoint import load_checkpoint
+from snn_deploy.frontends.checkpoint import Checkpoint, load_checkpoint
 from snn_deploy.frontends.model_loader import build_model
-from snn_deploy.frontends.pytorch.search import capture_graph
+from snn_deploy.frontends.pytorch.capture import capture_graph
 from snn_deploy.frontends.readers import options_taken, reader_of
 from snn_deploy.ir.validity import MAX_ELEMENTS, check_steps
 from snn_deploy.messages.diagnostics import warn
@@ -22,56 +22,15 @@ from snn_deploy.messages.errors import DeployError
 from snn_deploy.messages.keywords import public
 from snn_deploy.messages.progress import log
 from snn_deploy.messages.validation import described, type_checked
-from snn_deploy.watch.feeding import Example, Way
-from snn_deploy.watch.harness import Harness
-from snn_deploy.watch.search import possible_ways
-from snn_deploy.watch.settings import Settings, parse_settings
+from snn_deploy.reading import Ambiguous, Evidence, Part
+from snn_deploy.settling.graphs import with_reading
+from snn_deploy.settling.models import Settled, settle
+from snn_deploy.settling.said import Said
+from snn_deploy.settling.time import EXAMPLES
+from snn_deploy.watch.settings import Settings
 from snn_deploy.watch.sites import modules_of
 
-Choice = TypeVar("Choice", bound=StrEnum)
-
-EXAMPLES = 4
 USUAL_SIDES = (32, 28, 34, 64, 48, 128, 224, 16, 8)
-
-
-@dataclass(frozen=True, kw_only=True)
-class CaptureOptions:
-    """The keywords of `capture`: how a model in memory takes its data, and what it returns."""
-
-    steps: int | None = None
-    layout: str | None = None
-    temporal: bool | None = None
-    input_kind: str | None = None
-    seed: int = 0
-    output: int | str | None = None
-    settings: Settings = ()
-
-    def __post_init__(self) -> None:
-        if self.steps is not None:
-            check_steps(self.steps)
-        if not isinstance(self.settings, Iterable):
-            raise DeployError(
-                f"settings must be a mapping such as {{'T': 4}}, not {described(self.settings)}"
-            )
-
-    def examples(self, samples: Samples) -> list[Example]:
-        """The ways in which the data may be meant: static or with time, and in each likely shape."""
-        return list(readings(samples, self.steps, self.temporal, self.input_kind))
-
-    def ways(self, samples: Samples) -> list[Way]:
-        """Each of `examples` in each layout that the model may take it in."""
-        layout = choice(ir.Layout, self.layout, "layout")
-        return possible_ways(self.examples(samples), self.steps, layout)
-
-    def harness(self, model: nn.Module) -> Harness:
-        return Harness(model, self.seed, self.output, parse_settings(self.settings))
-
-    def capture(self, model: nn.Module, samples: Samples) -> ir.Graph:
-        return _announced(self.graph(model, self.examples(samples)))
-
-    def graph(self, model: nn.Module, examples: Sequence[Example]) -> ir.Graph:
-        layout = choice(ir.Layout, self.layout, "layout")
-        return capture_graph(self.harness(model), examples, self.steps, layout)
 
 
 @public
@@ -87,6 +46,8 @@ def capture(
     seed: int = 0,
     output: int | str | None = None,
     settings: Settings = (),
+    call: Settings = (),
+    divide_by: float | None = None,
 ) -> ir.Graph:
     """The graph of `model` in eval mode, checked against it. A `Refusal` names each layer that has none.
 
@@ -94,20 +55,12 @@ def capture(
     step, merged, batch_merged, last) and `temporal` (axis 1 is time) are found where the model shows them.
     `input_kind` is "spikes" or "analog". `seed` freezes a model's random draws. `output` picks from what
     `forward` returns, by index or key. `settings`, such as {"T": 4}, are attributes to set by their paths.
-    The model is left as it was.
+    `call` holds further arguments of `forward`. `divide_by` is what the stored numbers are divided by.
+    What is not given is settled from evidence, or else raises `Ambiguous`. The model is left as it was.
     """
     if not isinstance(model, nn.Module):
         raise DeployError(f"the model must be a torch.nn.Module, not {described(model)}")
-    options = CaptureOptions(
-        steps=steps,
-        layout=layout,
-        temporal=temporal,
-        input_kind=input_kind,
-        seed=seed,
-        output=output,
-        settings=settings,
-    )
-    return options.capture(model, open_samples(example_batch))
+    return captured(settle(model, open_samples(example_batch), Said.among(locals())))
 
 
 @public
@@ -127,6 +80,8 @@ def load(
     seed: int = 0,
     output: int | str | None = None,
     settings: Settings = (),
+    call: Settings = (),
+    divide_by: float | None = None,
     nir_reset: str | None = None,
     untrained: bool = False,
     weights_key: str | None = None,
@@ -138,32 +93,24 @@ def load(
     Weights that are random are an error, unless it is meant to be `untrained`. `weights_key` picks one of
     several networks in the checkpoint, and `ignore_keys` are patterns of its keys to pass over.
     """
-    if steps is not None:
-        check_steps(steps)
+    said = Said.among(locals())
     if temporal and input_shape:
         check_steps(input_shape[0])
-    samples = None if data is None else open_samples(data)
+    samples = None if data is None else open_samples(data).divided_by(divide_by)
     if samples is not None and samples.temporal:
         temporal = True
-    signal, suffix = choice(ir.Signal, input_kind, "input kind"), Path(model).suffix.lower()
-    _refuse_for_whole_network(
-        model, weights or weights_key or ignore_keys or arguments or settings or output is not None
-    )
+    suffix = Path(model).suffix.lower()
+    for_code = weights or weights_key or ignore_keys or arguments or settings or call or output is not None
+    _refuse_for_whole_network(model, for_code)
     reader = reader_of(suffix)
     own = options_taken(reader, dt=dt, nir_reset=nir_reset) if reader else {}
     if nir_reset and "nir_reset" not in own:
         raise DeployError(f"--nir-reset is for a .nir file, and {model} is none")
     if reader:
-        return _announced(reader(Path(model), samples, steps=steps, temporal=temporal, signal=signal, **own))
+        graph = reader(Path(model), samples, steps=steps, temporal=temporal, signal=said.signal, **own)
+        return _announced(with_reading(graph, samples))
     if suffix == ".safetensors":
-        checkpoint = load_checkpoint(model)
-        if steps not in (None, checkpoint.steps):
-            raise DeployError(f"{model} was trained with {checkpoint.steps} steps; leave out --steps")
-        shape = (checkpoint.steps, *checkpoint.input_shape) if checkpoint.temporal else checkpoint.input_shape
-        example = _example(samples, shape, checkpoint.temporal, signal)
-        taken = ir.Layout.BATCH_TIME if checkpoint.temporal else ir.Layout.BATCH
-        graph = capture_graph(Harness(checkpoint.model, seed), [example], checkpoint.steps, taken)
-        return _announced(replace(graph, statistics=checkpoint.statistics))
+        return _of_checkpoint(model, load_checkpoint(model), samples, said)
     module = build_module(
         model,
         weights=weights,
@@ -173,25 +120,59 @@ def load(
         weights_key=weights_key,
         ignore_keys=ignore_keys,
     )
+    said = replace(said, settings=())  # the module has them now
     if samples is not None:
-        return capture(
-            module,
-            samples,
-            steps,
-            layout=layout,
-            temporal=temporal,
-            input_kind=input_kind,
-            seed=seed,
-            output=output,
-        )
+        return captured(settle(module, samples, said))
     if temporal and not (steps or input_shape):
         raise DeployError("for event data, give --data, --steps or --input-shape")
+    if input_shape:
+        return captured(_settled_on_noise(module, [tuple(input_shape)], said))
     time = (steps,) if temporal and steps else ()
-    shapes = [tuple(input_shape)] if input_shape else [(*time, *shape) for shape in _usual_shapes(module)]
-    examples = [_example(None, shape, bool(temporal), signal) for shape in shapes]
-    graph = capture_graph(Harness(module, seed, output), examples, steps, choice(ir.Layout, layout, "layout"))
+    shapes = [(*time, *shape) for shape in _usual_shapes(module)]
+    graph = capture_graph(_settled_on_noise(module, shapes, replace(said, temporal=bool(temporal))))
     assumed = f"Samples of shape {graph.sample_shape} are assumed; give --data or --input-shape for others."
-    return _announced(graph if input_shape else replace(graph, notes=(*graph.notes, assumed)))
+    return _announced(replace(graph, notes=(*graph.notes, assumed)))
+
+
+def captured(settled: Settled) -> ir.Graph:
+    return _announced(capture_graph(settled))
+
+
+def _of_checkpoint(path: str | Path, checkpoint: Checkpoint, samples: Samples | None, said: Said) -> ir.Graph:
+    if said.steps not in (None, checkpoint.steps):
+        raise DeployError(f"{path} was trained with {checkpoint.steps} steps; leave out --steps")
+    temporal, stored = checkpoint.temporal, checkpoint.stored_input
+    shape = (checkpoint.steps, *checkpoint.input_shape) if temporal else checkpoint.input_shape
+    said = replace(said, steps=checkpoint.steps, temporal=temporal, layout="bt" if temporal else "b")
+    if samples is None:
+        settled = _settled_on_noise(checkpoint.model, [shape], said)
+    else:
+        settled = settle(checkpoint.model, as_stored(stored, samples), said, shape)
+    parts = settled.reading.parts()
+    from_file: dict[str, Any] = {
+        name: Part(parts[name].value, Evidence.FILE) for name in ("time_axis", "shape", "layout", "steps")
+    }
+    settled = replace(settled, reading=replace(settled.reading, **from_file))
+    return _announced(replace(capture_graph(settled), stored_input=stored))
+
+
+def _settled_on_noise(model: nn.Module, shapes: Sequence[ir.Shape], said: Said) -> Settled:
+    """In the first of `shapes` that the model takes."""
+    errors = []
+    for shape in shapes:
+        if not 1 <= np.prod(shape, dtype=float) <= MAX_ELEMENTS or min(shape) < 1:
+            raise DeployError(f"a sample of shape {shape} must hold from 1 to {MAX_ELEMENTS:,} values")
+        noise = np.random.default_rng(0).random((EXAMPLES, *shape), np.float32)
+        spikes = said.signal is ir.Signal.SPIKES or (said.temporal and said.signal is None)
+        try:
+            settled = settle(model, open_samples(noise.round() if spikes else noise), said, shape)
+        except Ambiguous:
+            raise
+        except DeployError as error:
+            errors.append(error)
+        else:
+            return replace(settled, reading=replace(settled.reading, stored_as=Part(None, Evidence.FILE)))
+    raise errors[0]
 
 
 def build_module(
@@ -218,7 +199,8 @@ def _refuse_for_whole_network(model: str | Path, options: object) -> None:
     suffix = Path(model).suffix.lower()
     if options and (suffix == ".safetensors" or reader_of(suffix)):
         raise DeployError(
-            f"{model} holds the whole network; --weights, --arg, --set and --output are for a model in code"
+            f"{model} holds the whole network; "
+            "--weights, --arg, --set, --call and --output are for a model in code"
         )
 
 
@@ -228,53 +210,6 @@ def _announced(graph: ir.Graph) -> ir.Graph:
     for doubt in graph.warnings:
         warn(doubt)
     return graph
-
-
-def choice(kind: type[Choice], value: str | None, what: str) -> Choice | None:
-    allowed = [each.value for each in kind if each is not ir.Signal.SPIKE_SUM]
-    if value is not None and value not in allowed:
-        raise DeployError(f"there is no {what} {value!r}; choose from {', '.join(allowed)}")
-    return None if value is None else kind(value)
-
-
-def readings(
-    samples: Samples, steps: int | None, temporal: bool | None, input_kind: str | None
-) -> Iterator[Example]:
-    """The ways in which the data may be meant: static or with time, and in each likely shape."""
-    signal, temporal = choice(ir.Signal, input_kind, "input kind"), samples.temporal or temporal
-    length = samples.sample_shape[0] if len(samples.sample_shape) > 1 else 0
-    if temporal is not None:
-        possible = [temporal]
-    elif length > 1 and steps in (None, length):
-        possible = [False, True]
-    else:
-        possible = [False]
-    examples, errors = [], []
-    for with_time in possible:
-        kind = signal or _usual_signal(samples, with_time)
-        for shape in samples.likely_shapes(with_time):
-            try:
-                example = _example(samples, shape, with_time, kind)
-                examples.append(replace(example, signal_given=signal is not None))
-            except DeployError as error:  # a mean for each channel fits only some of the readings
-                errors.append(error)
-    if not examples:
-        raise errors[0]
-    yield from examples
-
-
-def _usual_signal(samples: Samples | None, temporal: bool) -> ir.Signal:
-    return ir.Signal.SPIKES if temporal and (samples is None or samples.holds_counts()) else ir.Signal.ANALOG
-
-
-def _example(samples: Samples | None, shape: ir.Shape, temporal: bool, signal: ir.Signal | None) -> Example:
-    signal = signal or _usual_signal(samples, temporal)
-    if samples is not None:
-        return Example(next(samples.batches(EXAMPLES, temporal=temporal, shape=shape)).x, temporal, signal)
-    if not 1 <= np.prod(shape, dtype=float) <= MAX_ELEMENTS or min(shape) < 1:
-        raise DeployError(f"a sample of shape {shape} must hold from 1 to {MAX_ELEMENTS:,} values")
-    noise = np.random.default_rng(0).random((EXAMPLES, *shape), np.float32)
-    return Example(noise.round() if signal is ir.Signal.SPIKES else noise, temporal, signal)
 
 
 def _usual_shapes(model: nn.Module) -> list[ir.Shape]:

@@ -1,8 +1,8 @@
 """Count on the running model: over data that we feed it, or inside the user's own loop."""
 
-from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -11,11 +11,9 @@ import torch
 from torch import nn
 
 from snn_deploy import ir
-from snn_deploy.api.capturing import choice
 from snn_deploy.api.pricing import Pricing, ProfileRequest
-from snn_deploy.data import Batch, Samples, distributed
+from snn_deploy.data import distributed
 from snn_deploy.data.scoring import Scorer
-from snn_deploy.ir.validity import check_steps
 from snn_deploy.messages.diagnostics import collecting, warn
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.messages.keywords import public
@@ -23,55 +21,56 @@ from snn_deploy.messages.progress import log
 from snn_deploy.messages.validation import described, type_checked
 from snn_deploy.profiler.live.hooks import ModelHooks
 from snn_deploy.profiler.live.inputs import InputSpec
+from snn_deploy.profiler.live.own_loop import open_question, reading_of
 from snn_deploy.profiler.live.records import ModelCall
-from snn_deploy.profiler.live.runner import FirstRun
+from snn_deploy.profiler.live.runner import LiveRunner, batch_size_for
 from snn_deploy.profiler.live.timing import TimedRun
 from snn_deploy.profiler.live.totals import LiveTotals
 from snn_deploy.profiler.model_size import ModelSize
 from snn_deploy.profiler.result import Profile
+from snn_deploy.reading import Reading
+from snn_deploy.settling.models import Settled
+from snn_deploy.settling.said import Said
 from snn_deploy.settling.scores import Output, Runnable, scoring_of
 from snn_energy import DEFAULT_TABLE, CostTable
 
-NO_STEPS_SHOWN = (
-    "The model fires but shows no time steps, so T is taken as 1, and its input as static. If it works on "
-    "all steps at once, give their number as steps, or temporal if axis 1 of the data is time."
-)
 _NOT_BY_STEP = (
     "A live count has no breakdown by step and no delay lines, and takes the per-element arithmetic of a "
     "module that fires as its neuron updates."
 )
 
 
-def count_live(first: FirstRun, request: ProfileRequest, why: str | None = None) -> Profile:
-    """Feed the model all the data as in its `first` run. `why` is the reason for using no graph."""
+def count_live(settled: Settled, request: ProfileRequest, why: str | None = None) -> Profile:
+    """Feed the model all its samples. `why` is the reason for using no graph."""
     if why:
         log.warning("note: Counting on the running model, since %s.", why)
-    runner, totals, scorer = first.runner, LiveTotals(), Scorer()
-    harness, (example, feeding) = runner.harness, runner.way
+    harness, (example, feeding) = settled.harness, settled.way
+    runner, totals, scorer = LiveRunner(harness, settled.way), LiveTotals(), Scorer()
     seed, device = harness.seed, request.device
-    size = first.batch_size if request.batch_size is None else request.batch_size
-    returned = first.sample_first(first.output, first.run.samples)
-
-    def batches_of(samples: Samples, size: int) -> Iterator[Batch]:
-        shape = example.sample_shape
-        return samples.batches(size, temporal=example.temporal, shape=shape, outputs=returned[0].size)
+    first, output = runner.first_run()
+    size = batch_size_for(first) if request.batch_size is None else request.batch_size
+    if any(call.branches for call in first.calls):  # a sample's path through the model must be its own
+        size = 1
+    returned = settled.sample_first(output, first.samples)
+    batches_of = partial(settled.batches, outputs=returned[0].size)
 
     def output_for(x: np.ndarray) -> np.ndarray:
         parts = np.split(x, range(size, len(x), size))
-        return np.concatenate(
-            [first.sample_first(runner.run(part, torch.device("cpu"))[1], len(part)) for part in parts]
-        )
+        return np.concatenate([settled.sample_first(harness.run(feeding, part), len(part)) for part in parts])
 
-    form = Output.guessed(returned.shape[1:], first.run.steps, feeding.layout)
-    scoring = scoring_of(Runnable(form, batches_of, output_for), request.samples)
-    batches = scoring.checked(request.tracked(batches_of(request.samples, size), size, example.signal))
+    form = Output.guessed(returned.shape[1:], first.steps, feeding.layout)
+    scoring = scoring_of(Runnable(form, batches_of, output_for), settled.samples)
+    batches = scoring.checked(request.tracked(batches_of(settled.samples, size), size, example.signal))
     notes = [
         f"Counted on the running model, since {why}." if why else "Counted on the running model.",
         _NOT_BY_STEP,
-        *_guesses(first, seed, size),
     ]
     if chip := request.pricing.table.target:
         notes.append(f"A live count has no export to {chip}, so no relay is priced.")
+    if harness.draw is not None:
+        notes.append(
+            f"The model draws random numbers. Batch k of {size} samples drew them from seed {seed} + k."
+        )
     try:
         harness.pristine.to(device)
         for index, batch in distributed.shard(enumerate(batches)):
@@ -82,7 +81,7 @@ def count_live(first: FirstRun, request: ProfileRequest, why: str | None = None)
                 run, output = runner.run(batch.x, device)
             totals.add(run)
             if batch.y is not None:
-                scorer.add(scoring, first.sample_first(output, len(batch.x)), batch.y)
+                scorer.add(scoring, settled.sample_first(output, len(batch.x)), batch.y)
     finally:
         harness.seed = seed
         harness.pristine.cpu()
@@ -90,23 +89,13 @@ def count_live(first: FirstRun, request: ProfileRequest, why: str | None = None)
     tally.scorer = Scorer.merged(distributed.gather(scorer))
     result = request.pricing.profile(outline, tally, ModelSize.of_model(harness.users_model))
     draw = None if harness.draw is None else f"seed {seed} + k for batch k of {size} samples"
-    return replace(result, model=type(harness.users_model).__name__, live_because=why, draw=draw)
-
-
-def _guesses(first: FirstRun, seed: int, size: int) -> Iterable[str]:
-    feeding, run = first.runner.way.feeding, first.run
-    if feeding.steps is None and run.fires and run.steps == 1:
-        warn(NO_STEPS_SHOWN)
-    elif feeding.steps is None and run.fires:
-        yield f"The model shows {run.steps} time steps; --steps corrects that."
-    if feeding.layout is not ir.Layout.BATCH:
-        yield f"The model was called with layout {feeding.layout}; --layout changes that."
-    if first.runner.harness.draw is not None:
-        yield f"The model draws random numbers. Batch k of {size} samples drew them from seed {seed} + k."
-    if size > 1 and any(call.branches for call in run.calls):
-        warn(
-            "The model turns data into Python values, so counts may depend on the batch; use --batch-size 1."
-        )
+    return replace(
+        result,
+        model=type(harness.users_model).__name__,
+        live_because=why,
+        draw=draw,
+        reading=scoring.within(settled.reading),
+    )
 
 
 class Profiler:
@@ -117,7 +106,7 @@ class Profiler:
         profiler.result(samples=len(loader.dataset))
 
     Calls that read the state of an earlier one are further steps of the same samples. `steps`, `layout` and
-    `input_kind` are as in `capture`, and are needed only where the result shows that they were misjudged.
+    `input_kind` are as in `capture`, and are needed only where the run leaves them open: `result` asks.
     """
 
     @public
@@ -132,17 +121,14 @@ class Profiler:
     ) -> None:
         if not isinstance(model, nn.Module):
             raise DeployError(f"the model must be a torch.nn.Module, not {described(model)}")
-        if steps is not None:
-            check_steps(steps)
+        said = Said(steps=steps, layout=layout, input_kind=input_kind)
         self._model, self._totals, self._calls = model, LiveTotals(), list[ModelCall]()
-        self._spec = InputSpec(
-            layout=choice(ir.Layout, layout, "layout"),
-            steps=steps,
-            signal=choice(ir.Signal, input_kind, "input kind"),
-        )
+        self._spec = InputSpec(layout=said.given_layout, steps=steps, signal=said.signal)
         if self._spec.layout in (ir.Layout.MERGED, ir.Layout.BATCH_MERGED) and steps is None:
             raise DeployError(f"with layout {layout}, give steps")
         self._hooks: ModelHooks | None = None
+        self._doubt: DeployError | None = None
+        self._reading: Reading | None = None
         self._called_in_parts, self._size_before = False, ModelSize.of_model(model)
 
     def __enter__(self) -> Self:
@@ -167,12 +153,17 @@ class Profiler:
     def _is_a_further_step(self, call: ModelCall) -> bool:
         """A layer that is called by itself need not show the batch on axis 0."""
         assert self._hooks
-        same_batch = call.samples[:1] == self._calls[0].samples[:1]
+        same_batch = any(
+            ours == theirs > 0 for ours, theirs in zip(call.samples, self._calls[0].samples, strict=False)
+        )
         return call.reads_state and (same_batch or self._hooks.called_in_parts)
 
     def _close_run(self) -> None:
         if self._calls:
-            self._totals.add(TimedRun(self._calls, self._spec))
+            run = TimedRun(self._calls, self._spec)
+            self._totals.add(run)
+            self._doubt = self._doubt or open_question(run)
+            self._reading = self._reading or reading_of(run)
         self._calls = []
 
     @public
@@ -191,6 +182,8 @@ class Profiler:
         if samples is not None and (not isinstance(samples, int | np.integer) or samples < 1):
             raise DeployError(f"samples must be a whole number from 1 up, not {samples!r}")
         self._close_run()
+        if self._doubt:
+            raise self._doubt
         with collecting() as warnings:
             if self._called_in_parts or (self._hooks and self._hooks.called_in_parts):
                 warn(
@@ -198,14 +191,11 @@ class Profiler:
                     "Call model(x), not model.forward(x) or another method."
                 )
             notes = ["Counted on the running model, in the caller's loop.", _NOT_BY_STEP]
-            if self._spec.steps is None:
-                notes.append("T is worked out from what the model does; Profiler(steps=...) corrects it.")
             outline, tally = self._totals.outline_and_tally(samples and int(samples), notes)
-            fires = any(each.neurons for each in outline.layers)
-            if fires and outline.steps == 1 and self._spec.steps is None:
-                warn("The model fires but shows no time steps, so T is 1; Profiler(steps=...) sets it.")
         size = ModelSize.of_model(self._model)
         if size.parameters == self._size_before.parameters:  # buffers of state grow with the batch
             size = replace(size, footprint_bytes=self._size_before.footprint_bytes)
         result = pricing.profile(outline, tally, size)
-        return replace(result, model=type(self._model).__name__, warnings=warnings)
+        assert self._reading
+        reading = replace(self._reading, steps=replace(self._reading.steps, value=outline.steps))
+        return replace(result, model=type(self._model).__name__, warnings=warnings, reading=reading)

@@ -13,18 +13,17 @@ from torch import Tensor, nn
 
 from snn_deploy import ir
 from snn_deploy.api.arguments import integer_request
-from snn_deploy.api.capturing import CaptureOptions
-from snn_deploy.api.live_profiling import NO_STEPS_SHOWN, count_live
+from snn_deploy.api.capturing import captured
+from snn_deploy.api.live_profiling import count_live
 from snn_deploy.api.meters import meter_for
 from snn_deploy.api.pricing import Pricing, ProfileRequest, samples_to_count
 from snn_deploy.data import Samples, distributed, open_samples
 from snn_deploy.data.classes import Classes
-from snn_deploy.data.feeding import check_statistics, checked_batches
+from snn_deploy.data.feeding import as_read, checked_batches
 from snn_deploy.data.scoring import Labels, OverSteps, Predict, Scoring
 from snn_deploy.deployment.model_check import ModelCheck, Verify
 from snn_deploy.engine.batching import default_batch_size, kernel_batch_size
 from snn_deploy.engine.sequence import choose_device
-from snn_deploy.frontends.pytorch.failures import Uncaptured
 from snn_deploy.frontends.pytorch.source import InBatches, TorchSource
 from snn_deploy.messages.diagnostics import apart, collecting, warn
 from snn_deploy.messages.errors import DeployError, Refusal, VerificationError
@@ -32,15 +31,16 @@ from snn_deploy.messages.keywords import public
 from snn_deploy.messages.validation import described, type_checked
 from snn_deploy.profiler.assumed import FiringRate
 from snn_deploy.profiler.audit import GraphAudit
-from snn_deploy.profiler.live.runner import FirstRun, find_way
 from snn_deploy.profiler.meter import Meter
 from snn_deploy.profiler.model_size import ModelSize
 from snn_deploy.profiler.result import Profile
 from snn_deploy.profiler.structure import Structure
 from snn_deploy.profiler.tally import COLUMNS, Tally
+from snn_deploy.settling.graphs import with_reading
+from snn_deploy.settling.models import Settled, settle
+from snn_deploy.settling.said import Said
 from snn_deploy.settling.scores import scoring_of
 from snn_deploy.watch.feeding import Example, Way
-from snn_deploy.watch.harness import Harness
 from snn_deploy.watch.settings import Settings
 from snn_energy import DEFAULT_TABLE, CostTable
 
@@ -72,6 +72,8 @@ def profile(
     seed: int = 0,
     output: int | str | None = None,
     settings: Settings = (),
+    call: Settings = (),
+    divide_by: float | None = None,
     **target_options: Any,
 ) -> Profile:
     """Run a graph or a model once over `data`: arrays, tensors, an (x, y) pair, a DataLoader or a file.
@@ -90,6 +92,7 @@ def profile(
     """
     if not isinstance(graph, ir.Graph | nn.Module):
         raise DeployError(f"give a torch.nn.Module or a graph, not {described(graph)}; load() opens a file")
+    said = Said.among(locals())
     pricing = Pricing(convention, tech, step_time, static_layers, firing_rate)
     integers = integer_request(precision, target, target_options, profile)
     if integers and (live or pricing.rates or choose_device(device).type != "cpu"):
@@ -97,38 +100,25 @@ def profile(
             "--precision fixed runs the target's integers on data, on the CPU; "
             "leave out --live, --firing-rate and --device"
         )
-    given = None if data is None else open_samples(data, classes=classes, predict=predict)
+    given = (
+        None if data is None else open_samples(data, divide_by=divide_by, classes=classes, predict=predict)
+    )
     samples = samples_to_count(graph, given, pricing, input_shape, temporal, input_kind)
     request = ProfileRequest(samples, pricing, batch_size, choose_device(device), verify, integers)
-    options = CaptureOptions(
-        steps=steps,
-        layout=layout,
-        temporal=temporal,
-        input_kind=input_kind,
-        seed=seed,
-        output=output,
-        settings=settings,
-    )
     # At assumed rates the model runs only to show its layers, so it does not matter whether they fire.
     quiet = apart() if pricing.rates else nullcontext()
     with collecting(graph.warnings if isinstance(graph, ir.Graph) else ()) as warnings, quiet:
-        if isinstance(graph, ir.Graph):
-            check_statistics(graph, request.samples)
-        if isinstance(graph, nn.Module) and live:
-            result = count_live(find_way(options.harness(graph), options.ways(request.samples)), request)
-        elif isinstance(graph, nn.Module) and integers:
-            result = _count_graph(options.capture(graph, samples), request)
-        elif isinstance(graph, nn.Module):
-            result = _count_model(graph, options, request)
-        elif options != CaptureOptions(seed=seed):
+        if isinstance(graph, nn.Module):
+            settled = settle(graph, samples, said)
+            result = count_live(settled, request) if live else _count_model(settled, request)
+        elif said != Said(seed=seed, divide_by=divide_by):
             raise DeployError(
-                "steps, layout, temporal, input_kind, output and settings are for a model; "
+                "steps, layout, temporal, input_kind, output, settings and call are for a model; "
                 "a graph has its own"
             )
-        elif live:
-            result = _count_source(graph, request)
         else:
-            result = _count_graph(graph, request)
+            graph = with_reading(graph, samples)
+            result = _count_source(graph, request) if live else _count_graph(graph, request)
     named = str(data) if isinstance(data, str | os.PathLike) else None
     target = integers.backend if integers else None
     return replace(result, warnings=warnings, data=named, precision=precision, target=target)
@@ -144,57 +134,14 @@ def counting_hints(graph: ir.Graph, samples: Samples) -> ir.CountingHints:
     return replace(audit.structure.hints, warnings=warnings)
 
 
-def _count_model(model: nn.Module, options: CaptureOptions, request: ProfileRequest) -> Profile:
-    ways = options.ways(request.samples)
+def _count_model(settled: Settled, request: ProfileRequest) -> Profile:
     try:
-        graph = options.capture(model, request.samples)
-    except DeployError as error:
-        failure = error
-    else:
-        stored = _ways_as_stored(graph, ways, request.samples)
-        if stored and (first := _run_over_time(options.harness(model), stored)):
-            why = "it has no graph for samples in the shape that they are stored in"
-            return count_live(first, request, why)
-        # A static graph with a head may have taken the time axis of the data for channels.
-        return _count_graph(graph, request, ways if graph.head and not graph.temporal else ())
-    return _count_uncaptured(options.harness(model), ways, request, failure)
-
-
-def _ways_as_stored(graph: ir.Graph, ways: Sequence[Way], samples: Samples) -> list[Way]:
-    """Those that capture passed over, if it found a graph only by giving the samples another shape."""
-    shapes = [way.example.sample_shape for way in ways]
-    if graph.sample_shape == samples.sample_shape or graph.sample_shape not in shapes:
-        return []
-    return [
-        way
-        for way in ways[: shapes.index(graph.sample_shape)]
-        if way.example.sample_shape == samples.sample_shape
-        and (way.example.temporal, way.feeding.layout) == (graph.temporal, graph.layout)
-    ]
-
-
-def _run_over_time(harness: Harness, ways: Sequence[Way]) -> FirstRun | None:
-    try:
-        first = find_way(harness, ways)
-    except DeployError:
-        return None
-    return first if first.run.shows_time else None
-
-
-def _count_uncaptured(
-    harness: Harness, ways: Sequence[Way], request: ProfileRequest, failure: DeployError
-) -> Profile:
-    """Capture's `failure` is the better message where the model does not run, or contradicts `steps`."""
-    if isinstance(failure, Uncaptured):
-        harness.fixed_batch, found = failure.fixed_batch, failure.feeding
-        ways = sorted(ways, key=lambda way: way.feeding != found)
-    try:
-        first = find_way(harness, ways)
-    except DeployError:
-        raise failure from None
-    if not isinstance(failure, Refusal) and first.run.shown_steps not in (1, first.run.steps):
-        raise failure
-    return count_live(first, request, f"it has no graph: {_cause(failure)}")
+        graph = captured(settled)
+    except DeployError as failure:
+        if request.integers:
+            raise
+        return count_live(settled, request, f"it has no graph: {_cause(failure)}")
+    return _count_graph(graph, request)
 
 
 def _cause(failure: DeployError) -> str:
@@ -205,11 +152,11 @@ def _cause(failure: DeployError) -> str:
     return f"{cause} (and {others} more; check lists them)" if others else cause
 
 
-def _count_graph(graph: ir.Graph, request: ProfileRequest, ways: Sequence[Way] = ()) -> Profile:
-    """Falls back on the model, which is then fed in one of `ways`, or else as the graph is."""
+def _count_graph(graph: ir.Graph, request: ProfileRequest) -> Profile:
+    """Falls back on the model where the graph would count otherwise."""
     model_check, audit = ModelCheck(graph, request.verify), _audit(graph, request.samples)
     if audit and not request.integers and (why := audit.reason_to_count_live()):
-        return _count_source(graph, request, why, ways)
+        return _count_source(graph, request, why)
     meter = meter_for(graph, audit.structure if audit else Structure(graph), request)
     structure, scoring, source = meter.structure, scoring_of(graph, request.samples), _source_of(graph)
     tally = _run(graph, scoring, meter, request, model_check)
@@ -226,9 +173,11 @@ def _count_graph(graph: ir.Graph, request: ProfileRequest, ways: Sequence[Way] =
         result = request.pricing.profile(
             structure, tally.over_all_ranks(), ModelSize.of_graph(structure.captured)
         )
-        return replace(result, checked_samples=checked.samples if graph.source else 0)
-    if graph.steps == 1 and source.feeding.steps is None and graph.spiking:
-        warn(NO_STEPS_SHOWN)
+        return replace(
+            result,
+            checked_samples=checked.samples if graph.source else 0,
+            reading=scoring.within(graph.reading),
+        )
     model = source.harness.users_model
     size = ModelSize.of_model(model)
     if request.integers:
@@ -239,6 +188,7 @@ def _count_graph(graph: ir.Graph, request: ProfileRequest, ways: Sequence[Way] =
         model=type(model).__name__,
         draw=None if source.harness.draw is None else f"seed {source.harness.seed}",
         checked_samples=checked.samples,
+        reading=scoring.within(graph.reading),
         assumptions=[*result.assumptions, *audit.notes()],
     )
 
@@ -274,28 +224,30 @@ def _right_answers(graph: ir.Graph, scoring: Scoring, outputs: Tensor, labels: n
     return (scores.argmax(2) == labels).sum(1)
 
 
-def _count_source(
-    graph: ir.Graph, request: ProfileRequest, why: str | None = None, ways: Sequence[Way] = ()
-) -> Profile:
+def _count_source(graph: ir.Graph, request: ProfileRequest, why: str | None = None) -> Profile:
     """Count the model that `graph` was captured from."""
-    if (source := _source_of(graph)) is None:
+    if (settled := _model_on(graph, request.samples)) is None:
         raise DeployError("only a PyTorch model can be counted live, and this network came from a file")
-    feeding = replace(source.feeding, steps=graph.steps) if graph.steps > 1 else source.feeding
-    as_captured = Way(_example(graph, request.samples), feeding)
-    return count_live(find_way(source.harness, ways or [as_captured]), request, why)
+    return count_live(settled, request, why)
 
 
 def _audit(graph: ir.Graph, samples: Samples) -> GraphAudit | None:
-    source = _source_of(graph)
-    return (
-        GraphAudit(graph, source.harness, Way(_example(graph, samples), source.feeding)) if source else None
-    )
+    settled = _model_on(graph, samples)
+    return GraphAudit(graph, settled.harness, settled.way) if settled else None
+
+
+def _model_on(graph: ir.Graph, samples: Samples) -> Settled | None:
+    """The model that `graph` was captured from, with these samples in place of those."""
+    if (source := _source_of(graph)) is None:
+        return None
+    batch = next(checked_batches(graph, samples, 2)).x
+    if graph.input.empty_steps:
+        batch = batch[:, : -graph.input.empty_steps]
+    way = Way(Example(batch, graph.temporal, graph.input.signal), source.feeding)
+    reading = graph.reading or source.settled.reading
+    return replace(source.settled, way=way, samples=as_read(graph, samples), reading=reading)
 
 
 def _source_of(graph: ir.Graph) -> TorchSource | None:
     source = graph.source.source if isinstance(graph.source, InBatches) else graph.source
     return source if isinstance(source, TorchSource) else None
-
-
-def _example(graph: ir.Graph, samples: Samples) -> Example:
-    return Example(next(checked_batches(graph, samples, 2)).x, graph.temporal, graph.input.signal)

@@ -41,20 +41,25 @@ class DataOptions:
         option("FILE.py:NAME", "A function from the model's output, samples first, to class scores.", DATA),
     ] = None
     temporal: Annotated[
-        bool,
+        bool | None,
         typer.Option(
-            "--temporal",
-            help="The data is [N,T,...], with a frame for each step. It is not divided by 255.",
+            "--temporal/--static",
+            help="The data is [N,T,...], with a frame for each step; or it has no time axis. "
+            "By default the model shows which.",
             rich_help_panel=DATA,
+            show_default=False,
         ),
-    ] = False
+    ] = None
+    divide_by: Annotated[
+        float | None,
+        option("N", "Divide the stored numbers by this. By default 8-bit images are divided by 255.", DATA),
+    ] = None
     limit: Annotated[int | None, option("N", "Use only the first N samples.", DATA, min=1)] = None
     mean: Annotated[
         str | None,
         option(
             "NUMBERS",
-            "Subtract this, after uint8 images are divided by 255: one number, "
-            "or one for each channel, as 0.49,0.48,0.45.",
+            "Subtract this, after any division: one number, or one for each channel, as 0.49,0.48,0.45.",
             DATA,
         ),
     ] = None
@@ -127,22 +132,27 @@ class DataOptions:
                 std=std,
                 classes=self.classes,
                 predict=self.predict,
+                divide_by=self.divide_by,
             )
         if steps is None:
             raise UsageError("--sensor needs --steps, the number of bins to count the events into")
-        return Events(
-            self.data,
-            shape(self.sensor, "--sensor"),
-            steps,
-            bin=self.bin,
-            from_first_event=self.from_first_event,
-            time_unit=self.time_unit,
-            labels=self.labels,
-            limit=self.limit,
-            mean=mean,
-            std=std,
-            classes=self.classes,
-        ).scored_by(predict=self.predict)
+        return (
+            Events(
+                self.data,
+                shape(self.sensor, "--sensor"),
+                steps,
+                bin=self.bin,
+                from_first_event=self.from_first_event,
+                time_unit=self.time_unit,
+                labels=self.labels,
+                limit=self.limit,
+                mean=mean,
+                std=std,
+                classes=self.classes,
+            )
+            .scored_by(predict=self.predict)
+            .divided_by(self.divide_by)
+        )
 
 
 def _numbers(text: str | None, flag: str) -> list[float] | None:

@@ -56,6 +56,10 @@ class ModelOptions:
             MODEL,
         ),
     ] = None
+    call: Annotated[
+        list[str] | None,
+        option("KEY=VALUE", "A further argument for forward, beside the data. May be repeated.", MODEL),
+    ] = None
     pick: Annotated[
         str | None,
         typer.Option(
@@ -126,7 +130,7 @@ class ModelOptions:
         }
 
     def load(
-        self, samples: "Samples | None", temporal: bool, input_shape: tuple[int, ...] | None = None
+        self, samples: "Samples | None", temporal: bool | None, input_shape: tuple[int, ...] | None = None
     ) -> "Graph":
         from snn_deploy.api.capturing import load
 
@@ -136,7 +140,8 @@ class ModelOptions:
             **self._building(),
             steps=self.steps,
             layout=self.layout,
-            temporal=temporal or None,
+            temporal=temporal,
+            call=self.call or (),
             input_kind=self.input_kind,
             input_shape=input_shape,
             dt=self.dt,

@@ -7,12 +7,13 @@ import numpy as np
 from snn_deploy import ir
 from snn_deploy.data.preprocessing import Preprocessing
 from snn_deploy.data.samples import Batch, Samples
-from snn_deploy.messages.diagnostics import warn
+from snn_deploy.ir.graph import StoredInput
 from snn_deploy.messages.errors import DeployError
 
 
 def checked_batches(graph: ir.Graph, samples: Samples, size: int) -> Iterator[Batch]:
     """The labels are as they are stored: a `Scoring` says how they meet the output."""
+    samples = as_read(graph, samples)
     shape, outputs = _shape_to_read(graph, samples), graph.classes
     for batch in samples.batches(size, temporal=graph.temporal, shape=shape, outputs=outputs):
         if graph.input.levels:
@@ -24,19 +25,58 @@ def checked_batches(graph: ir.Graph, samples: Samples, size: int) -> Iterator[Ba
 
 def preprocessing_for(graph: ir.Graph, samples: Samples) -> Preprocessing:
     """What `checked_batches` does to the stored values."""
+    samples = as_read(graph, samples)
     return samples.preprocessing(temporal=graph.temporal, shape=_shape_to_read(graph, samples))
 
 
-def check_statistics(graph: ir.Graph, samples: Samples) -> None:
-    """Warn if the data is not normalised as the network's file says that it must be."""
-    if (wanted := graph.statistics) is None:
+def as_read(graph: ir.Graph, samples: Samples) -> Samples:
+    """With the graph's reading, and the preprocessing that its file stores. A contrary flag is an error."""
+    reading, stored = graph.reading, graph.stored_input
+    if reading and samples.divide_by is None and reading.stored_as.value == samples.dtype.name:
+        samples = samples.divided_by(reading.divide_by.value)
+    axis = reading.time_axis.value if reading else stored and stored.time_axis
+    if graph.temporal and axis and not samples.temporal and _fits_with_time_on(axis, graph, samples):
+        samples = samples.with_time_on(axis)
+    return as_stored(stored, samples)
+
+
+def as_stored(stored: StoredInput | None, samples: Samples) -> Samples:
+    if stored is None or samples.in_raw_units:
+        return samples
+    _check_bins(stored, samples)
+    if any(each is not None for each in samples.statistics):
+        _check_statistics(stored, samples)
+        return samples.unnormalised() if stored.built_in else samples
+    # Bytes that were made floats are never negative before they are normalised.
+    done_already = stored.stored_as == "uint8" and samples.dtype.kind == "f" and samples.values.low < 0
+    return samples if stored.built_in or done_already else samples.normalised(stored.mean, stored.std)
+
+
+def _fits_with_time_on(axis: int, graph: ir.Graph, samples: Samples) -> bool:
+    frames = (graph.steps, graph.steps - graph.input.empty_steps)
+    return axis <= len(samples.sample_shape) and samples.sample_shape[axis - 1] in frames
+
+
+def _check_bins(stored: StoredInput, samples: Samples) -> None:
+    bins = samples.event_bins
+    if bins is None or stored.event_bins in (None, (bins.microseconds, bins.from_first_event)):
         return
-    applied = preprocessing_for(graph, samples)
-    for found, expected, plain in ((applied.mean, wanted.mean, 0), (applied.std, wanted.std, 1)):
-        values = np.ravel(plain if found is None else found)
-        comparable = 1 in (len(values), len(expected)) or len(values) == len(expected)
-        if not comparable or not np.allclose(values, expected, rtol=1e-5):
-            warn(f"{wanted.why}, but this run has other values. Match them, unless the data makes up for it.")
+    assert stored.event_bins
+    length, from_first_event = stored.event_bins
+    flags = f"--bin {length:.10g}us" if length else "no --bin"
+    start = "and" if from_first_event else "but without"
+    raise DeployError(f"{stored.why} with {flags}, {start} --from-first-event; give the same here")
+
+
+def _check_statistics(stored: StoredInput, samples: Samples) -> None:
+    for flag, given, expected, plain in zip(
+        ("--mean", "--std"), samples.statistics, (stored.mean, stored.std), (0, 1), strict=True
+    ):
+        ours, theirs = (np.ravel(plain if each is None else each) for each in (given, expected))
+        comparable = 1 in (len(ours), len(theirs)) or len(ours) == len(theirs)
+        if not comparable or not np.allclose(ours, theirs, rtol=1e-5):
+            used = f"{flag} {','.join(f'{value:.8g}' for value in expected)}" if expected else f"no {flag}"
+            raise DeployError(f"{stored.why} with {used}, and that is applied; leave out --mean and --std")
 
 
 def spread_batch(graph: ir.Graph, samples: Samples, count: int) -> Batch:
@@ -48,7 +88,7 @@ def spread_batch(graph: ir.Graph, samples: Samples, count: int) -> Batch:
 def _shape_to_read(graph: ir.Graph, samples: Samples) -> ir.Shape:
     """The data may lack the empty steps that the model appends."""
     shape, empty = graph.sample_shape, graph.input.empty_steps
-    if empty and samples.sample_shape[:1] != shape[:1]:
+    if empty and samples.sample_shape[samples.time_axis - 1 :][:1] != shape[:1]:
         return (shape[0] - empty, *shape[1:])
     return shape
 

@@ -33,20 +33,25 @@ def open_samples(
     limit: int | None = None,
     mean: Numbers | None = None,
     std: Numbers | None = None,
+    divide_by: float | None = None,
     classes: Classes = None,
     predict: Predict | str | None = None,
 ) -> Samples:
     """Open a path, `file.py:function`, an array, a tensor, (x, y), a Dataset or a DataLoader.
 
     `labels`, a path or an array, takes the place of any labels in the source. `classes` and `predict` are
-    as for `simulate`.
+    as for `simulate`. The values are divided by `divide_by`, and then normalised by `mean` and `std`.
     """
     if isinstance(source, Samples):
-        return source.scored_by(classes, predict)
+        return source.scored_by(classes, predict).divided_by(divide_by)
     order = FileOrder(parsed_classes(classes), pairs=labels is not None)
     with file_errors():
         store = open_store(source, labels is None, order)
-    return Samples(relabelled(store, labels, order), limit, mean, std).scored_by(classes, predict)
+    return (
+        Samples(relabelled(store, labels, order), limit, mean, std)
+        .scored_by(classes, predict)
+        .divided_by(divide_by)
+    )
 
 
 def relabelled(store: Store, labels: Any, order: FileOrder) -> Store:

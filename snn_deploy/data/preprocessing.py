@@ -6,8 +6,9 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, FiniteFloat, JsonValue, TypeAdapter
 
+from snn_deploy.data.values import BYTE
 from snn_deploy.ir import Shape
-from snn_deploy.ir.graph import InputStatistics
+from snn_deploy.ir.graph import StoredInput
 
 
 @dataclass(frozen=True)
@@ -26,9 +27,11 @@ class Preprocessing:
     """
 
     frame: Shape
+    stored_as: str | None = None
     event_bins: EventBins | None = None
+    time_axis: int = 1  # of the stored data, whose samples are on axis 0
     channels_moved_first: bool = False
-    divisor: int = 1
+    divisor: float = 1
     mean: np.ndarray | None = None
     std: np.ndarray | None = None
 
@@ -41,10 +44,14 @@ class Preprocessing:
                 phrases.append(f"count the events in equal bins from {start} to the last event")
             else:
                 phrases.append(f"count the events in bins of {bins.microseconds:.10g} us from {start}")
+        if self.time_axis != 1:
+            phrases.append(
+                f"take the steps from axis {self.time_axis} of the data, as stored with its samples"
+            )
         if self.channels_moved_first:
             phrases.append(f"move the channels from the last axis to the first, giving {self._frame_text}")
         if self.divisor != 1:
-            phrases.append(f"divide by {self.divisor}")
+            phrases.append(f"divide by {self.divisor:.10g}")
         if self.mean is not None:
             phrases.append(f"subtract the mean {self._listed(self.mean)}")
         if self.std is not None:
@@ -53,7 +60,9 @@ class Preprocessing:
 
     def to_dict(self) -> dict[str, Any]:
         return {
+            "stored_as": self.stored_as,
             "event_bins": vars(self.event_bins) if self.event_bins else None,
+            "time_axis": self.time_axis,
             "channels_moved_first": self.channels_moved_first,
             "frame": list(self.frame),
             "divisor": self.divisor,
@@ -91,12 +100,21 @@ class StoredPreprocessing(BaseModel):
 
     model_config = ConfigDict(extra="allow")
 
+    stored_as: str | None = None
+    event_bins: EventBins | None = None
+    time_axis: Annotated[int, Field(ge=1)] = 1
+    divisor: Annotated[FiniteFloat, Field(gt=0)] = 1
     mean: Annotated[JsonValue, AfterValidator(_checked)] = None
     std: Annotated[JsonValue, AfterValidator(_checked)] = None
 
-    def statistics(self) -> InputStatistics:
-        mean, std = _flattened(self.mean), _flattened(self.std)
-        given = (("--mean", mean), ("--std", std))
-        flags = " ".join(f"{flag} {','.join(f'{v:.8g}' for v in values)}" for flag, values in given if values)
-        why = f"The file was exported with {flags or 'no --mean or --std'}"
-        return InputStatistics(why, mean or (0.0,), std or (1.0,))
+    def stored_input(self) -> StoredInput:
+        bins = self.event_bins
+        return StoredInput(
+            why="the file was exported",
+            stored_as=self.stored_as or ("uint8" if self.divisor == BYTE else None),  # older files lack it
+            time_axis=self.time_axis,
+            divisor=self.divisor,
+            mean=_flattened(self.mean),
+            std=_flattened(self.std),
+            event_bins=(bins.microseconds, bins.from_first_event) if bins else None,
+        )

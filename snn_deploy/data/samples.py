@@ -3,26 +3,32 @@
 from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass
-from math import prod
+from functools import cache
+from itertools import islice
+from math import isfinite, prod
+from typing import Any
 
 import numpy as np
 
 from snn_deploy.data import shapes
 from snn_deploy.data.classes import TEXT, Classes, ClassNames, Numbering, parsed_classes
 from snn_deploy.data.labels import as_classes, class_indices, float_targets
-from snn_deploy.data.preprocessing import Preprocessing
+from snn_deploy.data.preprocessing import EventBins, Preprocessing
 from snn_deploy.data.scoring import Predict, predict_function
 from snn_deploy.data.store import Chunk, Store, check_paired, picked, rebatched, remembered
-from snn_deploy.ir import Shape
+from snn_deploy.data.values import BYTE, Values
+from snn_deploy.ir import Shape, Signal
 from snn_deploy.ir.validity import check_steps
 from snn_deploy.messages.diagnostics import warn
 from snn_deploy.messages.errors import DeployError
+from snn_deploy.reading import Evidence, Part
 
 Numbers = float | Sequence[float] | np.ndarray
 
 _SCAN_ELEMENTS = 2**22
 MOST_BYTES_IN_MEMORY = 2**29
 MOST_UNSIZED = 20_000  # samples looked at in data that does not tell its length
+_VALUES_INSPECTED = 64  # samples, to tell events from signals and pixels from both
 _LABELS_INSPECTED = 256  # to tell classes that are stored as floats from the targets of a regression
 
 
@@ -42,6 +48,10 @@ class Samples:
     predict: Predict | None = None
     class_names: ClassNames | None  # while they are not numbered, a label is a place among them
     _numbering: Numbering | None
+    event_bins: EventBins | None = None
+    time_axis = 1  # where a series has it, with the samples on axis 0
+    divide_by: float | None = None  # once the user has said it, or it is settled
+    in_raw_units = False  # the caller normalises them
 
     def __init__(
         self, store: Store, limit: int | None = None, mean: Numbers | None = None, std: Numbers | None = None
@@ -59,6 +69,7 @@ class Samples:
         self._label_shape = () if y is None else y.shape[1:]
         self.sample_shape: Shape = x.shape[1:]
         self.dtype = x.dtype.newbyteorder("=")
+        self._values = cache(self._inspect)  # shared with its copies, so that a part is read as the whole is
         self.class_names, self._numbering = store.class_names, None
         # The limit is left out, as it must not change what the labels are.
         may_be_more = self._float_labels or prod(self._label_shape) > 1
@@ -74,18 +85,15 @@ class Samples:
         """
         if batch_size < 1:
             raise DeployError(f"the batch size must be at least 1, not {batch_size}")
-        wanted = self.sample_shape if shape is None else tuple(shape)
+        wanted = self._in_order(temporal) if shape is None else tuple(shape)
         if temporal and self.sample_shape:
-            check_steps(self.sample_shape[0])
+            check_steps(self._steps_and_frame(temporal)[0][0])
         preprocessing = self.preprocessing(temporal=temporal, shape=shape)
         are_targets = self.regression or (self._float_labels and outputs == 1)
         typed = float_targets if are_targets else self._as_classes
-        may_be_unscaled = not temporal and self.dtype != np.uint8 and self._std is None
         for text in self._store.warnings:
             warn(text)
         for index, (stored, y) in enumerate(rebatched(self._chunks(batch_size), batch_size)):
-            if index == 0 and may_be_unscaled:
-                self._warn_of_pixels(stored)
             x = _preprocessed(stored, preprocessing)
             if not np.isfinite(x).all():
                 sample = index * batch_size + np.argwhere(~np.isfinite(x))[0, 0]
@@ -94,14 +102,19 @@ class Samples:
 
     def preprocessing(self, *, temporal: bool, shape: Shape | None = None) -> Preprocessing:
         """What `batches` does to the stored values, given the same arguments."""
-        transposed = self._needs_transposing(self.sample_shape if shape is None else tuple(shape), temporal)
+        transposed = self._needs_transposing(
+            self._in_order(temporal) if shape is None else tuple(shape), temporal
+        )
         _, frame = self._steps_and_frame(temporal)
         if transposed:
             frame = shapes.channels_first(frame)
         return Preprocessing(
             frame=frame,
+            stored_as=self.dtype.name,
+            event_bins=self.event_bins,
+            time_axis=self.time_axis if temporal else 1,
             channels_moved_first=transposed,
-            divisor=255 if self.dtype == np.uint8 and not temporal else 1,
+            divisor=self.divide_by or self.usual_divisor(temporal),
             mean=_per_channel(self._mean, frame, "mean"),
             std=_per_channel(self._std, frame, "std"),
         )
@@ -122,6 +135,42 @@ class Samples:
         if names and self.classes is None:
             return names.for_training()
         return names.names if names and self.classes == TEXT else self.classes
+
+    def usual_divisor(self, temporal: bool) -> int:
+        return BYTE if self.dtype == np.uint8 and not temporal and not self.values.binary else 1
+
+    def divided_by(self, divisor: float | None) -> "Samples":
+        if divisor is None:
+            return self
+        if not (isfinite(divisor) and divisor > 0):
+            raise DeployError(f"--divide-by must be a number above zero, not {divisor}")
+        if self.divide_by not in (None, divisor):
+            raise DeployError(f"{self._store.name} is divided by {self.divide_by:g} already, not {divisor:g}")
+        other = copy(self)
+        other.divide_by = divisor
+        return other
+
+    def with_time_on(self, axis: int) -> "Samples":
+        other = copy(self)
+        other.time_axis = axis
+        return other
+
+    @property
+    def statistics(self) -> tuple[np.ndarray | None, np.ndarray | None]:
+        """The mean and the deviation, flat."""
+        return self._mean, self._std
+
+    def statistics_as_parts(self, source: Evidence = Evidence.GIVEN) -> dict[str, Any]:
+        return {
+            name: Part(None, Evidence.CONVENTION) if x is None else Part(tuple(x.tolist()), source)
+            for name, x in (("mean", self._mean), ("std", self._std))
+        }
+
+    def unnormalised(self, for_good: bool = False) -> "Samples":
+        """`for_good`, a network's file does not bring its own mean and deviation either."""
+        other = copy(self)
+        other._mean, other._std, other.in_raw_units = None, None, for_good
+        return other
 
     def normalised(self, mean: Numbers | None, std: Numbers | None) -> "Samples":
         if self._mean is not None or self._std is not None:
@@ -184,14 +233,35 @@ class Samples:
         picture = self.dtype == np.uint8 and not temporal
         return [(*steps, *shape) for shape in shapes.likely_shapes(frame, picture)]
 
+    @property
+    def values(self) -> Values:
+        """What the first samples hold, as they are stored."""
+        return self._values()
+
+    def _inspect(self) -> Values:
+        size = min(_VALUES_INSPECTED, self._scan_size)
+        chunks = (x for x, _ in rebatched(self._chunks(size), size))
+        found = Values.of(next(chunks))
+        # Blank samples, or a quiet start, do not show that all values are 0 or 1.
+        for x in islice(chunks, _VALUES_INSPECTED if found.binary and self.dtype.kind in "iu" else 0):
+            if x.max() > 1:
+                return Values.of(x)
+        return found
+
     def holds_counts(self) -> bool:
-        """Whether the values are event counts: not normalised, and integers, or whole floats from 0 up."""
-        if self._mean is not None and self._mean.any():
+        """Whether a series of these values is events. Raises `Ambiguous` if they may or may not be."""
+        shifted = self._mean is not None and self._mean.any()
+        if shifted or (self._std is not None and (self._std != 1).any()) or self.divide_by not in (None, 1):
             return False
-        if self._std is not None and (self._std != 1).any():
+        if self.event_bins:
+            return True
+        if self.values.signal is Signal.ANALOG:
             return False
-        chunks = self._chunks(self._scan_size)
-        return self.dtype.kind != "f" or all(((x >= 0) & (x == np.floor(x))).all() for x, _ in chunks)
+        if self.dtype.kind == "f" and any((x != np.floor(x)).any() for x, _ in self._chunks(self._scan_size)):
+            return False
+        if self.values.signal is None:
+            raise self.values.which_signal()
+        return True
 
     def _as_classes(self, y: np.ndarray, name: str) -> np.ndarray:
         classes = class_indices(y, name) if self.one_class_each else y.astype(np.int64)
@@ -200,14 +270,9 @@ class Samples:
     def _has_classes(self) -> bool:
         return all(y is None or as_classes(y) is not None for _, y in self._chunks(self._scan_size))
 
-    def _warn_of_pixels(self, x: np.ndarray) -> None:
-        """Pixels that were saved in a wider type score badly, and nothing else would say why."""
-        if x.min() >= 0 and 128 <= x.max() <= 255 and (x == np.floor(x)).all():
-            warn(
-                f"{self._store.name} holds whole numbers from 0 to 255 as {self.dtype}, and only uint8 is "
-                "divided by 255. If the model takes pixels from 0 to 1, store them as uint8 "
-                "or give --std 255."
-            )
+    def _in_order(self, temporal: bool) -> Shape:
+        steps, frame = self._steps_and_frame(temporal)
+        return (*steps, *frame)
 
     def _steps_and_frame(self, temporal: bool) -> tuple[Shape, Shape]:
         """The stored shape, cut after its time axis."""
@@ -215,7 +280,8 @@ class Samples:
             return (), self.sample_shape
         if not self.sample_shape:
             raise DeployError(f"{self._store.name} has one number a sample, and so no time axis")
-        return self.sample_shape[:1], self.sample_shape[1:]
+        shape, axis = self.sample_shape, self.time_axis - 1
+        return shape[axis : axis + 1], (*shape[:axis], *shape[axis + 1 :])
 
     def _needs_transposing(self, wanted: Shape, temporal: bool) -> bool:
         steps, frame = self._steps_and_frame(temporal)
@@ -256,26 +322,30 @@ class Samples:
 
 
 def _preprocessed(stored: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
+    if preprocessing.time_axis != 1:
+        stored = np.moveaxis(stored, preprocessing.time_axis, 1)
     if preprocessing.channels_moved_first:
         stored = np.moveaxis(stored, -1, -3)
+    has_mean = preprocessing.mean is not None
     with np.errstate(over="ignore", invalid="ignore"):  # the caller names the sample that is not finite
-        x = stored.astype(np.float32, "C")
+        # float32 would lose the digits that are left once a large mean is taken off.
+        x = stored.astype(np.promote_types(stored.dtype, np.float32) if has_mean else np.float32, "C")
         if preprocessing.divisor != 1:
             x /= preprocessing.divisor
         if preprocessing.mean is not None:
-            x -= preprocessing.mean
+            x -= preprocessing.mean.astype(x.dtype)
         if preprocessing.std is not None:
-            x /= preprocessing.std
-    return x
+            x /= preprocessing.std.astype(x.dtype)
+        return x.astype(np.float32, copy=False)
 
 
 def _statistic(values: Numbers | None, flag: str) -> np.ndarray | None:
     if values is None:
         return None
     try:
-        array = np.asarray(values, np.float32).ravel()
+        array = np.asarray(values, np.float64).ravel()
     except (TypeError, ValueError):
-        array = np.empty(0, np.float32)
+        array = np.empty(0)
     if not array.size or not np.isfinite(array).all():
         raise DeployError(f"--{flag} must be one finite number, or one for each channel")
     return array

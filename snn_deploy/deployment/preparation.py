@@ -7,7 +7,7 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.data import Batch, Samples
-from snn_deploy.data.feeding import check_statistics, checked_batches, preprocessing_for, spread_batch
+from snn_deploy.data.feeding import checked_batches, preprocessing_for, spread_batch
 from snn_deploy.data.scoring import Scoring
 from snn_deploy.deployment.approximation import Change, changes_for
 from snn_deploy.deployment.blockers import as_given_to, blockers_of
@@ -68,7 +68,6 @@ def prepare(
     graph: ir.Graph, samples: Samples, request: Request, calibration: Samples | None, scored: bool
 ) -> Prepared:
     """Only a run that is `scored` asks how. Otherwise labels in doubt are left out of the loss."""
-    check_statistics(graph, samples)
     target, precision = request.target, request.precision
     kept = samples_to_keep(graph, CALIBRATION_SAMPLES)
     examples = (

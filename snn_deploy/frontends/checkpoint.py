@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from snn_deploy.files import atomic_output
-from snn_deploy.ir.graph import InputStatistics
+from snn_deploy.ir.graph import StoredInput
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.nn import TemporalShift, zoo
 from snn_deploy.nn.settings import CheckedSettings
@@ -43,10 +43,11 @@ class Checkpoint:
     input_shape: tuple[int, ...]
 
     @property
-    def statistics(self) -> InputStatistics | None:
-        if self.model.architecture.mean or self.model.architecture.std:
-            return InputStatistics("The checkpoint normalises its own input, and needs no --mean or --std")
-        return None
+    def stored_input(self) -> StoredInput | None:
+        mean, std = self.model.architecture.mean or None, self.model.architecture.std or None
+        if not (mean or std):
+            return None
+        return StoredInput(why="the checkpoint normalises its own input", mean=mean, std=std, built_in=True)
 
 
 def save_checkpoint(

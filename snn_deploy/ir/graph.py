@@ -71,13 +71,23 @@ class Trace:
     spikes: Spikes = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class InputStatistics:
-    """The `mean` and `std` by which a file says that its data must be normalised, flat. `why` is a clause."""
+@dataclass(frozen=True, kw_only=True)
+class StoredInput:
+    """How a network's file says that its data is prepared. `why` is a clause that names the file.
+
+    The `divisor` is for data that is `stored_as` that type. `mean` and `std` are flat, and the network
+    applies them by itself if they are `built_in`. `event_bins` is the length of a bin in microseconds, if
+    they have one, and whether time counts from the first event.
+    """
 
     why: str
-    mean: tuple[float, ...] = (0.0,)
-    std: tuple[float, ...] = (1.0,)
+    stored_as: str | None = None
+    time_axis: int = 1
+    divisor: float = 1
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    built_in: bool = False
+    event_bins: tuple[float | None, bool] | None = None
 
 
 class Source(Protocol):
@@ -109,7 +119,8 @@ class Graph:
     source: Source | None = field(default=None, repr=False)
     hints: CountingHints = field(default_factory=CountingHints, repr=False)
     reading: Reading | None = field(default=None, repr=False)
-    statistics: InputStatistics | None = field(default=None, repr=False)
+    stored_input: StoredInput | None = field(default=None, repr=False)
+    takes_raw_values: bool = False  # the model divides bytes by itself
 
     def __post_init__(self) -> None:
         check_nodes(self.nodes, self.output, self.steps)

@@ -6,7 +6,6 @@ front of a mean over time, splits a convolution along time, and folds one-to-one
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -31,9 +30,7 @@ class GraphAudit:
     """`structure` is that of the graph, with the hints that make it count as the model does."""
 
     def __init__(self, graph: ir.Graph, harness: Harness, way: Way) -> None:
-        example, feeding = way
-        self.structure, self._steps_given = Structure(graph), feeding.steps is not None
-        runner = LiveRunner(harness, Way(example, replace(feeding, steps=graph.steps)))
+        example, self.structure, runner = way.example, Structure(graph), LiveRunner(harness, way)
         try:
             run, _ = runner.run(example.batch[:1])
         except DeployError:  # a model may take only batches of one size
@@ -76,9 +73,6 @@ class GraphAudit:
             for node in graph.head.nodes:
                 if isinstance(node, Weighted | ir.MatMul) or _thresholds(node):
                     return f"{node.path} works on all time steps at once"
-        taken_as_one_step = graph.steps == 1 and not self._steps_given
-        if taken_as_one_step and self._run and self._run.shown_steps > 1:
-            return f"it works on all its {self._run.shown_steps} time steps at once"
         if self._run is None or graph.latency:
             return None
         if path := self._other_structure() or self._other_counts():
@@ -96,7 +90,8 @@ class GraphAudit:
     def _other_counts(self) -> str | None:
         """On the sample that the model ran. A spike that rounding flips changes all counts behind it."""
         meter = Meter(self.structure, SequenceEngine(self.structure.folded))
-        meter.count(self._sample)
+        empty = self.structure.captured.input.empty_steps
+        meter.count(np.pad(self._sample, [(0, empty * (axis == 1)) for axis in range(self._sample.ndim)]))
         paths = (layer.path for layer in self.structure.outline.layers)
         in_graph = _by_path(zip(paths, meter.tally.by_step.sum(2).T[:, _COMPARED], strict=True))
         in_model = _by_path((layer.path, layer.columns.sum(1)[_COMPARED]) for layer in self._counts)

@@ -15,6 +15,7 @@ from snn_deploy.api.exporting import Export
 from snn_deploy.api.simulation import Simulation
 from snn_deploy.messages.errors import Blocker
 from snn_deploy.messages.words import counted, percent
+from snn_deploy.reading import Reading
 from snn_deploy.report.console import summary, table
 
 SHARE_KEYS = ("accuracy", "agreement", "agreement_alone", "weight_error")
@@ -32,12 +33,29 @@ def check_report(check: Check, with_reasons: bool = True) -> RenderableType:
         lines.append(f"Added latency: {counted(check.latency_steps, 'step')}")
         lines.append(f"Delay buffers: {check.buffer_bits:,} bits")
     parts: list[RenderableType] = [_layer_table(check), *map(Text, lines), Text()]
+    if check.reading:
+        parts += [_reading_table(check.reading), Text()]
     if with_reasons:
         parts += _reasons(check.blockers)
     for target, blockers in check.blockers.items():
         parts.append(Text(f"{target}: {'blocked' if blockers else 'ready'}"))
         parts += [Padding.indent(Text(caveat), 2) for caveat in check.caveats.get(target, ())]
     return Group(*parts)
+
+
+def _reading_table(reading: Reading) -> Table:
+    table = Table("Reading", "", "From", box=None, pad_edge=False)
+    for name, part in reading.parts().items():
+        if part.value is not None or name == "time_axis":
+            source = f"{part.source}: {part.why}" if part.why else part.source.value
+            table.add_row(name.replace("_", " "), Text(_shown(part.value)), Text(source))
+    return table
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, tuple):
+        return ", ".join(map(_shown, value))
+    return "none" if value is None else f"{value:.8g}" if isinstance(value, float) else str(value)
 
 
 def _layer_table(check: Check) -> Table:

@@ -4,27 +4,58 @@ from dataclasses import replace
 
 from snn_deploy import ir
 from snn_deploy.data import Samples
-from snn_deploy.data.feeding import preprocessing_for
+from snn_deploy.data.feeding import as_read
+from snn_deploy.ir.graph import StoredInput
+from snn_deploy.messages.errors import DeployError
 from snn_deploy.reading import Evidence, Part, Reading
+from snn_deploy.settling.labels import Rival
+from snn_deploy.settling.scale import divisor_of
+from snn_deploy.settling.scores import Runnable
 
 
 def with_reading(graph: ir.Graph, samples: Samples | None) -> ir.Graph:
-    applied = preprocessing_for(graph, samples) if samples else None
-    source = Evidence.MODEL if graph.source else Evidence.FILE
-    mean, std = (applied.mean, applied.std) if applied else (None, None)
-    reading = Reading(
-        stored_as=Part(samples.dtype.name if samples else None, Evidence.FILE),
-        time_axis=Part(1 if graph.temporal else None, source),
-        divide_by=Part(applied.divisor if applied else 1, Evidence.CONVENTION),
-        mean=Part(None, Evidence.CONVENTION)
-        if mean is None
-        else Part(tuple(mean.ravel().tolist()), Evidence.GIVEN),
-        std=Part(None, Evidence.CONVENTION)
-        if std is None
-        else Part(tuple(std.ravel().tolist()), Evidence.GIVEN),
-        shape=Part(graph.sample_shape, source),
-        input_kind=Part(graph.input.signal.value, Evidence.CONVENTION),
-        layout=Part(graph.layout.value, source),
-        steps=Part(graph.steps, source),
+    """What was settled of the model stays. The parts on the data are those of `samples`."""
+    known = graph.reading or _of_file(graph)
+    if samples is None:
+        return replace(graph, reading=known)
+    divisor = _divisor(graph, samples)
+    known = replace(known, stored_as=Part(samples.dtype.name, Evidence.FILE), divide_by=divisor)
+    read = as_read(replace(graph, reading=known), samples)
+    source = Evidence.FILE if graph.stored_input else Evidence.GIVEN
+    time_axis = replace(known.time_axis, value=read.time_axis if graph.temporal else None)
+    return replace(graph, reading=replace(known, time_axis=time_axis, **read.statistics_as_parts(source)))
+
+
+def _of_file(graph: ir.Graph) -> Reading:
+    stored = graph.stored_input or StoredInput(why="")
+    return Reading(
+        stored_as=Part(stored.stored_as, Evidence.FILE),
+        time_axis=Part(stored.time_axis if graph.temporal else None, Evidence.FILE),
+        divide_by=Part(stored.divisor, Evidence.FILE if graph.stored_input else Evidence.CONVENTION),
+        mean=Part(stored.mean, Evidence.FILE),
+        std=Part(stored.std, Evidence.FILE),
+        shape=Part(graph.sample_shape, Evidence.FILE),
+        input_kind=Part(graph.input.signal.value, Evidence.FILE),
+        layout=Part(graph.layout.value, Evidence.FILE),
+        steps=Part(graph.steps, Evidence.FILE),
     )
-    return replace(graph, reading=reading)
+
+
+def _divisor(graph: ir.Graph, samples: Samples) -> Part[float]:
+    stored, earlier, dtype = graph.stored_input, graph.reading, samples.dtype.name
+    if stored and stored.stored_as == dtype:
+        if samples.divide_by not in (None, stored.divisor):
+            raise DeployError(
+                f"{stored.why}, on {dtype} divided by {stored.divisor:g}; leave out --divide-by"
+            )
+        return Part(stored.divisor, Evidence.FILE)
+    if earlier and earlier.stored_as.value == dtype:
+        known = earlier.divide_by
+        # These samples may have labels, which outrank a convention.
+        if samples.divide_by == known.value or (
+            not samples.divide_by and known.source is not Evidence.CONVENTION
+        ):
+            return known
+    is_series = graph.temporal and not (earlier and earlier.time_axis.source is Evidence.MODEL)
+    network = Runnable.of(graph)
+    return divisor_of(samples, Rival(network.batches, network.run), is_series, graph.takes_raw_values)

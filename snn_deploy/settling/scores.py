@@ -22,10 +22,10 @@ from snn_deploy.engine.fastest import fastest_engine
 from snn_deploy.messages.diagnostics import warn
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.reading import Ambiguous, Choice, Evidence
+from snn_deploy.settling.labels import CLEAR, is_clearly_better
 
 FEWEST_SAMPLES, USUAL_SAMPLES, MOST_SAMPLES, VALUES_HELD = 8, 128, 1024, 2**26
 SAMPLES_A_NAME = 8  # to show whether the model has its classes in another order
-CLEAR = 3  # standard deviations
 UNLIKELY = 1e-3
 SCORES_WELL = 0.75
 WAYS_OUT = "--output picks another of the model's outputs, and --predict turns this one into class scores"
@@ -237,7 +237,7 @@ class _Trial:
         assert chosen.numbering
         others = [each for each in rivals if each.numbering != chosen.numbering]
         question = f"the classes of {names.where} can be numbered in several ways"
-        is_best = all(_is_clearly_better(right, self._right(each)) for each in others)
+        is_best = all(is_clearly_better(right, self._right(each)) for each in others)
         if others and not (is_best and self._beats_guessing(chosen)):
             raise Ambiguous(question, choices.values())
         if self._fits_another_order(chosen):
@@ -311,19 +311,13 @@ def _falls_short(labels: np.ndarray, classes: int) -> bool:
     return bool(min(max(labels.max() + 1, 0) / classes, 1) ** len(labels) < UNLIKELY)
 
 
-def _is_clearly_better(right: np.ndarray, other: np.ndarray) -> bool:
-    """McNemar's test, on which samples each of two readings gets right."""
-    gained, lost = np.count_nonzero(right & ~other), np.count_nonzero(other & ~right)
-    return bool(gained - lost > CLEAR * sqrt(gained + lost))
-
-
 def _beats_commonest(right: np.ndarray, wanted: np.ndarray) -> bool:
     """A reading that only hits on the commonest label is no evidence."""
-    return _is_clearly_better(right, wanted == np.bincount(wanted).argmax())
+    return is_clearly_better(right, wanted == np.bincount(wanted).argmax())
 
 
 def _halves_errors(right: np.ndarray, other: np.ndarray) -> bool:
-    return _is_clearly_better(right, other) and bool(2 * np.sum(~right) <= np.sum(~other))
+    return is_clearly_better(right, other) and bool(2 * np.sum(~right) <= np.sum(~other))
 
 
 def _is_above_chance(found: np.ndarray, wanted: np.ndarray) -> bool:

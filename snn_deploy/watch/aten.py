@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 Arguments = dict[str, Any]
 
 CONVOLUTIONS = ("convolution", "_convolution")
+PRODUCTS = ("mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addmv", "_addmm_activation", "_sparse_addmm")
 BATCH_NORMS = ("native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training")
 SOFTMAXES = ("_softmax", "_safe_softmax")
 THRESHOLDS = ("gt", "ge", "lt", "le", "heaviside")

@@ -27,7 +27,6 @@ class Example:
     batch: np.ndarray
     temporal: bool
     signal: ir.Signal
-    signal_given: bool = False  # by the user, and not just the usual one for such data
 
     @property
     def sample_shape(self) -> ir.Shape:
@@ -41,11 +40,23 @@ class Example:
 
 @dataclass(frozen=True)
 class Feeding:
-    """How samples reach `forward`. Without `steps`, T is what a watched run shows."""
+    """How samples reach `forward`, and the time that it finds in them.
+
+    `steps` is the length of the time axis that it is given, or else its own T. `other_steps` is its T where
+    that is not the number of frames. A static sample is `sliced` if each step reads its own part of it.
+    """
 
     layout: ir.Layout
     temporal: bool
     steps: int | None
+    axis: int = 1  # to which time is moved in the layout BATCH_TIME, as 2 for [B, C, T, H, W]
+    whole: bool = False  # it takes int64, such as the ids of tokens
+    other_steps: int | None = None
+    sliced: bool = False
+
+    @property
+    def model_steps(self) -> int:
+        return self.other_steps or self.steps or 1
 
     def tensor(self, batch: np.ndarray) -> Tensor:
         """A copy, with a static sample repeated for a model that wants a time axis."""
@@ -56,7 +67,21 @@ class Feeding:
     def shape(self, sample: ir.Shape) -> ir.Shape:
         """Of what `forward` is given for one sample."""
         x = self.tensor(np.zeros((1, *sample), np.float32))
-        return tuple((x[:, 0] if self.layout is Layout.STEP else laid_out(x, self.layout)).shape)
+        return tuple((x[:, 0] if self.layout is Layout.STEP else self.laid_out(x)).shape)
+
+    def laid_out(self, batch: Tensor) -> Tensor:
+        """From sample-first. A model of one step a call is given a slice of axis 1 at a time."""
+        batch = batch.long() if self.whole else batch
+        match self.layout:
+            case Layout.TIME_BATCH:
+                return batch.transpose(0, 1).contiguous()
+            case Layout.MERGED:
+                return batch.transpose(0, 1).flatten(0, 1).contiguous()
+            case Layout.BATCH_MERGED:
+                return batch.flatten(0, 1)
+            case Layout.TIME_LAST:
+                return batch.movedim(1, -1).contiguous()
+        return batch if self.axis == 1 else batch.movedim(1, self.axis).contiguous()
 
 
 class Way(NamedTuple):
@@ -64,19 +89,6 @@ class Way(NamedTuple):
 
     example: Example
     feeding: Feeding
-
-
-def laid_out(batch: Tensor, layout: ir.Layout) -> Tensor:
-    match layout:
-        case ir.Layout.TIME_BATCH:
-            return batch.transpose(0, 1).contiguous()
-        case ir.Layout.MERGED:
-            return batch.transpose(0, 1).flatten(0, 1).contiguous()
-        case ir.Layout.BATCH_MERGED:
-            return batch.flatten(0, 1)
-        case ir.Layout.TIME_LAST:
-            return batch.movedim(1, -1).contiguous()
-    return batch
 
 
 class Stepper:

@@ -3,9 +3,10 @@
 import inspect
 import random
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from copy import copy
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ from snn_deploy.messages.errors import DeployError
 from snn_deploy.watch.batch_size import Axes, FixedBatch, SqueezeGuard
 from snn_deploy.watch.copying import Copier
 from snn_deploy.watch.devices import OnCpu
-from snn_deploy.watch.feeding import Stepper, first_step_flag, laid_out
+from snn_deploy.watch.feeding import Feeding, Stepper, first_step_flag
 from snn_deploy.watch.outputs import OutputPicker
 from snn_deploy.watch.settings import set_attributes
 from snn_deploy.watch.sites import modules_of
@@ -62,6 +63,16 @@ class Harness:
             _to_eval_mode(self.pristine)
         set_attributes(self.pristine, settings or {})
         self.forget_state()
+
+    def apart(self) -> Self:
+        """For another way of feeding the model, which leaves what this one has learnt alone."""
+        other = copy(self)
+        other.picker = OutputPicker(self.picker.pick)
+        return other
+
+    @property
+    def squeezes(self) -> bool:
+        return any(self._squeezed.values())
 
     def forget_state(self) -> None:
         """What is state, and which axis is its batch, depends on how the model is fed."""
@@ -119,22 +130,26 @@ class Harness:
         self,
         model: nn.Module,
         batch: Tensor,
-        layout: ir.Layout,
-        after_step: Callable[[], None] = lambda: None,
+        feeding: Feeding,
     ) -> Tensor:
         """`batch` is [B, ...] for the layout BATCH, and otherwise [B, T, ...]."""
-        self.returned_state = False
+        self.returned_state, layout = False, feeding.layout
         with running("run the model"), self._surroundings(model, batch, layout):
             if layout is not ir.Layout.STEP:
-                return self.picker.output(model(laid_out(batch, layout), **self.keywords))
+                return self.picker.output(model(feeding.laid_out(batch), **self.keywords))
             stepper, outputs = Stepper(model, self.flags_first_step, self.keywords), []
-            for step, frame in enumerate(batch.unbind(1)):
+            for step, frame in enumerate(feeding.laid_out(batch).unbind(1)):
                 result = stepper.call(frame.contiguous(), step)
                 # A model may return the very tensor that its next step changes in place.
                 outputs.append(self.picker.output(result, one_step=True).clone())
-                after_step()
             self.returned_state = bool(stepper.state)
             return torch.stack(outputs)
+
+    def run(self, feeding: Feeding, batch: np.ndarray) -> Tensor:
+        """What a fresh copy returns, unwatched."""
+        model = self.fresh(len(batch))
+        with self.isolated():
+            return self.call(model, feeding.tensor(batch), feeding)
 
     def clear_stale(self, state: dict[StateSlot, int]) -> bool:
         """Clear what an earlier call left in `state`, and tell whether the run must be made again."""

@@ -12,6 +12,7 @@ import snn_deploy
 from snn_deploy import DeployError, ir
 from snn_deploy.data import open_samples
 from snn_deploy.nn import LIF, TemporalShift, zoo
+from snn_deploy.reading import Evidence, Part
 from snn_deploy.training import tet_loss
 from tests.support.models import Classifier, Lif, exact, images
 
@@ -63,24 +64,28 @@ def test_scalars_of_numpy_and_torch_are_taken():
 
 
 @pytest.mark.parametrize(("target", "name"), [("nir", "a.nir"), ("netx", "a.net")])
-def test_an_export_is_read_back_with_other_statistics(tmp_path, target, name):
+def test_an_export_is_read_back_with_its_own_statistics(tmp_path, target, name):
     normalised = open_samples(X, mean=[0.25], std=[0.5])
     snn_deploy.export(MODEL, normalised, target, tmp_path / name)
     graph = snn_deploy.load(tmp_path / name)
-    for run in (snn_deploy.simulate, snn_deploy.profile):
-        assert any("exported with mean=0.25 std=0.5" in each for each in run(graph, X).warnings)
-        assert not any("mean=" in each for each in run(graph, normalised).warnings)
+    plain, flagged = (snn_deploy.simulate(graph, data) for data in (X, normalised))
+    np.testing.assert_array_equal(plain.output, flagged.output)
+    assert plain.reading.mean == Part((0.25,), Evidence.FILE) and np.ptp(plain.output, axis=0).any()
+    assert snn_deploy.profile(graph, X).total == snn_deploy.profile(graph, normalised).total
+    with pytest.raises(snn_deploy.DeployError, match=r"exported with mean=0\.25"):
+        snn_deploy.simulate(graph, open_samples(X, mean=0.5, std=0.5))
 
 
-def test_a_checkpoint_is_normalised_twice(tmp_path):
+def test_a_checkpoint_is_normalised_once(tmp_path):
     path = snn_deploy.train(
         "demo", PIXELS, tmp_path / "a.safetensors", width=0.25, epochs=1, mean=[0.5]
     ).checkpoint
     graph, twice = snn_deploy.load(path), open_samples(PIXELS, mean=[0.5])
     attack = partial(snn_deploy.attack, graph, PIXELS, attacks=["fgsm"], transfer=False)
-    for result in (snn_deploy.simulate(graph, twice), attack(mean=[0.5])):
-        assert any("normalises its own input" in each for each in result.warnings)
-    assert not any("normalises" in each for each in attack().warnings)
+    np.testing.assert_array_equal(*(snn_deploy.simulate(graph, data).output for data in (PIXELS, twice)))
+    assert attack(mean=[0.5]).attacks == attack().attacks
+    with pytest.raises(snn_deploy.DeployError, match="normalises its own input"):
+        attack(mean=[0.25])
 
 
 def small(name="demo"):

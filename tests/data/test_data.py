@@ -153,7 +153,8 @@ def test_the_callers_array_is_never_changed():
 def test_temporal_values_are_taken_as_they_are():
     events = X.reshape(7, 6, 16, 16, 2)
     np.testing.assert_array_equal(read(events, True, (6, 2, 16, 16))[0], np.moveaxis(events, -1, 2))
-    assert open_samples(events).holds_counts()
+    assert not open_samples(events).holds_counts()
+    assert open_samples(events // 200 * 3).holds_counts()
     counts = np.ones((3, 4, 2))
     assert open_samples(counts).holds_counts()
     counts[-1, -1, -1] = 0.5
@@ -253,22 +254,9 @@ def test_fuzzed_files_are_read_or_refused(folder, tmp_path, name):
             assert name in str(error)
 
 
-@pytest.mark.parametrize(
-    ("x", "options", "warned"),
-    [
-        (X.astype(np.int64), {}, True),
-        (X.astype(np.float32), {}, True),
-        (X.astype(np.int64), {"std": 255}, False),
-        (X.astype(np.int64), {"temporal": True}, False),
-        (X, {}, False),
-        (SCALED, {}, False),
-    ],
-)
-def test_pixels_that_are_not_uint8_get_one_warning(caplog, x, options, warned):
-    with collecting() as warnings:
-        read(x, **options)
-    assert len(warnings) == warned
-    assert caplog.text.count("only uint8 is divided by 255") == warned
+def test_float64_is_normalised_before_it_is_narrowed():
+    wanted = np.random.default_rng(0).standard_normal((7, 5))
+    np.testing.assert_allclose(read(48.137 + 1e-5 * wanted, mean=48.137, std=1e-5)[0], wanted, atol=1e-6)
 
 
 def test_one_folder_gives_no_labels(tmp_path):
@@ -303,5 +291,5 @@ def test_the_stated_preprocessing_is_what_the_batches_had():
     stated = samples.preprocessing(temporal=False, shape=(3, 32, 32))
     assert (stated.frame, stated.channels_moved_first, stated.divisor) == ((3, 32, 32), True, 255)
     [batch] = samples.batches(7, temporal=False, shape=(3, 32, 32))
-    assert np.array_equal(batch.x, (SCALED - stated.mean) / stated.std)
+    assert np.array_equal(batch.x, (SCALED - np.float32(stated.mean)) / np.float32(stated.std))
     assert np.array_equal(batch.x, (SCALED - np.float32([0.5, 0.25, 0])[:, None, None]) / 2)

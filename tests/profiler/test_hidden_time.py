@@ -91,13 +91,12 @@ def test_a_parallel_neuron_on_a_repeated_image():
     )
 
 
-def test_no_sign_of_time_is_a_warning():
+def test_spikes_of_one_row_a_sample_are_one_step():
     model, x = (
         exact(nn.Sequential(nn.Linear(8, 5), Apply(lambda x: (x > 1).float()), nn.Linear(5, 3))),
         images(8),
     )
-    assert all("shows no time steps" in profile(model, x, live=live).warnings[0] for live in (False, True))
-    assert not profile(model, x, steps=1).warnings
+    assert counted_every_way(model, x).timesteps == 1
 
 
 SPIKE_FUNCTIONS = {

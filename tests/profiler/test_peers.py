@@ -53,7 +53,9 @@ def case(request):
     highest = {"images": 8, "spikes": 1, "counts": 2}[request.param]
     x = torch.randint(0, highest + 1, (4, STEPS, 2, 8, 8)).float()
     x = x if model.events else x[:, 0] / 8
-    result = snn_deploy.profile(snn_deploy.capture(model, x, steps=STEPS), x)
+    result = snn_deploy.profile(
+        snn_deploy.capture(model, x, steps=STEPS, input_kind="spikes" if model.events else None), x
+    )
     assert all(0.05 < layer.firing_rate < 0.99 for layer in result.layers if layer.neurons)
     return model, TensorDataset(x, torch.zeros(len(x))), result
 

@@ -38,7 +38,7 @@ def read_netx(
         graph = _own(file, layers, manifest, steps)
     else:
         graph = _foreign(file, layers, samples, steps, temporal)
-    counts = graph.temporal and (samples.holds_counts() if samples else graph.input_scale == 1)
+    counts = not signal and graph.temporal and (samples.holds_counts() if samples else graph.input_scale == 1)
     graph = graph.with_input(signal=signal or (ir.Signal.SPIKES if counts else ir.Signal.ANALOG))
     return _with_difference(replace(graph, warnings=tuple(dict.fromkeys(file.warnings))), samples)
 
@@ -64,7 +64,7 @@ def _own(file: NetxGroup, layers: list[NetxLayer], manifest: NetxManifest, steps
         nodes=tuple(nodes.nodes),
         output=nodes.last.name,
         steps=manifest.steps,
-        statistics=interface.preprocessing.statistics() if interface.preprocessing else None,
+        stored_input=interface.preprocessing.stored_input() if interface.preprocessing else None,
         readout=interface.readout,
         layout=ir.Layout.BATCH_TIME if temporal else ir.Layout.BATCH,
         lifs=nodes.lifs,

@@ -14,7 +14,7 @@ from snn_deploy.data.events.recording import Labelled, Recordings
 from snn_deploy.data.events.timing import checked_times
 from snn_deploy.data.folders import FileOrder
 from snn_deploy.data.opening import file_errors, relabelled
-from snn_deploy.data.preprocessing import EventBins, Preprocessing
+from snn_deploy.data.preprocessing import EventBins
 from snn_deploy.data.samples import MOST_UNSIZED, Batch, Numbers, Samples
 from snn_deploy.data.store import Chunk, Store, as_array
 from snn_deploy.ir import Shape
@@ -63,7 +63,7 @@ class Events(Samples):
         super().__init__(relabelled(_frames(recordings, binning), labels, order), limit, mean, std)
         self._set_classes(classes)
         most = limit or recordings.count or MOST_UNSIZED
-        self._bins = EventBins(binning.width, from_first_event)
+        self.event_bins = EventBins(binning.width, from_first_event)
         self._binning_warnings = cache(lambda: checked_times(recordings, binning, most))
 
     def batches(
@@ -76,9 +76,6 @@ class Events(Samples):
         for text in self._binning_warnings():  # first, since an export reads only as far as it needs
             warn(text)
         yield from super().batches(batch_size, temporal=True, shape=shape, outputs=outputs)
-
-    def preprocessing(self, *, temporal: bool, shape: Shape | None = None) -> Preprocessing:
-        return replace(super().preprocessing(temporal=temporal, shape=shape), event_bins=self._bins)
 
 
 def _frames(recordings: Recordings, binning: Binning) -> Store:

@@ -11,27 +11,19 @@ from torch import nn
 from snn_deploy import ir
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.engine.verify import Mismatch, find_mismatch
-from snn_deploy.frontends.pytorch.failures import NoBatchAxis, NotBatched
 from snn_deploy.frontends.pytorch.rolling.steps import RunOverTime
 from snn_deploy.frontends.pytorch.source import InBatches, TorchSource
-from snn_deploy.frontends.pytorch.tracing.probe import PlainRun, run_batch
+from snn_deploy.frontends.pytorch.tracing.probe import run_batch
 from snn_deploy.frontends.pytorch.tracing.run import WEIGHTS_CHANGE
 from snn_deploy.ir import Layout
 from snn_deploy.messages.errors import Blocker, DeployError, Refusal
-from snn_deploy.watch.feeding import ASK_FOR_STEPS, Example, Feeding, Way
+from snn_deploy.watch.feeding import ASK_FOR_STEPS, Example, Way
 from snn_deploy.watch.harness import Harness
 from snn_deploy.watch.sites import modules_as_shown
 
 LOUDER = 4  # than the largest value of the examples
 GAINS = (16, 256, 4096)  # by which the loud sample grows while neurons do not respond to it
 QUIET_SHARE = 0.125  # of a sample's values stay
-
-
-def run_several(harness: Harness, feeding: Feeding, batch: np.ndarray) -> PlainRun:
-    try:
-        return run_batch(harness, feeding, batch)
-    except DeployError as error:
-        raise NotBatched(f"{error}\nIt ran on one sample, and then failed on {len(batch)}.") from error
 
 
 class GraphCheck:
@@ -51,21 +43,21 @@ class GraphCheck:
 
     def _run(self, batch: np.ndarray) -> None:
         self._batch, self.samples = batch, 1 if self._singly else len(batch)
-        self._result = run_several(self._harness, self._feeding, batch[: self.samples])
+        self._result = run_batch(self._harness, self._feeding, batch[: self.samples])
         self.draw = self._harness.draw
         self.returned: ir.Shape = self._result.output.shape
         opens_with_batch_or_time = self.returned[:1] in ((1,), (self._steps,))
         if self._singly and not opens_with_batch_or_time:
             self.returned = (1, *self.returned)
         if prod(self.returned) != self.samples * prod(self._traced.output.shape):
-            raise NoBatchAxis(
+            raise DeployError(
                 f"the model returns shape {self._traced.output.shape} for one sample and {self.returned} "
                 f"for {self.samples}, so it has no batch axis. {ASK_FOR_STEPS}"
             )
         if not np.isfinite(self._result.output).all():
             raise DeployError("the model gives NaN or infinite values; check its weights and its input")
 
-    def confirmed(self, graph: ir.Graph, source: TorchSource, steps_known: bool) -> ir.Graph:
+    def confirmed(self, graph: ir.Graph, source: TorchSource) -> ir.Graph:
         engine, candidates = SequenceEngine(graph), [(graph, source)]
         if source.output_layout is Layout.MERGED:  # one sample does not show which of the two it is
             other = Layout.BATCH_MERGED
@@ -74,10 +66,7 @@ class GraphCheck:
         mismatches: list[Mismatch] = []
         for graph, source in candidates:
             judge = InBatches(source, self._size) if self._size else source
-            try:
-                trace = judge.trace(self._batch)
-            except (DeployError, ValueError) as error:  # the size was a wrong guess
-                raise NotBatched(str(error)) from error
+            trace = judge.trace(self._batch)
             if not mismatches:
                 self._batch, trace = _loud_enough(judge, self._batch, trace)
             padding = [(0, graph.input.empty_steps if axis == 1 else 0) for axis in range(self._batch.ndim)]
@@ -86,13 +75,11 @@ class GraphCheck:
                 self._refuse_mixing()
                 return replace(graph, source=judge)
             mismatches.append(mismatch)
-        if self._harness.fixed_batch and self._size != 1:  # what was taken for its batch size is not
-            raise NotBatched(str(mismatches[0]))
         alone = False
         with suppress(DeployError):
             singly = InBatches(candidates[0][1], 1)
             alone = not self._size and not find_mismatch(engine, batch, singly.trace(self._batch))
-        raise Refusal("be captured", [self._diagnosis(mismatches[0], alone, steps_known)])
+        raise Refusal("be captured", [self._diagnosis(mismatches[0], alone)])
 
     def changed_weights(self) -> list[Blocker]:
         """A mask or a clamp has settled in the recorded run, so these change with every call."""
@@ -124,24 +111,21 @@ class GraphCheck:
         )
         return replace(graph, warnings=(*graph.warnings, frozen))
 
-    def _diagnosis(self, mismatch: Mismatch, right_alone: bool, steps_known: bool) -> Blocker:
-        ask = "" if steps_known else f" {ASK_FOR_STEPS}"
+    def _diagnosis(self, mismatch: Mismatch, right_alone: bool) -> Blocker:
         if (draws := self._traced.tracer.draws) and not self.draw:
             site = draws[0].site
             reason = f"draws random numbers from a generator of its own{site.where}"
             return Blocker(site.path, f"{reason}; draw them outside, as --temporal data.")
         if right_alone and (reductions := self._reductions_over_the_batch()):
             path, reason = next(iter(reductions.items()))
-            return Blocker(path, f"{reason} Reduce each sample alone.{ask}")
+            return Blocker(path, f"{reason} Reduce each sample alone.")
         if not right_alone:
             cause = "It may compute outside PyTorch, or with more precision than float32."
-        elif self._calls_grow():
-            cause = "It runs its neurons over T*B steps, so one sample's potential passes to the next."
         else:
             cause = "It mixes the samples of a batch: each alone agrees."
         return Blocker(
             mismatch.path,
-            f"{mismatch.detail} when the graph is checked on {len(self._batch)} samples. {cause}{ask}",
+            f"{mismatch.detail} when the graph is checked on {len(self._batch)} samples. {cause}",
         )
 
     def _refuse_mixing(self) -> None:
@@ -159,10 +143,6 @@ class GraphCheck:
                 for op in needed.intersection(tracer.program.sources(result)):
                     found[op.site.path] = f"mixes the samples of a batch with {number.name}{op.site.where}."
         return found
-
-    def _calls_grow(self) -> bool:
-        single = run_batch(self._harness, self._feeding, self._batch[:1])
-        return single.comparisons < self._result.comparisons
 
 
 def _time_axes(shape: ir.Shape) -> ir.Shape:

@@ -25,9 +25,10 @@ def longer_run(graph: ir.Graph, sample: np.ndarray, steps: int) -> ir.Trace | No
     if not isinstance(source, TorchSource) or source.feeding.layout is ir.Layout.BATCH or source.empty_steps:
         return None
     guesses = {name: list(_where_it_may_be(neuron, steps)) for name, neuron in source.neurons.items()}
+    way = source.settled.way._replace(feeding=replace(source.feeding, steps=steps))
     longer = replace(
         source,
-        feeding=replace(source.feeding, steps=steps),
+        settled=replace(source.settled, way=way),
         output_shape=_output_shape(graph, steps),
         neurons={str(number): guess for number, guess in enumerate(chain(*guesses.values()))},
     )

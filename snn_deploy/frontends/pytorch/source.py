@@ -11,6 +11,7 @@ from snn_deploy import ir
 from snn_deploy.frontends.pytorch.tracing.positions import Positions
 from snn_deploy.frontends.pytorch.tracing.probe import PlainRun, run_batch
 from snn_deploy.frontends.pytorch.tracing.program import CallResult
+from snn_deploy.settling.models import Settled
 from snn_deploy.watch.feeding import Feeding
 from snn_deploy.watch.harness import Harness
 
@@ -26,12 +27,19 @@ class ProbedNeuron(NamedTuple):
 
 @dataclass(frozen=True)
 class TorchSource:
-    harness: Harness
-    feeding: Feeding
+    settled: Settled
     output_layout: ir.Layout
     output_shape: ir.Shape  # of one sample, as `Graph.read_out` gives it
     neurons: Mapping[str, ProbedNeuron]
     empty_steps: int = 0
+
+    @property
+    def harness(self) -> Harness:
+        return self.settled.harness
+
+    @property
+    def feeding(self) -> Feeding:
+        return self.settled.way.feeding
 
     def trace(self, batch: np.ndarray) -> ir.Trace:
         return self.trace_of(self.run(batch), len(batch))

@@ -5,7 +5,7 @@
    analog (`tags`).
 3. A rule for a layer that costs something measures its input, and leaves a `LayerRecord`.
 4. Once a batch has run all its steps, `batch_run` infers the batch axis from those records and `timing`
-   infers T. `layer_counts` applies the conventions to them.
+   has T, from the reading or from `watch.steps`. `layer_counts` applies the conventions to them.
 5. `totals` adds the batches up.
 
 docs/live-counting.md follows one model through these stages.

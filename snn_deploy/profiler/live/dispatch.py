@@ -10,13 +10,13 @@ from snn_deploy.profiler.live.batch_axis import LOST
 from snn_deploy.profiler.live.fused import FUSED
 from snn_deploy.profiler.live.rules import layers
 from snn_deploy.profiler.live.rules.arithmetic import ARITHMETIC_RULES, COMPARISONS
-from snn_deploy.profiler.live.rules.moves import MOVE_RULES, note_copies
+from snn_deploy.profiler.live.rules.moves import MOVE_RULES
 from snn_deploy.profiler.live.rules.weights import BROADCAST_RULES, WEIGHT_RULES
 from snn_deploy.profiler.live.tagged_call import TaggedCall
 from snn_deploy.profiler.live.tags import Lineage, TaggedTensor, TensorTag, opaque
 from snn_deploy.profiler.live.tracker import TagTracker
 from snn_deploy.watch.aten import WatchingMode, arguments_by_name, operator_of
-from snn_deploy.watch.storage import has_storage, is_slice
+from snn_deploy.watch.storage import has_storage
 
 THROUGH_NUMPY = "NumPy"  # the name of that work under `unpriced`
 
@@ -24,7 +24,7 @@ _RULES = ARITHMETIC_RULES | MOVE_RULES | layers.LAYER_RULES | WEIGHT_RULES | BRO
 _NOISE = frozenset({"rand", "rand_like", "uniform", "randn", "randn_like", "normal"})
 _OVERWRITES = frozenset({"copy", "fill"})
 _TO_PYTHON = frozenset({"_local_scalar_dense", "equal", "allclose"})
-_TELLING_VIEWS = frozenset({"expand", "detach", "lift_fresh"})
+_TELLING_VIEWS = frozenset({"detach", "lift_fresh"})
 _SEQUENCES = (list, tuple)
 
 
@@ -79,11 +79,13 @@ class TaggingMode(WatchingMode):
         if not values and name not in WEIGHT_RULES:  # weights are recorded even if they meet a constant
             outputs = func(*args, **kwargs)
             self._note(handling, args, outputs)
+            tracker.follow(func, args, kwargs, outputs)
             return outputs
         call = TaggedCall(tracker, func, name, args, kwargs, values, handling.in_place)
         if handling.in_place:
             _keep_target(call)
         outputs = call.outputs = func(*args, **kwargs)
+        tracker.follow(func, args, kwargs, outputs)
         result = outputs[0] if isinstance(outputs, _SEQUENCES) and outputs else outputs
         if not isinstance(result, Tensor):
             tracker.call.branches |= name in _TO_PYTHON
@@ -114,14 +116,11 @@ class TaggingMode(WatchingMode):
     def _tagged(self, args: Sequence[Any]) -> list[TaggedTensor]:
         """The arguments that depend on the data. Reading them shows which are spikes, and which are state."""
         tracker, values = self._tracker, []
-        for position, argument in enumerate(args):
-            for entry, each in enumerate(argument if isinstance(argument, _SEQUENCES) else (argument,)):
+        for argument in args:
+            for each in argument if isinstance(argument, _SEQUENCES) else (argument,):
                 if (value := tracker.tags.read(each)) and value.tensor.numel():
                     values.append(value)
                     tag = value.tag
-                    if value.may_hold_steps and is_slice(value.tensor):
-                        reader = tracker.site("slice"), position, entry, each.untyped_storage().data_ptr()
-                        tracker.call.clues.slices[reader].add(each.storage_offset())
                     if tag.spikes and tag.spikes.unread:
                         tracker.confirm_spikes(tag)
                     if tag.call != tracker.call.number:
@@ -138,8 +137,6 @@ class TaggingMode(WatchingMode):
         leaves_only_constants = handling.rule is None or name in _OVERWRITES  # v.zero_(), v.copy_(v0)
         if handling.in_place and leaves_only_constants:
             tracker.tags.overwritten_by_constants(result)
-        elif name == "expand" and (value := tracker.tags.read(args[0])):
-            note_copies(tracker.call, value, result)
         elif name == "detach" and tracker.tags.read(args[0]):
             self._last_detached = args[0], tracker.paths[-1]
         elif name == "lift_fresh" and self._last_detached and result.ndim:

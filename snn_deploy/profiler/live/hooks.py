@@ -27,11 +27,12 @@ _STOCK_RECURRENCE = (nn.RNN.forward, nn.LSTM.forward, nn.GRU.forward)
 class ModelHooks:
     """Gives each finished call of a model to `receive`.
 
-    A `private` model is our own copy: nothing changes its weights, or resets it, between the calls.
+    A `private` model is our own copy: nothing changes its weights, or resets it, between the calls, and
+    its time is settled.
     """
 
     def __init__(self, spec: InputSpec, receive: Callable[[ModelCall], None], private: bool = False) -> None:
-        self.tracker = TagTracker()
+        self.tracker = TagTracker(follows_state=not private)
         self.called_in_parts = False  # a layer ran outside the model's own call
         self._spec, self._receive, self._private = spec, receive, private
         self._mode = TaggingMode(self.tracker)
@@ -79,6 +80,7 @@ class ModelHooks:
         if self._held:
             self._held.forget_if_reset()
         tracker.call, tracker.outermost = ModelCall(tracker.call.number + 1), sys._getframe(2)
+        tracker.call.carried = tracker.state.begin_call() if tracker.state else None
         if not (self._private and tracker.parameters):
             tracker.find_parameters(module)
         self._inputs = InputTagger(tracker, self._spec)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from snn_deploy.data.values import Values
 from snn_deploy.ir import Layout, Signal
 from snn_deploy.profiler.live import spike_sums
 from snn_deploy.profiler.live.batch_axis import BatchDim, BatchDims
@@ -20,7 +21,9 @@ class InputSpec:
 
     layout: Layout | None = None
     steps: int | None = None
+    frames: int | None = None  # the length of its time axis, if that is not `steps`
     temporal: bool | None = None
+    sliced: bool = False  # as in `Feeding`
     signal: Signal | None = None
 
     def batch_dims(self, x: Tensor) -> BatchDims:
@@ -30,7 +33,7 @@ class InputSpec:
                 second = BatchDim(1, 1, x.shape[1]) if x.ndim > 2 else None
                 return BatchDim(0, 1, len(x) if x.ndim > 1 else 1), second
             case Layout.MERGED | Layout.BATCH_MERGED:
-                steps = self.steps or 1
+                steps = self.frames or self.steps or 1
                 inner = steps if self.layout is Layout.BATCH_MERGED else 1
                 return BatchDim(0, inner, max(len(x) // steps, 1)), None
             case Layout.TIME_BATCH if x.ndim > 1:
@@ -62,6 +65,8 @@ class InputTagger:
         known = tags.read(x)
         if known and not known.tag.lineage.is_data:
             return  # a state that the caller hands back
+        if self._tracker.state:
+            self._tracker.state.see_input(x)
         tag = TensorTag(Lineage(is_data=True, before_neurons=not self._spec.temporal), call=call.number)
         if first or (x.ndim > 1 and x.any()):  # not lengths, or an initial state of zeros
             call.inputs += 1
@@ -85,8 +90,12 @@ class InputTagger:
         if x.is_floating_point() and x.frac().any():
             return None
         low, high = map(float, x.float().aminmax())
-        if not (low >= 0 or self._spec.signal is Signal.SPIKES):
-            return None
+        if self._spec.signal is not Signal.SPIKES and (low < 0 or high > 1):
+            values = Values.of(x.double().cpu().numpy())
+            if values.signal is Signal.ANALOG:
+                return None
+            if values.signal is None and x.ndim > 1:  # not lengths
+                self._tracker.call.unsure_of_events = values
         return Spikes(whole=True, counts_itself=low >= 0, binary=low >= 0 and high <= 1, holds_events=True)
 
 

@@ -8,9 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from snn_deploy.data.values import Values
 from snn_deploy.ir import Signal
 from snn_deploy.profiler.live.batch_axis import BatchDims
 from snn_deploy.profiler.tally import Words
+from snn_deploy.watch.carrying import Carried
 
 WEIGHTED = ("conv", "linear", "mat_mul")
 
@@ -120,17 +122,6 @@ class LayerRecord:
 
 
 @dataclass
-class TimeClues:
-    """What a call shows of T, beside how often its layers ran. `timing` weighs them."""
-
-    copies: int = 0  # how often the input was first repeated, which may be T
-    copies_channels: bool = False  # it was repeated along an axis that it had, as when grey becomes RGB
-    # By line of code and operand, the offsets of the slices that it read of data that was not repeated
-    slices: dict[Hashable, set[int]] = field(default_factory=lambda: defaultdict(set))
-    mixed_steps: int = 0  # the size of a square matrix over an axis before the batch, which may be T
-
-
-@dataclass
 class ModelCall:
     """One call of the model."""
 
@@ -150,7 +141,8 @@ class ModelCall:
     self_weights: dict[str, np.ndarray] = field(default_factory=dict)  # as in `ir.CountingHints`
     activations: int = 0  # the outputs of ReLUs and sigmoids
     active: int = 0  # those that were not zero
-    clues: TimeClues = field(default_factory=TimeClues)
+    carried: Carried | None = None  # how it carried state, unless the reading is settled
+    unsure_of_events: Values | None = None  # its input, if that may be events or a signal
     idle_thresholds: set[str] = field(default_factory=set)  # modules that compared a state without data
     reads_state: bool = False  # it read a tensor of an earlier call, so it is a further step of those samples
     branches: bool = False  # Python saw a value that depends on the data

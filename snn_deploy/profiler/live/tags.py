@@ -264,12 +264,6 @@ class TaggedTensor:
         sizes_and_strides = zip(self.tensor.shape, self.tensor.stride(), strict=True)
         return self.tag.lineage.repeated or any(size > 1 and not stride for size, stride in sizes_and_strides)
 
-    @property
-    def may_hold_steps(self) -> bool:
-        """Whether any time axis that it has is the data's own, and no copy of a static sample."""
-        lineage = self.tag.lineage
-        return lineage.before_neurons and not (lineage.broadcast or self.repeated)
-
     def potential(self) -> Hashable:
         """The same for all tensors that differ only by a constant's scaling or offset."""
         if self.tag.potential is None:

@@ -17,6 +17,8 @@ from snn_deploy.profiler.live.batch_axis import BatchDims
 from snn_deploy.profiler.live.records import LayerRecord, LayerSite, ModelCall
 from snn_deploy.profiler.live.tag_table import TagTable
 from snn_deploy.profiler.live.tags import TensorTag
+from snn_deploy.watch.aten import operator_of
+from snn_deploy.watch.carrying import Site, StateFollower
 from snn_deploy.watch.sites import SourcePositions
 from snn_deploy.watch.storage import has_storage
 
@@ -25,7 +27,8 @@ _OUR_PACKAGES = (__package__, rules.__name__, watch.__name__)
 
 
 class TagTracker:
-    def __init__(self) -> None:
+    def __init__(self, follows_state: bool) -> None:
+        self.state = StateFollower(self._where) if follows_state else None
         self.tags = TagTable()
         self.call = ModelCall(0)
         self.paths: list[str] = []  # of the running modules, the innermost last
@@ -34,6 +37,13 @@ class TagTracker:
         self.casts = WeakKeyDictionary[torch.UntypedStorage, int]()  # of those, by autocast
         self._derived: dict[Hashable, Any] = {}
         self._positions = SourcePositions(leaves_out=_is_ours)
+
+    def follow(self, func: Any, args: Any, kwargs: Any, outputs: Any) -> None:
+        if self.state:
+            self.state.see(operator_of(func), args, kwargs, outputs)
+
+    def _where(self) -> Site:
+        return Site(tuple(self.paths), tuple(self._positions.chain(sys._getframe(1), self.outermost)))
 
     def find_parameters(self, model: nn.Module) -> None:
         """This also forgets all that was derived from their values."""

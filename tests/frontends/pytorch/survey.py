@@ -38,15 +38,22 @@ def judge(seed):
         fires = bool(expected[sturdy].diff(dim=0).any())
         return Verdict(outcome, f"seed {seed} ({model}) {detail}", model.trap in STEERING_TRAPS, fires)
 
-    try:
-        graph = snn_deploy.capture(
+    def captured(layout):
+        return snn_deploy.capture(
             model.train(model.quirk == "closure"),
             quiet,
             None if model.layout == "b" else model.steps,
-            layout=model.layout if seed % 10 else None,  # the search for it takes most of the time
+            layout=layout,
             temporal=model.temporal,
             output="second" if model.quirk == "second head" else None,
+            input_kind="spikes" if model.temporal else None,
         )
+
+    try:
+        try:
+            graph = captured(model.layout if seed % 10 else None)
+        except snn_deploy.Ambiguous:  # the last axis of the data is as long as time
+            graph = captured(model.layout)
     except snn_deploy.DeployError as error:
         return verdict("refused", str(error))
     with torch.no_grad():

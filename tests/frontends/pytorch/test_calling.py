@@ -100,9 +100,9 @@ def test_steps_do_not_turn_events_into_a_static_sample():
     model, x = dense(), events(6, 8)
     graph = captured_exactly(model, x, model(x.transpose(0, 1)).transpose(0, 1), steps=6)
     assert graph.temporal
-    assert "Axis 1 of the data is taken as 6 time steps" in graph.warnings[0]
-    assert "taken as static" in snn_deploy.capture(model, x / 2, 6).warnings[0]
-    assert not snn_deploy.capture(model, x, temporal=True).warnings
+    assert (graph.reading.time_axis.source, graph.warnings) == ("model", ())
+    assert snn_deploy.capture(model, x / 3, 6).temporal
+    assert not snn_deploy.capture(model, x, 6, temporal=False).temporal
 
 
 @pytest.mark.parametrize("given", ["bt", "batch_merged"])

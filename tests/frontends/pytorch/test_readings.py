@@ -1,4 +1,4 @@
-"""Where data or a tensor can be read in several ways, the right one is taken, or the doubt is told."""
+"""Where data or a tensor can be read in several ways, the right one is taken, or the user is asked."""
 
 from collections import deque
 
@@ -9,7 +9,6 @@ from torch import nn
 
 import snn_deploy
 from snn_deploy import ir
-from snn_deploy.frontends.pytorch.rolling import steps as counting_steps
 from tests.support.models import (
     Apply,
     Classifier,
@@ -87,17 +86,16 @@ def test_steps_are_counted_through_a_batch_norm_in_the_recurrence():
     same_as(graph, DATA[:, 0], model(DATA[:, 0]))
 
 
-def test_moving_time_last_is_a_doubt_if_the_model_also_steps_through_the_data_as_stored():
+def test_a_model_that_steps_through_the_data_as_it_is_stored_gets_it_so():
     model = nn.Sequential(Apply(lambda x: x.permute(2, 0, 1)), Lif(), Apply(lambda s: s.sum(0)))
-    [warning] = snn_deploy.capture(model, DATA).warnings
-    assert "runs the other way too" in warning
+    graph = snn_deploy.capture(model, DATA)
+    assert (graph.steps, graph.reading.time_axis.value, graph.warnings) == (8, 2, ())
+    same_as(graph, DATA, model(DATA))
 
 
-def test_repeating_a_sample_is_a_doubt_if_no_neuron_tells_the_readings_apart():
+def test_a_series_is_not_repeated_if_no_neuron_tells_the_readings_apart():
     model = nn.Sequential(nn.Linear(8, 8), Apply(lambda x: (x[:STEPS] > 0).float().view(STEPS, *x.shape[1:])))
-    assert any(
-        "runs the other way too" in each for each in snn_deploy.capture(model, DATA / 3, STEPS).warnings
-    )
+    assert snn_deploy.capture(model, DATA / 3, STEPS).sample_shape == (STEPS, 8)
 
 
 class Delayed(nn.Module):
@@ -110,11 +108,12 @@ class Delayed(nn.Module):
         return (self.line[0] + self.line[1] > 0.5).float()
 
 
-def test_stale_state_that_fits_only_reshaped_samples_is_a_doubt():
+def test_stale_state_that_fits_only_reshaped_samples_is_refused():
     model = Delayed()
     with torch.no_grad():
         model(DATA[:, 0]), model(DATA[:, 1])
-    assert any("are taken as" in each for each in snn_deploy.capture(model, DATA, temporal=True).warnings)
+    with pytest.raises(snn_deploy.DeployError, match="reset it"):
+        snn_deploy.capture(model, DATA, temporal=True)
 
 
 class ScaledByStep(nn.Module):
@@ -138,11 +137,13 @@ def test_a_scale_for_each_step_does_not_cut_nine_steps_into_three():
     same_as(graph, DATA[:, 0], model(DATA[:, 0]))
 
 
-def test_square_data_for_a_model_with_time_last_is_doubted():
+def test_square_data_for_a_model_with_time_last_is_asked_about():
     model = exact(nn.Sequential(Apply(lambda x: x.movedim(-1, 0)), nn.Linear(8, 5), Lif(), Apply(sum)))
     assert not snn_deploy.capture(model, DATA, temporal=True).warnings
-    [doubt] = snn_deploy.capture(model, events(8, 8), temporal=True).warnings
-    assert "last axis is as long" in doubt
+    with pytest.raises(snn_deploy.Ambiguous) as asked:
+        snn_deploy.capture(model, events(8, 8), temporal=True)
+    graphs = [snn_deploy.capture(model, events(8, 8), **each.keywords) for each in asked.value.choices]
+    assert [graph.reading.time_axis.value for graph in graphs] == [1, 2]
     assert not snn_deploy.capture(model, events(8, 8), temporal=True, layout="last").warnings
 
 
@@ -195,10 +196,5 @@ class RecurrentAdaptive(nn.Module):
         return total
 
 
-def test_no_neuron_is_fitted_to_a_part_of_its_steps(monkeypatch):
-    lengths, fit = set(), counting_steps.fit_dynamics
-    monkeypatch.setattr(
-        counting_steps, "fit_dynamics", lambda program, ops: lengths.add(len(ops)) or fit(program, ops)
-    )
+def test_recurrent_adaptive_neurons_show_their_steps():
     assert snn_deploy.capture(exact(RecurrentAdaptive()), events(12, 8)).steps == 12
-    assert lengths == {12}

@@ -255,12 +255,17 @@ def test_a_random_initial_state_is_frozen_with_a_warning():
     [
         (lambda x: (torch.rand_like(x) < x).float(), "draws random numbers"),
         (lambda x: x + x.roll(1, 1), "mixes the samples"),
-        (lambda x: Lif()(x.flatten(0, 1)).view(x.shape), "passes to the next"),
     ],
 )
 def test_what_one_sample_hides_is_caught_by_the_check(function, words):
     [reason] = refusal(in_front(function), LOUD[-1:], temporal=True).values()
     assert words in reason
+
+
+def test_a_model_whose_potentials_pass_to_the_next_sample_takes_one_at_a_time():
+    model = in_front(lambda x: Lif()(x.flatten(0, 1)).view(x.shape))
+    graph = snn_deploy.capture(model, LOUD, temporal=True)
+    assert graph.steps == LOUD.shape[1] and "batches of 1 sample" in graph.notes[0]
 
 
 WHISPER = events(STEPS, 8, samples=4) / 1024

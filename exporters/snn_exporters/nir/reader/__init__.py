@@ -39,7 +39,7 @@ def read_nir(
         options = ReadOptions(steps, temporal, dt, reset, sample_shape)
         graph = restored(net, read_literal(net, options))
     stored = net.metadata.preprocessing if net.metadata else None
-    return replace(graph, warnings=tuple(warnings), statistics=stored.statistics() if stored else None)
+    return replace(graph, warnings=tuple(warnings), stored_input=stored.stored_input() if stored else None)
 
 
 def read_for_data(

@@ -20,23 +20,22 @@ from snn_deploy.frontends.pytorch.rolling.steps import RunOverTime
 from snn_deploy.frontends.pytorch.source import ProbedNeuron, TorchSource
 from snn_deploy.frontends.pytorch.tracing.program import UNNAMED
 from snn_deploy.ir import Layout
-from snn_deploy.messages.errors import Blocker, Refusal
-from snn_deploy.watch.feeding import ASK_FOR_STEPS, Way
-from snn_deploy.watch.harness import Harness
+from snn_deploy.messages.errors import Refusal
+from snn_deploy.settling.models import Settled
+from snn_deploy.watch.feeding import ASK_FOR_STEPS
 
 
 class GraphBuilder:
     """`steps` are those of the data. The graph has more if the model pads time at its end."""
 
-    def __init__(self, harness: Harness, way: Way, traced: RunOverTime, steps: int) -> None:
-        example, feeding = way
-        self._harness, self._feeding, self._example, self._traced = harness, feeding, example, traced
+    def __init__(self, settled: Settled, traced: RunOverTime, steps: int) -> None:
+        example, feeding = settled.way
+        self._settled, self._feeding, self._example, self._traced = settled, feeding, example, traced
         self._program, self._given_steps = traced.tracer.program, steps
         self._lengths = [steps, *(traced.padded_lengths(steps) if example.temporal else ())]
         self._steps = max(self._lengths)
 
     def build(self, returned: ir.Shape, samples: int) -> tuple[ir.Graph, TorchSource]:
-        self._check_steps()
         program, given = self._program, self._input()
         roller = Roller(self._traced.flow, self._steps, {program.ops[0]: given}, self._lengths)
         blockers = list(self._traced.tracer.blockers)
@@ -65,17 +64,8 @@ class GraphBuilder:
         graph = with_softmax_in_head(graph)
         neurons = dict(self._watched(graph, assembly))
         empty = graph.input.empty_steps
-        source = TorchSource(self._harness, self._feeding, layout, graph.output_shape, neurons, empty)
+        source = TorchSource(self._settled, layout, graph.output_shape, neurons, empty)
         return replace(graph, source=source), source
-
-    def _check_steps(self) -> None:
-        """Two halves of a neuron's steps would pass for two layers, the first of which feeds the second."""
-        steps = self._steps
-        if any(count > steps and count % steps == 0 for count in self._traced.repeats.values()):
-            own = self._traced.shown_steps(surely=True)
-            if own and own > steps:
-                reason = f"runs its neurons for {own} steps, not {steps}. {ASK_FOR_STEPS}"
-                raise Refusal("be captured", [Blocker(self._program.root, reason)])
 
     def _notes(self) -> Iterator[str]:
         if self._steps > self._given_steps:

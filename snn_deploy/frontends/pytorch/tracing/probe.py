@@ -64,5 +64,5 @@ def run_batch(
 ) -> PlainRun:
     model, x, probe = harness.fresh(len(batch)), feeding.tensor(batch), SpikeProbe(wanted)
     with harness.isolated(), probe:
-        output = harness.call(model, x, feeding.layout)
+        output = harness.call(model, x, feeding)
     return PlainRun(output.detach().float().numpy(), probe.results, probe.comparisons, probe.reduced)

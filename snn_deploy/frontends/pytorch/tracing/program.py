@@ -226,12 +226,6 @@ class TracedProgram:
         last = self._by_site[op.call_site][-1]
         return op.kind is OpKind.SUM and max(len(op.data_operands), len(last.data_operands)) > 1
 
-    @property
-    def opens_with_linear(self) -> bool:
-        """Whether the first weights that met the data were a linear layer's."""
-        weighted = (op.kind for op in self.ops if op.holds_data and op.kind in (OpKind.LINEAR, OpKind.CONV))
-        return next(weighted, None) is OpKind.LINEAR
-
     def in_call_order(self, blockers: Iterable[Blocker]) -> list[Blocker]:
         first_call = {op.site.path: op.index for op in reversed(self.ops)}
         return sorted(blockers, key=lambda blocker: first_call.get(blocker.path, 0))

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 from torch import nn
 
-from snn_deploy.frontends.pytorch.failures import ModelCrash
 from snn_deploy.frontends.pytorch.tracing.probe import run_batch
 from snn_deploy.frontends.pytorch.tracing.program import TracedProgram, TracedTensor
 from snn_deploy.frontends.pytorch.tracing.tracer import Tracer
@@ -14,19 +13,16 @@ from snn_deploy.messages.errors import Blocker, DeployError
 from snn_deploy.watch.feeding import Way
 from snn_deploy.watch.harness import Harness
 from snn_deploy.watch.outputs import NoSuchOutput
-from snn_deploy.watch.search import Watcher
 from snn_deploy.watch.sites import modules_as_shown
+from snn_deploy.watch.watcher import Watcher
 
 WEIGHTS_CHANGE = "has weights that change as the model runs; switch off learning and decay in eval mode."
 
 
 @dataclass(frozen=True)
 class TracedRun:
-    """`keeps_state` if a call of `forward` leaves data behind for the next."""
-
     tracer: Tracer
     output: TracedTensor
-    keeps_state: bool
 
     @property
     def program(self) -> TracedProgram:
@@ -37,14 +33,10 @@ def trace_model(harness: Harness, way: Way) -> TracedRun:
     """On the first sample of the way's example."""
     harness.flags_first_step = False
     watcher = _TracingWatcher(harness, way)
-    left_data = watcher.run_from_clean_start(way.example.batch[:1])
+    watcher.run_from_clean_start(way.example.batch[:1])
     tracer = watcher.tracer
     tracer.blockers += _learning(watcher.model, tracer)
-    if len(tracer.step_ends) > 1:
-        keeps_state = _carries(tracer.program, tracer.step_ends[0])
-    else:
-        keeps_state = left_data or harness.returned_state
-    return TracedRun(tracer, tracer.label_store.read(watcher.output), keeps_state)
+    return TracedRun(tracer, tracer.label_store.read(watcher.output))
 
 
 class _TracingWatcher(Watcher):
@@ -55,20 +47,20 @@ class _TracingWatcher(Watcher):
         self._following = True  # data that leaves PyTorch
         self._two_samples_ran = self._knew_squeezes = False  # since the last traced run; before it
 
-    def try_once(self, batch: np.ndarray) -> ModelCrash | None:
+    def try_once(self, batch: np.ndarray) -> DeployError | None:
         harness, feeding = self.harness, self.way.feeding
         self.model, x = harness.fresh(), feeding.tensor(batch)
         tracer = self.tracer = Tracer(self.model, x, self._following)
         crash = None
         try:
             with harness.isolated(), tracer, tracer.escapes:
-                self.output = harness.call(self.model, x, feeding.layout, tracer.end_step)
+                self.output = harness.call(self.model, x, feeding)
         except NoSuchOutput:
             if not self.stands_back():
                 raise
             return self.try_once(batch)  # so that the message names what the model really returns
         except DeployError as error:
-            crash = ModelCrash(str(error), len(tracer.program.ops), tracer.program.opens_with_linear)
+            crash = error
         self._knew_squeezes, self._two_samples_ran = self._two_samples_ran, False
         return crash
 
@@ -98,10 +90,3 @@ def _learning(model: nn.Module, tracer: Tracer) -> list[Blocker]:
         for path, module in modules_as_shown(model)
         if any(map(tracer.holds_data, module._parameters.values()))
     ]
-
-
-def _carries(program: TracedProgram, first_step: int) -> bool:
-    """Whether a later call reads what the first computed. A model may reset itself at each call."""
-    later = (op for op in program.ops[first_step:] if op.holds_data)
-    sources = (source for op in later for source in program.parents(op))
-    return any(0 < source.index < first_step and source.holds_data for source in sources)

@@ -64,7 +64,6 @@ class Tracer(WatchingMode):
         self.escapes = EscapeTracker(self, following)
         self.blockers = self.escapes.blockers  # these hold whether or not the output needs the call
         self.draws: list[RandomDraw] = []
-        self.step_ends: list[int] = []  # how many operations there were after each call of one step
         self.reductions: dict[CallNumber, TracedReduction] = {}
         self._masks = MaskTracker(self.program, self.label_store)
         self._calls = 0
@@ -74,9 +73,6 @@ class Tracer(WatchingMode):
         site = OpSite("input", "input", (), "")
         self._input = self.program.add(OpKind.INPUT, tuple(sample.shape), (), site, None, Attributes()).result
         self.label_store.write(sample, self._input)
-
-    def end_step(self) -> None:
-        self.step_ends.append(len(self.program.ops))
 
     def holds_data(self, value: object) -> bool:
         return self.label_store.holds_data(value)

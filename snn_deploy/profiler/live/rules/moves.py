@@ -8,7 +8,6 @@ from torch import Tensor
 
 from snn_deploy.profiler.live import spike_sums
 from snn_deploy.profiler.live.batch_axis import LOST, BatchDims, either, shifted
-from snn_deploy.profiler.live.records import ModelCall
 from snn_deploy.profiler.live.rules import arithmetic, joins
 from snn_deploy.profiler.live.tagged_call import TaggedCall
 from snn_deploy.profiler.live.tags import Padded, TaggedTensor, analog, mixture
@@ -40,7 +39,6 @@ def move(call: TaggedCall) -> None:
     joins_itself = len(tagged) > 1 and len({value.tensor.data_ptr() for value in tagged}) == 1
     if call.name == "repeat" or (call.name in ("cat", "stack") and joins_itself):
         tag.lineage.repeated = True
-        note_copies(call.tracker.call, tagged[0], call.result)
     others = [call.constant(source) for source, value in zip(sources, values, strict=True) if not value]
     brings_other_values = call.argument("value") or call.argument("accumulate")  # as `F.pad(s, value=1)` does
     if brings_other_values or (tag.spikes and any(map(torch.any, others))):
@@ -83,16 +81,6 @@ def _batch_dims(call: TaggedCall, values: list[TaggedTensor]) -> BatchDims:
         batch_dims = either(batch_dims, value.batch_dims)
     added = call.result.ndim - values[0].tensor.ndim
     return shifted(batch_dims, added, call.argument("dim", 0) % call.result.ndim)
-
-
-def note_copies(model_call: ModelCall, value: TaggedTensor, result: Tensor) -> None:
-    """A static input is repeated for each step, before or after the layers that need not know of time."""
-    if not value.tag.lineage.before_neurons or result.numel() <= value.tensor.numel():
-        return
-    channels = result.ndim == len(model_call.input_shape) and result.shape[:1] == model_call.input_shape[:1]
-    clues = model_call.clues
-    if not clues.copies or (clues.copies_channels and not channels):  # grey to RGB may come before T
-        clues.copies, clues.copies_channels = result.numel() // value.tensor.numel(), channels
 
 
 MOVE_RULES = dict.fromkeys(MOVES, move)

@@ -26,7 +26,7 @@ from snn_deploy.profiler.live.tags import (
     opaque,
 )
 from snn_deploy.profiler.tally import Words
-from snn_deploy.watch.aten import CONVOLUTIONS, each_axis
+from snn_deploy.watch.aten import CONVOLUTIONS, PRODUCTS, each_axis
 from snn_deploy.watch.storage import has_storage
 
 
@@ -220,9 +220,6 @@ def _linear(call: TaggedCall, x: Tensor, weight: Tensor, weights_first: bool) ->
             _transposed(batch_dims, x.ndim, call.result.ndim) if transposed else batch_dims, pruned
         )
         record = measured.record
-        mixes_the_rows = transposed and x.ndim == 2 and weight.shape == (len(x), len(x))
-        if mixes_the_rows:
-            _note_mixed_steps(call, site, value)
     else:
         may_be_data = min(weight.ndim, x.ndim) > 1 and tracker.owner(weight) != 0
         record = _record_constant_input(call, site, x, may_be_data)
@@ -240,15 +237,6 @@ def _linear(call: TaggedCall, x: Tensor, weight: Tensor, weights_first: bool) ->
         record.linear_bias, record.bias_adds = len(added), len(call.result) * _nonzero_biases(call, added)
     else:
         record.elementwise = call.result.numel()
-
-
-def _note_mixed_steps(call: TaggedCall, site: LayerSite, value: TaggedTensor) -> None:
-    """A parallel neuron multiplies [T, batch * neurons] by a T x T matrix. A column is no sample."""
-    model_call, (steps, columns) = call.tracker.call, value.tensor.shape
-    if columns not in model_call.samples and not model_call.clues.mixed_steps:
-        model_call.clues.mixed_steps = steps
-        if value.may_hold_steps:
-            model_call.clues.slices[site].update(range(steps))
 
 
 def _transposed(batch_dims: BatchDims, rank: int, new_rank: int | None = None) -> BatchDims:
@@ -341,6 +329,5 @@ def add_up(call: TaggedCall) -> None:
     return call.store(opaque([value]), batch_dims=batch_dims)
 
 
-_PRODUCTS = ("mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addmv", "_addmm_activation", "_sparse_addmm")
-WEIGHT_RULES = dict.fromkeys(CONVOLUTIONS, convolution) | dict.fromkeys(_PRODUCTS, product)
+WEIGHT_RULES = dict.fromkeys(CONVOLUTIONS, convolution) | dict.fromkeys(PRODUCTS, product)
 BROADCAST_RULES = {"mul": multiply, "sum": add_up, "mean": add_up}

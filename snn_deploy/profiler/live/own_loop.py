@@ -1,0 +1,45 @@
+"""The reading of a run in the user's own loop. The model cannot be run again, so that run must show it."""
+
+from snn_deploy.ir import Layout, Signal
+from snn_deploy.messages.errors import DeployError
+from snn_deploy.messages.words import counted
+from snn_deploy.profiler.live.timing import TimedRun
+from snn_deploy.reading import Ambiguous, Choice, Evidence, Part, Reading
+
+
+def open_question(run: TimedRun) -> DeployError | None:
+    """What the run leaves open, or contradicts, where the counts depend on it."""
+    spec, time, first = run.spec, run.time, run.calls[0]
+    if first.unsure_of_events and run.temporal and spec.signal is None:
+        return first.unsure_of_events.which_signal()
+    if len(run.calls) > 1:
+        return None
+    rows = time.rows // run.samples
+    if spec.steps is None and time.steps == 1 and rows > 1:
+        choices = [
+            Choice("they are parts of one step, such as tokens", {"steps": 1}),
+            Choice(f"they are {rows} steps", {"steps": rows}),
+        ]
+        return Ambiguous(f"the model fires on {rows} rows a sample, and carries no state along them", choices)
+    fires_once = time.rows == run.samples and spec.layout in (None, Layout.BATCH)
+    if spec.steps not in (None, time.steps) and (time.steps > 1 or fires_once):
+        own = counted(time.steps, "time step")
+        return DeployError(f"the model runs {own} by itself, not {spec.steps}; leave out steps")
+    return None
+
+
+def reading_of(run: TimedRun) -> Reading:
+    """The caller prepares the data, so nothing is done to it."""
+    spec, nothing = run.spec, Part(None, Evidence.GIVEN)
+    signal = Signal.SPIKES if run.spiking_input else Signal.ANALOG
+    return Reading(
+        stored_as=nothing,
+        time_axis=nothing,
+        divide_by=Part(1, Evidence.GIVEN),
+        mean=nothing,
+        std=nothing,
+        shape=Part(run.calls[0].input_shape, Evidence.GIVEN, "of the first call, with its batch"),
+        input_kind=Part(signal.value, Evidence.GIVEN if spec.signal else Evidence.LABELS),
+        layout=Part(spec.layout and spec.layout.value, Evidence.GIVEN),
+        steps=Part(run.steps, Evidence.GIVEN if spec.steps else Evidence.MODEL),
+    )

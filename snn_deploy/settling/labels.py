@@ -1,0 +1,77 @@
+"""Let the labels choose among readings: one that scores clearly worse than another is refuted."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from math import sqrt
+from typing import NamedTuple
+
+import numpy as np
+
+from snn_deploy.data import Batch, Samples
+from snn_deploy.messages.errors import DeployError
+
+AT_A_TIME, MOST_SAMPLES = 16, 128
+CLEAR = 3  # standard deviations
+
+
+class Rival(NamedTuple):
+    """A reading of the data: its `batches` of a size, and the `output` for one, sample-first."""
+
+    batches: Callable[[Samples, int], Iterator[Batch]]
+    output: Callable[[np.ndarray], np.ndarray]
+
+
+def best_by_labels(samples: Samples, rivals: Sequence[Rival], first_is_usual: bool) -> int | None:
+    """The place of the rival that beats all others, or None. The first wins if all give the same.
+
+    If the `first_is_usual`, the trial ends as soon as nothing speaks against it.
+    """
+    if first_is_usual and not samples.labelled:
+        return None
+    few = samples.spread(MOST_SAMPLES) if samples.count else samples
+    rounds = zip(*(rival.batches(few, AT_A_TIME) for rival in rivals), strict=True)
+    hits, same = np.zeros((len(rivals), 0), bool), True
+    try:
+        for batches in islice(rounds, MOST_SAMPLES // AT_A_TIME):
+            outputs = [rival.output(batch.x) for rival, batch in zip(rivals, batches, strict=True)]
+            # Outputs that are alike for all samples show a silent network, and nothing of the reading.
+            same &= (
+                all(np.array_equal(outputs[0], each) for each in outputs) and np.ptp(outputs[0], axis=0).any()
+            )
+            right = [_right(output, batch.y) for output, batch in zip(outputs, batches, strict=True)]
+            if any(each is None for each in right):
+                break
+            hits = np.concatenate([hits, np.array(right)], axis=1)
+            counts = hits.sum(1)
+            best = int(counts.argmax())
+            if all(is_clearly_better(hits[best], other) for place, other in enumerate(hits) if place != best):
+                return best
+            if (
+                first_is_usual
+                and best == 0
+                and (counts[0] > 0.75 * hits.shape[1] or hits.shape[1] > AT_A_TIME)
+            ):
+                return None
+    except DeployError:  # the run itself will report it
+        return None
+    return 0 if same else None
+
+
+def _right(output: np.ndarray, y: np.ndarray | None) -> np.ndarray | None:
+    """Any axis that holds no classes is taken for the steps. The classes are on the last that can."""
+    if y is None or y.dtype.kind == "f" or y.ndim > 1:
+        return None
+    axes = [axis for axis in range(1, output.ndim) if output.shape[axis] > max(y.max(), 1)]
+    if not axes:
+        return None
+    right = (
+        np.moveaxis(output, axis, 1).reshape(len(y), output.shape[axis], -1).mean(2).argmax(1) == y
+        for axis in axes[::-1]
+    )
+    return max(right, key=np.sum)
+
+
+def is_clearly_better(right: np.ndarray, other: np.ndarray) -> bool:
+    """McNemar's test, on which samples each of two readings gets right."""
+    gained, lost = np.count_nonzero(right & ~other), np.count_nonzero(other & ~right)
+    return bool(gained - lost > CLEAR * sqrt(gained + lost))
