@@ -1,6 +1,5 @@
 """A NIR or NetX file as nested dictionaries. `nir.read` has no limits, and rejects some published files."""
 
-import mmap
 import struct
 from pathlib import Path
 from typing import Any
@@ -9,15 +8,12 @@ import h5py
 import numpy as np
 
 from snn_deploy.ir import MAX_NODES
-from snn_deploy.targets import DeployError
+from snn_deploy.targets import DeployError, check_heaps
 
 MAX_NESTING = 32  # graphs within graphs
 MAX_ARRAY_ELEMENTS = 2**27
 MAX_BYTES = 2**32
 MAX_STRINGS = 20 * MAX_NODES
-
-_HEAP_SIGNATURE = b"GCOL\x01\0\0\0"
-_HEAP_HEADER, _HEAP_OBJECT = struct.Struct("<8xQ"), struct.Struct("<H6xQ")
 
 Tree = dict[str, Any]
 
@@ -27,28 +23,12 @@ def read_tree(path: Path, kind: str) -> Tree:
     if not path.is_file():
         raise DeployError(f"there is no file {path}")
     try:
-        _check_string_heaps(path)
+        check_heaps(path)
         with h5py.File(path, "r") as file:
             tree = _LimitCheck(path).visit(file, depth=0)
             return _loaded(file, tree)
     except (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError, struct.error) as error:
         raise DeployError(f"cannot read {path}: it is truncated or damaged, or is no {kind} file") from error
-
-
-def _check_string_heaps(path: Path) -> None:
-    """The HDF5 library loops for ever, deaf to Ctrl-C, on a global heap whose sizes do not add up."""
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        end = 0
-        while (start := data.find(_HEAP_SIGNATURE, end)) >= 0:
-            position = start + _HEAP_HEADER.size
-            end = max(start + _HEAP_HEADER.unpack_from(data, start)[0], position)
-            while position + _HEAP_OBJECT.size <= end:
-                index, size = _HEAP_OBJECT.unpack_from(data, position)
-                # Object 0 is the free space, and its size includes its header.
-                length = _HEAP_OBJECT.size + -(-size // 8) * 8 if index else size
-                if not 0 < length <= end - position:
-                    raise ValueError("damaged global heap")
-                position += length
 
 
 class _LimitCheck:

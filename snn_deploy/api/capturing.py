@@ -11,6 +11,7 @@ from torch import nn
 from snn_deploy import ir
 from snn_deploy.data import Samples, open_samples
 from snn_deploy.data.feeding import as_stored
+from snn_deploy.files.trial import try_if_hdf5
 from snn_deploy.files.user_code import is_spec
 from snn_deploy.frontends.checkpoint import Checkpoint, load_checkpoint
 from snn_deploy.frontends.model_loader import build_model
@@ -107,6 +108,7 @@ def load(
     if nir_reset and "nir_reset" not in own:
         raise DeployError(f"--nir-reset is for a .nir file, and {model} is none")
     if reader:
+        try_if_hdf5(Path(model))
         graph = reader(Path(model), samples, steps=steps, temporal=temporal, signal=said.signal, **own)
         return _announced(with_reading(graph, samples))
     if suffix == ".safetensors":

@@ -21,12 +21,12 @@ class DataOptions:
         str | None,
         option(
             "DATA",
-            "Samples, and labels if there are any: an .npz with x and y, another data file, "
+            "Samples, and labels if there are any: an .npz with x and y, a .csv, .wav, .mat or .h5, "
             "a folder with a folder for each class, or file.py:function that gives a Dataset.",
             DATA,
         ),
     ] = None
-    labels: Annotated[Path | None, option("FILE", "The labels, if the data holds none.", DATA)] = None
+    labels: Annotated[Path | None, option("FILE", "The labels, as an array or as text.", DATA)] = None
     classes: Annotated[
         str | None,
         option(

@@ -16,8 +16,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from snn_deploy.data.labels import with_labels
-from snn_deploy.data.store import AS_EVENTS, Chunk, Store, check_numeric, choose_keys
+from snn_deploy.data.store import AS_EVENTS, Chunk, Store, check_numeric
 from snn_deploy.messages.errors import DeployError
 
 MAX_SAMPLE_BYTES = 2**31
@@ -53,28 +52,23 @@ class Header:
 
 
 def open_npy(path: Path) -> Store:
-    return _array_store(str(path), ".npy", partial(path.open, "rb"), npy_header, path.stat().st_size)
+    return array_file(str(path), ".npy", partial(path.open, "rb"), npy_header, path.stat().st_size)
 
 
-def open_npz(path: Path) -> Store:
-    def store(key: str) -> Store:
-        opener = partial(npz_member, path, held[key])
-        found = _array_store(str(path), ".npz", opener, npy_header, held[key].file_size)
-        if held[key].file_size <= _CHECKED_AT_ONCE:
-            with reading(str(path), ".npz"), opener() as file:
-                while file.read(2**18):
-                    pass
-        return found
-
-    held = npz_members(path)
-    x, y = choose_keys(held, str(path))
-    return store(x) if y is None else with_labels(store(x), store(y))
+def open_npz_member(path: Path, member: zipfile.ZipInfo) -> Store:
+    opener = partial(npz_member, path, member)
+    found = array_file(str(path), ".npz", opener, npy_header, member.file_size)
+    if member.file_size <= _CHECKED_AT_ONCE:
+        with reading(str(path), ".npz"), opener() as file:
+            while file.read(2**18):
+                pass
+    return found
 
 
 def open_idx(path: Path) -> Store:
     if path.suffix.lower() == ".gz":
-        return _array_store(str(path), "gzipped IDX", partial(gzip.open, path), _idx_header, None)
-    return _array_store(str(path), "IDX", partial(path.open, "rb"), _idx_header, path.stat().st_size)
+        return array_file(str(path), "gzipped IDX", partial(gzip.open, path), _idx_header, None)
+    return array_file(str(path), "IDX", partial(path.open, "rb"), _idx_header, path.stat().st_size)
 
 
 def open_cifar(path: Path) -> Store:
@@ -84,7 +78,7 @@ def open_cifar(path: Path) -> Store:
     if width is None:
         raise DeployError(f"{path} is truncated, or is no binary batch of CIFAR-10 or 100; {AS_EVENTS}")
     header = Header((size // width, width), np.dtype(np.uint8))
-    records = _array_store(str(path), "CIFAR", partial(path.open, "rb"), lambda _: header, size)
+    records = array_file(str(path), "CIFAR", partial(path.open, "rb"), lambda _: header, size)
 
     def chunks(count: int) -> Iterator[Chunk]:
         for rows, _ in records.chunks(count):
@@ -135,12 +129,12 @@ def reading(name: str, form: str) -> Iterator[None]:
         raise DeployError(f"cannot read {name}: {cause}") from error
 
 
-def _array_store(
+def array_file(
     name: str, form: str, opener: Opener, read_header: Callable[[IO[bytes]], Header], size: int | None
 ) -> Store:
     with reading(name, form), opener() as file:
         header = read_header(file)
-        _check_header(name, header, None if size is None else size - file.tell())
+        check_header(name, header, None if size is None else size - file.tell())
     total, *sample = header.shape
 
     def chunks(count: int) -> Iterator[Chunk]:
@@ -157,7 +151,7 @@ def _array_store(
     return Store(name, total, chunks)
 
 
-def _check_header(name: str, header: Header, bytes_left: int | None) -> None:
+def check_header(name: str, header: Header, bytes_left: int | None) -> None:
     shape, width = header.shape, header.dtype.itemsize
     check_numeric(header.dtype, name)
     if not shape or min(shape) < 1:

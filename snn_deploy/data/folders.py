@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -50,6 +50,12 @@ class ClassFiles:
     class_names: ClassNames | None = None
     warnings: tuple[str, ...] = ()
 
+    def without(self, labels_file: Path | None) -> "ClassFiles":
+        """A table of labels may lie among the tables that it labels."""
+        if labels_file is None or self.labels is not None:
+            return self
+        return replace(self, files=[file for file in self.files if not file.samefile(labels_file)])
+
 
 def files_by_class(
     roots: Sequence[Path], suffixes: tuple[str, ...], order: FileOrder, name: str
@@ -74,6 +80,14 @@ def files_by_class(
     return ClassFiles(name, files, labels, ClassNames(name, tuple(names), tuple(filled)), warnings)
 
 
+def suffixes_in(roots: Sequence[Path]) -> set[str]:
+    return {file.suffix.lower() for root in roots for file in root.rglob("*") if _is_shown(file, root)}
+
+
+def _is_shown(file: Path, root: Path) -> bool:
+    return all(map(_visible, file.relative_to(root).parts))
+
+
 def _with_numbers(path: Path) -> list[list[str | int]]:
     """By this key, part2 comes before part10."""
     pieces = (enumerate(re.split(r"(\d+)", part)) for part in path.parts)
@@ -86,4 +100,4 @@ def _visible(name: str) -> bool:
 
 def _files_in(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
     found = (file for file in folder.rglob("*") if file.suffix.lower() in suffixes)
-    return sorted(file for file in found if all(map(_visible, file.relative_to(folder).parts)))
+    return sorted(file for file in found if _is_shown(file, folder))

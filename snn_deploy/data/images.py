@@ -41,7 +41,8 @@ def open_images(folders: Sequence[Path], order: FileOrder, name: str) -> Store:
     def at(index: int) -> Chunk:
         return pixels(files[index])[None], None if labels is None else labels[index : index + 1]
 
-    return replace(indexed(name, len(files), at, listing.warnings), class_names=listing.class_names)
+    store = indexed(name, len(files), at, listing.warnings)
+    return replace(store, class_names=listing.class_names, keys=tuple(map(str, files)))
 
 
 def _is_grey(file: Path) -> bool:

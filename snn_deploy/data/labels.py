@@ -1,14 +1,17 @@
 """Class labels, and the float targets of a regression."""
 
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 
 import numpy as np
 
-from snn_deploy.data.store import Chunk, Store
+from snn_deploy.data.classes import ClassNames
+from snn_deploy.data.store import Chunk, Store, array_store, check_numeric
 from snn_deploy.messages.errors import DeployError
 
+MOST_NUMBERED_CLASSES = 10**5
 _LABELS_A_READ = 256
 
 
@@ -51,10 +54,69 @@ def float_targets(y: np.ndarray, name: str) -> np.ndarray:
     return targets
 
 
+def is_text(dtype: np.dtype) -> bool:
+    return dtype.kind in "US"
+
+
+def label_store(
+    values: np.ndarray, name: str, counts_from_one: bool = False, rows: np.ndarray | None = None
+) -> Store:
+    """Those at `rows`, if given. The others still show which classes there are."""
+    numbered, names = _numbered(values, name, counts_from_one)
+    return replace(array_store(numbered if rows is None else numbered[rows], name), class_names=names)
+
+
+def _numbered(values: np.ndarray, name: str, counts_from_one: bool) -> tuple[np.ndarray, ClassNames | None]:
+    """Text names its classes. So do numbers that may not count from 0, as 1, 2, 3 and -1, 1."""
+    if values.dtype.kind in "buif":
+        classes = as_classes(values) if values.size == len(values) > 0 else None
+        if classes is None:
+            return values, None
+        lowest, kinds = classes.min(), set(np.unique(classes).tolist())
+        lacks_zero = lowest == 1 or (counts_from_one and lowest > 1) or kinds == {-1, 1}
+        if not lacks_zero or classes.max() > MOST_NUMBERED_CLASSES:
+            return classes.astype(float), None  # as floats, they may be a regression's targets
+        values = classes
+    if values.dtype.names:
+        check_numeric(values.dtype, name)
+    if values.size == len(values):
+        values = values.ravel()
+    texts = [_as_name(value) for value in values.ravel().tolist()]
+    names = tuple(sorted(set(texts)))
+    _check_names(names, name)
+    places = {text: place for place, text in enumerate(names)}
+    numbered = np.array([places[text] for text in texts], np.int64).reshape(values.shape)
+    return numbered, ClassNames(name, names, names)
+
+
+def _as_name(value: object) -> str:
+    text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    return unicodedata.normalize("NFKC", text).strip()
+
+
+def _check_names(names: tuple[str, ...], where: str) -> None:
+    """A slip of typing would be a class of its own, and move the numbers of those behind it."""
+    seen: dict[str, str] = {}
+    for name in names:
+        if not name or "\ufffd" in name:
+            raise DeployError(
+                f"{where} has a label that is empty or not UTF-8 text, {name!r}; save it in UTF-8"
+            )
+        twin = seen.setdefault(name.casefold().rstrip("."), name)
+        if twin != name and max(len(twin), len(name)) > 1:  # a and A may be two letters
+            raise DeployError(
+                f"{where} has the labels {twin!r} and {name!r}; if they are one class, spell them alike"
+            )
+
+
+def check_count(store: Store, labels: int | None) -> None:
+    if store.count not in (None, labels):
+        raise DeployError(store.advised(f"{store.name} has {store.count:,} samples but {labels:,} labels"))
+
+
 def with_labels(store: Store, labels: Store) -> Store:
     """The samples of `store`, with the values of `labels` as their labels."""
-    if store.count not in (None, labels.count):
-        raise DeployError(f"{store.name} has {store.count:,} samples but {labels.count:,} labels")
+    check_count(store, labels.count)
 
     def parts() -> Iterator[np.ndarray]:
         return (values for values, _ in labels.chunks(_LABELS_A_READ))

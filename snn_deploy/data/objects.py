@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
-from snn_deploy.data.labels import with_labels
+from snn_deploy.data.labels import label_store, with_labels
 from snn_deploy.data.store import Chunk, Store, as_array, choose_keys
 from snn_deploy.files.user_code import running
 from snn_deploy.messages.errors import DeployError
@@ -27,7 +27,9 @@ def open_object(source: Any, name: str) -> Store:
     if isinstance(source, Mapping) or _is_pair(source):
         x, y = _split(source, name)
         store = _array_store(x, name)
-        return store if y is None else with_labels(store, _array_store(y, f"the labels of {name}"))
+        if y is None:
+            return store
+        return with_labels(store, text_labels(y, name) or _array_store(y, f"the labels of {name}"))
     if isinstance(source, DataLoader):
         return _loader(source, name)
     if isinstance(source, IterableDataset):
@@ -39,6 +41,13 @@ def open_object(source: Any, name: str) -> Store:
     raise DeployError(
         f"{name} is a {type(source).__name__}; give an array, a tensor, (x, y), a Dataset or a DataLoader"
     )
+
+
+def text_labels(source: Any, name: str) -> Store | None:
+    is_listed = isinstance(source, list | tuple) or getattr(source, "ndim", None) == 1
+    if is_listed and isinstance(next(iter(source), None), str | bytes):
+        return label_store(np.array(list(source), object), name)
+    return None
 
 
 def _is_pair(source: Any) -> bool:

@@ -2,27 +2,34 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from snn_deploy.data import arrays
-from snn_deploy.data.classes import Classes, parsed_classes
+from snn_deploy.data import text
+from snn_deploy.data.classes import TEXT, Classes, parsed_classes
+from snn_deploy.data.contents import Contents, all_labels, joined
 from snn_deploy.data.folders import SORTED, FileOrder
-from snn_deploy.data.images import open_images
-from snn_deploy.data.labels import with_labels
-from snn_deploy.data.objects import open_object
+from snn_deploy.data.labels import label_store, with_labels
+from snn_deploy.data.objects import open_object, text_labels
+from snn_deploy.data.readers import labels_beside, read_file, read_label_file, try_files
+from snn_deploy.data.sample_files import open_folders
 from snn_deploy.data.samples import Numbers, Samples
 from snn_deploy.data.scoring import Predict
-from snn_deploy.data.store import AS_EVENTS, Chunk, Store
+from snn_deploy.data.selection import FileSelection, selection_in
+from snn_deploy.data.store import Store
+from snn_deploy.data.text.labels import names_its_samples
 from snn_deploy.files import user_code
-from snn_deploy.files.torch_files import load_torch_file
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.messages.keywords import public
 
-_LABEL_WORDS = {"images": "labels", "data": "labels", "inputs": "targets", "x": "y", "X": "y", "idx3": "idx1"}
-_SAMPLE_WORD = re.compile(rf"(?<![A-Za-z])({'|'.join(_LABEL_WORDS)})(?![A-Za-z])")
+
+@dataclass(frozen=True)
+class FromCode:
+    spec: str
+    given: Any
 
 
 @public
@@ -44,21 +51,62 @@ def open_samples(
     """
     if isinstance(source, Samples):
         return source.scored_by(classes, predict).divided_by(divide_by)
-    order = FileOrder(parsed_classes(classes), pairs=labels is not None)
-    with file_errors():
-        store = open_store(source, labels is None, order)
-    return (
-        Samples(relabelled(store, labels, order), limit, mean, std)
-        .scored_by(classes, predict)
-        .divided_by(divide_by)
-    )
+    store = open_labelled(source, labels, classes, open_store)
+    return Samples(store, limit, mean, std).scored_by(classes, predict).divided_by(divide_by)
 
 
-def relabelled(store: Store, labels: Any, order: FileOrder) -> Store:
-    if labels is None:
-        return store
+def open_labelled(
+    source: Any, labels: Any, classes: Classes, opener: Callable[[Any, FileOrder], Store]
+) -> Store:
+    """The samples that `opener` finds in `source`, with `labels` in place of their own.
+
+    `opener` gets a path as a FileSelection, and `file.py:function` as FromCode.
+    """
+    order = FileOrder(parsed_classes(classes))
     with file_errors():
-        return with_labels(store, open_store(labels, False, order))
+        source, labels = _resolved(source, "data"), _resolved(labels, "labels")
+        if labels is None:
+            return opener(source, order)
+        file = (
+            Path(labels.source)
+            if isinstance(labels, FileSelection) and Path(labels.source).is_file()
+            else None
+        )
+        if isinstance(source, FileSelection):
+            if file == Path(source.source) and (column := labels.get("label")):  # which is then no input
+                return opener(source.saying(label=column), order)
+            source = replace(source, labels_elsewhere=True, labels_file=file)
+        order, store = replace(order, pairs=True), None
+        if file and file.suffix.lower() in text.SUFFIXES and names_its_samples(file, labels):
+            store = opener(source, replace(order, classes=TEXT))  # any order will do for samples with names
+        if store is None or store.keys is None:
+            store = opener(source, order)
+        return with_labels(store, open_labels(labels, store, order))
+
+
+def _resolved(source: Any, keyword: str) -> Any:
+    if not isinstance(source, str | os.PathLike):
+        return source
+    selection = selection_in(source, keyword)
+    is_code = not selection.said and not Path(source).exists() and user_code.is_spec(str(source))
+    return FromCode(str(source), _from_code(str(source))) if is_code else selection
+
+
+def open_labels(source: Any, samples: Store, order: FileOrder = SORTED) -> Store:
+    if not isinstance(source, FileSelection):
+        source, name = with_its_name(source)
+        return text_labels(source, samples.name) or open_object(source, name)
+    selection = source
+    folders, files = folders_and_files(Path(selection.source), order)
+    if folders:
+        raise DeployError(f"{selection.source} is a folder; labels are a file, or a pattern of files")
+    whose = samples if len(files) == 1 else replace(samples, count=None, keys=None)
+    read = {str(file): found for file in files if (found := read_label_file(file, selection, whose))}
+    if len(read) < len(files):
+        return joined(selection.source, [read_file(file, selection) for file in files], labelled=False)
+    values = all_labels({name: values for name, (values, _) in read.items()})
+    _, rows = read[str(files[0])]
+    return label_store(values, selection.source, files[0].suffix.lower() == ".mat", rows)
 
 
 @contextmanager
@@ -69,17 +117,31 @@ def file_errors() -> Iterator[None]:
         raise DeployError(f"cannot read {error.filename}: {error.strerror}") from error
 
 
-def open_store(source: Any, find_labels: bool, order: FileOrder = SORTED) -> Store:
-    if not isinstance(source, str | os.PathLike):
-        return open_object(source, "the data")
-    path = Path(source)
-    if not path.exists() and user_code.is_spec(spec := str(source)):
-        return open_object(from_code(spec), spec)
-    folders, files = folders_and_files(path, order)
+def open_store(source: Any, order: FileOrder) -> Store:
+    if not isinstance(source, FileSelection):
+        return open_object(*with_its_name(source))
+    selection = source
+    folders, files = folders_and_files(Path(selection.source), order)
     if folders:
-        return open_images(folders, order, str(path))
-    stores = [_open_path(file, find_labels) for file in files]
-    return stores[0] if path.exists() else _joined(str(path), stores)
+        return open_folders(folders, order, selection)
+    try_files(files)
+    return joined(selection.source, [_with_labels_beside(file, selection) for file in files], not order.pairs)
+
+
+def with_its_name(source: Any) -> tuple[Any, str]:
+    return (source.given, source.spec) if isinstance(source, FromCode) else (source, "the data")
+
+
+def _with_labels_beside(path: Path, selection: FileSelection) -> Contents:
+    if selection.labels_elsewhere or selection.get("label") or (beside := labels_beside(path)) is None:
+        return read_file(path, selection)
+    found = read_file(path, replace(selection, labels_elsewhere=True))
+    if found.labels is not None:
+        return found
+    if read := read_label_file(beside, FileSelection(str(beside), keyword="labels"), found.samples):
+        values, rows = read
+        return replace(found, labels=values if rows is None else values[rows])
+    return Contents(with_labels(found.samples, read_file(beside, FileSelection(str(beside))).samples))
 
 
 def folders_and_files(path: Path, order: FileOrder) -> tuple[list[Path], list[Path]]:
@@ -91,7 +153,7 @@ def folders_and_files(path: Path, order: FileOrder) -> tuple[list[Path], list[Pa
     return folders, files
 
 
-def from_code(spec: str) -> Any:
+def _from_code(spec: str) -> Any:
     found = user_code.resolve(spec)
     with user_code.running(f"call {spec}"):
         return found() if callable(found) else found
@@ -105,46 +167,3 @@ def matching(pattern: Path) -> list[Path]:
     if not rest or not (matches := sorted(base.glob("/".join(rest)))):
         raise DeployError(f"there is no file or folder {pattern}")
     return matches
-
-
-def labels_beside(path: Path) -> Path | None:
-    """The file whose name says that it holds this one's labels, as y_test.npy does for x_test.npy."""
-    beside = path.with_name(_SAMPLE_WORD.sub(lambda word: _LABEL_WORDS[word[0]], path.name))
-    return beside if beside != path and beside.is_file() else None
-
-
-def _open_path(path: Path, find_labels: bool) -> Store:
-    if not path.is_file() or path.stat().st_size == 0:
-        raise DeployError(f"{path} is empty")
-    match path.suffix.lower():
-        case ".npz":
-            return arrays.open_npz(path)
-        case ".pt" | ".pth":
-            return open_object(load_torch_file(path), str(path))
-        case ".bin":
-            return arrays.open_cifar(path)
-        case ".npy":
-            read = arrays.open_npy
-        case suffix if suffix == ".gz" or re.search("idx|ubyte", path.name.lower()):
-            read = arrays.open_idx
-        case ".py":
-            raise DeployError(f"name the function that gives the data: {path}:function")
-        case _:
-            raise DeployError(
-                f"cannot tell what {path} holds; data is .npz, .npy, .pt, IDX, a CIFAR .bin batch, "
-                f"a folder of images or file.py:function; {AS_EVENTS}"
-            )
-    if find_labels and (beside := labels_beside(path)):
-        return with_labels(read(path), read(beside))
-    return read(path)
-
-
-def _joined(name: str, stores: list[Store]) -> Store:
-    counts = [store.count for store in stores if store.count is not None]
-    total = sum(counts) if len(counts) == len(stores) else None
-    warnings = tuple(text for store in stores for text in store.warnings)
-
-    def chunks(size: int) -> Iterator[Chunk]:
-        return (chunk for store in stores for chunk in store.chunks(size))
-
-    return Store(name, total, chunks, warnings=warnings)

@@ -15,7 +15,7 @@ from snn_deploy.data.classes import TEXT, Classes, ClassNames, Numbering, parsed
 from snn_deploy.data.labels import as_classes, class_indices, float_targets
 from snn_deploy.data.preprocessing import EventBins, Preprocessing
 from snn_deploy.data.scoring import Predict, predict_function
-from snn_deploy.data.store import Chunk, Store, check_paired, picked, rebatched, remembered
+from snn_deploy.data.store import Chunk, Sound, Store, check_paired, picked, rebatched, remembered
 from snn_deploy.data.values import BYTE, Values
 from snn_deploy.ir import Shape, Signal
 from snn_deploy.ir.validity import check_steps
@@ -136,7 +136,17 @@ class Samples:
             return names.for_training()
         return names.names if names and self.classes == TEXT else self.classes
 
+    @property
+    def sound(self) -> Sound | None:
+        return self._store.sound
+
+    def advised(self, message: str) -> str:
+        """With how the file was read, for samples that the model does not take."""
+        return self._store.advised(message)
+
     def usual_divisor(self, temporal: bool) -> int:
+        if self.sound:
+            return self.sound.full_scale
         return BYTE if self.dtype == np.uint8 and not temporal and not self.values.binary else 1
 
     def divided_by(self, divisor: float | None) -> "Samples":
@@ -255,7 +265,7 @@ class Samples:
             return False
         if self.event_bins:
             return True
-        if self.values.signal is Signal.ANALOG:
+        if self.sound or self.values.signal is Signal.ANALOG:
             return False
         if self.dtype.kind == "f" and any((x != np.floor(x)).any() for x, _ in self._chunks(self._scan_size)):
             return False

@@ -19,11 +19,23 @@ LABEL_KEYS = ("y", *EVENT_LABEL_KEYS)
 
 
 @dataclass(frozen=True)
+class Sound:
+    """`rate` is in hertz. The stored values divided by `full_scale` lie from -1 to 1."""
+
+    rate: int
+    full_scale: int
+
+    def __str__(self) -> str:
+        return f"{self.rate:,} Hz and a full scale of {self.full_scale:,}"
+
+
+@dataclass(frozen=True)
 class Store:
     """`chunks(size)` reads all the data, in chunks of about that size or of any other.
 
     `at(index)` gives a chunk of that one sample, where this is cheaper than reading up to it.
-    With `class_names`, a label is a place among them.
+    With `class_names`, a label is a place among them. `keys` are the samples' names, by which a table of
+    labels finds them. `advice` says how a file was read, for the message if the samples do not fit.
     """
 
     name: str
@@ -32,6 +44,28 @@ class Store:
     at: Callable[[int], Chunk] | None = None
     warnings: tuple[str, ...] = ()
     class_names: ClassNames | None = None
+    keys: tuple[str, ...] | None = None
+    sound: Sound | None = None
+    advice: str = ""
+
+    def check_like(self, other: "Store") -> None:
+        if self.sound != other.sound:
+            raise DeployError(
+                f"{self.name} has {self.sound or 'no sound'}, but {other.name} has "
+                f"{other.sound or 'no sound'}; convert all to what the model was trained on"
+            )
+
+    def advised(self, message: str) -> str:
+        return f"{message}. {self.advice}" if self.advice else message
+
+
+def array_store(x: np.ndarray, name: str) -> Store:
+    check_numeric(x.dtype, name)
+
+    def chunks(size: int) -> Iterator[Chunk]:
+        return ((x[start : start + size], None) for start in range(0, len(x), size))
+
+    return Store(name, len(x), chunks)
 
 
 def indexed(name: str, count: int, at: Callable[[int], Chunk], warnings: tuple[str, ...] = ()) -> Store:
@@ -102,7 +136,7 @@ def check_numeric(dtype: np.dtype, name: str) -> None:
         raise DeployError(f"{name} holds values of type {dtype}; it must hold real numbers")
 
 
-def choose_keys(keys: Collection[str], name: str) -> tuple[str, str | None]:
+def choose_keys(keys: Collection[str], name: str, other_cure: str = "") -> tuple[str, str | None]:
     """Which of several named arrays are the samples, and which the labels."""
     by_lower = {str(key).lower(): key for key in keys}
     x = next((by_lower[key] for key in _SAMPLE_KEYS if key in by_lower), None)
@@ -112,7 +146,7 @@ def choose_keys(keys: Collection[str], name: str) -> tuple[str, str | None]:
     holds_both_splits = str(x).lower() == "x_test" and "x_train" in by_lower
     if x is None or holds_both_splits:
         held = ", ".join(map(str, keys)) or "nothing"
-        raise DeployError(f"{name} holds {held}; save the samples as x and the labels as y")
+        raise DeployError(f"{name} holds {held}; save the samples as x and the labels as y{other_cure}")
     if {"x", "t", "p"} <= by_lower.keys():
         raise DeployError(f"{name} holds the columns x, t and p; {AS_EVENTS}")
     return x, y

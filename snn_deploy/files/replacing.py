@@ -1,6 +1,7 @@
 """What an output may replace: an empty file or an earlier output of ours, and never an input."""
 
 import os
+import re
 import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -18,9 +19,9 @@ def check_output(
 ) -> None:
     """Refuse, before the work is done, a name that cannot or may not be written.
 
-    `inputs` are the call's arguments that may name a file, a folder, a pattern or `file.py:name`; any other
-    object is passed over. Trained weights are replaced only by an output that holds `weights` too. What a
-    folder holds is judged when the new one is there to compare it with.
+    `inputs` are the call's arguments that may name a file, a folder, a pattern or `file.py:name`, with any
+    `:key=value` behind it; any other object is passed over. Trained weights are replaced only by an output
+    that holds `weights` too. What a folder holds is judged when the new one is there to compare it with.
     """
     with write_errors(destination):
         path = Path(os.path.realpath(destination))
@@ -56,9 +57,10 @@ def _why_kept(file: Path, weights: bool) -> str | None:
 
 def _named(inputs: Iterable[object]) -> Iterator[Path]:
     for name in (os.fspath(each) for each in inputs if isinstance(each, str | os.PathLike)):
-        code = name.rpartition(":")[0]
-        literal = [each for each in (name, code) if os.path.exists(each)]  # noqa: PTH110 (never raises)
-        yield from map(Path, literal or iglob(name, recursive=True))  # noqa: PTH207
+        bare = re.sub(r"(:\w+=[^:]*)+$", "", name)
+        code = bare.rpartition(":")[0]
+        literal = [each for each in (name, bare, code) if os.path.exists(each)]  # noqa: PTH110 (never raises)
+        yield from map(Path, literal or iglob(bare, recursive=True))  # noqa: PTH207
 
 
 def _overlap(output: Path, given: Path) -> str | None:

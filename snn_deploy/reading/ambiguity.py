@@ -1,5 +1,8 @@
 """The question that is asked where the evidence leaves several readings, and they differ."""
 
+import os
+import shlex
+import subprocess
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -37,4 +40,5 @@ class Ambiguous(DeployError):
 def _flag(keyword: str, value: object) -> str:
     if keyword == "temporal":
         return "--temporal" if value else "--static"
-    return f"--{keyword.replace('_', '-')} {value}"
+    word = subprocess.list2cmdline([str(value)]) if os.name == "nt" else shlex.quote(str(value))
+    return f"--{keyword.replace('_', '-')} {word}"

@@ -18,6 +18,8 @@ def divisor_of(samples: Samples, network: Rival, said_temporal: bool, takes_raw_
     """`network` is fed `samples` with each divisor that they leave open."""
     if samples.divide_by is not None:
         return Part(samples.divide_by, Evidence.GIVEN)
+    if samples.sound and samples.sound.full_scale > 1:
+        return _divisor_of_sound(samples, samples.sound.full_scale, network, takes_raw_values)
     is_byte = samples.dtype == np.uint8 and not samples.temporal
     if not is_byte and (samples.temporal or said_temporal or not samples.values.fills_a_byte):
         return Part(1, Evidence.CONVENTION)
@@ -40,10 +42,26 @@ def divisor_of(samples: Samples, network: Rival, said_temporal: bool, takes_raw_
     )
 
 
+def _divisor_of_sound(
+    samples: Samples, full_scale: int, network: Rival, takes_raw_values: bool
+) -> Part[float]:
+    if takes_raw_values:
+        return Part(1, Evidence.MODEL, "it scales or looks up the stored numbers by itself")
+    if _has_raw_statistics(samples):
+        return Part(1, Evidence.GIVEN, "the mean and deviation are in the stored units")
+    rivals = [Rival(partial(_divided, network.batches, each), network.output) for each in (full_scale, 1)]
+    if best_by_labels(samples, rivals, first_is_usual=True) == 1:
+        return Part(1, Evidence.LABELS, f"dividing by {full_scale} scores no better")
+    return Part(full_scale, Evidence.CONVENTION, "sound lies from -1 to 1")
+
+
+def _has_raw_statistics(samples: Samples) -> bool:
+    return any(each is not None and each.max() > RAW_STATISTIC for each in samples.statistics)
+
+
 def _usual_divisor(samples: Samples, said_temporal: bool) -> Part[float] | None:
     """None where no convention holds, or the data speaks against it."""
-    values = samples.values
-    in_raw_units = any(each is not None and each.max() > RAW_STATISTIC for each in samples.statistics)
+    values, in_raw_units = samples.values, _has_raw_statistics(samples)
     if samples.dtype != np.uint8:
         return (
             Part(1, Evidence.GIVEN, "the mean and deviation are in the stored units")

@@ -6,6 +6,7 @@ from snn_deploy.data.preprocessing import Preprocessing, StoredPreprocessing
 from snn_deploy.engine.batching import samples_to_keep
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.engine.verify import Mismatch, find_mismatch
+from snn_deploy.files.trial_reader import check_heaps
 from snn_deploy.integers import IntegerNetwork, QuantisedLayer, Rounding
 from snn_deploy.messages.diagnostics import apart, collecting, warn
 from snn_deploy.messages.errors import Blocker, DeployError, Refusal, VerificationError
@@ -57,6 +58,7 @@ __all__ = [
     "WorkCounter",
     "Written",
     "apart",
+    "check_heaps",
     "collecting",
     "counted",
     "find_mismatch",

@@ -197,7 +197,7 @@ def test_too_many_events_are_refused(folder, monkeypatch, name):
         read(folder / name)
 
 
-@pytest.mark.parametrize("name", SINGLE)
+@pytest.mark.parametrize("name", [*SINGLE[:-1], pytest.param("shd.h5", marks=pytest.mark.slow)])
 def test_fuzzed_files_are_read_or_refused(folder, tmp_path, name):
     whole, rng = (folder / name).read_bytes(), np.random.default_rng(0)
     for trial in range(40):

@@ -58,7 +58,10 @@ Labelled = tuple[Recording, Any]  # with its label or target, or None
 
 @dataclass(frozen=True)
 class Recordings:
-    """`at(index)` is there if they can be read in any order."""
+    """`at(index)` is there if they can be read in any order.
+
+    `labels` are there if they are stored apart from the recordings, and may be text. `keys` are as a Store's.
+    """
 
     name: str
     count: int | None
@@ -66,6 +69,8 @@ class Recordings:
     at: Callable[[int], Labelled] | None = None
     warnings: tuple[str, ...] = ()
     class_names: ClassNames | None = None
+    labels: np.ndarray | None = None
+    keys: tuple[str, ...] | None = None
 
 
 def numbered(name: str, count: int, at: Callable[[int], Labelled]) -> Recordings:

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from snn_deploy.data.classes import Classes, parsed_classes
+from snn_deploy.data.classes import Classes
 from snn_deploy.data.events.binning import Binning, bin_microseconds
 from snn_deploy.data.events.opening import open_recordings
 from snn_deploy.data.events.recording import Labelled, Recordings
 from snn_deploy.data.events.timing import checked_times
 from snn_deploy.data.folders import FileOrder
-from snn_deploy.data.opening import file_errors, relabelled
+from snn_deploy.data.labels import label_store, with_labels
+from snn_deploy.data.opening import file_errors, open_labelled
 from snn_deploy.data.preprocessing import EventBins
 from snn_deploy.data.samples import MOST_UNSIZED, Batch, Numbers, Samples
 from snn_deploy.data.store import Chunk, Store, as_array
@@ -57,10 +58,14 @@ class Events(Samples):
             raise DeployError(f"the sensor and the steps must be whole numbers, not {sensor!r} and {steps!r}")
         width = None if bin is None else bin_microseconds(bin)
         binning = Binning(sizes, int(steps), width, from_first_event, time_unit)
-        order = FileOrder(parsed_classes(classes), pairs=labels is not None)
-        with file_errors():
-            recordings = open_recordings(source, order)
-        super().__init__(relabelled(_frames(recordings, binning), labels, order), limit, mean, std)
+        opened: list[Recordings] = []
+
+        def opener(source: Any, order: FileOrder) -> Store:
+            opened.append(open_recordings(source, order))
+            return _frames(opened[-1], binning)
+
+        super().__init__(open_labelled(source, labels, classes, opener), limit, mean, std)
+        recordings = opened[-1]
         self._set_classes(classes)
         most = limit or recordings.count or MOST_UNSIZED
         self.event_bins = EventBins(binning.width, from_first_event)
@@ -94,4 +99,9 @@ def _frames(recordings: Recordings, binning: Binning) -> Store:
             return chunk(recordings.at(index))
 
     store = Store(recordings.name, recordings.count, chunks, at if recordings.at else None)
-    return replace(store, warnings=recordings.warnings, class_names=recordings.class_names)
+    store = replace(
+        store, warnings=recordings.warnings, class_names=recordings.class_names, keys=recordings.keys
+    )
+    return (
+        store if recordings.labels is None else with_labels(store, label_store(recordings.labels, store.name))
+    )

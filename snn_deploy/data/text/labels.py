@@ -1,0 +1,116 @@
+"""A text file of labels: one a line, or a table that may name each sample."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path, PureWindowsPath
+
+import numpy as np
+
+from snn_deploy.data.labels import as_classes
+from snn_deploy.data.selection import EACH_ROW, FileSelection
+from snn_deploy.data.store import Store
+from snn_deploy.data.text import names
+from snn_deploy.data.text.columns import row_numbers, which_labels
+from snn_deploy.data.text.numbers import are_whole, count_up
+from snn_deploy.data.text.sheet import Sheet, read_sheet
+from snn_deploy.messages.errors import DeployError
+
+# A table may name the file data/dog/007.wav so, or as dog/007.wav, 007.wav, 007 or 7.
+_SPELLINGS: tuple[Callable[[PureWindowsPath], object], ...] = (
+    lambda path: path.parts,
+    lambda path: path.parts[-2:],
+    lambda path: path.name,
+    lambda path: path.stem,
+    lambda path: path.stem.lstrip("0"),
+)
+
+
+def read_labels(path: Path, selection: FileSelection, samples: Store) -> tuple[np.ndarray, np.ndarray | None]:
+    """All the labels in the file, and the row of each of the `samples` if the file names those."""
+    selection.allow("a table of labels", "label", "sample", "header", "decimal")
+    sheet = read_sheet(path, selection)
+    if len(sheet) == 1 and len(sheet.columns) == samples.count != 1:  # all in one line
+        row = sheet.values[0, sheet.columns]
+        return np.array(sheet.row(0), object)[sheet.columns] if np.isnan(row).any() else sheet.numbers(
+            sheet.columns
+        )[0], None
+    if not len(sheet):
+        raise DeployError(f"{path} has a header, but no labels")
+    said = sheet.picked(text) if (text := selection.get("label")) else []
+    key = _key_column(sheet, selection, said)
+    labels = sheet.numbers_or_text(said or _label_columns(sheet, key, selection))
+    if key is not None:
+        return labels, _rows_of(sheet, key, samples, selection)
+    has_unknown_header = (
+        labels.dtype.hasobject and len(labels) - 1 == samples.count and labels[0] not in labels[1:]
+    )
+    if has_unknown_header and not any(sheet.header.names) and selection.get("header") is None:
+        raise selection.question(
+            f"{path} has one line more than {samples.name} has samples",
+            {f"its first line, {labels[0]}, is a header": {"header": "yes"}},
+        )
+    return labels, None
+
+
+def names_its_samples(path: Path, selection: FileSelection) -> bool:
+    sheet = read_sheet(path, selection)
+    said = sheet.picked(text) if (text := selection.get("label")) else []
+    return len(sheet) > 1 and _key_column(sheet, selection, said) is not None
+
+
+def _key_column(sheet: Sheet, selection: FileSelection, labels: list[int]) -> int | None:
+    if said := selection.get("sample"):
+        return None if said == EACH_ROW else sheet.one(said)
+    named = sheet.named(names.FILE) + sheet.named((*names.SERIES, "id"))
+    first = sheet.columns[0]
+    if not named and len(sheet.columns) > 1 and not sheet.header.numeric[first]:
+        named = [first] if len(set(sheet.cells(first))) == len(sheet) else []
+    return next((column for column in named if column not in labels), None)
+
+
+def _label_columns(sheet: Sheet, key: int | None, selection: FileSelection) -> list[int]:
+    unused = {key, *row_numbers(sheet), *sheet.named((*names.ROW, *names.FILE, *names.SERIES))}
+    rest = [column for column in sheet.columns if column not in unused]
+    if len(rest) == 2 and len(sheet) > 2 and not any(sheet.header.names) and count_up(sheet.cells(rest[0])):
+        return rest[1:]
+    if len(found := sheet.named(names.LABEL) or rest) == 1:
+        return found
+    if not found:
+        raise DeployError(f"{sheet.name} has no column of labels")
+    if found == rest and all(sheet.header.numeric[column] for column in rest):
+        values = sheet.numbers(rest)
+        are_targets_or_steps = not are_whole(values) or not any(sheet.header.names)
+        if are_targets_or_steps or as_classes(values) is not None:
+            return rest
+    raise which_labels(sheet, selection, found, f"{sheet.name} has several columns that may be labels")
+
+
+def _rows_of(sheet: Sheet, key: int, samples: Store, selection: FileSelection) -> np.ndarray | None:
+    keys, in_order = sheet.text(key).tolist(), selection.spelled(sample=EACH_ROW)
+    if samples.keys is not None:
+        if (rows := _matched(samples.keys, keys)) is not None:
+            return rows
+        stems = {_SPELLINGS[-1](PureWindowsPath(each)) for each in keys}
+        lacking = [each for each in samples.keys if _SPELLINGS[-1](PureWindowsPath(each)) not in stems]
+        fault = f"does not name {lacking[0]}" if lacking else "names a sample twice"
+        raise DeployError(
+            f"{sheet.words(key)} of {sheet.name} {fault}; "
+            f"if its rows are in the samples' order, give {in_order}"
+        )
+    if not count_up(keys) and count_up(sorted(keys, key=lambda each: (len(each), each))):
+        raise DeployError(
+            f"{sheet.words(key)} of {sheet.name} numbers the samples in another order than its rows; "
+            f"sort them by it or, if they are in the samples' order, give {in_order}"
+        )
+    return None
+
+
+def _matched(wanted: Sequence[str], keys: list[str]) -> np.ndarray | None:
+    if list(wanted) == keys:
+        return np.arange(len(keys))
+    wanted_paths, paths = ([PureWindowsPath(key) for key in each] for each in (wanted, keys))  # either slash
+    for spelling in _SPELLINGS:
+        rows = {spelling(path): row for row, path in enumerate(paths)}
+        found = [rows.get(spelling(path)) for path in wanted_paths]
+        if len(rows) == len(keys) and None not in found and len(set(found)) == len(found):
+            return np.array(found)
+    return None
