@@ -135,8 +135,12 @@ def test_neurons_of_the_libraries(name):
     with torch.no_grad():
         expected = run(copy.deepcopy(model), x)
     assert 0.01 < expected.mean() < 0.99
-    result = snn_deploy.simulate(snn_deploy.capture(model, x, temporal=True), x, "lava")
+    graph = snn_deploy.capture(model, x, temporal=True)
+    result = snn_deploy.simulate(graph, x, "lava", spikes=len(x))
     np.testing.assert_array_equal(result.output, expected)
+    for layer, spikes in graph.source.trace(x.numpy()).spikes.items():
+        if graph.bounds[layer].binary:  # an LSTM's memory is recorded too, and is rounded
+            np.testing.assert_array_equal(result.spikes[layer], spikes.swapaxes(0, 1))
 
 
 def network():
