@@ -74,10 +74,6 @@ def headline(profile: Profile) -> list[tuple[str, str]]:
         lines["Energy per sample"] += f" ± {joules(spread.std)}"
         lines["Worst sample"] = f"{joules(spread.max)}, number {spread.worst_sample}"
     lines["Operations"] = f"{count(mean.ac)} AC, {count(mean.mac)} MAC"
-    if profile.convention != "sop":
-        lines["Beside most papers"] = (
-            f"cite {joules(profile.conventions['sop'].energy_j)}, under convention sop"
-        )
     lines["Not priced"] = ", ".join(
         f"{u.operation} in {u.path} ({count(u.elements)} values)" for u in profile.unpriced
     )

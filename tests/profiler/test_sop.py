@@ -73,6 +73,20 @@ def test_the_zoo_with_shifts(name):
         assert sum(by_layer) == pytest.approx(result.per_sample.ac, abs=len(result.layers))
 
 
+@pytest.mark.slow
+def test_the_macs_that_syops_gives_for_sew_resnet18():
+    torch.manual_seed(0)
+    model = zoo.build("sew-resnet18", input_shape=(3, 224, 224), classes=1000, steps=4)
+    x = torch.rand(2, 3, 224, 224)
+    with torch.no_grad():  # fit batch norm to the input, so that every layer fires
+        for module in model.modules():
+            if isinstance(module, nn.BatchNorm2d):
+                module.momentum = 1.0
+        model(x)
+    result = profile(model.eval(), x, convention="paper", static_layers="once", live=True)
+    assert result.per_sample.mac == pytest.approx(2.75e9, rel=0.003)
+
+
 @pytest.mark.parametrize("live", [False, True])
 def test_static_layers_count_once_or_at_each_step(live):
     model, x = exact(Classifier(nn.Linear(8, 6, bias=False), Lif(), nn.Linear(6, 3))), images(8)
