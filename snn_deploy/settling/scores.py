@@ -91,7 +91,7 @@ def scoring_of(network: ir.Graph | Runnable, samples: Samples | None, *, needed:
     network = network if isinstance(network, Runnable) else Runnable.of(network)
     if samples is None:
         return Scoring(shape=network.output.shape, step_axes=network.output.step_axes()[0])
-    trial = _Trial(network, samples)
+    trial = _LabelTrial(network, samples)
     try:
         scoring = trial.scoring()
     except Ambiguous as open_question:
@@ -103,7 +103,7 @@ def scoring_of(network: ir.Graph | Runnable, samples: Samples | None, *, needed:
     return scoring
 
 
-class _Trial:
+class _LabelTrial:
     """The labels of a few samples and, if there is a choice to make, the network's output for them."""
 
     def __init__(self, network: Runnable, samples: Samples) -> None:

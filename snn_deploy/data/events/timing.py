@@ -18,7 +18,7 @@ FEWEST_TO_SHOW_A_SPAN = 10
 
 
 @dataclass
-class _Census:
+class _BinCounts:
     """`squeezed` recordings lie in the first few steps, and `late` ones in the second half."""
 
     recordings: int = 0
@@ -48,7 +48,7 @@ def checked_times(recordings: Recordings, binning: Binning, most: int) -> list[s
 
     It reads the first `most` recordings once more, so that nothing depends on which of them are run.
     """
-    census = _Census()
+    census = _BinCounts()
     with file_errors():
         for recording, _ in islice(recordings.each(), most):
             _refuse_stray_stamp(recording, binning)
