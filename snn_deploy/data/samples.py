@@ -306,10 +306,8 @@ class Samples:
             cure = "if their first axis is time, add --temporal"
         else:
             cure = "store them in that shape"
-        raise DeployError(
-            f"{self._store.name} holds samples of shape {self.sample_shape}, "
-            f"but the model takes {wanted}; {cure}"
-        )
+        held = f"{self._store.name} holds samples of shape {self.sample_shape}"
+        raise DeployError(self.advised(f"{held}, but the model takes {wanted}; {cure}"))
 
     def _chunks(self, size: int) -> Iterator[Chunk]:
         name, left = self._store.name, self._limit

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 
 import numpy as np
 import torch
@@ -35,7 +36,8 @@ class Store:
 
     `at(index)` gives a chunk of that one sample, where this is cheaper than reading up to it.
     With `class_names`, a label is a place among them. `keys` are the samples' names, by which a table of
-    labels finds them. `advice` says how a file was read, for the message if the samples do not fit.
+    labels finds them. `columns` are a table's names for the inputs. `advice` says how a file was read,
+    for the message if the samples do not fit.
     """
 
     name: str
@@ -46,6 +48,7 @@ class Store:
     class_names: ClassNames | None = None
     keys: tuple[str, ...] | None = None
     sound: Sound | None = None
+    columns: tuple[str, ...] = ()
     advice: str = ""
 
     def check_like(self, other: "Store") -> None:
@@ -54,9 +57,16 @@ class Store:
                 f"{self.name} has {self.sound or 'no sound'}, but {other.name} has "
                 f"{other.sound or 'no sound'}; convert all to what the model was trained on"
             )
+        if self.columns and other.columns and self.columns != other.columns:
+            pairs = zip_longest(self.columns, other.columns, fillvalue="none")
+            own, others = next(pair for pair in pairs if pair[0] != pair[1])
+            raise DeployError(
+                f"{self.name} has the column {own} where {other.name} has {others}; "
+                "name the inputs in the model's order, by adding :x=FIRST,SECOND,... to the data's name"
+            )
 
     def advised(self, message: str) -> str:
-        return f"{message}. {self.advice}" if self.advice else message
+        return f"{message.removesuffix('.')}. {self.advice}" if self.advice else message
 
 
 def array_store(x: np.ndarray, name: str) -> Store:

@@ -84,7 +84,7 @@ def _search(search: TimeSearch, harness: Harness, samples: Samples) -> list[Tria
         raise DeployError(f"the model carries its state from one sample to the next. {ASK_FOR_STEPS}")
     # The way that got furthest is the likeliest.
     crash = max(crashes, key=lambda each: (each.returned_nothing, each.calls))
-    raise DeployError(f"{crash}\n{_advice(harness, crash.way)}")
+    raise DeployError(samples.advised(f"{crash}\n{_advice(harness, crash.way)}"))
 
 
 def _advice(harness: Harness, way: Way) -> str:

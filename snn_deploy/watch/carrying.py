@@ -18,6 +18,7 @@ from snn_deploy.watch.aten import CONVOLUTIONS, MOVES, PRODUCTS, THRESHOLDS, Arg
 from snn_deploy.watch.storage import has_storage, storage_size
 
 PIXEL_SCALES = (127, 256)  # a model that divides its input by a number in this range takes raw bytes
+SOUND_SCALES = (2**15 - 1, 2**15, 2**31 - 1, 2**31)
 
 _ROUNDINGS = ("sign", "sgn", "floor", "ceil", "round", "trunc", "floor_divide")
 _SCANS = ("cumsum", "cumprod", "cummax", "logcumsumexp")
@@ -105,7 +106,9 @@ class Carried:
     weight_calls: list[WeightCall] = field(default_factory=list)
     walks: list[Walk] = field(default_factory=list)
     reads_earlier_call: bool = False
-    takes_raw_values: bool = False  # it divides its input by about 255, or takes it as indices
+    takes_raw_values: bool = (
+        False  # it divides its input by a full scale, such as 255, or takes it as indices
+    )
 
 
 @dataclass(slots=True)
@@ -253,7 +256,7 @@ class StateFollower:
             flow.copies = self._copies(name, read, result) or flow.copies
         if _is_raw(first):
             to_indices = x.is_floating_point() and result.dtype in (torch.int64, torch.int32)
-            self.seen.takes_raw_values |= to_indices or _rescales_bytes(name, args)
+            self.seen.takes_raw_values |= to_indices or _rescales_integers(name, args)
         return flow
 
     def _copies(self, name: str, read: list[tuple[Tensor, Flow]], result: Tensor) -> int:
@@ -286,7 +289,7 @@ def _is_raw(flow: Flow) -> bool:
     return flow.of_data and not flow.feeder and not flow.behind_neurons
 
 
-def _rescales_bytes(name: str, args: Sequence[Any]) -> bool:
+def _rescales_integers(name: str, args: Sequence[Any]) -> bool:
     if name not in ("div", "mul"):
         return False
     factor = args[1]
@@ -294,7 +297,8 @@ def _rescales_bytes(name: str, args: Sequence[Any]) -> bool:
         factor = factor.item() if factor.numel() == 1 else 0
     if not isinstance(factor, int | float) or not factor:
         return False
-    return PIXEL_SCALES[0] <= round(factor if name == "div" else 1 / factor) <= PIXEL_SCALES[1]
+    divisor = round(factor if name == "div" else 1 / factor)
+    return PIXEL_SCALES[0] <= divisor <= PIXEL_SCALES[1] or divisor in SOUND_SCALES
 
 
 def _element_wise(read: list[tuple[Tensor, Flow]], result: Tensor) -> Flow:

@@ -166,8 +166,10 @@ def test_a_series_is_known_by_its_time():
 
 
 def test_series_are_gathered_by_name_and_put_in_time():
-    table = saved("trial,step,a,b,c,label\n" + lines(list("baabab"), [0, 2, 0, 1, 1, 2], X, list("uvvuvu")))
-    holds(table, X[[[0, 3, 5], [2, 4, 1]]], ["u", "v"])
+    table = saved(
+        "trial,step,a,b,c,label\n" + lines(list("baabab"), [0, 2, 0, 1, 1, 2], X, [*"évvév", "e\u0301"])
+    )
+    holds(table, X[[[0, 3, 5], [2, 4, 1]]], ["é", "v"])
     table = saved("sample,a,b,c,label\n" + lines([5, 5, 5, 5, 6, 6], X, [0, 0, 0, 0, 2, 2]))
     with pytest.raises(DeployError, match=r"from 2 to 4 steps.*length=4"):
         read(table)
@@ -233,7 +235,10 @@ def test_the_files_of_a_pattern_share_their_classes():
     saved(HEADER + lines(X[:2], WORDS[:2]), "part1.csv")
     saved(HEADER + lines(X[2:], WORDS[2:]), "part2.csv")
     holds("part*.csv", X, WORDS)
-    holds("part*.csv:x=a", X[:, :1], WORDS)
+    saved("c,b,a,label\n" + lines(X[2:, ::-1], WORDS[2:]), "part2.csv")
+    with pytest.raises(DeployError, match=r"column c where part1.csv has a"):
+        read("part*.csv")
+    holds("part*.csv:x=a,b,c", X, WORDS)
 
 
 EVENTS = np.array([[3, 0, 100, 1], [1, 1, 1500, 0], [1, 1, 1700, 0], [0, 1, 2900, 1]])  # x, y, t, p
@@ -267,7 +272,8 @@ def test_recordings_in_one_table_and_in_class_folders():
     holds(camera(named), frames, ["up", "down"])
     saved("x,y,t,p\n" + lines(EVENTS), "set/a/1.csv")
     saved("x,y,t,p\n" + lines(EVENTS[1:3]), "set/b/1.csv")
-    holds(camera("set"), frames, ["a", "b"])
+    saved("x,y,t,p\n", "set/b/2.csv")
+    holds(camera("set"), [*frames, 0 * FRAMES], ["a", "b", "b"])
 
 
 def test_two_whole_columns_of_spikes_are_asked_about():

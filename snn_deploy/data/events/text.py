@@ -8,7 +8,7 @@ import numpy as np
 from snn_deploy.data.events.recording import Labelled, Recording, Recordings, check_events, numbered
 from snn_deploy.data.selection import NONE, WHOLE_FILE, FileSelection
 from snn_deploy.data.text import names
-from snn_deploy.data.text.columns import is_constant_in, row_numbers, rows_by_sample, which_labels
+from snn_deploy.data.text.columns import MOST_ASKED, is_constant_in, row_numbers, rows_by_sample, which_labels
 from snn_deploy.data.text.numbers import are_whole
 from snn_deploy.data.text.sheet import Sheet, read_sheet
 from snn_deploy.messages.errors import DeployError
@@ -107,7 +107,8 @@ def _ask_of_other_columns(sheet: Sheet, selection: FileSelection, used: set[int]
     """One that tells recordings apart would else merge them in silence."""
     if has_samples or selection.get("sample"):
         return
-    for column in (each for each in sheet.columns if each not in {*used, *row_numbers(sheet)}):
+    known = {*used, *row_numbers(sheet)}
+    for column in [each for each in sheet.columns if each not in known][:MOST_ASKED]:
         cells = sheet.cells(column)
         stretches = 1 + np.count_nonzero(cells[1:] != cells[:-1])
         if 1 < stretches == len(set(cells)) <= len(cells) // 2:

@@ -12,7 +12,7 @@ from snn_deploy.data.text.sheet import Sheet
 from snn_deploy.messages.errors import DeployError
 
 MOST_CLASSES = 1000  # of a column that is asked about; any may be named
-_MOST_ASKED = 6
+MOST_ASKED = 6
 
 
 @dataclass(frozen=True)
@@ -72,12 +72,12 @@ def ask_for_unnamed_labels(
     numeric = [] if selection.get("x") or len(columns.inputs) < 2 else columns.inputs
     ends = [column for column in numeric[:1] + numeric[-1:] if not _is_one_of_a_row(sheet, column)]
     found = {column: sheet.values[:, column] for column in ends if _may_be_classes(sheet.values[:, column])}
-    found |= {column: sheet.cells(column) for column in columns.others[:_MOST_ASKED]}
+    found |= {column: sheet.cells(column) for column in columns.others[:MOST_ASKED]}
     if groups is not None:
         found = {c: v[[rows[0] for rows in groups]] for c, v in found.items() if is_constant_in(groups, v)}
     kinds = {column: len(set(values.tolist())) for column, values in found.items()}
     count = len(sheet if groups is None else groups)
-    asked = [c for c in found if 1 < kinds[c] < max(count, _MOST_ASKED)]
+    asked = [c for c in found if 1 < kinds[c] < max(count, MOST_ASKED)]
     # A file may hold one class. Such a label must not be fed to a model that takes any length.
     asked = asked or [c for c in found if c in ends and kinds[c] == 1 and count > 1]
     if [names.plain(sheet.header.names[column]) for column in numeric[-2:]] == ["x", "y"] and groups is None:
@@ -90,7 +90,7 @@ def ask_for_unnamed_labels(
 
 def which_labels(sheet: Sheet, selection: FileSelection, columns: list[int], question: str) -> DeployError:
     answers = {
-        f"{sheet.words(c)} holds the labels": {"label": sheet.spelled(c)} for c in columns[:_MOST_ASKED]
+        f"{sheet.words(c)} holds the labels": {"label": sheet.spelled(c)} for c in columns[:MOST_ASKED]
     }
     if selection.keyword != "labels":
         answers["it has no labels"] = {"label": NONE}

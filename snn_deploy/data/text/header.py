@@ -101,8 +101,9 @@ def _are_all_names(cells: list[str], numeric: list[bool]) -> bool:
 
 
 def _has_known_name(cells: Iterable[str]) -> bool:
-    """A single letter may be a label."""
-    return any(len(cell) > 1 and names.plain(cell) in names.KNOWN - {"on"} for cell in cells)
+    """A single letter may be a label, but not t beside x."""
+    known = {names.plain(cell) for cell in cells} & names.KNOWN - {"on"}
+    return any(len(name) > 1 for name in known) or {"t", "x"} <= known
 
 
 def _likeness(cells: list[str]) -> tuple[int, bool]:

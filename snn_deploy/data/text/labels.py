@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path, PureWindowsPath
+from unicodedata import normalize
 
 import numpy as np
 
@@ -107,7 +108,9 @@ def _rows_of(sheet: Sheet, key: int, samples: Store, selection: FileSelection) -
 def _matched(wanted: Sequence[str], keys: list[str]) -> np.ndarray | None:
     if list(wanted) == keys:
         return np.arange(len(keys))
-    wanted_paths, paths = ([PureWindowsPath(key) for key in each] for each in (wanted, keys))  # either slash
+    wanted_paths, paths = (
+        [PureWindowsPath(normalize("NFKC", key)) for key in each] for each in (wanted, keys)
+    )  # either slash
     for spelling in _SPELLINGS:
         rows = {spelling(path): row for row, path in enumerate(paths)}
         found = [rows.get(spelling(path)) for path in wanted_paths]

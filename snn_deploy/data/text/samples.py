@@ -57,7 +57,9 @@ def read_table(path: Path, selection: FileSelection) -> Contents:
             (sheet.name,),
         )  # other files may have fractions
     advice = _advice(sheet, columns, groups is not None, selection)
-    return Contents(replace(array_store(x, sheet.name), keys=keys, advice=advice), y)
+    is_named = any(sheet.header.names) and not selection.get("x")
+    inputs = tuple(names.plain(sheet.header.names[column]) for column in columns.inputs) if is_named else ()
+    return Contents(replace(array_store(x, sheet.name), keys=keys, columns=inputs, advice=advice), y)
 
 
 def _holds_events(sheet: Sheet) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import compress, islice
 from pathlib import Path
+from unicodedata import normalize
 
 import numpy as np
 
@@ -21,6 +22,7 @@ MAX_COLUMNS = 2**20
 _CELLS_A_BLOCK = 2**14
 _SUMMARIES = ("total", "totals", "grand total", "sum", "mean", "average")
 _MOST_NAMED = 8
+_MOST_LEFT_OFF = 8  # empty cells at the end of a short row
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ class Sheet:
 
     def cells(self, column: int) -> np.ndarray:
         """As objects, since one long cell would widen every other in an array of strings."""
-        return np.array([cells[column].strip() for _, cells in self.rows()], object)
+        return np.array([normalize("NFKC", cells[column]).strip() for _, cells in self.rows()], object)
 
     def text(self, column: int) -> np.ndarray:
         cells = self.cells(column)
@@ -144,7 +146,8 @@ def _rows_of_values(path: Path, separator: str, header: TableHeader) -> Iterator
         if line < header.first_line or is_comment(cells):
             continue
         if len(cells) != width:
-            if len(filled := trimmed(cells)) > width:
+            lacks_most = width - len(cells) > max(len(cells), _MOST_LEFT_OFF)
+            if len(filled := trimmed(cells)) > width or lacks_most:
                 raise DeployError(
                     f"line {line:,} of {path} has {len(filled):,} values, but the table has {width:,} columns"
                 )
