@@ -83,14 +83,14 @@ class ModelOptions:
         Literal["b", "tb", "bt", "step", "merged", "batch_merged", "last"] | None,
         option(
             None,
-            "What forward takes, if check shows it wrongly. In that order: [B,...], [T,B,...], [B,T,...], "
+            "What forward takes, if you are asked. In that order: [B,...], [T,B,...], [B,T,...], "
             "one step a call, [T*B,...], [B*T,...] or [B,...,T].",
             MODEL,
         ),
     ] = None
     input_kind: Annotated[
         Literal["spikes", "analog"] | None,
-        option(None, "What the input is. By default images are analog, and event counts are spikes.", MODEL),
+        option(None, "What the input is. By default its values show it.", MODEL),
     ] = None
     dt: Annotated[
         float | None, option("SECONDS", "The time step of a .nir file that is read or written.", MODEL)

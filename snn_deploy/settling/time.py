@@ -89,6 +89,7 @@ class TimeSearch:
         self.crashes: list[Crash] = []
         self.across_samples = False  # in some way, its state went from one sample to the next
         self._timeless: list[Trial] = []
+        self._mixing: list[Trial] = []  # they fit, but a sample's output changes with its batch
         self._contrary: list[Trial] = []  # they show other steps, or another time axis, than their way has
         stored, series, repeated = self.ways(whole)
         if not (stored or series or repeated):
@@ -97,13 +98,15 @@ class TimeSearch:
             )
         if first := self._first_confirmed(stored):
             return self._beside_stored(first, series)
+        if self._mixing and self._mixing[0].harness.draw is not None:  # noise explains it
+            return self._mixing[:1]
         if self._is_plain_network():
             return self._timeless[:1]
         if first := self._first_confirmed(series):
             return self._beside_series(first, repeated)
         if first := self._first_confirmed(repeated):
             return [first]
-        return [self._without_state()]
+        return self._mixing[:1] or [self._without_state()]
 
     def _trials(self, ways: list[Way]) -> Iterator[Trial]:
         for way in ways:
@@ -136,11 +139,14 @@ class TimeSearch:
                 self._timeless.append(trial)
             elif not self._agrees(trial):
                 self._contrary.append(trial)
+            elif not (trial.time.moments and trial.time_axis) and not trial.keeps_samples_apart:
+                self._mixing.append(trial)
             elif feeding.layout is Layout.BATCH or trial.time_axis == 1:
                 return trial
             else:
                 fitting = fitting or trial
-        return fitting
+        takes_it_as_stored = any(each.way.feeding.layout is Layout.BATCH for each in self._mixing)
+        return None if takes_it_as_stored else fitting
 
     def _agrees(self, trial: Trial) -> bool:
         """Whether the time that the model shows is the one that it was given, or said to have."""
@@ -182,7 +188,11 @@ class TimeSearch:
             return trial.time.steps <= feeding.model_steps
         if self._temporal and trial.time.steps <= feeding.model_steps:
             return True
-        whole = (each for each in self._contrary + self._timeless if each.way.feeding.layout in _AS_STORED)
+        whole = (
+            each
+            for each in self._contrary + self._timeless + self._mixing
+            if each.way.feeding.layout in _AS_STORED
+        )
         stored = self._samples.sample_shape
         as_stored = (each for each in whole if each.way.example.sample_shape == stored)
         reshaped = trial.way.example.sample_shape != stored

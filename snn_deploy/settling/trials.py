@@ -117,7 +117,7 @@ class Trial(Watcher):
         self._x = way.feeding.tensor(way.example.batch[:1])
         self.samples = 1 if harness.fixed_batch == FixedBatch(1) else 3 if 2 in self._x.shape else 2
         self._start()
-        if self.harness.picker.stacked not in (None, self.time.steps, way.feeding.steps):
+        if self.harness.picker.stacked not in (None, self.time.steps, self.time.slices, way.feeding.steps):
             self.harness.picker.lists_are_steps = False  # it has an entry for each head, then
             self._start()
 

@@ -21,14 +21,16 @@ class TimedRun(BatchRun):
         super().__init__(calls, spec)
         self.time = time_of([call.carried for call in calls if call.carried])
         self.steps = spec.steps or max(self.time.steps, len(calls))
-        if spec.layout is None and self.axis is None and self._holds_steps_among_its_samples:
-            self.samples //= self.steps // len(calls)
+        # Axis 0 of [T * B, ...] and [B * T, ...] was cut into frames, and so is no batch axis.
+        if spec.layout is None and self.axis is None and self.samples % self._frames_a_call == 0:
+            self.samples //= self._frames_a_call
 
     @property
-    def _holds_steps_among_its_samples(self) -> bool:
-        """As [T * B, ...] and [B * T, ...] do: axis 0 was cut into steps, and so is no batch axis."""
-        each_call = self.steps // len(self.calls)
-        return self.time.steps_over_data and each_call > 1 and self.samples % each_call == 0
+    def _frames_a_call(self) -> int:
+        time = self.time
+        if time.slices > 1 and time.steps % time.slices == 0:
+            return time.slices
+        return max(time.steps // len(self.calls), 1) if time.steps_over_data else 1
 
     @property
     def stepped(self) -> set[str]:

@@ -252,6 +252,11 @@ def _nonzero_biases(call: TaggedCall, bias: Tensor) -> int:
 def _record_constant_input(call: TaggedCall, site: LayerSite, x: Tensor, may_be_data: bool) -> LayerRecord:
     """An input without a tag is an initial state, or data that has been outside PyTorch."""
     _tag_if_dependent(call)
+    samples = call.tracker.call.samples
+    if not call.values and x.ndim > 1 and len(x) in samples and call.result.any() and not x.any():
+        # Before the data arrives, a bias may drive the next neurons, and their spikes count like any other.
+        batch_dims = tuple(BatchDim(0, 1, size) if size == len(x) > 1 else None for size in samples)
+        call.store(TensorTag(Lineage()), batch_dims=batch_dims)
     return call.tracker.add(LayerRecord(site, untraced=x.numel() if may_be_data and x.any() else 0))
 
 

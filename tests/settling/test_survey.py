@@ -1,0 +1,17 @@
+"""However data, time and output are written, each figure is right, or a question makes it so."""
+
+import pytest
+
+from tests.settling.survey import judge
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(20), pytest.param(range(20, 200), marks=pytest.mark.slow)], ids=["few", "many"]
+)
+def test_never_wrong(seeds):
+    """benchmarks/reading_survey.py runs any number."""
+    verdicts = [judge(seed) for seed in seeds]
+    assert [each.detail for each in verdicts if each.outcome in ("wrong", "refused")] == []
+    needless = [each.detail for each in verdicts if each.outcome == "asked needlessly"]
+    assert len(needless) < 0.02 * len(seeds), needless
+    assert all(each.fires for each in verdicts)

@@ -1,0 +1,171 @@
+"""T and the time axis, for ways of writing time that the survey does not draw."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import snn_deploy
+from snn_deploy import Ambiguous, DeployError, Profiler, profile
+from tests.support.models import Apply, Classifier, Lif, events, exact, images
+
+
+class Calls(nn.Module):
+    """Three layers of 8 inputs and outputs, wired by `run`."""
+
+    def __init__(self, run):
+        super().__init__()
+        self.layers, self.run = nn.ModuleList(nn.Linear(8, 8) for _ in range(3)), run
+
+    def forward(self, x, **keywords):
+        return self.run(self.layers, x, **keywords)
+
+
+def in_own_loop(model, *inputs, **options):
+    with Profiler(model, **options) as profiler, torch.no_grad():
+        for x in inputs:
+            model(x)
+    return profiler.result()
+
+
+def one_line_for_all_layers(layers, x, steps=5):
+    v, total = [torch.zeros_like(x) for _ in layers], 0
+    for _ in range(steps):
+        s = x
+        for k, layer in enumerate(layers):
+            fired = (v[k] > 0.25).float()
+            v[k], s = v[k] + layer(s) - 0.25 * fired, fired
+        total = total + s
+    return total
+
+
+def shortcuts_of_potentials(layers, x):
+    v, total = [0] * 3, 0
+    for _ in range(5):
+        stream = x
+        for k, layer in enumerate(layers):
+            v[k] = 0.5 * v[k] + stream
+            spikes = (v[k] > 0.5).float()
+            v[k], stream = v[k] * (1 - spikes), stream + layer(spikes)
+        total = total + stream
+    return total
+
+
+def depth_is_no_time(layers, x):
+    for layer in layers:
+        x = x + layer((x > 0.5).float())
+    return x
+
+
+def levels_in_a_loop(layers, x):
+    v, total = 0, 0
+    for _ in range(5):
+        v = 0.5 * v + layers[0](x)
+        spikes = sum((v > level).float() for level in (0.5, 1, 2))
+        v, total = v - 0.5 * spikes, total + layers[1](spikes)
+    return total
+
+
+def cast_to_fire(layers, x):
+    v, total = 0, 0
+    for current in layers[0](x).repeat(5, 1, 1):
+        v = v + current
+        spikes = v.relu().int().float()
+        v, total = v - spikes, total + spikes
+    return total
+
+
+@pytest.mark.parametrize(
+    ("run", "steps"),
+    [
+        (one_line_for_all_layers, 5),
+        (shortcuts_of_potentials, 5),
+        (depth_is_no_time, 1),
+        (levels_in_a_loop, 5),
+        (cast_to_fire, 5),
+    ],
+)
+def test_steps_are_those_of_one_state(run, steps):
+    model, x = exact(Calls(run)), images(8)
+    results = profile(model, x), profile(model, x, live=True), in_own_loop(model, x)
+    assert [each.timesteps for each in results] == [steps] * 3
+    assert results[0].reading.steps.source == "model" and model(x).std(0).max() > 0
+
+
+def test_a_linear_filter_carries_state_too():
+    def run(layers, x):
+        v = 0
+        for current in layers[0](x).unbind(1):
+            v = 0.5 * v + current
+        return v
+
+    graph = snn_deploy.capture(exact(Calls(run)), events(6, 8))
+    assert (graph.steps, graph.temporal) == (6, True)
+
+
+def test_time_between_channels_and_space():
+    front = Apply(lambda x: x.movedim(2, 0).flatten(2))
+    model, x = exact(nn.Sequential(front, nn.Linear(8, 5), Lif(), Apply(sum))), events(2, 5, 4)
+    graph = snn_deploy.capture(model, x)
+    assert (graph.reading.time_axis.value, graph.sample_shape) == (2, (5, 2, 4))
+    np.testing.assert_array_equal(snn_deploy.simulate(graph, x).output, model(x).detach())
+    with pytest.raises(DeployError, match="steps along axis 2"):
+        snn_deploy.capture(model, x, temporal=True)
+
+
+def test_further_arguments_of_forward():
+    model, x = exact(Calls(one_line_for_all_layers)), images(8)
+    result = snn_deploy.simulate(snn_deploy.capture(model, x, call={"steps": 7}), x)
+    np.testing.assert_array_equal(result.output, model(x, steps=7).detach())
+    assert profile(model, x, call=["steps=7"], live=True).timesteps == result.timesteps == 7
+    with pytest.raises(DeployError, match="give the rest with"):
+        snn_deploy.capture(Calls(lambda layers, x, gain: x * gain), x)
+
+
+@pytest.mark.parametrize("live", [False, True])
+def test_steps_never_change_a_model_of_one_step(live):
+    model, x = exact(Classifier(nn.Linear(8, 6), Lif(), steps=1)), images(8)
+    with pytest.raises(DeployError, match="runs 1 time step by itself, not 4"):
+        profile(model, x, steps=4, live=live)
+    with pytest.raises(DeployError, match="runs 1 time step by itself, not 4"):
+        in_own_loop(model, x, steps=4)
+
+
+def test_rows_without_state_are_asked_about():
+    model = exact(nn.Sequential(nn.Linear(8, 5), Apply(lambda v: (v > 1).float()), nn.Linear(5, 3)))
+    x = events(6, 8)
+    with pytest.raises(Ambiguous) as asked:
+        profile(model, x)
+    assert [profile(model, x, **each.keywords).timesteps for each in asked.value.choices] == [1, 6]
+    with pytest.raises(Ambiguous) as asked:
+        in_own_loop(model, x)
+    assert [in_own_loop(model, x, **each.keywords).timesteps for each in asked.value.choices] == [1, 6]
+
+
+def test_a_series_or_tokens_is_asked_unless_the_axis_is_only_passed_through():
+    pooled = Apply(lambda s: s.mean(0).reshape(s.shape[1], -1, 5).mean(1))
+    model, x = exact(nn.Sequential(nn.Linear(8, 5), Lif(), pooled)), images(4, 8)
+    with pytest.raises(Ambiguous) as asked:
+        snn_deploy.capture(model, x, 4)
+    graphs = [snn_deploy.capture(model, x, 4, **each.keywords) for each in asked.value.choices]
+    assert [graph.temporal for graph in graphs] == [True, False]
+
+
+def test_chunks_with_kept_state_in_the_users_loop():
+    class Kept(nn.Linear):
+        v = 0
+
+        def forward(self, x):
+            trains = []
+            for current in super().forward(x):
+                self.v = 0.5 * self.v + current
+                trains.append((self.v > 1).float())
+                self.v = self.v * (1 - trains[-1])
+            return torch.stack(trains)
+
+    result = in_own_loop(exact(Kept(8, 5)), *events(8, 8).transpose(0, 1).split(3))
+    assert (result.timesteps, result.samples, result.input_kind) == (
+        8,
+        6,
+        "spikes",
+    ) and result.firing_rate > 0
