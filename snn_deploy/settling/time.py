@@ -97,6 +97,10 @@ class TimeSearch:
                 f"with --layout {self._layout} and static data, give --steps; for event data, --temporal"
             )
         if first := self._first_confirmed(stored):
+            # Bytes on two axes are first tried as a grey image. A series needs no axis for its channel.
+            unchanged = [way for way in stored if way.example.sample_shape == self._samples.sample_shape]
+            if first.time_axis and unchanged and first.way is not unchanged[0]:
+                first = self._first_confirmed(unchanged) or first
             return self._beside_stored(first, series)
         if self._mixing and self._mixing[0].harness.draw is not None:  # noise explains it
             return self._mixing[:1]

@@ -48,7 +48,7 @@ def test_labels_refute_the_convention():
 
 
 def test_a_model_that_divides_by_itself_needs_no_labels_to_show_it():
-    model = classifier(Apply(lambda x: x / 255))
+    model = classifier(Apply(lambda x: x / 256))
     result = simulate(model, PIXELS)
     assert (result.reading.divide_by.value, result.reading.divide_by.source) == (1, "model")
     np.testing.assert_allclose(result.output, model(torch.tensor(PIXELS)).detach(), atol=1e-5)

@@ -35,7 +35,7 @@ def one_line_for_all_layers(layers, x, steps=5):
         for k, layer in enumerate(layers):
             fired = (v[k] > 0.25).float()
             v[k], s = v[k] + layer(s) - 0.25 * fired, fired
-        total = total + s
+            total = total + s
     return total
 
 
