@@ -4,7 +4,7 @@ They stand apart so that `--help` and a usage error need not import the targets,
 """
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -14,6 +14,14 @@ class COptions:
     bits: Annotated[
         int | None,
         Field(ge=2, le=8, description="In fixed precision, round weights that lie on no grid. By default 8."),
+    ] = None
+
+
+class VerilogOptions(COptions):
+    lanes: Annotated[int, Field(ge=1, le=64, description="The adders of each layer with weights.")] = 8
+    part: Annotated[
+        Literal["ecp5-25k", "ecp5-45k", "ecp5-85k"] | None,
+        Field(description="Also place and route on this FPGA, for LUTs, block RAMs and the clock rate."),
     ] = None
 
 

@@ -20,7 +20,8 @@ from snn_deploy.settling.scores import scoring_of
 from snn_deploy.targets import load_target
 
 SCHEMA_VERSION = 1
-LAVA_SAMPLES = 32
+NEED_TOOLS = {"c": "C", "verilog": "Verilog"}  # left out where their compiler is missing
+FEW_SAMPLES = 32  # for the slow simulators
 RUNS = (
     ("reference", "float"),
     ("stream", "float"),
@@ -28,6 +29,7 @@ RUNS = (
     ("onnx", "float"),
     ("reference", "fixed"),
     ("c", "fixed"),
+    ("verilog", "fixed"),
     ("lava", "float"),
     ("lava", "fixed"),
 )
@@ -49,7 +51,7 @@ class Demonstration:
     """Where Lava cannot run, its rows are missing. If it was tried, `lava_error` says why."""
 
     rows: tuple[Row, ...]
-    pytorch_on_lava_samples: Row
+    pytorch_on_few_samples: Row
     profile: Profile
     lava_error: DeployError | None
 
@@ -85,18 +87,18 @@ def demonstrate(folder: Path, force: bool = False) -> Demonstration:
     for backend, precision in RUNS:
         if backend == "lava" and unavailable:
             continue
-        data = images.x[:LAVA_SAMPLES] if backend == "lava" else images.x
+        data = images.x[:FEW_SAMPLES] if backend in ("lava", "verilog") else images.x
         log.info("Running %d images on %s in %s precision", len(data), backend, precision)
         try:
             rows.append(
                 row(backend, precision, simulate(graph, data, backend, precision=precision).predictions)
             )
         except DeployError as error:
-            if backend == "c" and not isinstance(error, VerificationError):
-                log.info("Leaving out C: %s", error)
+            if backend in NEED_TOOLS and not isinstance(error, VerificationError):
+                log.info("Leaving out %s: %s", NEED_TOOLS[backend], error)
                 continue
             if backend != "lava":
                 raise
             lava_error = error
             break
-    return Demonstration(tuple(rows), row("pytorch", "float", expected[:LAVA_SAMPLES]), energy, lava_error)
+    return Demonstration(tuple(rows), row("pytorch", "float", expected[:FEW_SAMPLES]), energy, lava_error)

@@ -73,7 +73,7 @@ def export(
     force: bool = False,
     **options: Any,
 ) -> Export:
-    """Write `graph` for a target: nir, onnx, c, loihi2 or netx. Samples chosen from `data` verify it.
+    """Write `graph` for a target: nir, onnx, c, verilog, loihi2 or netx. Samples from `data` verify it.
 
     Raises `Refusal` for layers that the target cannot express, and `VerificationError` if the artefact does
     not compute what the model does, or loses more than `max_loss` points; `path` is then untouched. That

@@ -116,7 +116,7 @@ def simulate(
     predict: Predict | str | None = None,
     **options: Any,
 ) -> Simulation:
-    """Run `graph` on `data` with a back end: reference, stream, nir, onnx, c, lava, loihi2 or netx.
+    """Run `graph` on `data` with a back end: reference, stream, nir, onnx, c, verilog, lava, loihi2 or netx.
 
     `precision` is "float" or "fixed": the back end's own integers, or Loihi's. The spike trains of the first
     `spikes` samples are kept. `approximate`, `verify`, `max_loss`, `calibration` and the target's `options`

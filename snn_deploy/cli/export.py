@@ -28,7 +28,7 @@ from snn_deploy.plugins.options import files_among
 def export(
     model: ModelOptions,
     data: DataOptions,
-    target: Annotated[str, option("NAME", "c, onnx, nir, loihi2 or netx.", callback=one_of())],
+    target: Annotated[str, option("NAME", "c, verilog, onnx, nir, loihi2 or netx.", callback=one_of())],
     output: Annotated[
         Path | None,
         typer.Option(
@@ -46,7 +46,7 @@ def export(
     json: Json = False,
     **options: Any,
 ) -> None:
-    """Write the network as C, ONNX or NIR, or for Loihi.
+    """Write the network as C, Verilog, ONNX or NIR, or for Loihi.
 
     What is written is read back, run on some of the data, and compared with the model layer by layer. If
     it fails that check, nothing is written.

@@ -32,7 +32,7 @@ def simulate(
         str,
         option(
             "NAME",
-            "reference or stream, the built-in engines; nir, onnx, c or netx, which export the network and "
+            "reference or stream, the built-in engines; nir, onnx, c, verilog or netx, which export it and "
             "run the file; or lava, Intel's simulator.",
             callback=one_of(*ENGINES),
         ),

@@ -65,6 +65,7 @@ FAULTS = {
 }
 each_fault = pytest.mark.parametrize("damage", FAULTS.values(), ids=FAULTS)
 needs_cc = pytest.mark.skipif(not shutil.which(os.environ.get("CC", "cc")), reason="needs a C compiler")
+needs_verilator = pytest.mark.skipif(not shutil.which("verilator"), reason="needs Verilator")
 
 
 @pytest.fixture
@@ -130,6 +131,7 @@ def test_in_loihis_integers(damage, stops, monkeypatch):
         ("onnx", {"streaming": True}),
         ("nir", {}),
         pytest.param("c", {}, marks=needs_cc),
+        pytest.param("verilog", {}, marks=[needs_verilator, pytest.mark.slow]),
         ("loihi2", {}),
         ("lava", {}),
         ("netx", {}),

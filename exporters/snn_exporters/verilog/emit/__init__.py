@@ -1,0 +1,1 @@
+"""Prints the modules of a design."""

@@ -1,0 +1,1 @@
+"""What the hardware holds and does, before any text is printed."""
