@@ -107,18 +107,21 @@ def profile(
     request = ProfileRequest(samples, pricing, batch_size, choose_device(device), verify, integers)
     # At assumed rates the model runs only to show its layers, so it does not matter whether they fire.
     quiet = apart() if pricing.rates else nullcontext()
-    with collecting(graph.warnings if isinstance(graph, ir.Graph) else ()) as warnings, quiet:
-        if isinstance(graph, nn.Module):
-            settled = settle(graph, samples, said)
-            result = count_live(settled, request) if live else _count_model(settled, request)
-        elif said != Said(seed=seed, divide_by=divide_by):
-            raise DeployError(
-                "steps, layout, temporal, input_kind, output, settings and call are for a model; "
-                "a graph has its own"
-            )
-        else:
-            graph = with_reading(graph, samples)
-            result = _count_source(graph, request) if live else _count_graph(graph, request)
+    with collecting(graph.warnings if isinstance(graph, ir.Graph) else ()) as warnings:
+        with quiet:
+            if isinstance(graph, nn.Module):
+                settled = settle(graph, samples, said)
+                result = count_live(settled, request) if live else _count_model(settled, request)
+            elif said != Said(seed=seed, divide_by=divide_by):
+                raise DeployError(
+                    "steps, layout, temporal, input_kind, output, settings and call are for a model; "
+                    "a graph has its own"
+                )
+            else:
+                graph = with_reading(graph, samples)
+                result = _count_source(graph, request) if live else _count_graph(graph, request)
+        for each in result.unpriced if pricing.rates else ():
+            warn(f"{each.path} calls {each.operation}, which has no counting rule and is in no total.")
     named = str(data) if isinstance(data, str | os.PathLike) else None
     target = integers.backend if integers else None
     return replace(result, warnings=warnings, data=named, precision=precision, target=target)

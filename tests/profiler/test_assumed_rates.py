@@ -107,6 +107,12 @@ def test_files_that_cannot_be_read(content, tmp_path):
         assumed(path)
 
 
+def test_work_without_a_rule_is_still_warned_of():
+    model = Classifier(nn.Linear(8, 6), Apply(lambda x: torch.fft.fft(x).real), Lif(), nn.Linear(6, 3))
+    [warning] = profile(model, input_shape=(8,), firing_rate=0.1).warnings
+    assert "layers.1" in warning and "no counting rule" in warning
+
+
 def test_requests_that_contradict_themselves():
     for options in ({"convention": "events"}, {"precision": "fixed"}, {"data": torch.rand(2, 2, 6, 6)}):
         with pytest.raises(DeployError):

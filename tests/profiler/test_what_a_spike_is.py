@@ -49,7 +49,7 @@ def test_an_integer_neuron_is_no_quantiser():
     for live in (False, True):
         result = profile(model, images(8), convention="sop", live=live)
         assert result.firing_rate == pytest.approx(spikes.mean().item()) and spikes.max() > 1
-        assert result.per_sample.ac == pytest.approx(result.timesteps * 18 * result.firing_rate)
+        assert result.per_sample.ac == pytest.approx(STEPS * 18 * result.firing_rate)
 
 
 class Recurrent(nn.Module):

@@ -27,6 +27,7 @@ class Net(nn.Module):
 
 AC_AND_MAC = {
     "events": {"fc": (0, 2), "Net": (0, 0), "out": (27, 0)},
+    "sop": {"fc": (0, 4), "Net": (0, 0), "out": (18, 0)},
     "paper": {"fc": (0, 16), "Net": (8, 0), "out": (0, 24)},
     "neurobench": {"fc": (0, 8), "Net": (0, 0), "out": (3, 15)},
 }
