@@ -44,14 +44,18 @@ def build_model(
         patterns = [ignore_keys] if isinstance(ignore_keys, str) else ignore_keys
         left = load_weights(model, Path(weights), weights_key, patterns)
         as_built = [key for key in as_built if key in left]
-    if as_built and untrained:
-        which = "its weights" if weights is None else listed(as_built)
+    if as_built and not untrained:
+        with _OtherDraws():
+            as_built = [] if updates else _differing(as_built, model, spec, keywords)
+        # What the model draws from a seed of its own is part of it, as a reservoir's weights are.
+        if as_built and (random := _differing(as_built, model, spec, keywords)):
+            cure = f"{weights} did not set them" if weights else "Give the trained ones as --weights FILE"
+            raise DeployError(
+                f"{spec} has random weights: {listed(random)}. {cure}; to run it as it is, add --untrained"
+            )
+    if as_built:
+        which = "its weights" if len(as_built) == len(_weights_of(model)) else listed(as_built)
         warn(f"No checkpoint gave {spec} {which}, so they are those that it was built with.")
-    elif as_built and not updates and (random := _random_among(as_built, model, spec, keywords)):
-        cure = "Give the trained ones as --weights FILE" if weights is None else f"{weights} did not set them"
-        raise DeployError(
-            f"{spec} has random weights: {listed(random)}. {cure}; to run it as it is, add --untrained"
-        )
     set_attributes(model, attributes)
     return model
 
@@ -69,9 +73,9 @@ def _built(spec: str, keywords: dict[str, Any], anew: bool = False) -> nn.Module
     return model
 
 
-def _random_among(keys: list[str], model: nn.Module, spec: str, keywords: dict[str, Any]) -> list[str]:
+def _differing(keys: list[str], model: nn.Module, spec: str, keywords: dict[str, Any]) -> list[str]:
     """Those that differ when the model is built again. What it loads or computes itself stays the same."""
-    with torch.random.fork_rng(devices=[]), _OtherDraws(), _noting_training() as updates:
+    with torch.random.fork_rng(devices=[]), _noting_training() as updates:
         if (again := _built(spec, keywords)) is model:  # its file builds it, as it is imported
             again = _built(spec, keywords, anew=True)
     first, second = _weights_of(model), _weights_of(again)

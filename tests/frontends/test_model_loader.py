@@ -255,7 +255,7 @@ def loose():
     return model
 
 empty, lazy = nn.Flatten, lambda: nn.LazyLinear(2)
-built, built_and_loaded = seeded(), loading()
+built, built_and_loaded = plain(), loading()
 """
 
 
@@ -267,7 +267,7 @@ def ways(tmp_path):
         yield tmp_path / "ways.py"
 
 
-@pytest.mark.parametrize("name", ["plain", "seeded", "built", "new_head", "loose", "lazy"])
+@pytest.mark.parametrize("name", ["plain", "built", "new_head", "loose", "lazy"])
 def test_random_weights_are_refused(ways, name):
     with pytest.raises(DeployError, match=r"random weights.*--weights FILE.*--untrained") as error:
         build_model(f"{ways}:{name}")
@@ -279,6 +279,11 @@ def test_random_weights_are_refused(ways, name):
 def test_weights_that_are_not_random_need_no_flag(ways, name, caplog):
     assert isinstance(build_model(f"{ways}:{name}"), nn.Module)
     assert "built with" not in caplog.text
+
+
+def test_weights_from_a_seed_of_the_models_own_are_the_same_at_each_build(ways, caplog):
+    first, second = (build_model(f"{ways}:seeded") for _ in range(2))
+    assert torch.equal(first[0].weight, second[0].weight) and "built with" in caplog.text
 
 
 def test_ignored_keys_leave_no_random_weights_unasked(ways):
