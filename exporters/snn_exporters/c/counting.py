@@ -50,7 +50,7 @@ def counted(build: cortex_m4.Build, samples: np.ndarray) -> Instructions:
 
     most_events = int(chosen.reshape(-1, code.frame_size).sum(1).max())
     can_be_lists = code.takes_events and chosen.min() >= 0 and most_events <= MOST_EVENTS
-    source = build.scratch / "counter.c"
+    source = build.scratch / "count-instructions.c"  # no network can have this name
     values = {"public": PUBLIC_NAMES, "samples_file": SAMPLES_FILE, "slowdown": 2**CLOCK_SHIFT}
     text = render("counter.c", code, most_events=most_events if can_be_lists else None, **values)
     source.write_text(text, encoding="ascii")

@@ -30,6 +30,8 @@ void *memcpy(void *to, const void *from, size_t size)
     while (size--) ((volatile char *)to)[size] = ((const char *)from)[size];
     return to;
 }
+const uintptr_t __stack_chk_guard = 0x5a5a5a5a;
+void __stack_chk_fail(void) { fault(); }
 #ifdef __arm__
 static void semihost(uintptr_t operation, uintptr_t argument)
 {
@@ -71,10 +73,11 @@ BOARDS = {
     "host": ("gcc -O2", None),
     "host sanitised": (f"gcc -O0 {SANITISED}", None),
     "host portable sanitised": (f"gcc -O0 -DSNN_PORTABLE {SANITISED}", None),
+    "host with the vectors of Arm": ("gcc -O1 -U__SSE2__ -D__ARM_NEON", None),
     "host clang": ("clang -O2", None),
     "cortex-m4": (f"{ARM} -O2 {M4}", MPS2),
     "cortex-m4 portable": (f"{ARM} -O2 {M4} -DSNN_PORTABLE", MPS2),
-    "cortex-m4 unoptimised": (f"{ARM} -O0 {M4}", MPS2),
+    "cortex-m4 unoptimised": (f"{ARM} -O0 -fstack-protector-all {M4}", MPS2),
     "cortex-m4 small": (f"{ARM} -Os -flto {M4}", MPS2),
     "cortex-m4 clang": (f"clang --target=arm-none-eabi -mfloat-abi=soft -fshort-enums -O2 {M4}", MPS2),
     "cortex-m0": (f"{ARM} -O2 {M0}", MICRO_BIT),
@@ -102,7 +105,7 @@ def printed_on(board, folder, main):
     (folder / "board.ld").write_text(LAYOUT.format(flash=hex(flash), ram=hex(ram)))
     linker = f"{ARM} {M4}" if compiler.startswith("clang") else compiler
     shell(f"{compiler} {STRICT} -ffreestanding -c program.c snn.c", folder)
-    flags = "-O1 -fno-lto -ffreestanding -c board.c"
+    flags = "-O1 -fno-lto -fno-stack-protector -ffreestanding -c board.c"
     shell(
         f"{linker} {flags} && {linker} -nostdlib -T board.ld program.o snn.o board.o -lgcc -o program", folder
     )
