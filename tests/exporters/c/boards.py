@@ -74,6 +74,7 @@ BOARDS = {
     "host sanitised": (f"gcc -O0 {SANITISED}", None),
     "host portable sanitised": (f"gcc -O0 -DSNN_PORTABLE {SANITISED}", None),
     "host with the vectors of Arm": ("gcc -O1 -U__SSE2__ -D__ARM_NEON", None),
+    "host without vectors, sanitised": (f"gcc -O0 -U__SSE2__ {SANITISED}", None),
     "host clang": ("clang -O2", None),
     "cortex-m4": (f"{ARM} -O2 {M4}", MPS2),
     "cortex-m4 portable": (f"{ARM} -O2 {M4} -DSNN_PORTABLE", MPS2),
