@@ -20,14 +20,14 @@ MOST_PADDING = 1024  # bytes that a layer may spend to fill its rows up to whole
 USUAL_DENSITY = 0.2  # of spikes
 
 
-class Inputs(StrEnum):
+class InputKind(StrEnum):
     SPIKES = "spikes"
     COUNTS = "counts"  # from 0 to MOST_IN_A_COUNT
     VALUES = "values"
     ANALOG = "analog"  # values with no neuron before them, which may be too dense for a list
 
 
-class Layout(StrEnum):
+class WeightLayout(StrEnum):
     ROWS = "rows"  # each input that is not zero adds its row of packed words, a block at a time
     BLOCKS = "blocks"  # the same, without the blocks that are all zero
     PLAIN = "plain"  # rows of bytes or floats, with no padding
@@ -37,10 +37,10 @@ class Layout(StrEnum):
     DEPTHWISE = "depthwise"
 
 
-class Cost(NamedTuple):
+class LayoutCost(NamedTuple):
     """`instructions` are for one input that is not zero, at one tap."""
 
-    layout: Layout
+    layout: WeightLayout
     flash_bytes: int
     instructions: float
 
@@ -56,7 +56,7 @@ class _Loop(NamedTuple):
 
 
 _SIGNED_BYTES, _PLAIN, _FEW = _Loop(14, 20), _Loop(40, 40), _Loop(64, 20)
-_PACKED = {Inputs.SPIKES: _Loop(22, 45), Inputs.COUNTS: _Loop(28, 100)}
+_PACKED = {InputKind.SPIKES: _Loop(22, 45), InputKind.COUNTS: _Loop(28, 100)}
 _VALUES = _Loop(42, 130)
 _LONGEST_LIST = 64
 _BLOCK_LOOKUP, _SINGLE_ROW, _SINGLE_WEIGHT, _DEPTHWISE_WEIGHT = 7, 13, 7, 7
@@ -82,14 +82,18 @@ def kept_blocks(matrices: np.ndarray) -> np.ndarray:
     return np.logical_or.reduceat(matrices != 0, np.arange(0, matrices.shape[2], BLOCK), axis=2)
 
 
-def cheapest(weight: np.ndarray, inputs: Inputs, groups: int = 1, density: float = USUAL_DENSITY) -> Cost:
+def cheapest(
+    weight: np.ndarray, inputs: InputKind, groups: int = 1, density: float = USUAL_DENSITY
+) -> LayoutCost:
     """The layout with the least product of flash and instructions. `density` of the inputs are not zero.
 
     `weight` is in torch's order, and holds either floats or the integers themselves.
     """
     item_bytes = 4 if weight.dtype.kind == "f" else 1
     if groups > 1 and weight.shape[1] == 1:
-        return Cost(Layout.DEPTHWISE, weight.size * item_bytes, _DEPTHWISE_WEIGHT * len(weight) / groups)
+        return LayoutCost(
+            WeightLayout.DEPTHWISE, weight.size * item_bytes, _DEPTHWISE_WEIGHT * len(weight) / groups
+        )
     matrices, bits = matrices_of(weight, groups), bits_of(weight)
     count, rows, outputs = matrices.shape
     events = float(np.clip(rows * density, 1, _LONGEST_LIST))
@@ -98,38 +102,40 @@ def cheapest(weight: np.ndarray, inputs: Inputs, groups: int = 1, density: float
     if weight.any():
         costs += _without_zeros(matrices, whole, item_bytes)
     if bits == 8:
-        costs.append(Cost(Layout.FEW, weight.size, _FEW.of_rows(outputs, events)))
-    if inputs is Inputs.ANALOG and bits != FLOAT_BITS and groups == 1 and count * rows <= LONGEST_WINDOW:
+        costs.append(LayoutCost(WeightLayout.FEW, weight.size, _FEW.of_rows(outputs, events)))
+    if inputs is InputKind.ANALOG and bits != FLOAT_BITS and groups == 1 and count * rows <= LONGEST_WINDOW:
         every_input = _WINDOW_VALUE + _WINDOW_WEIGHT * outputs
-        costs.append(Cost(Layout.WINDOWS, ceil(weight.size * bits / 8), every_input / max(density, 1e-6)))
+        costs.append(
+            LayoutCost(WeightLayout.WINDOWS, ceil(weight.size * bits / 8), every_input / max(density, 1e-6))
+        )
     return min(costs, key=lambda cost: cost.flash_bytes * cost.instructions)
 
 
-def _whole_rows(matrices: np.ndarray, bits: int, inputs: Inputs, events: float) -> Cost:
+def _whole_rows(matrices: np.ndarray, bits: int, inputs: InputKind, events: float) -> LayoutCost:
     count, rows, outputs = matrices.shape
     if bits == FLOAT_BITS:
-        return Cost(Layout.PLAIN, 4 * matrices.size, _PLAIN.of_rows(outputs, events))
+        return LayoutCost(WeightLayout.PLAIN, 4 * matrices.size, _PLAIN.of_rows(outputs, events))
     blocks, rest = divmod(outputs, BLOCK)
     flash = count * rows * 4 * (blocks * BLOCK * bits // 32 + ceil(ceil(rest / 2) * bits / 16))
     if flash > matrices.size + MOST_PADDING and not blocks:
-        return Cost(Layout.PLAIN, matrices.size, _PLAIN.of_rows(outputs, events))
-    loop = _SIGNED_BYTES if (inputs, bits) == (Inputs.SPIKES, 8) else _PACKED.get(inputs, _VALUES)
-    return Cost(Layout.ROWS, flash, loop.of_rows(outputs, events))
+        return LayoutCost(WeightLayout.PLAIN, matrices.size, _PLAIN.of_rows(outputs, events))
+    loop = _SIGNED_BYTES if (inputs, bits) == (InputKind.SPIKES, 8) else _PACKED.get(inputs, _VALUES)
+    return LayoutCost(WeightLayout.ROWS, flash, loop.of_rows(outputs, events))
 
 
-def _without_zeros(matrices: np.ndarray, whole: Cost, item_bytes: int) -> list[Cost]:
+def _without_zeros(matrices: np.ndarray, whole: LayoutCost, item_bytes: int) -> list[LayoutCost]:
     count, rows, outputs = matrices.shape
     kept, single = kept_blocks(matrices), int(np.count_nonzero(matrices))
     slots = kept.size * _bytes_to_count(rows)
     entries = single * (item_bytes + _bytes_to_count(outputs - 1)) + count * rows * _bytes_to_count(single)
     return [
-        Cost(
-            Layout.BLOCKS,
+        LayoutCost(
+            WeightLayout.BLOCKS,
             ceil(whole.flash_bytes * kept.mean()) + slots + _SPARSE_CODE_BYTES,
             whole.instructions * kept.mean() + _BLOCK_LOOKUP * kept.shape[2],
         ),
-        Cost(
-            Layout.SINGLE,
+        LayoutCost(
+            WeightLayout.SINGLE,
             entries + _SPARSE_CODE_BYTES,
             _SINGLE_ROW + _SINGLE_WEIGHT * single / (count * rows),
         ),

@@ -31,9 +31,9 @@ MAX_STATE_VALUES = 2**27
 
 
 def _weight_cost(layer: WeightedLayer) -> WeightCost:
-    inputs, density = costs.Inputs.SPIKES, costs.USUAL_DENSITY
+    inputs, density = costs.InputKind.SPIKES, costs.USUAL_DENSITY
     if not layer.takes_spikes:
-        inputs, density = costs.Inputs.ANALOG, layer.density
+        inputs, density = costs.InputKind.ANALOG, layer.density
     return WeightCost(*costs.cheapest(layer.integers, inputs, layer.groups, density)[1:])
 
 

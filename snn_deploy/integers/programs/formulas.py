@@ -38,7 +38,7 @@ class NoIntegerForm(Exception):
         self.result, self.words = result, words
 
 
-class Scaling(NamedTuple):
+class FormulaScales(NamedTuple):
     """All values but counts and `own_units` are held at `scale`. States saturate at `stored_bits`."""
 
     scale: float
@@ -49,7 +49,7 @@ class Scaling(NamedTuple):
 def in_integers(
     node: Pointwise,
     inputs: Sequence[FixedPoint],
-    scaling: Scaling,
+    scaling: FormulaScales,
     widths: Widths,
     record: QuantisationRecord,
 ) -> Pointwise:
@@ -73,7 +73,7 @@ class _FormulaQuantiser:
         node: Pointwise,
         inputs: Sequence[FixedPoint],
         states: Mapping[str, FixedPoint],
-        scaling: Scaling,
+        scaling: FormulaScales,
         widths: Widths,
     ) -> None:
         scale, stored_bits, self._own_units = scaling

@@ -158,7 +158,7 @@ class _ProgramQuantiser:
         if node.name in self._short:
             scale, stored_bits = min(scale_for(self._short[node.name], SHORT), scale), SHORT
             inputs = [self._short_if_held(node, index, scale) for index in range(len(inputs))]
-        scaling = formulas.Scaling(scale, stored_bits, self._ranges.own_units[node.name])
+        scaling = formulas.FormulaScales(scale, stored_bits, self._ranges.own_units[node.name])
         try:
             self._nodes[node.name] = formulas.in_integers(node, inputs, scaling, self._widths, self._record)
         except formulas.NoIntegerForm as error:

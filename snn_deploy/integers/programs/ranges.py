@@ -15,7 +15,7 @@ from snn_deploy.program import Interpreter, Pointwise, Program, Synapses
 OUTLIER = 2**10  # a neuron this many times the median's size saturates, so that the rest stay precise
 
 
-class Inputs(NamedTuple):
+class InputRanges(NamedTuple):
     """For each input channel of a layer of synapses, its sum of squares and its largest magnitude."""
 
     activity: np.ndarray
@@ -29,7 +29,7 @@ class Ranges:
         self._program = program
         self._peaks = {program.input.name: 0.0}
         self._element_peaks: dict[str, Tensor] = {}
-        self.inputs: dict[str, Inputs] = {}
+        self.inputs: dict[str, InputRanges] = {}
         self.state_peaks: dict[str, float] = {}
         self.in_users_units = in_users_units(program)  # none of their elements is an outlier
         formulas = [node for node in program.nodes if isinstance(node, Pointwise)]
@@ -72,8 +72,8 @@ class Ranges:
             given = values[node.inputs[0]].movedim(2 if isinstance(node, ir.Conv) else -1, 0)
             sizes = given.flatten(1).abs()
             activity, peaks = sizes.square().sum(1).double().numpy(), sizes.amax(1).double().numpy()
-            before = self.inputs.get(node.name, Inputs(0 * activity, peaks))
-            self.inputs[node.name] = Inputs(before.activity + activity, np.maximum(before.peaks, peaks))
+            before = self.inputs.get(node.name, InputRanges(0 * activity, peaks))
+            self.inputs[node.name] = InputRanges(before.activity + activity, np.maximum(before.peaks, peaks))
         require_finite(node, peak)
 
     def _observe_formula(self, node: Pointwise, values: Mapping[str, Tensor]) -> float:

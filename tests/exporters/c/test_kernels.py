@@ -11,7 +11,7 @@ import pytest
 from snn_deploy import ir
 from snn_deploy.messages.diagnostics import collecting
 from snn_exporters.c import CTarget, costs
-from snn_exporters.c.costs import Inputs, Layout
+from snn_exporters.c.costs import InputKind, WeightLayout
 from tests.exporters import networks
 from tests.exporters.c.boards import boards, printed_on
 from tests.exporters.c.building import job_for, reference, run_in_c, write_sources
@@ -95,10 +95,10 @@ def layers_on(net, x):
 
 @cache
 def network_on(inputs):
-    events = inputs is Inputs.VALUES
-    net = Builder((12, 12, 12) if inputs is Inputs.COUNTS else (12, 6, 6), steps=2, events=events)
-    x = net.input if events or inputs is Inputs.ANALOG else net.neuron(net.input, threshold=0.7)
-    layers = layers_on(net, net.pool(x) if inputs is Inputs.COUNTS else x)
+    events = inputs is InputKind.VALUES
+    net = Builder((12, 12, 12) if inputs is InputKind.COUNTS else (12, 6, 6), steps=2, events=events)
+    x = net.input if events or inputs is InputKind.ANALOG else net.neuron(net.input, threshold=0.7)
+    layers = layers_on(net, net.pool(x) if inputs is InputKind.COUNTS else x)
     joined = networks.gather(net, layers, lambda *parts: np.concatenate([part.ravel() for part in parts]))
     graph = net.graph(joined)
     batch = batch_for(graph, 3)
@@ -106,7 +106,7 @@ def network_on(inputs):
 
 
 @pytest.mark.parametrize("board", boards("cortex-m4"))
-@pytest.mark.parametrize("inputs", list(Inputs))
+@pytest.mark.parametrize("inputs", list(InputKind))
 def test_the_same_bits_on_each_core_and_at_the_extremes_of_the_input(inputs, board, tmp_path):
     job = network_on(inputs)
     usual, signs = job.examples[0], np.random.default_rng(0).choice([-1, 1], job.examples[0].shape)
@@ -123,12 +123,12 @@ def test_the_same_bits_on_each_core_and_at_the_extremes_of_the_input(inputs, boa
 
 
 def test_those_networks_reach_every_layout_and_kernel():
-    codes = [CTarget().code(network_on(inputs)) for inputs in Inputs]
+    codes = [CTarget().code(network_on(inputs)) for inputs in InputKind]
     weights = [each for code in codes for each in code.weights.values()]
-    assert {each.layout for each in weights} == set(Layout)
-    assert {each.inputs for each in weights} == set(Inputs)
+    assert {each.layout for each in weights} == set(WeightLayout)
+    assert {each.inputs for each in weights} == set(InputKind)
     assert {each.bits for each in weights if each.is_packed} == set(costs.PACKED_BITS)
-    assert [code.reads_event_lists for code in codes] == [inputs is Inputs.VALUES for inputs in Inputs]
+    assert [code.reads_event_lists for code in codes] == [inputs is InputKind.VALUES for inputs in InputKind]
     templates = {
         path.name.split(".")[0] for path in (files("snn_exporters.c") / "templates/kernels").iterdir()
     }
@@ -140,7 +140,7 @@ def test_those_networks_reach_every_layout_and_kernel():
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("strict_compiler")
-@pytest.mark.parametrize("inputs", [Inputs.SPIKES, Inputs.VALUES])
+@pytest.mark.parametrize("inputs", [InputKind.SPIKES, InputKind.VALUES])
 def test_the_same_layers_in_float(inputs, tmp_path):
     job = job_for(network_on(inputs).graph)
     networks.assert_same(run_in_c(job, tmp_path), reference(job))
@@ -162,11 +162,11 @@ def test_long_lists_of_the_largest_weights_carry_nothing_into_a_neighbour(board,
 @pytest.mark.parametrize(
     ("bits", "zeros", "layout", "most_bytes"),
     [
-        (8, None, Layout.ROWS, 128 * 128),
-        (4, None, Layout.ROWS, 128 * 64),
-        (2, None, Layout.ROWS, 128 * 32),
-        (8, "blocks", Layout.BLOCKS, 128 * 40),
-        (8, "singly", Layout.SINGLE, 128 * 20),
+        (8, None, WeightLayout.ROWS, 128 * 128),
+        (4, None, WeightLayout.ROWS, 128 * 64),
+        (2, None, WeightLayout.ROWS, 128 * 32),
+        (8, "blocks", WeightLayout.BLOCKS, 128 * 40),
+        (8, "singly", WeightLayout.SINGLE, 128 * 20),
     ],
 )
 def test_savings_reach_the_tables_as_the_cost_model_says(bits, zeros, layout, most_bytes):
@@ -176,7 +176,7 @@ def test_savings_reach_the_tables_as_the_cost_model_says(bits, zeros, layout, mo
     [integers] = (node.weight for node in code.program.nodes if isinstance(node, ir.Linear))
     [function] = (each for each in code.functions if "weights" in each.summary)
     cost, size = (
-        costs.cheapest(integers, Inputs.SPIKES),
+        costs.cheapest(integers, InputKind.SPIKES),
         sum(table.nbytes for table in function.tables.values()),
     )
     assert cost.layout is layout and size <= most_bytes

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from snn_deploy import ir
 from snn_deploy.program import Synapses
-from snn_exporters.c.costs import Inputs, Layout
+from snn_exporters.c.costs import InputKind, WeightLayout
 from snn_exporters.c.emit.function import CFunction
 from snn_exporters.c.emit.memory import ArrayView, strides_of
 from snn_exporters.c.emit.text import TYPES, offset
@@ -18,13 +18,13 @@ SILENT_RUN = 8  # values that are tested at once
 MOSTLY_SILENT = 0.05  # the density below which that test pays
 
 
-class Events(NamedTuple):
+class EventList(NamedTuple):
     """C expressions: a list of at `most` so many events from `first` to `end`, and where in the layer it is.
 
     The `position` of a convolution has one index for each axis. That of a linear layer is its sums' offset.
     """
 
-    kind: Inputs
+    kind: InputKind
     first: str
     end: str
     most: int
@@ -41,16 +41,16 @@ class _Channels(NamedTuple):
 
 
 @contextmanager
-def scanned_events(code: CFunction, node: Synapses) -> Iterator[Events]:
+def scanned_events(code: CFunction, node: Synapses) -> Iterator[EventList]:
     """Runs the body for each list that is not empty."""
     source, weights = code.source(node.inputs[0]), code.memory.weights[node.name]
     with ExitStack() as loops:
         position, group, channels = loops.enter_context(_positions(code, node, source))
-        kind = Inputs.VALUES if weights.inputs is Inputs.ANALOG else weights.inputs
-        most = MOST_VALUES if kind is Inputs.VALUES else MOST_SPIKES // _largest(code, node)
+        kind = InputKind.VALUES if weights.inputs is InputKind.ANALOG else weights.inputs
+        most = MOST_VALUES if kind is InputKind.VALUES else MOST_SPIKES // _largest(code, node)
         most = min(most, channels.size)
-        events = Events(kind, code.event_list(kind, most), "end", most, position, group)
-        if source.packed and kind is Inputs.SPIKES and (channels.stride == 1 or channels.size == 1):
+        events = EventList(kind, code.event_list(kind, most), "end", most, position, group)
+        if source.packed and kind is InputKind.SPIKES and (channels.stride == 1 or channels.size == 1):
             loops.enter_context(_listed_bits(code, source, channels, events))
         else:
             loops.enter_context(_listed_values(code, source, channels, events, weights))
@@ -59,7 +59,7 @@ def scanned_events(code: CFunction, node: Synapses) -> Iterator[Events]:
 
 
 @contextmanager
-def given_events(code: CFunction, node: Synapses) -> Iterator[Events]:
+def given_events(code: CFunction, node: Synapses) -> Iterator[EventList]:
     """The same from the caller's list, whose items are row-major indices of the frame."""
     code.parameters |= {"active": f"const {code.prefix}_index *active", "count": "int count"}
     shape = code.program[node.inputs[0]].shape
@@ -67,7 +67,7 @@ def given_events(code: CFunction, node: Synapses) -> Iterator[Events]:
         with code.block(f"for (int i = 0; i < count; i += {MOST_SPIKES})"):
             end = f"active + (count - i < {MOST_SPIKES} ? count : i + {MOST_SPIKES})"
             code.line(f"const {code.prefix}_index *const end = {end};")
-            yield Events(Inputs.SPIKES, "active + i", "end", MOST_SPIKES, ["0"])
+            yield EventList(InputKind.SPIKES, "active + i", "end", MOST_SPIKES, ["0"])
         return
     with code.block("for (int i = 0; i < count; i++)"):
 
@@ -87,7 +87,7 @@ def given_events(code: CFunction, node: Synapses) -> Iterator[Events]:
             position = [f"active[i] / {inputs} * {node.shape[-1]}"]
         row = declared("c", stride, inputs)
         code.line(f"const {code.prefix}_index row[1] = {{({code.prefix}_index){row}}};")
-        yield Events(Inputs.SPIKES, "row", "row + 1", 1, position, group)
+        yield EventList(InputKind.SPIKES, "row", "row + 1", 1, position, group)
 
 
 def _largest(code: CFunction, node: Synapses) -> int:
@@ -98,7 +98,7 @@ def _inputs_and_groups(code: CFunction, node: Synapses) -> tuple[int, int]:
     """Of the lists at one position. A depthwise layer has all its channels in one."""
     if not isinstance(node, ir.Conv):
         return node.weight.shape[1], 1
-    is_depthwise = code.memory.weights[node.name].layout is Layout.DEPTHWISE
+    is_depthwise = code.memory.weights[node.name].layout is WeightLayout.DEPTHWISE
     return (node.groups, 1) if is_depthwise else (node.weight.shape[1], node.groups)
 
 
@@ -121,7 +121,9 @@ def _positions(
 
 
 @contextmanager
-def _listed_bits(code: CFunction, source: ArrayView, channels: _Channels, events: Events) -> Iterator[None]:
+def _listed_bits(
+    code: CFunction, source: ArrayView, channels: _Channels, events: EventList
+) -> Iterator[None]:
     count, most = channels.size, events.most
     with ExitStack() as blocks:
         first, stop = "0", str(count)
@@ -137,7 +139,7 @@ def _listed_bits(code: CFunction, source: ArrayView, channels: _Channels, events
 
 @contextmanager
 def _listed_values(
-    code: CFunction, source: ArrayView, channels: _Channels, events: Events, weights: Weights
+    code: CFunction, source: ArrayView, channels: _Channels, events: EventList, weights: Weights
 ) -> Iterator[None]:
     count, index = channels.size, offset((channels.start, 1), ("c", channels.stride))
     with ExitStack() as blocks:
@@ -158,7 +160,7 @@ def _listed_values(
                 code.line(f"end->row = ({code.prefix}_index)c;")
                 code.line(f"end->value = (int16_t){code.helper('clamp')}(value, %d, %d);" % weights.limits)
                 code.line("state->saturated |= end++->value ^ value;")
-            elif events.kind is Inputs.SPIKES:
+            elif events.kind is InputKind.SPIKES:
                 code.line(f"*end++ = ({code.prefix}_index)c;")
             else:
                 code.line(f"end->row = ({code.prefix}_index)c;")

@@ -8,8 +8,8 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.program import FOREVER
-from snn_exporters.c.costs import Inputs
-from snn_exporters.c.emit.kernels import Kernel
+from snn_exporters.c.costs import InputKind
+from snn_exporters.c.emit.kernels import CKernel
 from snn_exporters.c.emit.memory import FRAME, OUTPUT, ArrayView, MemoryPlan
 from snn_exporters.c.emit.text import TYPES, Identifiers, in_words, number_type, offset
 
@@ -66,7 +66,7 @@ class CFunction:
         self.members: list[StateArray] = []
         self.helpers: set[str] = set()
         self.needs_libm = False
-        self.kernels: dict[str, Kernel] = {}
+        self.kernels: dict[str, CKernel] = {}
         self._shared, self._locals, self._depth = shared, Identifiers(), 1
 
     @property
@@ -164,22 +164,22 @@ class CFunction:
         known[name] = StateArray(name, dtype, max(size, known[name].size if name in known else 0))
         return f"state->{name}"
 
-    def event_list(self, kind: Inputs, size: int, purpose: str = "") -> str:
-        is_bare = kind is Inputs.SPIKES
+    def event_list(self, kind: InputKind, size: int, purpose: str = "") -> str:
+        is_bare = kind is InputKind.SPIKES
         known, name = (self._shared.lists, "spikes") if is_bare else (self._shared.event_lists, "events")
         known[purpose + name] = max(size, known.get(purpose + name, 0))
         return f"state->{purpose}{name}"
 
-    def event_type(self, kind: Inputs) -> str:
-        return f"{self.prefix}_{'index' if kind is Inputs.SPIKES else 'event'}"
+    def event_type(self, kind: InputKind) -> str:
+        return f"{self.prefix}_{'index' if kind is InputKind.SPIKES else 'event'}"
 
-    def kernel(self, kernel: Kernel) -> str:
+    def kernel(self, kernel: CKernel) -> str:
         """The identifier of a kernel, which is then written."""
         self.kernels[kernel.name] = kernel
         self.helpers.update(kernel.helpers)
         return f"{self.prefix}_{kernel.name}"
 
-    def call(self, kernel: Kernel, *arguments: str) -> None:
+    def call(self, kernel: CKernel, *arguments: str) -> None:
         self.line(f"{self.kernel(kernel)}({', '.join(arguments)});")
 
     def helper(self, name: str) -> str:

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from math import ceil
 from typing import ClassVar
 
-from snn_exporters.c.costs import BLOCK, Inputs
+from snn_exporters.c.costs import BLOCK, InputKind
 from snn_exporters.c.emit.weights import Packing
 
 
 @dataclass(frozen=True)
-class Kernel:
+class CKernel:
     """A field that names a C type holds it as text."""
 
     estimated_bytes: ClassVar[int] = 64  # of Thumb-2 code
@@ -32,10 +32,10 @@ def _named(*parts: object) -> str:
 
 
 @dataclass(frozen=True)
-class AddRows(Kernel):
+class AddRows(CKernel):
     """For each event, adds a row of `width` packed weights to as many sums."""
 
-    events: Inputs
+    events: InputKind
     width: int
     bits: int
     sums: str
@@ -48,7 +48,7 @@ class AddRows(Kernel):
 
     @property
     def template(self) -> str:
-        return "add_values" if self.events is Inputs.VALUES else "add_counts"
+        return "add_values" if self.events is InputKind.VALUES else "add_counts"
 
     @property
     def name(self) -> str:
@@ -56,14 +56,14 @@ class AddRows(Kernel):
 
     @property
     def helpers(self) -> tuple[str, ...]:
-        return ("pairs",) if self.events is Inputs.SPIKES else ("pairs", "total")
+        return ("pairs",) if self.events is InputKind.SPIKES else ("pairs", "total")
 
 
 @dataclass(frozen=True)
-class AddPlainRows(Kernel):
+class AddPlainRows(CKernel):
     """The same from rows of bytes or floats. For `few` events the sums stay in memory."""
 
-    events: Inputs
+    events: InputKind
     width: int
     sums: str
     few: bool
@@ -80,7 +80,7 @@ class AddPlainRows(Kernel):
 
 
 @dataclass(frozen=True)
-class AddSignedBytes(Kernel):
+class AddSignedBytes(CKernel):
     """`AddRows` in its most common case: spikes, whole blocks of 8-bit weights, and 16-bit sums."""
 
     template = name = "add_signed_bytes"
@@ -88,10 +88,10 @@ class AddSignedBytes(Kernel):
 
 
 @dataclass(frozen=True)
-class KeepEvents(Kernel):
+class KeepEvents(CKernel):
     """Lists the events that have a row in a block."""
 
-    events: Inputs
+    events: InputKind
     slots: str
 
     template = "keep_events"
@@ -102,8 +102,8 @@ class KeepEvents(Kernel):
 
 
 @dataclass(frozen=True)
-class AddSingly(Kernel):
-    events: Inputs
+class AddSingly(CKernel):
+    events: InputKind
     sums: str
     starts: str
     columns: str
@@ -116,10 +116,10 @@ class AddSingly(Kernel):
 
 
 @dataclass(frozen=True)
-class AddDepthwise(Kernel):
+class AddDepthwise(CKernel):
     """Each of `taps` is an offset into the sums and one into the weights. A channel has `width` outputs."""
 
-    events: Inputs
+    events: InputKind
     sums: str
     width: int
     taps: tuple[tuple[int, int], ...] = ((0, 0),)
@@ -133,7 +133,7 @@ class AddDepthwise(Kernel):
 
 
 @dataclass(frozen=True)
-class WeighWindow(Kernel):
+class WeighWindow(CKernel):
     """Gives `width` sums over all the values of a window, which are so many `pairs`."""
 
     pairs: int
@@ -155,7 +155,7 @@ class WeighWindow(Kernel):
 
 
 @dataclass(frozen=True)
-class Saturate(Kernel):
+class Saturate(CKernel):
     """Limits a value to the range of a signed integer of so many `bits`."""
 
     bits: int

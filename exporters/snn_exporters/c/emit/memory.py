@@ -9,7 +9,7 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.program import Phase, Pointwise, Program, Synapses, copy_of
-from snn_exporters.c.costs import Layout
+from snn_exporters.c.costs import WeightLayout
 from snn_exporters.c.emit.bits import WORD_BITS
 from snn_exporters.c.emit.text import TYPES, Identifiers, at, in_words, narrowest, number_type
 from snn_exporters.c.emit.weights import Weights
@@ -168,7 +168,7 @@ class MemoryPlan:
     def _has_short_sums(self, node: Synapses) -> bool:
         """Kernels that take two sums as one word need an even number of them in a row."""
         weights, (low, high, _) = self.weights[node.name], self.program.bounds[node.name]
-        aligned = weights.layout is Layout.DEPTHWISE or weights.matrices.shape[2] % 2 == 0
+        aligned = weights.layout is WeightLayout.DEPTHWISE or weights.matrices.shape[2] % 2 == 0
         return self.program.integer and aligned and np.can_cast(narrowest(low, high), HALF_WORD)
 
     def _size(self, name: str) -> int:
@@ -188,7 +188,7 @@ class MemoryPlan:
             source = self.program[node.inputs[0]]
             if (
                 isinstance(source, ir.Conv)
-                and self.weights[source.name].layout is Layout.WINDOWS
+                and self.weights[source.name].layout is WeightLayout.WINDOWS
                 and (reads[source.name], source.shape) == (1, node.shape)
                 and statements[source.name].phase is statements[node.name].phase
                 and node.name not in self.packed

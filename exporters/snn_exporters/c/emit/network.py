@@ -8,7 +8,7 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.program import ALWAYS, Phase, Pointwise, Program, Synapses
-from snn_exporters.c.costs import Layout
+from snn_exporters.c.costs import WeightLayout
 from snn_exporters.c.emit import arrays, synapses, windows
 from snn_exporters.c.emit.bits import with_packed_spikes
 from snn_exporters.c.emit.function import CFunction, Shared, StateArray, during
@@ -236,7 +236,7 @@ class NetworkCode:
                 emit_bits(code, action)
             case Pointwise():
                 emit_pointwise(code, action)
-            case ir.Conv() | ir.Linear() if self.weights[action.name].layout is Layout.WINDOWS:
+            case ir.Conv() | ir.Linear() if self.weights[action.name].layout is WeightLayout.WINDOWS:
                 windows.emit_windows(code, action)
             case ir.Conv() | ir.Linear():
                 synapses.emit_synapses(code, action)

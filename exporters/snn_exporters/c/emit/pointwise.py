@@ -51,13 +51,13 @@ SIGNED_RANGES = {(f"({-(2 ** (bits - 1))})", str(2 ** (bits - 1) - 1)): bits for
 
 def emit_pointwise(code: CFunction, node: Pointwise) -> None:
     """One loop over the elements."""
-    elements = Elements(code, node)
+    elements = ElementCode(code, node)
     with code.each_element(node.shape, *elements.strides, independent=True) as offsets:
         elements.compute(offsets)
     elements.finish()
 
 
-class Elements:
+class ElementCode:
     """Declares what a formula needs, for a loop of the caller's. A `given` array is its only argument."""
 
     def __init__(self, code: CFunction, node: Pointwise, given: ArrayView | None = None) -> None:

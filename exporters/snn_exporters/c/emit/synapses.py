@@ -12,9 +12,9 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.program import Synapses
-from snn_exporters.c.costs import BLOCK, Inputs, Layout
+from snn_exporters.c.costs import BLOCK, InputKind, WeightLayout
 from snn_exporters.c.emit import kernels
-from snn_exporters.c.emit.events import Events, given_events, scanned_events
+from snn_exporters.c.emit.events import EventList, given_events, scanned_events
 from snn_exporters.c.emit.function import CFunction
 from snn_exporters.c.emit.memory import ArrayView
 from snn_exporters.c.emit.text import TYPES, at, offset
@@ -30,7 +30,7 @@ def emit_synapses(code: CFunction, node: Synapses, from_list: bool = False) -> N
     with (given_events if from_list else scanned_events)(code, node) as events:
         if isinstance(node, ir.Linear):
             _add(code, weights, events, out, events.position[0], matrix="0")
-        elif weights.layout is Layout.DEPTHWISE:
+        elif weights.layout is WeightLayout.DEPTHWISE:
             _add_depthwise(code, node, events, out)
         else:
             with _taps(code, node, events.position, out) as (to, tap):
@@ -72,26 +72,26 @@ def _taps_along(
         yield k, o
 
 
-def _add(code: CFunction, weights: Weights, events: Events, out: ArrayView, to: str, matrix: str) -> None:
+def _add(code: CFunction, weights: Weights, events: EventList, out: ArrayView, to: str, matrix: str) -> None:
     """Add the events' rows of one matrix to the sums from `to` on."""
     code.line(f"{TYPES[out.dtype]} *const sums = {at(out.pointer, to)};")
     if not matrix.isalnum():
         code.line(f"const int matrix = {matrix};")
         matrix = "matrix"
-    if weights.layout is Layout.SINGLE:
+    if weights.layout is WeightLayout.SINGLE:
         _add_singly(code, weights, events, TYPES[out.dtype], matrix)
-    elif weights.layout is Layout.BLOCKS:
+    elif weights.layout is WeightLayout.BLOCKS:
         _add_kept_blocks(code, weights, events, TYPES[out.dtype], matrix)
     else:
         _add_rows(code, weights, events, TYPES[out.dtype], matrix)
 
 
-def _is_signed(weights: Weights, events: Events, sums: str) -> bool:
-    return weights.is_packed and (events.kind, weights.bits, sums) == (Inputs.SPIKES, 8, "int16_t")
+def _is_signed(weights: Weights, events: EventList, sums: str) -> bool:
+    return weights.is_packed and (events.kind, weights.bits, sums) == (InputKind.SPIKES, 8, "int16_t")
 
 
 def _add_block(
-    code: CFunction, weights: Weights, events: Events, sums: str, width: int, *arguments: str
+    code: CFunction, weights: Weights, events: EventList, sums: str, width: int, *arguments: str
 ) -> None:
     """A `width` of two blocks is for signed weights alone."""
     if width >= BLOCK and _is_signed(weights, events, sums):
@@ -100,10 +100,12 @@ def _add_block(
     elif weights.is_packed:
         code.call(kernels.AddRows(events.kind, width, weights.bits, sums), *arguments)
     else:
-        code.call(kernels.AddPlainRows(events.kind, width, sums, weights.layout is Layout.FEW), *arguments)
+        code.call(
+            kernels.AddPlainRows(events.kind, width, sums, weights.layout is WeightLayout.FEW), *arguments
+        )
 
 
-def _add_rows(code: CFunction, weights: Weights, events: Events, sums: str, matrix: str) -> None:
+def _add_rows(code: CFunction, weights: Weights, events: EventList, sums: str, matrix: str) -> None:
     is_signed, (_, inputs, outputs) = _is_signed(weights, events, sums), weights.matrices.shape
     rows = weights.rows(is_signed)
     table, blocks = code.table("weight", rows), 2 if is_signed and outputs % (2 * BLOCK) == 0 else 1
@@ -113,7 +115,7 @@ def _add_rows(code: CFunction, weights: Weights, events: Events, sums: str, matr
         _add_block(code, weights, events, sums, width, *places, events.first, events.end)
 
 
-def _add_kept_blocks(code: CFunction, weights: Weights, events: Events, sums: str, matrix: str) -> None:
+def _add_kept_blocks(code: CFunction, weights: Weights, events: EventList, sums: str, matrix: str) -> None:
     tables, (_, inputs, outputs) = (
         weights.kept_rows(_is_signed(weights, events, sums)),
         weights.matrices.shape,
@@ -130,7 +132,7 @@ def _add_kept_blocks(code: CFunction, weights: Weights, events: Events, sums: st
             _add_block(code, weights, events, sums, width, *places, kept, "kept_end")
 
 
-def _add_singly(code: CFunction, weights: Weights, events: Events, sums: str, matrix: str) -> None:
+def _add_singly(code: CFunction, weights: Weights, events: EventList, sums: str, matrix: str) -> None:
     tables = weights.singly()
     starts, columns, table = (code.table(name, values) for name, values in tables.items())
     kernel = kernels.AddSingly(
@@ -140,7 +142,7 @@ def _add_singly(code: CFunction, weights: Weights, events: Events, sums: str, ma
     code.call(kernel, "sums", at(starts, first), columns, table, events.first, events.end)
 
 
-def _add_depthwise(code: CFunction, node: ir.Conv, events: Events, out: ArrayView) -> None:
+def _add_depthwise(code: CFunction, node: ir.Conv, events: EventList, out: ArrayView) -> None:
     """Away from the edges, and without a stride, an event takes every tap: that loop has no tests."""
     channels, kernel = node.shape[0], node.weight.shape[2:]
     by_tap = node.weight.reshape(channels, -1).T.astype(code.memory.weights[node.name].matrices.dtype)

@@ -16,7 +16,7 @@ import numpy as np
 from snn_deploy import ir
 from snn_deploy.program import Program, Synapses
 from snn_exporters.c import costs
-from snn_exporters.c.costs import BLOCK, FLOAT_BITS, WINDOW_BLOCK, Inputs, Layout
+from snn_exporters.c.costs import BLOCK, FLOAT_BITS, WINDOW_BLOCK, InputKind, WeightLayout
 from snn_exporters.c.emit.text import unsigned
 
 HALF = 16  # bits
@@ -89,8 +89,8 @@ class Weights:
     """A layer's `matrices`, [groups x taps, inputs, outputs]. `density` of its `inputs` are not zero."""
 
     matrices: np.ndarray
-    layout: Layout
-    inputs: Inputs
+    layout: WeightLayout
+    inputs: InputKind
     density: float
     limits: tuple[int, int] | None = None  # that the layer itself must keep its inputs in
 
@@ -100,13 +100,17 @@ class Weights:
 
     @property
     def is_packed(self) -> bool:
-        return self.bits != FLOAT_BITS and self.layout in (Layout.ROWS, Layout.BLOCKS, Layout.WINDOWS)
+        return self.bits != FLOAT_BITS and self.layout in (
+            WeightLayout.ROWS,
+            WeightLayout.BLOCKS,
+            WeightLayout.WINDOWS,
+        )
 
     @property
     def words(self) -> str:
         """How they are stored."""
         bits = self.bits if self.is_packed else max(self.bits, 8)
-        skipped = {Layout.BLOCKS: " without zero blocks", Layout.SINGLE: " without zeros"}.get(
+        skipped = {WeightLayout.BLOCKS: " without zero blocks", WeightLayout.SINGLE: " without zeros"}.get(
             self.layout, ""
         )
         return f"{'float' if bits == FLOAT_BITS else f'{bits}-bit'} weights{skipped}"
@@ -169,7 +173,7 @@ def weights_of(
     groups = node.groups if isinstance(node, ir.Conv) else 1
     source = behind_reshapes(program, node.inputs[0])
     inputs = _inputs(program, source)
-    usual = 1 if inputs is Inputs.ANALOG else costs.USUAL_DENSITY
+    usual = 1 if inputs is InputKind.ANALOG else costs.USUAL_DENSITY
     density = input_density if source is program.input else usual
     layout = costs.cheapest(weight, inputs, groups, density).layout
     return Weights(costs.matrices_of(weight, groups), layout, inputs, density, limits)
@@ -186,13 +190,17 @@ def has_event_input(program: Program) -> bool:
     return isinstance(program.input, ir.Input) and program.input.signal is ir.Signal.SPIKES
 
 
-def _inputs(program: Program, source: ir.Node) -> Inputs:
+def _inputs(program: Program, source: ir.Node) -> InputKind:
     bounds = program.bounds[source.name]
     if bounds.binary:
-        return Inputs.SPIKES
+        return InputKind.SPIKES
     if program.integer and bounds.low >= 0 and bounds.high <= costs.MOST_IN_A_COUNT:
-        return Inputs.COUNTS
-    return Inputs.VALUES if has_event_input(program) or _follows_neurons(program, source) else Inputs.ANALOG
+        return InputKind.COUNTS
+    return (
+        InputKind.VALUES
+        if has_event_input(program) or _follows_neurons(program, source)
+        else InputKind.ANALOG
+    )
 
 
 def _follows_neurons(program: Program, node: ir.Node) -> bool:

@@ -12,7 +12,7 @@ from snn_exporters.c.costs import WINDOW_BLOCK
 from snn_exporters.c.emit.function import CFunction
 from snn_exporters.c.emit.kernels import WeighWindow
 from snn_exporters.c.emit.memory import ArrayView
-from snn_exporters.c.emit.pointwise import Elements
+from snn_exporters.c.emit.pointwise import ElementCode
 from snn_exporters.c.emit.text import TYPES, at, offset
 from snn_exporters.c.emit.weights import Packing
 
@@ -34,7 +34,7 @@ def emit_windows_into(code: CFunction, conv: ir.Conv, node: Pointwise) -> None:
     """`node` takes the sums of each position at once, so that they need no map of 32-bit values."""
     source, channels = code.source(conv.inputs[0], "image"), conv.shape[0]
     sums = ArrayView(code.scratch("sums", code.dtype, channels), code.dtype, (1, *[0] * len(conv.stride)))
-    elements = Elements(code, node, sums)
+    elements = ElementCode(code, node, sums)
     with _each_window(code, conv, source) as position:
         _weigh(code, conv, sums.pointer, sums.dtype)
         with code.loop("c", channels, independent=True) as c:
