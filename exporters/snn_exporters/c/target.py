@@ -114,6 +114,7 @@ def _program(network: IntegerProgram) -> Program:
     program = network.program
     if np.all(network.scales.input == 1):
         return program
+    assert isinstance(program.input, ir.Input)
     return program.with_nodes((replace(program.input, signal=ir.Signal.ANALOG), *program.nodes[1:]))
 
 

@@ -29,7 +29,8 @@ def without_clamps_of_events(program: Program) -> tuple[Program, dict[str, tuple
     By layer, this gives the range that it must itself keep each count in, which costs a silent input nothing.
     A list of events needs no range: it is too short to overflow.
     """
-    limits, bypassed, reach = {}, {}, MOST_EVENTS * LARGEST_WEIGHT
+    limits: dict[str, tuple[int, int]] = {}
+    bypassed, reach = {}, MOST_EVENTS * LARGEST_WEIGHT
     for node in readers_of(program, program.input):
         ends, layers = _only_clamp(node), list(readers_of(program, node))
         sums = (program.bounds[layer.name] for layer in layers)
@@ -59,7 +60,8 @@ def with_weights_in_memory_order(
 
     It also gives those reshapes.
     """
-    changed, unmoved = {}, set()
+    changed: dict[str, ir.Node] = {}
+    unmoved = set()
     for node in program.nodes:
         flattens_map = (
             isinstance(node, ir.Reshape) and len(node.shape) == 1 and node.inputs[0] in channels_last
