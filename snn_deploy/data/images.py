@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image, ImageMode
 
 from snn_deploy.data.folders import FileOrder, files_by_class
-from snn_deploy.data.store import AS_EVENTS, Chunk, Store, indexed
+from snn_deploy.data.store import Chunk, Store, indexed
 from snn_deploy.messages.errors import DeployError
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
@@ -21,8 +21,6 @@ def open_images(folders: Sequence[Path], order: FileOrder, name: str) -> Store:
     """Images come channels-first, with one channel if all are grey and three otherwise."""
     listing = files_by_class(folders, SUFFIXES, order, name)
     files, labels = listing.files, listing.labels
-    if not files:
-        raise DeployError(f"{name} holds no folders of images; name a data file in it, or, {AS_EVENTS}")
     mode = "L" if all(map(_is_grey, files)) else "RGB"
     with _opened(files[0]) as first:
         size = first.size

@@ -11,7 +11,7 @@ from typing import Any
 from snn_deploy.data import text
 from snn_deploy.data.classes import TEXT, Classes, parsed_classes
 from snn_deploy.data.contents import Contents, all_labels, joined
-from snn_deploy.data.folders import SORTED, FileOrder
+from snn_deploy.data.folders import FileOrder
 from snn_deploy.data.labels import label_store, with_labels
 from snn_deploy.data.objects import open_object, text_labels
 from snn_deploy.data.readers import labels_beside, read_file, read_label_file, try_files
@@ -28,6 +28,8 @@ from snn_deploy.messages.keywords import public
 
 @dataclass(frozen=True)
 class FromCode:
+    """What the function that `spec` names has given. It is called only once."""
+
     spec: str
     given: Any
 
@@ -51,7 +53,7 @@ def open_samples(
     """
     if isinstance(source, Samples):
         return source.scored_by(classes, predict).divided_by(divide_by)
-    store = open_labelled(source, labels, classes, open_store)
+    store = open_labelled(source, labels, classes, _open_store)
     return Samples(store, limit, mean, std).scored_by(classes, predict).divided_by(divide_by)
 
 
@@ -67,11 +69,8 @@ def open_labelled(
         source, labels = _resolved(source, "data"), _resolved(labels, "labels")
         if labels is None:
             return opener(source, order)
-        file = (
-            Path(labels.source)
-            if isinstance(labels, FileSelection) and Path(labels.source).is_file()
-            else None
-        )
+        is_file = isinstance(labels, FileSelection) and Path(labels.source).is_file()
+        file = Path(labels.source) if is_file else None
         if isinstance(source, FileSelection):
             if file == Path(source.source) and (column := labels.get("label")):  # which is then no input
                 return opener(source.saying(label=column), order)
@@ -81,7 +80,7 @@ def open_labelled(
             store = opener(source, replace(order, classes=TEXT))  # any order will do for samples with names
         if store is None or store.keys is None:
             store = opener(source, order)
-        return with_labels(store, open_labels(labels, store, order))
+        return with_labels(store, _open_labels(labels, store, order))
 
 
 def _resolved(source: Any, keyword: str) -> Any:
@@ -92,11 +91,10 @@ def _resolved(source: Any, keyword: str) -> Any:
     return FromCode(str(source), _from_code(str(source))) if is_code else selection
 
 
-def open_labels(source: Any, samples: Store, order: FileOrder = SORTED) -> Store:
-    if not isinstance(source, FileSelection):
-        source, name = with_its_name(source)
-        return text_labels(source, samples.name) or open_object(source, name)
-    selection = source
+def _open_labels(selection: Any, samples: Store, order: FileOrder) -> Store:
+    if not isinstance(selection, FileSelection):
+        given, name = with_its_name(selection)
+        return text_labels(given, samples.name) or open_object(given, name)
     folders, files = folders_and_files(Path(selection.source), order)
     if folders:
         raise DeployError(f"{selection.source} is a folder; labels are a file, or a pattern of files")
@@ -117,10 +115,9 @@ def file_errors() -> Iterator[None]:
         raise DeployError(f"cannot read {error.filename}: {error.strerror}") from error
 
 
-def open_store(source: Any, order: FileOrder) -> Store:
-    if not isinstance(source, FileSelection):
-        return open_object(*with_its_name(source))
-    selection = source
+def _open_store(selection: Any, order: FileOrder) -> Store:
+    if not isinstance(selection, FileSelection):
+        return open_object(*with_its_name(selection))
     folders, files = folders_and_files(Path(selection.source), order)
     if folders:
         return open_folders(folders, order, selection)

@@ -83,11 +83,8 @@ def _a_sample_each(listing: ClassFiles, selection: FileSelection, order: FileOrd
     first = read_file(files[0], whole)
     shape = next(first.samples.chunks(1))[0].shape[1:]
     several = EACH_ROW if files[0].suffix.lower() in text.SUFFIXES else FIRST
-    advice = (
-        ""
-        if first.samples.sound
-        else f"A file was read as one sample; if it holds several, give {selection.spelled(sample=several)}"
-    )
+    if_several = f"if it holds several, give {selection.spelled(sample=several)}"
+    advice = "" if first.samples.sound else f"A file was read as one sample; {if_several}"
 
     def at(index: int) -> Chunk:
         store = read_file(files[index], whole).samples

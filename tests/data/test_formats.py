@@ -243,3 +243,20 @@ def test_a_zeroed_sector_in_hdf5_is_refused():
     Path("a.h5").write_bytes(data)
     with pytest.raises(DeployError, match=r"a.h5: it is truncated or damaged"):
         Events("a.h5", 12, 4)
+
+
+def test_a_matlab_file_that_crashes_scipy_is_refused():
+    for name in ("set/a/1.mat", "set/b/1.mat", "set/b/2.mat"):
+        savemat(made(name), {"x": np.ones((2, 3))})
+    data = bytearray(Path("set/b/1.mat").read_bytes())
+    data[176] = 8  # the type of the values; MATLAB reserves this one
+    Path("set/b/1.mat").write_bytes(data)
+    with pytest.raises(DeployError, match=r"b.1.mat: it is truncated or damaged"):
+        read("set")
+
+
+def test_recordings_with_labels_as_text():
+    events = np.array([[0, 0, 10, 1], [1, 0, 1500, 0]])
+    np.savez("a.npz", events, events, labels=["wave", "clap"])
+    for source in ("a.npz", ([events, events], ["wave", "clap"])):
+        assert read(Events(source, (2, 1, 2), 2, bin="1ms"))[1] == ["wave", "clap"]

@@ -20,6 +20,7 @@ from snn_deploy.data.events.recording import (
     numbered,
     recording_of,
 )
+from snn_deploy.data.labels import is_text
 from snn_deploy.data.store import EVENT_LABEL_KEYS, LABEL_KEYS
 from snn_deploy.messages.errors import DeployError
 
@@ -88,6 +89,8 @@ def labelled(recordings: Recordings, labels: np.ndarray) -> Recordings:
     """One recording may have its label or targets without an axis of recordings."""
     if recordings.count == 1 and labels.shape[:1] != (1,):
         labels = labels[None]
+    if is_text(labels.dtype):
+        return replace(recordings, labels=labels)
     if labels.shape[:1] != (recordings.count,):
         raise DeployError(
             f"{recordings.name} has {recordings.count} recordings, but labels of shape {labels.shape}"
@@ -96,7 +99,7 @@ def labelled(recordings: Recordings, labels: np.ndarray) -> Recordings:
     def each() -> Iterator[Labelled]:
         return zip((recording for recording, _ in recordings.each()), labels, strict=False)
 
-    return Recordings(recordings.name, recordings.count, each)
+    return replace(recordings, each=each, at=None)
 
 
 READERS: dict[str, Callable[[Path], Recordings]] = {

@@ -16,7 +16,6 @@ from snn_deploy.data.events import formats
 from snn_deploy.data.events.recording import Labelled, Recordings, numbered, recording_of
 from snn_deploy.data.events.text import read_event_table
 from snn_deploy.data.folders import SORTED, FileOrder, files_by_class, suffixes_in
-from snn_deploy.data.labels import is_text
 from snn_deploy.data.objects import repeatably, text_labels
 from snn_deploy.data.opening import folders_and_files, with_its_name
 from snn_deploy.data.readers import arrays_in, labels_beside, try_files
@@ -66,9 +65,7 @@ def _with_labels_beside(path: Path, selection: FileSelection) -> Recordings:
     found = _file(path, selection)
     if path.suffix.lower() != ".npy" or (beside := labels_beside(path)) is None:
         return found
-    if is_text((held := arrays_in(beside)["x"]).dtype):
-        return replace(found, labels=held.read(str(beside)))
-    return formats.labelled(found, held.read(str(beside)))
+    return formats.labelled(found, arrays_in(beside)["x"].read(str(beside)))
 
 
 def _folder(folders: Sequence[Path], order: FileOrder, selection: FileSelection) -> Recordings:
@@ -124,7 +121,7 @@ def _object(source: Any, name: str) -> Recordings:
         source = [source]
     elif _is_pair(source) and not _is_item(source[0]):  # (recordings, labels)
         if text_labels(source[1], name):
-            return replace(_object(source[0], name), labels=np.array(list(source[1]), object))
+            return formats.labelled(_object(source[0], name), np.array(list(source[1])))
         return formats.labelled(_object(source[0], name), as_array(source[1], f"the labels of {name}"))
     elif _is_item(source):
         source = [source]
