@@ -151,9 +151,10 @@ def _of_checkpoint(path: str | Path, checkpoint: Checkpoint, samples: Samples | 
     else:
         settled = settle(checkpoint.model, as_stored(stored, samples), said, shape)
     parts = settled.reading.parts()
-    from_file: dict[str, Any] = {
-        name: Part(parts[name].value, Evidence.FILE) for name in ("time_axis", "shape", "layout", "steps")
-    }
+    names = ["time_axis", "shape", "layout", "steps"]
+    if stored and stored.stored_as and stored.stored_as == parts["stored_as"].value:
+        names.append("divide_by")
+    from_file: dict[str, Any] = {name: Part(parts[name].value, Evidence.FILE) for name in names}
     settled = replace(settled, reading=replace(settled.reading, **from_file))
     return _announced(replace(capture_graph(settled), stored_input=stored))
 

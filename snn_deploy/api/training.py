@@ -93,7 +93,9 @@ def train(
         tests = (
             None
             if test_data is None
-            else ClassifiedSamples(open_samples(test_data, classes=names), shape, temporal)
+            else ClassifiedSamples(
+                open_samples(test_data, divide_by=samples.divide_by, classes=names), shape, temporal
+            )
         )
         labelled = [cache.labels for cache in (examples, tests) if cache is not None]
         network_options.setdefault("classes", max(int(labels.max()) for labels in labelled) + 1)
@@ -107,7 +109,8 @@ def train(
             _load_weights(network, Path(warm_start))
         losses = fit(network, examples, recipe, device=place, state_file=state_file, resume=resume)
         if distributed.rank() == 0:
-            save_checkpoint(output, network, recipe.model_dump(), force)
+            prepared = samples.preprocessing(temporal=temporal, shape=shape).to_dict()
+            save_checkpoint(output, network, recipe.model_dump() | {"preprocessing": prepared}, force)
             state_file.unlink()
         warn_of_silent_layers(network, examples, recipe.batch_size, place)
         return TrainingResult(

@@ -44,6 +44,11 @@ def as_stored(stored: StoredInput | None, samples: Samples) -> Samples:
     if stored is None or samples.in_raw_units:
         return samples
     _check_bins(stored, samples)
+    if stored.stored_as == samples.dtype.name:
+        if samples.divide_by not in (None, stored.divisor):
+            applied = f"the network's file has {stored.stored_as} divided by {stored.divisor:g}"
+            raise DeployError(f"{applied}, and that is applied; leave out --divide-by")
+        samples = samples.divided_by(stored.divisor)
     if any(each is not None for each in samples.statistics):
         _check_statistics(stored, samples)
         return samples.unnormalised() if stored.built_in else samples

@@ -258,8 +258,8 @@ class Samples:
                 return Values.of(x)
         return found
 
-    def holds_counts(self) -> bool:
-        """Whether a series of these values is events. Raises `Ambiguous` if they may or may not be."""
+    def holds_counts(self, if_open: bool | None = None) -> bool:
+        """Whether a series of these values is events. If they may be, `if_open` says, or it asks."""
         shifted = self._mean is not None and self._mean.any()
         if shifted or (self._std is not None and (self._std != 1).any()) or self.divide_by not in (None, 1):
             return False
@@ -269,9 +269,9 @@ class Samples:
             return False
         if self.dtype.kind == "f" and any((x != np.floor(x)).any() for x, _ in self._chunks(self._scan_size)):
             return False
-        if self.values.signal is None:
+        if self.values.signal is None and if_open is None:
             raise self.values.which_signal()
-        return True
+        return bool(self.values.signal or if_open)
 
     def _as_classes(self, y: np.ndarray, name: str) -> np.ndarray:
         classes = class_indices(y, name) if self.one_class_each else y.astype(np.int64)

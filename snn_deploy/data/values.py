@@ -44,7 +44,8 @@ class Values:
             return Signal.SPIKES
         if not self.whole or self.low < 0 or self.typical > MANY_LEVELS:
             return Signal.ANALOG
-        return Signal.SPIKES if self.zeros >= 0.5 and self.typical <= FEW_EVENTS else None
+        sparse, mostly_single = self.zeros >= 0.5, self.zeros >= 0.25 and self.typical == 1
+        return Signal.SPIKES if (sparse and self.typical <= FEW_EVENTS) or mostly_single else None
 
     def which_signal(self) -> Ambiguous:
         return Ambiguous(

@@ -3,7 +3,7 @@
 import json
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from snn_deploy.data.preprocessing import StoredPreprocessing
 from snn_deploy.files import atomic_output
 from snn_deploy.ir.graph import StoredInput
 from snn_deploy.messages.errors import DeployError
@@ -41,19 +42,13 @@ class Checkpoint:
     steps: int
     temporal: bool
     input_shape: tuple[int, ...]
-
-    @property
-    def stored_input(self) -> StoredInput | None:
-        mean, std = self.model.architecture.mean or None, self.model.architecture.std or None
-        if not (mean or std):
-            return None
-        return StoredInput(why="the checkpoint normalises its own input", mean=mean, std=std, built_in=True)
+    stored_input: StoredInput | None
 
 
 def save_checkpoint(
     path: str | Path, model: Network, training: Mapping[str, Any] | None = None, force: bool = False
 ) -> None:
-    """`training` is a record of how the weights were made. Only the checksum that it gains is read back."""
+    """`training` is a record of how the weights were made. Its "preprocessing" and checksum are read back."""
     tensors = {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
     metadata = _CheckpointMetadata(
         version=VERSION,
@@ -78,7 +73,24 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
     if points != metadata.split_points or not in_range:
         raise DeployError(f"{path} is damaged: its split points are out of range or differ from its metadata")
     _check_sum(path, metadata, tensors)
-    return Checkpoint(model.eval(), architecture.steps, architecture.temporal, architecture.input_shape)
+    stored = _stored_input(path, metadata)
+    return Checkpoint(
+        model.eval(), architecture.steps, architecture.temporal, architecture.input_shape, stored
+    )
+
+
+def _stored_input(path: str | Path, metadata: _CheckpointMetadata) -> StoredInput | None:
+    """Older checkpoints have only the normalisation that is built into their network."""
+    record, architecture = metadata.training.get("preprocessing"), metadata.architecture
+    try:
+        stored = StoredPreprocessing.model_validate(record or {}).stored_input()
+    except ValueError as error:
+        raise DeployError(f"{path} is damaged: its preprocessing cannot be read") from error
+    stored = replace(stored, why="the checkpoint was trained")
+    if not (architecture.mean or architecture.std) or stored.mean or stored.std:
+        return stored if record else None
+    mean, std = architecture.mean or None, architecture.std or None
+    return replace(stored, why="the checkpoint normalises its own input", mean=mean, std=std, built_in=True)
 
 
 def read_safetensors(path: Path) -> dict[str, Tensor]:

@@ -6,7 +6,6 @@ from snn_deploy import ir
 from snn_deploy.data import Samples
 from snn_deploy.data.feeding import as_read
 from snn_deploy.ir.graph import StoredInput
-from snn_deploy.messages.errors import DeployError
 from snn_deploy.reading import Evidence, Part, Reading
 from snn_deploy.settling.labels import Rival
 from snn_deploy.settling.scale import divisor_of
@@ -44,10 +43,6 @@ def _of_file(graph: ir.Graph) -> Reading:
 def _divisor(graph: ir.Graph, samples: Samples) -> Part[float]:
     stored, earlier, dtype = graph.stored_input, graph.reading, samples.dtype.name
     if stored and stored.stored_as == dtype:
-        if samples.divide_by not in (None, stored.divisor):
-            raise DeployError(
-                f"{stored.why}, on {dtype} divided by {stored.divisor:g}; leave out --divide-by"
-            )
         return Part(stored.divisor, Evidence.FILE)
     if earlier and earlier.stored_as.value == dtype:
         known = earlier.divide_by

@@ -214,11 +214,11 @@ class TimeSearch:
                 )
 
     def _is_plain_network(self) -> bool:
-        """It takes the data as stored, and neither fires nor remembers: no other way could show time."""
+        """It takes the data as stored, as one step that nothing remembers: no other way could show time."""
         if not self._timeless or self._steps not in (None, 1) or self._time_promised:
             return False
         first = self._timeless[0]
-        return not first.time.rows and first.keeps_samples_apart and not first.waits_for_steps()
+        return first.time.rows <= first.samples and first.keeps_samples_apart and not first.waits_for_steps()
 
     def _beside_stored(self, stored: Trial, series: list[Way]) -> list[Trial]:
         """A model that takes the data as it is stored gets it so. Only the labels can speak against that."""

@@ -119,3 +119,14 @@ def test_an_export_keeps_its_bins(tmp_path):
     assert simulate(graph, Events(rows, 8, 5, bin="1ms")).output.any()
     with pytest.raises(DeployError, match="1000us"):
         simulate(graph, Events(rows, 8, 5, bin="2ms"))
+
+
+def test_a_checkpoint_keeps_its_divisor(tmp_path):
+    data = RANDOM.integers(0, 17, (8, 1, 12, 12)), np.arange(8) % 2
+    path = tmp_path / "a.safetensors"
+    snn_deploy.train("demo", open_samples(data, divide_by=16), path, width=0.25, epochs=1)
+    for graph in (snn_deploy.load(path), snn_deploy.load(path, data)):
+        part = simulate(graph, data).reading.divide_by
+        assert (part.value, part.source) == (16, "file")
+    with pytest.raises(DeployError, match="divided by 16"):
+        snn_deploy.load(path, data, divide_by=255)

@@ -38,7 +38,10 @@ def read_netx(
         graph = _own(file, layers, manifest, steps)
     else:
         graph = _foreign(file, layers, samples, steps, temporal)
-    counts = not signal and graph.temporal and (samples.holds_counts() if samples else graph.input_scale == 1)
+    unscaled = graph.input_scale == 1
+    counts = (
+        not signal and graph.temporal and (samples.holds_counts(if_open=unscaled) if samples else unscaled)
+    )
     graph = graph.with_input(signal=signal or (ir.Signal.SPIKES if counts else ir.Signal.ANALOG))
     return _with_difference(replace(graph, warnings=tuple(dict.fromkeys(file.warnings))), samples)
 

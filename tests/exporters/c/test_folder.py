@@ -190,7 +190,7 @@ def test_a_cross_compiler_in_cc_is_told_apart(tmp_path, monkeypatch):
 @NEEDS_EMULATOR
 def test_the_braille_example_in_short(tmp_path, monkeypatch, capfd):
     rng = np.random.default_rng(0)
-    np.savez(tmp_path / "touch.npz", x=rng.integers(0, 16, (20, 6, 12), np.uint8), y=rng.integers(0, 27, 20))
+    np.savez(tmp_path / "touch.npz", x=rng.poisson(0.6, (20, 6, 12)).astype("u1"), y=rng.integers(0, 27, 20))
     monkeypatch.setattr(sys, "argv", ["example", str(tmp_path / "touch.npz"), str(tmp_path), "--epochs", "2"])
     runpy.run_path(str(EXAMPLE), run_name="__main__")
     on_host, on_emulator = re.search(

@@ -36,7 +36,7 @@ class Joined(nn.Module):
 def test_a_function_of_spikes_and_counts_is_exact(join):
     torch.manual_seed(0)
     model = exact(Joined(join))
-    graph = snn_deploy.capture(model, COUNTS, temporal=True).with_input(levels=(0, 2))
+    graph = snn_deploy.capture(model, COUNTS, input_kind="spikes", temporal=True).with_input(levels=(0, 2))
     found = FloatCircuit(graph, to_circuit(graph)).trace(COUNTS.numpy())
     assert all(0.02 < spikes.mean() < 0.9 for spikes in found.spikes.values())
     np.testing.assert_array_equal(found.output, model(COUNTS).detach())
@@ -45,6 +45,8 @@ def test_a_function_of_spikes_and_counts_is_exact(join):
 
 
 def test_a_function_of_currents_is_refused():
-    graph = snn_deploy.capture(Joined(lambda a, b, x: torch.relu(0.3 * x - a)), COUNTS, temporal=True)
+    graph = snn_deploy.capture(
+        Joined(lambda a, b, x: torch.relu(0.3 * x - a)), COUNTS, input_kind="spikes", temporal=True
+    )
     [blocker] = snn_deploy.check(graph, "loihi2").blockers["loihi2"]
     assert "products of whole numbers" in blocker.reason

@@ -64,8 +64,10 @@ def read_for_data(
             raise
         graph = read(reset="hard")
         graph = replace(graph, notes=(*graph.notes, ANY_RESET))
-    if signal is None and samples is not None:
-        signal = ir.Signal.SPIKES if graph.temporal and samples.holds_counts() else ir.Signal.ANALOG
+    exported_for = graph.input.signal if graph.stored_input else None
+    if signal is None and samples is not None and exported_for is not ir.Signal.ANALOG:
+        counts = graph.temporal and samples.holds_counts(if_open=True if exported_for else None)
+        signal = ir.Signal.SPIKES if counts else ir.Signal.ANALOG
     return graph.with_input(signal=signal) if signal else graph
 
 
