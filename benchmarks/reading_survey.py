@@ -1,9 +1,10 @@
 """Draw how data, time, output and labels are written, and judge accuracy, T and counts against the truth.
 
-python benchmarks/reading_survey.py FIRST STOP
+python benchmarks/reading_survey.py FIRST STOP [--log FILE]
 """
 
 import argparse
+import json
 import logging
 import sys
 import time
@@ -23,20 +24,30 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("first", type=int, nargs="?", default=0, help="the first seed")
     parser.add_argument("stop", type=int, nargs="?", default=500, help="one past the last seed")
+    parser.add_argument("--log", type=Path, help="gains a line a seed; the seeds in it are not run again")
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
-    counts, start = Counter[str](), time.process_time()
+    log: Path | None = arguments.log
+    lines = log.read_text().splitlines() if log and log.exists() else []
+    known = {row["seed"]: row for row in map(json.loads, lines)}
+    counts, seconds = Counter[str](), 0.0
     seeds = range(arguments.first, arguments.stop)
     for seed in seeds:
-        verdict = judge(seed)
-        counts.update({verdict.outcome: 1, "firing": verdict.fires})
-        if verdict.outcome in OUTCOMES[2:]:
-            print(verdict.outcome, verdict.detail, flush=True)
+        if (row := known.get(seed)) is None:
+            start = time.process_time()
+            row = {"seed": seed, **judge(seed)._asdict(), "seconds": time.process_time() - start}
+            if log:
+                with log.open("a") as file:
+                    print(json.dumps(row), file=file)
+        counts.update({row["outcome"]: 1, "firing": row["fires"]})
+        seconds += row["seconds"]
+        if row["outcome"] in OUTCOMES[2:]:
+            print(row["outcome"], row["detail"], flush=True)
     print(
         f"{len(seeds)} models, of which {counts['firing']} fire: "
         f"{', '.join(f'{counts[each]} {each}' for each in OUTCOMES)}\n"
-        f"{(time.process_time() - start) / max(len(seeds), 1):.3f} s of CPU a model"
+        f"{seconds / max(len(seeds), 1):.3f} s of CPU a model"
     )
     return int(counts["wrong"] > 0)
 

@@ -36,7 +36,7 @@ _ACROSS_ELEMENTS = {
     **dict.fromkeys((*SOFTMAXES, "_log_softmax", "logsumexp"), 3),
     **dict.fromkeys(("native_layer_norm", "native_group_norm", "_fused_rms_norm"), 5),
     **dict.fromkeys(("var", "std", "var_mean", "std_mean", "linalg_vector_norm"), 3),
-    **dict.fromkeys(("argmax", "argmin", "any", "all", "aminmax", "prod", "cumsum", "cummax", "glu"), 1),
+    **dict.fromkeys(("argmax", "argmin", "any", "all", "aminmax", "prod", "glu"), 1),
     **dict.fromkeys(("_prelu_kernel", "hardswish", "log_sigmoid_forward", "native_dropout"), 1),
     **dict.fromkeys(_FAKE_QUANTISERS, 4),
     **dict.fromkeys(("embedding", "nonzero", "masked_select", "count_nonzero"), 0),
@@ -159,6 +159,17 @@ def across_elements(call: TaggedCall, each: int | None = None) -> None:
     _store_all_outputs(call, analog(value.tag for value in call.values))
 
 
+def scan(call: TaggedCall) -> None:
+    """The axis that it runs along is no batch axis."""
+    value = call.values[0]
+    axis = call.argument("dim") % max(value.tensor.ndim, 1)
+    call.tracker.call.elementwise[call.tracker.paths[-1]] += value.tensor.numel()
+    call.tracker.confirm_spikes(value.tag)
+    batch_dims = tuple(None if batch and batch.dim == axis else batch for batch in value.batch_dims)
+    call.store(analog([value.tag]), batch_dims=batch_dims)
+    _tag_the_rest(call)
+
+
 def unpriced(call: TaggedCall) -> None:
     size = sum(value.tensor.numel() for value in call.values)
     call.tracker.call.unpriced[call.tracker.paths[-1], call.name.lstrip("_")] += size
@@ -186,4 +197,5 @@ LAYER_RULES: dict[str, Callable[[TaggedCall], None]] = {
     **dict.fromkeys(("amax", "amin", "max", "min"), reduce),
     **dict.fromkeys((*BATCH_NORMS, *_OTHER_NORMS), batch_norm),
     **dict.fromkeys(_ACROSS_ELEMENTS, across_elements),
+    **dict.fromkeys(("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp"), scan),
 }

@@ -253,7 +253,9 @@ def _record_constant_input(call: TaggedCall, site: LayerSite, x: Tensor, may_be_
     """An input without a tag is an initial state, or data that has been outside PyTorch."""
     _tag_if_dependent(call)
     samples = call.tracker.call.samples
-    if not call.values and x.ndim > 1 and len(x) in samples and call.result.any() and not x.any():
+    # In [B * T, ...], the samples are only a divisor of the rows.
+    has_samples = x.ndim > 1 and any(size and size % len(x) == 0 for size in samples)
+    if not call.values and has_samples and call.result.any() and not x.any():
         # Before the data arrives, a bias may drive the next neurons, and their spikes count like any other.
         batch_dims = tuple(BatchDim(0, 1, size) if size == len(x) > 1 else None for size in samples)
         call.store(TensorTag(Lineage()), batch_dims=batch_dims)
