@@ -18,6 +18,7 @@ import torch
 from firmware_networks import fashion_mnist
 
 import snn_deploy
+from snn_deploy.ir import Graph
 
 DEMO = Path(str(files("snn_deploy"))) / "demo_files"
 SHOWN = ("cycles", "memory_bits", "multipliers", "luts", "flip_flops", "block_rams", "dsp_blocks", "fmax_mhz")
@@ -27,7 +28,7 @@ def cpu_seconds() -> float:
     return sum(os.times()[:4])
 
 
-def braille(path: Path) -> tuple[snn_deploy.ir.Graph, tuple[torch.Tensor, torch.Tensor]]:
+def braille(path: Path) -> tuple[Graph, tuple[torch.Tensor, torch.Tensor]]:
     """As the example trains and splits it."""
     example = runpy.run_path(str(Path(__file__).parents[1] / "examples/braille_on_cortex_m4.py"))
     torch.manual_seed(0)
@@ -39,7 +40,7 @@ def braille(path: Path) -> tuple[snn_deploy.ir.Graph, tuple[torch.Tensor, torch.
     return snn_deploy.capture(example["trained"](x[:split], y[:split], 20), test), test
 
 
-def measure(name: str, graph: snn_deploy.ir.Graph, data: tuple, arguments: argparse.Namespace) -> bool:
+def measure(name: str, graph: Graph, data: tuple, arguments: argparse.Namespace) -> bool:
     runs = [
         snn_deploy.simulate(graph, data, backend, precision="fixed", spikes=len(data[0]))
         for backend in ("c", "verilog")
@@ -76,7 +77,8 @@ def main() -> int:
         {"Demo": (snn_deploy.load(DEMO / "demo.safetensors", images), images)} if arguments.images else {}
     )
     networks |= {"Braille": braille(arguments.braille)} if arguments.braille else {}
-    return int(not all([measure(name, *each, arguments) for name, each in networks.items()]))
+    equal = [measure(name, *each, arguments) for name, each in networks.items()]
+    return int(not all(equal))
 
 
 if __name__ == "__main__":
