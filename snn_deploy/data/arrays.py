@@ -25,7 +25,6 @@ MAX_SAMPLES = 2**28
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _CIFAR_IMAGE = (3, 32, 32)
 _PIECE_BYTES = 2**24
-_CHECKED_AT_ONCE = 2**26  # bytes. A checksum is tested at an array's end, which --limit may never reach
 _DAMAGE = (
     ValueError,
     EOFError,
@@ -56,13 +55,7 @@ def open_npy(path: Path) -> Store:
 
 
 def open_npz_member(path: Path, member: zipfile.ZipInfo) -> Store:
-    opener = partial(npz_member, path, member)
-    found = array_file(str(path), ".npz", opener, npy_header, member.file_size)
-    if member.file_size <= _CHECKED_AT_ONCE:
-        with reading(str(path), ".npz"), opener() as file:
-            while file.read(2**18):
-                pass
-    return found
+    return array_file(str(path), ".npz", partial(npz_member, path, member), npy_header, member.file_size)
 
 
 def open_idx(path: Path) -> Store:
@@ -135,6 +128,7 @@ def array_file(
     with reading(name, form), opener() as file:
         header = read_header(file)
         check_header(name, header, None if size is None else size - file.tell())
+        verify_checksum(file)
     total, *sample = header.shape
 
     def chunks(count: int) -> Iterator[Chunk]:
@@ -146,9 +140,14 @@ def array_file(
                 return
             for start in range(0, total, count):
                 yield _read(file, (min(count, total - start), *sample), header.dtype), None
-            file.read(1)  # reaching the end makes gzip test its checksum
 
     return Store(name, total, chunks)
+
+
+def verify_checksum(file: IO[bytes]) -> None:
+    """zip and gzip test theirs at the end of the values, which a run on the first samples never reaches."""
+    while isinstance(file, zipfile.ZipExtFile | gzip.GzipFile) and file.read(2**18):
+        pass
 
 
 def check_header(name: str, header: Header, bytes_left: int | None) -> None:

@@ -1,5 +1,6 @@
 """A WAV file is one sample, of [steps] or [steps, channels]."""
 
+import re
 import struct
 import warnings
 from dataclasses import replace
@@ -16,6 +17,7 @@ from snn_deploy.messages.errors import DeployError
 _SILENCE_IN_8_BITS = 128
 _HEADER_BYTES = 2**16
 _OPEN_ENDED = 2**31 - 2**16  # programs that write to a pipe declare at least so much
+_BEHIND_THE_SOUND = re.compile(rb"\0*\Z|\0?(ID3|TAG|[A-Za-z_][\w ]{3})")  # padding, a tag or another chunk
 
 
 def read_wav(path: Path, selection: FileSelection) -> Contents:
@@ -46,7 +48,7 @@ def read_wav(path: Path, selection: FileSelection) -> Contents:
 
 
 def _check_size(path: Path) -> None:
-    """SciPy gives what is left of a file that was cut short."""
+    """SciPy gives what is left of a truncated file, and only the start of one that was not closed."""
     if (size := path.stat().st_size) > MAX_SAMPLE_BYTES:
         raise DeployError(
             f"{path} is over the limit of {MAX_SAMPLE_BYTES >> 30} GiB a sample; cut it into clips"
@@ -59,5 +61,12 @@ def _check_size(path: Path) -> None:
         if kind == b"data":
             if size - place - 8 < declared < _OPEN_ENDED:
                 raise DeployError(f"{path} is truncated: it declares {declared:,} bytes of sound")
+            with path.open("rb") as file:
+                file.seek(place + 8 + declared)
+                if declared < _OPEN_ENDED and not _BEHIND_THE_SOUND.match(file.read(_HEADER_BYTES)):
+                    raise DeployError(
+                        f"{path} holds more sound than the {declared:,} bytes that it declares, as a "
+                        "recorder leaves it when it is cut off; open it in an audio editor and save it again"
+                    )
             return
         place += 8 + declared + declared % 2

@@ -1,5 +1,6 @@
 """The arrays of an HDF5 file, read in parts. MATLAB's files of version 7.3 are such files too."""
 
+import posixpath
 from collections.abc import Iterator
 from contextlib import contextmanager
 from math import prod
@@ -31,25 +32,28 @@ def opened(path: Path) -> Iterator[h5py.File]:
 
 
 def arrays_in(path: Path, from_matlab: bool = False) -> dict[str, StoredArray]:
-    """No link is followed, as one could lead to another file. MATLAB stores the axes in reverse order."""
+    """Only a link straight to an array of this file is followed. MATLAB stores the axes in reverse order."""
     found: dict[str, StoredArray] = {}
     with opened(path) as file:
         keys: list[str] = []
 
-        def note(key: str) -> bool | None:
-            keys.append(key)
+        def note(key: bytes) -> bool | None:
+            keys.append(key.decode())
             return len(keys) > MOST_OBJECTS or None
 
-        if file.visit(note):
+        if file.id.links.visit(note):
             raise DeployError(
                 f"{path} has over {MOST_OBJECTS:,} arrays and groups, which is the limit; "
                 "stack its samples in one array, or give a Dataset as --data file.py:function"
             )
-        for key in keys:
+        links = {key: file.get(key, getlink=True) for key in keys}
+        for key in (key for key in keys if isinstance(links[key], h5py.HardLink)):
             is_own = isinstance(item := file[key], h5py.Dataset) and not item.is_virtual and not item.external
             if is_own and item.shape is not None and not key.startswith("#"):  # as MATLAB's #refs# does
                 found[key] = _matlab_array(path, key, item) if from_matlab else _array(path, key, item, False)
-    return found
+    soft = {key: link.path for key, link in links.items() if isinstance(link, h5py.SoftLink)}
+    targets = {key: posixpath.join(posixpath.dirname(key), to).lstrip("/") for key, to in soft.items()}
+    return found | {key: found[target] for key, target in targets.items() if target in found}
 
 
 def _array(path: Path, key: str, item: h5py.Dataset, is_reversed: bool, dtype: Any = None) -> StoredArray:

@@ -150,7 +150,10 @@ def _possible_labels(arrays: Mapping[str, StoredArray], x: str, selection: FileS
             and bool(ends & {*shape[:1], *shape[-1:]})
         )
 
-    return [*(key for key in beside if may_be_labels(arrays[key])), None]
+    apart = [
+        key for key in arrays if key != x and key not in beside and {*key.lower().split("/")} & {*LABEL_KEYS}
+    ]
+    return [*(key for key in (*beside, *apart) if may_be_labels(arrays[key])), None]
 
 
 def _sample_axis(

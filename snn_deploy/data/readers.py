@@ -137,7 +137,7 @@ def _numpy_array(name: str, form: str, opener: arrays.Opener, size: int) -> Stor
     def whole() -> np.ndarray:
         with arrays.reading(name, form), opener() as file:
             values = arrays.read_whole(file, arrays.npy_header(file), name)
-            file.read(1)  # reaching the end makes zip test its checksum
+            arrays.verify_checksum(file)
         return values
 
     def along(axis: int) -> Store | None:

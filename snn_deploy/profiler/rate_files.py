@@ -1,11 +1,12 @@
 """Reads a file of firing rates: JSON or CSV of layers and rates, or what `profile` itself wrote."""
 
-import csv
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from snn_deploy.data.text.numbers import is_missing, is_number
+from snn_deploy.data.text.rows import is_comment, rows_of, separator_of
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.messages.validation import described
 
@@ -20,7 +21,7 @@ def read_rates(path: Path) -> Mapping[str, Any]:
             text = file.read(MAX_CHARACTERS + 1)
         if len(text) > MAX_CHARACTERS:
             raise ValueError(f"it is longer than the limit of {MAX_CHARACTERS:,} characters")
-        rates = _from_json(text) if text.lstrip().startswith(("{", "[")) else _from_table(text)
+        rates = _from_json(text) if text.lstrip().startswith(("{", "[")) else _from_table(path)
         if not rates:
             raise ValueError("it holds no rates")
         return rates
@@ -28,7 +29,7 @@ def read_rates(path: Path) -> Mapping[str, Any]:
         fault = f"{error.strerror}; give a number such as 0.15, or a JSON or CSV file of layers and rates"
     except UnicodeDecodeError:
         fault = "it is not UTF-8 text; save it as UTF-8"
-    except (ValueError, RecursionError, csv.Error) as error:
+    except (ValueError, RecursionError) as error:
         fault = str(error)
     raise DeployError(f"cannot read the firing rates in {path}: {fault}")
 
@@ -42,21 +43,27 @@ def _from_json(text: str) -> Mapping[str, Any]:
     return content
 
 
-def _from_table(text: str) -> Mapping[str, Any]:
-    """Two columns, with or without a heading; or more, under the headings of `profile --csv`."""
-    lines = [line for line in text.splitlines() if line.strip(",; \t")]
-    delimiter = next((each for each in "\t;" if lines and each in lines[0]), ",")
-    rows = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=delimiter)]
-    headings = [cell.lower() for cell in rows[0]] if rows else []
-    if "name" in headings and not set(_RATE_COLUMNS).isdisjoint(headings):
-        return _from_records([dict(zip(headings, row, strict=False)) for row in rows[1:]])
+def _from_table(path: Path) -> Mapping[str, Any]:
+    """Two columns, below any title and heading; or more, under the headings of `profile --csv`."""
+    separator = separator_of(path)
+    rows = [[cell.strip() for cell in row] for _, row in rows_of(path, separator) if not is_comment(row)]
+    for place, row in enumerate(rows):
+        headings = [cell.lower() for cell in row]
+        if "name" in headings and not set(_RATE_COLUMNS).isdisjoint(headings):
+            return _from_records([dict(zip(headings, each, strict=False)) for each in rows[place + 1 :]])
     rows = [list(filter(None, row)) for row in rows]
+    heading = next((place for place, row in enumerate(rows) if _is_heading(row)), -1)
+    if not any(is_number(cell.removesuffix("%")) for row in rows[: max(heading, 0)] for cell in row):
+        rows = rows[heading + 1 :]
     if wrong := next((row for row in rows if len(row) != 2), None):
         raise ValueError(
-            f"a line needs a layer and a rate, as lif1,0.15, not {described(delimiter.join(wrong))}"
+            f"a line needs a layer and a rate, as lif1,0.15, not {described(separator.join(wrong))}"
         )
-    has_heading = bool(rows) and not any(map(str.isdigit, rows[0][1]))
-    return _each_once([(name, rate) for name, rate in rows[has_heading:]])
+    return _each_once([(name, rate) for name, rate in rows])
+
+
+def _is_heading(row: list[str]) -> bool:
+    return len(row) == 2 and not (is_missing(row[1]) or any(map(str.isdigit, row[1])))
 
 
 def _from_records(layers: list[dict[str, Any]]) -> Mapping[str, Any]:
@@ -73,6 +80,7 @@ def _from_records(layers: list[dict[str, Any]]) -> Mapping[str, Any]:
 def _each_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
-        if found.setdefault(key, value) != value:
+        if key in found and found[key] != value:
             raise ValueError(f"it gives {key} twice, with different values")
+        found[key] = value
     return found

@@ -53,6 +53,7 @@ def test_a_rate_for_each_layer_of_neurons_or_of_weights(rates):
         f"{FIRST},0.25\n{SECOND},0.5",
         f'\ufeffLayer,Firing rate\r\n"{FIRST}", 25%\r\n\r\n{SECOND},0.5,\r\n,\r\n',
         f"layer;rate\n{FIRST};0,25\n{SECOND};0,5\n",
+        f"sep=;\nRun 3;\n# logged in 2024\n;\nlayer;rate\n{FIRST};0,25\n{SECOND};0,5\n",
         f"{FIRST}\t0.25\n{SECOND}\t5e-1\n",
     ],
 )

@@ -132,6 +132,9 @@ def _array(name: str, form: str, opener: arrays.Opener) -> Recordings:
     check_events(max(one.shape, default=0), name)
     if stacked and (header.fortran_order or 0 in header.shape or count > arrays.MAX_SAMPLES):
         raise DeployError(f"{name} must hold from 1 to {arrays.MAX_SAMPLES:,} recordings, in C order")
+    if stacked:
+        with arrays.reading(name, form), opener() as file:
+            arrays.verify_checksum(file)
 
     def each() -> Iterator[Labelled]:
         with arrays.reading(name, form), opener() as file:

@@ -22,7 +22,7 @@ def read_event_table(path: Path, selection: FileSelection) -> Recordings:
     sheet = read_sheet(path, selection)
     columns = _event_columns(sheet, selection)
     values = {key: sheet.numbers([column])[:, 0] for key, column in columns.items()}
-    unit = names.name_and_unit(sheet.header.names[columns["t"]])[1]
+    unit = sheet.header.time_unit(columns["t"])
     if unit == "ns":
         values["t"], unit = values["t"] / 1000, "us"
     sample = _columns_for(sheet, selection, "sample", (*names.SERIES, *names.FILE))
@@ -109,13 +109,11 @@ def _ask_of_other_columns(sheet: Sheet, selection: FileSelection, used: set[int]
         return
     known = {*used, *row_numbers(sheet)}
     for column in [each for each in sheet.columns if each not in known][:MOST_ASKED]:
-        cells = sheet.cells(column)
-        stretches = 1 + np.count_nonzero(cells[1:] != cells[:-1])
-        if 1 < stretches == len(set(cells)) <= len(cells) // 2:
+        if 1 < len(set(sheet.cells(column))) <= len(sheet) // 2:
             answers = {
                 "it names the recordings": {"sample": sheet.spelled(column)},
-                "the file is one recording": {"sample": WHOLE_FILE},
+                "the file is one recording, and each row one event": {"sample": WHOLE_FILE},
             }
             raise selection.question(
-                f"{sheet.words(column)} of {sheet.name} cuts its events into stretches", answers
+                f"{sheet.words(column)} of {sheet.name} sorts its events into groups", answers
             )

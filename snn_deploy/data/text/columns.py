@@ -1,17 +1,14 @@
 """Which columns of a table are input, labels, time or the sample's name."""
 
-import re
 from dataclasses import dataclass
 
 import numpy as np
 
 from snn_deploy.data.selection import EACH_ROW, NONE, WHOLE_FILE, FileSelection
 from snn_deploy.data.text import names
-from snn_deploy.data.text.numbers import are_whole
 from snn_deploy.data.text.sheet import Sheet
 from snn_deploy.messages.errors import DeployError
 
-MOST_CLASSES = 1000  # of a column that is asked about; any may be named
 MOST_ASKED = 6
 
 
@@ -63,31 +60,6 @@ def row_numbers(sheet: Sheet) -> list[int]:
     return [first] if others and not header[first] and all(header[column] for column in others) else []
 
 
-def ask_for_unnamed_labels(
-    sheet: Sheet, columns: Columns, groups: list[np.ndarray] | None, selection: FileSelection
-) -> None:
-    """If a column with no name that we know may hold them. `groups` has the rows of each series."""
-    if columns.labels or selection.get("label") or selection.labels_elsewhere:
-        return
-    numeric = [] if selection.get("x") or len(columns.inputs) < 2 else columns.inputs
-    ends = [column for column in numeric[:1] + numeric[-1:] if not _is_one_of_a_row(sheet, column)]
-    found = {column: sheet.values[:, column] for column in ends if _may_be_classes(sheet.values[:, column])}
-    found |= {column: sheet.cells(column) for column in columns.others[:MOST_ASKED]}
-    if groups is not None:
-        found = {c: v[[rows[0] for rows in groups]] for c, v in found.items() if is_constant_in(groups, v)}
-    kinds = {column: len(set(values.tolist())) for column, values in found.items()}
-    count = len(sheet if groups is None else groups)
-    asked = [c for c in found if 1 < kinds[c] < max(count, MOST_ASKED)]
-    # A file may hold one class. Such a label must not be fed to a model that takes any length.
-    asked = asked or [c for c in found if c in ends and kinds[c] == 1 and count > 1]
-    if [names.plain(sheet.header.names[column]) for column in numeric[-2:]] == ["x", "y"] and groups is None:
-        asked = list(dict.fromkeys([*asked, numeric[-1]]))
-    if asked:
-        raise which_labels(
-            sheet, selection, asked, f"{sheet.name} has no column called label, but may hold labels"
-        )
-
-
 def which_labels(sheet: Sheet, selection: FileSelection, columns: list[int], question: str) -> DeployError:
     answers = {
         f"{sheet.words(c)} holds the labels": {"label": sheet.spelled(c)} for c in columns[:MOST_ASKED]
@@ -120,22 +92,3 @@ def _y_as_label(sheet: Sheet, y: list[int], unused: list[int]) -> list[int]:
     """Beside x or z it may be a coordinate, and alone it is the signal."""
     is_alone = not set(sheet.columns) - {*y, *unused}
     return [] if is_alone or sheet.named(("x", "z")) else y
-
-
-def _may_be_classes(values: np.ndarray) -> bool:
-    return are_whole(values) and values.min() >= -1 and values.max() <= MOST_CLASSES
-
-
-def _is_one_of_a_row(sheet: Sheet, column: int) -> bool:
-    """As pixel0 is beside pixel1, and acc_z beside acc_y."""
-
-    def stem(name: str) -> str:
-        return re.sub(r"\d+|[xyz]$|^[xyz]", "#", names.plain(name))
-
-    own, *beside = (
-        stem(sheet.header.names[c])
-        for c in (column, column - 1, column + 1)
-        if 0 <= c < len(sheet.header.names)
-    )
-    is_numbered = sheet.header.names[column].isdecimal()  # pandas' names say nothing
-    return bool(own) and own in beside and not is_numbered

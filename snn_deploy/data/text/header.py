@@ -11,17 +11,26 @@ from snn_deploy.data.text import names
 from snn_deploy.data.text.numbers import count_up, is_meant_as_number, is_missing, is_number
 from snn_deploy.data.text.rows import Row, is_comment
 from snn_deploy.messages.errors import DeployError
+from snn_deploy.messages.words import counted
 
 _ROWS_FOR_A_KIND = 20
 
 
 @dataclass(frozen=True)
 class TableHeader:
-    """`names` are empty where the file gives none. The values start at `first_line`."""
+    """`names` are empty where the file gives none. The values start at `first_line`.
+
+    `units` are the cells of a row between the names and the values.
+    """
 
     names: tuple[str, ...]
     numeric: tuple[bool, ...]
     first_line: int
+    units: tuple[str, ...]
+
+    def time_unit(self, column: int) -> str | None:
+        below = self.units[column] if column < len(self.units) else ""
+        return names.name_and_unit(self.names[column])[1] or names.unit_in(below)
 
 
 def find_header(head: list[Row], name: str, selection: FileSelection) -> TableHeader:
@@ -35,20 +44,24 @@ def find_header(head: list[Row], name: str, selection: FileSelection) -> TableHe
     start = _first_row_of_values(rows, numeric, name, selection)
     first_line = rows[start][0] if start < len(rows) else rows[-1][0] + 1
     above = [(line, _without_hash(cells)) for line, cells in head if line < first_line]
-    _refuse_lone_name(rows, start, name)
 
     # Of a row of group names, one of names and one of units, that of names has the most different cells.
     wide = [row for row in above if len(row[1]) >= width and selection.get("header") != "no"]
     header_line, header = max(wide, key=lambda row: _likeness(row[1]), default=(0, []))
     if not header and start and len(short := rows[start - 1][1]) == width - 1 > 1:
         header_line, header = rows[start - 1][0], _with_row_names(short, rows[start:], name)
+    if not header and selection.get("header") != "no":
+        _refuse_split_decimals(rows, start, width, name)
     for line, cells in rows[:start]:
         is_setting = not header and len(cells) < width and sum(map(is_number, cells)) == 1  # as "rate,100"
         if line > header_line and any(map(is_number, cells)) and not is_setting:
             raise DeployError(f"line {line:,} of {name} has numbers, but is no whole row of its table")
     width = max([width, len(header)] + [len(cells) for _, cells in rows[start:] if not any(numeric)])
     return TableHeader(
-        (*header, *[""] * (width - len(header))), (*numeric, *[False] * (width - len(numeric))), first_line
+        names=(*header, *[""] * (width - len(header))),
+        numeric=(*numeric, *[False] * (width - len(numeric))),
+        first_line=first_line,
+        units=tuple(next((cells for line, cells in above if header and line > header_line), ())),
     )
 
 
@@ -59,8 +72,11 @@ def _holds_numbers(cells: list[str]) -> bool:
 
 def _first_row_of_values(rows: list[Row], numeric: list[bool], name: str, selection: FileSelection) -> int:
     said = selection.get("header")
-    if not any(numeric):  # such as labels: only a name that we know tells a header
-        known = (n for n, (_, cells) in enumerate(rows) if _has_known_name(cells))
+    if not any(
+        numeric
+    ):  # such as labels: only a name that we know, and that no other row has, tells a header
+        seen = Counter(cell for _, cells in rows for cell in cells)
+        known = (n for n, (_, cells) in enumerate(rows) if _has_known_name(c for c in cells if seen[c] == 1))
         return 0 if said == "no" else next(known, -1 if said is None else 0) + 1
     start = next((n for n, (_, cells) in enumerate(rows) if _may_be_values(cells, numeric)), len(rows))
     # Settings above a header, such as "rate,100", look like values if the table is as narrow.
@@ -72,15 +88,15 @@ def _first_row_of_values(rows: list[Row], numeric: list[bool], name: str, select
     cells, below = rows[start][1], [cells for _, cells in rows[start + 1 :]]
     if said == "yes" or _has_known_name(set(cells).difference(*below)):
         return start + 1
-    counted = [cell for cell in compress(cells, numeric) if cell]
-    if len(counted) < (3 if cells[0] else 1) or not below or not count_up(counted):
+    filled = [cell for cell in compress(cells, numeric) if cell]
+    if len(filled) < (3 if cells[0] else 1) or not below or not count_up(filled):
         return start
     if cells[0] == "" or not all(
         re.fullmatch(r"-?\d+", cell) for row in below for cell in compress(row, numeric)
     ):
         return start + 1
     raise selection.question(
-        f"the first row of {name} is {', '.join(counted[:3])} and so on, as pandas names columns",
+        f"the first row of {name} is {', '.join(filled[:3])} and so on, as pandas names columns",
         {"it names the columns": {"header": "yes"}, "it holds values": {"header": "no"}},
     )
 
@@ -114,7 +130,7 @@ def _without_hash(cells: list[str]) -> list[str]:
     """NumPy writes a header as a comment."""
     if not is_comment(cells):
         return cells
-    first = cells[0].lstrip("# ")
+    first = cells[0].lstrip("#% ")
     return [first, *cells[1:]] if first else cells[1:]
 
 
@@ -127,12 +143,14 @@ def _with_row_names(header: list[str], values: list[Row], name: str) -> list[str
     return ["", *header]
 
 
-def _refuse_lone_name(rows: list[Row], start: int, name: str) -> None:
-    if not 0 < start < len(rows) or len(rows[start - 1][1]) > 1 or rows[start - 1][0] + 1 < rows[start][0]:
+def _refuse_split_decimals(rows: list[Row], start: int, width: int, name: str) -> None:
+    """Whole numbers right below too few names, as 0,5,1,25 is below a,b."""
+    if not 0 < start < len(rows) or rows[start - 1][0] + 1 < rows[start][0]:
         return
-    pairs = [cells for _, cells in rows[start:] if len(cells) > 1]
-    if pairs and all(len(cells) == 2 and re.fullmatch(r"-?\d+ \d+", " ".join(cells)) for cells in pairs):
+    named, widest = len(rows[start - 1][1]), max(width, *(len(cells) for _, cells in rows[start:]))
+    are_whole = all(re.fullmatch(r"-?\d+", cell) for _, cells in rows[start:] for cell in cells)
+    if are_whole and named < widest <= 2 * named:
         raise DeployError(
-            f"{name} has one name above two columns, which may be one with decimal commas; "
-            "name both, or save it with decimal points"
+            f"{name} has {counted(named, 'name')} above {widest} columns, which may be numbers with decimal "
+            "commas; name every column, or save it with decimal points"
         )

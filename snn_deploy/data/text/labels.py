@@ -11,7 +11,7 @@ from snn_deploy.data.selection import EACH_ROW, FileSelection
 from snn_deploy.data.store import Store
 from snn_deploy.data.text import names
 from snn_deploy.data.text.columns import row_numbers, which_labels
-from snn_deploy.data.text.numbers import are_whole, count_up
+from snn_deploy.data.text.numbers import POINT, are_whole, count_up, numbers
 from snn_deploy.data.text.sheet import Sheet, read_sheet
 from snn_deploy.messages.errors import DeployError
 
@@ -30,10 +30,7 @@ def read_labels(path: Path, selection: FileSelection, samples: Store) -> tuple[n
     selection.allow("a table of labels", "label", "sample", "header", "decimal")
     sheet = read_sheet(path, selection)
     if len(sheet) == 1 and len(sheet.columns) == samples.count != 1:  # all in one line
-        row = sheet.values[0, sheet.columns]
-        return np.array(sheet.row(0), object)[sheet.columns] if np.isnan(row).any() else sheet.numbers(
-            sheet.columns
-        )[0], None
+        return _in_one_line(sheet), None
     if not len(sheet):
         raise DeployError(f"{path} has a header, but no labels")
     said = sheet.picked(text) if (text := selection.get("label")) else []
@@ -41,15 +38,32 @@ def read_labels(path: Path, selection: FileSelection, samples: Store) -> tuple[n
     labels = sheet.numbers_or_text(said or _label_columns(sheet, key, selection))
     if key is not None:
         return labels, _rows_of(sheet, key, samples, selection)
-    has_unknown_header = (
-        labels.dtype.hasobject and len(labels) - 1 == samples.count and labels[0] not in labels[1:]
-    )
-    if has_unknown_header and not any(sheet.header.names) and selection.get("header") is None:
+    if (
+        len(labels) - 1 == samples.count
+        and _may_be_a_header(labels)
+        and not (any(sheet.header.names) or selection.get("header"))
+    ):
         raise selection.question(
             f"{path} has one line more than {samples.name} has samples",
             {f"its first line, {labels[0]}, is a header": {"header": "yes"}},
         )
     return labels, None
+
+
+def _in_one_line(sheet: Sheet) -> np.ndarray:
+    """Also in brackets, as Python and MATLAB print a list."""
+    if not np.isnan(sheet.values[0, sheet.columns]).any():
+        return sheet.numbers(sheet.columns)[0]
+    cells = np.array(sheet.row(0), object)[sheet.columns]
+    if cells[0].startswith("[") and not cells[0].endswith("]"):
+        cells = np.array([cell.strip("[]'") for cell in cells], object)
+    values = numbers(list(cells), POINT)
+    return values if np.isfinite(values).all() else cells
+
+
+def _may_be_a_header(labels: np.ndarray) -> bool:
+    """A word that is no other label, or the 0 by which pandas names a column."""
+    return labels[0] not in labels[1:] if labels.dtype.hasobject else labels.ndim == 1 and labels[0] == 0
 
 
 def names_its_samples(path: Path, selection: FileSelection) -> bool:

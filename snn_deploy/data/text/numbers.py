@@ -21,7 +21,7 @@ _SPELLING = {
     for mark, other in ((POINT, COMMA), (COMMA, POINT))
 }
 _TRUTH = {"true": 1.0, "false": 0.0}
-_MISSING = re.compile(r"|-+|\?|n/?a|nan|[-+]?inf(inity)?|#[a-z/0]+[!?]|#n/a", re.IGNORECASE)
+_MISSING = re.compile(r"|-+|##+|\?|n/?a|nan|[-+]?inf(inity)?|#[a-z/0]+[!?]|#n/a", re.IGNORECASE)
 _WITH_UNIT = re.compile(r"[$€£(]?[-+]?\d+([.,]\d+)? ?([^\W\d_]{1,3}(/\w{1,3})?|°\w?|[%)-])?")
 
 

@@ -1,7 +1,6 @@
 """A table as samples: one in each row, or series with a step in each row."""
 
 from dataclasses import replace
-from datetime import datetime
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +9,9 @@ from snn_deploy.data.contents import Contents, cut_or_padded
 from snn_deploy.data.selection import EACH_ROW, NONE, WHOLE_FILE, FileSelection
 from snn_deploy.data.store import AS_EVENTS, array_store
 from snn_deploy.data.text import names
-from snn_deploy.data.text.columns import (
-    Columns,
-    ask_for_unnamed_labels,
-    columns_of,
-    is_constant_in,
-    rows_by_sample,
-)
+from snn_deploy.data.text.columns import Columns, columns_of, is_constant_in, rows_by_sample
+from snn_deploy.data.text.dates import places_in_time
+from snn_deploy.data.text.doubts import ask_for_unnamed_labels, ask_of_a_clock, refuse_numbers_as_text
 from snn_deploy.data.text.sheet import Sheet, read_sheet
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.messages.words import counted
@@ -39,6 +34,8 @@ def read_table(path: Path, selection: FileSelection) -> Contents:
     samples = rows_by_sample(sheet, columns.sample) if columns.sample else {}
     groups = _series(sheet, columns, list(samples.values()), y, selection)
     ask_for_unnamed_labels(sheet, columns, groups, selection)
+    ask_of_a_clock(sheet, columns, groups, selection)
+    refuse_numbers_as_text(sheet, columns, selection)
     if groups is None and selection.get("length"):
         raise DeployError(f"length is for series, but each row of {path} was read as a sample")
     if groups is not None:
@@ -76,7 +73,7 @@ def _series(
     said, everything = selection.get("sample"), np.arange(len(sheet))
     if said == EACH_ROW:
         return None
-    times = None if columns.time is None else _times(sheet, columns.time)
+    times = None if columns.time is None else _times(sheet, columns.time, samples)
     has_several = 1 < len(samples) < len(sheet)
     if said == WHOLE_FILE:
         if has_several:
@@ -116,15 +113,15 @@ def _rows_or_series(
     return selection.question(f"in {sheet.name} {doubt}", answers)
 
 
-def _times(sheet: Sheet, column: int) -> np.ndarray:
-    """Dates that are not in ISO 8601 cannot be put in order, so their rows keep theirs."""
+def _times(sheet: Sheet, column: int, samples: list[np.ndarray]) -> np.ndarray:
+    """A date takes its time of day from another column of time, if there is one."""
     if sheet.header.numeric[column]:
         return sheet.numbers([column])[:, 0]
-    try:
-        moments = [datetime.fromisoformat(cell) for cell in sheet.text(column)]
-        return np.array([(moment - moments[0]).total_seconds() for moment in moments])
-    except (ValueError, TypeError):
-        return np.arange(len(sheet))
+    named = [each for each in sheet.named(names.TIME) if not sheet.header.numeric[each]]
+    parts = sorted(named, key=lambda each: ":" in sheet.row(0)[each]) if column in named else [column]
+    cells = [" ".join(each) for each in zip(*map(sheet.text, parts), strict=True)]
+    series = samples if 1 < len(samples) < len(sheet) else [np.arange(len(sheet))]
+    return places_in_time(cells, series, f"{sheet.words(column)} of {sheet.name}")
 
 
 def _repeats(times: np.ndarray) -> list[np.ndarray] | None:

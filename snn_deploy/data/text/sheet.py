@@ -1,6 +1,7 @@
 """A table of numbers and text. A bad cell is an error only in a column that is used."""
 
 import re
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -20,7 +21,8 @@ from snn_deploy.messages.errors import DeployError
 MAX_COLUMNS = 2**20
 
 _CELLS_A_BLOCK = 2**14
-_SUMMARIES = ("total", "totals", "grand total", "sum", "mean", "average")
+_SUMMARIES = ("total", "totals", "grand total", "sum", "mean", "average", "median", "min", "max", "std", "sd")
+_FEWEST_TERMS = 3  # of a sum that shows a row of totals
 _MOST_NAMED = 8
 _MOST_LEFT_OFF = 8  # empty cells at the end of a short row
 
@@ -132,16 +134,36 @@ def read_sheet(path: Path, selection: FileSelection) -> Sheet:
     mark = _decimal_mark(_blocks(rows(), header), separator, str(path), selection)
     parsed = np.concatenate([np.empty(0), *(numbers(cells, mark) for cells in _blocks(rows(), header))])
     if all(header.numeric):
-        return Sheet(str(path), header, parsed.reshape(-1, len(header.names)), rows)
-    count = len(parsed) // sum(header.numeric) if any(header.numeric) else sum(1 for _ in rows())
-    values = np.full((count, len(header.names)), np.nan)
-    values[:, np.array(header.numeric)] = parsed.reshape(count, sum(header.numeric))
+        values = parsed.reshape(-1, len(header.names))
+    else:
+        count = len(parsed) // sum(header.numeric) if any(header.numeric) else sum(1 for _ in rows())
+        values = np.full((count, len(header.names)), np.nan)
+        values[:, np.array(header.numeric)] = parsed.reshape(count, sum(header.numeric))
+    if _ends_in_sums(values):
+        raise _totals(deque(rows(), 1)[0], path)
     return Sheet(str(path), header, values, rows)
+
+
+def _ends_in_sums(values: np.ndarray) -> bool:
+    """Whatever the row is called. In a single column that may be chance."""
+    if len(values) <= _FEWEST_TERMS:
+        return False
+    above, last = values[:-1], values[-1]
+    with np.errstate(all="ignore"):
+        fits = np.isclose(above.sum(axis=0), last, rtol=1e-6, atol=0)
+    if not fits[np.isfinite(last)].all():
+        return False
+    return np.count_nonzero(fits & (np.count_nonzero(above, axis=0) >= _FEWEST_TERMS)) > 1
+
+
+def _totals(row: Row, path: Path) -> DeployError:
+    line, cells = row
+    return DeployError(f"line {line:,} of {path} is a row of totals ({cells[0]}), and no sample; remove it")
 
 
 def _rows_of_values(path: Path, separator: str, header: TableHeader) -> Iterator[Row]:
     """Each as wide as the header."""
-    width, line, cells, summaries = len(header.names), 0, [""], 0
+    width, summaries, at_the_end = len(header.names), Counter[str](), dict[str, Row]()
     for line, cells in rows_of(path, separator):
         if line < header.first_line or is_comment(cells):
             continue
@@ -152,12 +174,14 @@ def _rows_of_values(path: Path, separator: str, header: TableHeader) -> Iterator
                     f"line {line:,} of {path} has {len(filled):,} values, but the table has {width:,} columns"
                 )
             cells = filled + [""] * (width - len(filled))
-        summaries += cells[0].strip().lower() in _SUMMARIES
+        if (word := cells[0].strip().lower().rstrip(":")) in _SUMMARIES:
+            summaries[word] += 1
+            at_the_end[word] = line, cells
+        else:
+            at_the_end.clear()
         yield line, cells
-    if summaries == 1 and width > 1 and cells[0].strip().lower() in _SUMMARIES:
-        raise DeployError(
-            f"line {line:,} of {path} is a row of totals ({cells[0]}), and no sample; remove it"
-        )
+    if at_the_end and width > 1 and all(summaries[word] == 1 for word in at_the_end):  # else they are labels
+        raise _totals(min(at_the_end.values()), path)
 
 
 def _blocks(rows: Iterator[Row], header: TableHeader) -> Iterator[list[str]]:
