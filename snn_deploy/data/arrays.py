@@ -82,6 +82,8 @@ def open_cifar(path: Path) -> Store:
 
 def npz_members(path: Path) -> dict[str, zipfile.ZipInfo]:
     with reading(str(path), ".npz"), zipfile.ZipFile(path) as archive:
+        for member in archive.infolist():  # the directory has no checksum, but each member repeats its name
+            archive.open(member).close()
         return {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
 
 

@@ -22,6 +22,7 @@ _HEAP_HEADER, _HEAP_OBJECT = struct.Struct("<8xQ"), struct.Struct("<H6xQ")
 _ALWAYS_SCANNED = 2**28  # bytes. A larger file is searched for heaps only if an array of it uses one
 _SMALL_ARRAY = 2**20  # bytes. Of a larger one, only the first value is tried
 _MOST_MEMORY = 2**33
+_SECONDS_A_CHUNK = 1e-4
 
 
 def check_heaps(path: Path) -> None:
@@ -48,7 +49,7 @@ def _next_step(seconds: float = SECONDS_A_STEP) -> None:
 def _try_hdf5(path: Path) -> None:
     import h5py
 
-    if is_scanned := path.stat().st_size <= _ALWAYS_SCANNED:
+    if is_scanned := (is_small := path.stat().st_size <= _ALWAYS_SCANNED):
         check_heaps(path)
     _next_step()
     with h5py.File(path, locking=False) as file:
@@ -68,6 +69,8 @@ def _try_hdf5(path: Path) -> None:
                 check_heaps(path)
                 is_scanned = True
                 _next_step()
+            if is_array and item.chunks:
+                _check_chunks(item, is_small)
             # An error here may be of a type or a filter that h5py lacks, in a part that no one reads.
             with suppress(OSError, TypeError, ValueError, KeyError, RuntimeError):
                 if is_array:
@@ -76,9 +79,21 @@ def _try_hdf5(path: Path) -> None:
                 dict(item.attrs)
 
 
+def _check_chunks(array: Any, is_small: bool) -> None:
+    """HDF5 takes a chunk that its damaged index cannot find for one never written, and gives zeros."""
+    find_each = is_small and None not in array.maxshape[1:]  # else HDF5 may list them in the wrong places
+
+    def check(chunk: Any) -> None:
+        if not (chunk.size and chunk.byte_offset):
+            raise ValueError("damaged index of chunks")
+        if find_each:
+            array.id.read_direct_chunk(chunk.chunk_offset)
+
+    _next_step(SECONDS_A_STEP + array.id.get_num_chunks() * _SECONDS_A_CHUNK)
+    array.id.chunk_iter(check)
+
+
 def _try_array(array: Any) -> None:
-    if array.chunks:
-        array.id.get_num_chunks()  # walks their index
     if array.size and array.dtype.itemsize * array.size <= _SMALL_ARRAY and array.dtype.kind != "O":
         array[()]
     elif array.size:

@@ -139,3 +139,23 @@ def test_the_checksum_is_tested_though_only_the_start_is_used(source):
     path.write_bytes(path.read_bytes().replace(values[0].tobytes(), bytes(32), 1))
     with pytest.raises(DeployError, match="damaged"):
         Events(source, (2, 2, 2), 1, limit=1) if "events" in source else open_samples(source, limit=1)
+
+
+@pytest.mark.parametrize("entry", [3, 6])
+def test_a_damaged_index_of_chunks_gives_no_zeros(entry):
+    """Six entries of 40 bytes follow the header of the tree, and a seventh bounds the last."""
+    with h5py.File("a.h5", "w", libver="earliest") as file:
+        file.create_dataset("x", data=X, chunks=(1, 3), compression="gzip")
+    data = bytearray(Path("a.h5").read_bytes())
+    start = data.index(b"TREE\1") + 24 + 40 * entry
+    data[start : start + 512] = bytes(512)
+    Path("a.h5").write_bytes(data)
+    with pytest.raises(DeployError, match="damaged"):
+        open_samples("a.h5")
+
+
+def test_a_damaged_name_in_an_archive_loses_no_labels():
+    np.savez("a.npz", x=X, y=Y)
+    Path("a.npz").write_bytes(b"q.npy".join(Path("a.npz").read_bytes().rsplit(b"y.npy", 1)))
+    with pytest.raises(DeployError, match="damaged"):
+        open_samples("a.npz")
