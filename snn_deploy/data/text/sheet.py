@@ -153,7 +153,7 @@ def _ends_in_sums(values: np.ndarray) -> bool:
         fits = np.isclose(above.sum(axis=0), last, rtol=1e-6, atol=0)
     if not fits[np.isfinite(last)].all():
         return False
-    return np.count_nonzero(fits & (np.count_nonzero(above, axis=0) >= _FEWEST_TERMS)) > 1
+    return int(np.sum(fits & (np.count_nonzero(above, axis=0) >= _FEWEST_TERMS))) > 1
 
 
 def _totals(row: Row, path: Path) -> DeployError:
