@@ -14,7 +14,8 @@ from snn_deploy.engine.verify import Mismatch, find_mismatch, layer_of, require_
 from snn_deploy.integers import IntegerNetwork, Rounding
 from snn_deploy.messages.diagnostics import warn
 from snn_deploy.messages.words import counted
-from snn_deploy.passes.pipeline import DROP_IDENTITIES, each_form
+from snn_deploy.passes.pipeline import DROP_IDENTITIES, TO_STREAM, each_form
+from snn_deploy.program import FloatProgram, lower
 
 FLOAT_ROUNDING = 1e-5  # of the float side of an integer link, which is itself a float32 sum
 
@@ -36,8 +37,11 @@ class Chain:
 
         if not _same_work(job.graph, prepared.exact):
             add(DROP_IDENTITIES.name, _Recorded(job.graph))
-        for each, form in each_form(job.graph, prepared.request.runner.passes):
-            add(each.name, _Recorded(form))
+        passes = prepared.request.runner.passes
+        for each, form in each_form(job.graph, passes):
+            # The engine runs every layer through the whole latency; a program runs each in its own steps.
+            mostly_waits = passes == TO_STREAM and form.latency > form.steps
+            add(each.name, FloatProgram(form, lower(form)) if mostly_waits else _Recorded(form))
         if own := _float_form(prepared):
             add("float form", own)
         self._integer_link = f"{before} -> integers" if job.fixed else ""

@@ -1,6 +1,7 @@
 """Collects ONNX operators and constants under unique names."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,13 @@ class OnnxBuilder:
 
     def reshape(self, x: str, *shape: int) -> str:
         return self.op("Reshape", x, integers(*shape))
+
+    @contextmanager
+    def apart(self) -> Iterator[list[onnx.NodeProto]]:
+        """Collects the operators of a body."""
+        outer, self._operators = self._operators, []
+        yield self._operators
+        self._operators = outer
 
     def take_operators(self) -> list[onnx.NodeProto]:
         taken, self._operators = self._operators, []

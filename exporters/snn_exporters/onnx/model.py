@@ -1,15 +1,15 @@
-"""The two forms of ONNX model: a Scan over the lowered step, and that step alone."""
+"""The two forms of ONNX model: Scans over the lowered step, and that step alone."""
 
 import json
 from collections.abc import Sequence
 
-import numpy as np
 import onnx
 from onnx import helper
 
 from snn_deploy import ir
 from snn_deploy.program import Phase, Program
 from snn_exporters.onnx.builder import BATCH, INPUT, OUTPUT, OnnxBuilder, integers, port
+from snn_exporters.onnx.scans import Scans
 from snn_exporters.onnx.step import StepBuilder
 
 METADATA_KEY = "snn_deploy"
@@ -23,12 +23,12 @@ def streaming_model(program: Program, **facts: object) -> onnx.ModelProto:
     step = StepBuilder(program, builder, {program.input.name: INPUT})
     step.compute(program.during(Phase.ONCE, Phase.STEP))
     builder.op("Identity", step.values[program.output.name], name=OUTPUT)
-    inputs, outputs = _state_ports(step)
+    inputs, outputs = step.state_ports()
     inputs.insert(0, port(INPUT, (BATCH, *program.input.shape)))
     outputs.insert(0, port(OUTPUT, (BATCH, *program.output.shape)))
     body = helper.make_graph(builder.take_operators(), "step", inputs, outputs, builder.constants)
     state = {state.name: state.next_name for state in step.states}
-    return _model(body, program, step, streaming=True, state=state, **facts)
+    return _model(body, program, streaming=True, state=state, **facts, spikes=step.recorded(program.recorded))
 
 
 def sequence_model(program: Program, takes: ir.Layout, gives: ir.Layout, **facts: object) -> onnx.ModelProto:
@@ -38,45 +38,19 @@ def sequence_model(program: Program, takes: ir.Layout, gives: ir.Layout, **facts
         _input_layout(program, takes),
         _output_layout(program, gives),
     )
-    if layout is ir.Layout.BATCH:
-        sequences, scanned = _computed_once(builder, program), program.during(Phase.STEP)
-    else:
-        sequences = {program.input.name: _input_sequence(builder, program, layout)}
-        scanned = program.during(Phase.ONCE, Phase.STEP)
-    batch_size = builder.op("Shape", next(iter(sequences.values())), start=1, end=2)
-    before = builder.take_operators()
-    now = {name: builder.fresh("now") for name in sequences}
-    step = StepBuilder(program, builder, now)
-    step.compute(scanned)
-    body = _scan_body(builder, program, step, now)
-    zeros = [
-        builder.op("ConstantOfShape", builder.op("Concat", batch_size, integers(*state.shape), axis=0))
-        for state in step.states
-    ]
-    given, results = [*zeros, *sequences.values()], [builder.fresh("Scan") for _ in body.output]
-    builder.add(helper.make_node("Scan", given, results, "time", body=body, num_scan_inputs=len(sequences)))
+    scans = Scans(program, builder, None if layout is ir.Layout.BATCH else _frames(builder, program, layout))
+    steps = scans.during(program.output.name, program.collect.steps)
     end = StepBuilder(
-        program, builder, {program.collect.name: _collected(builder, program, results[-1], output_layout)}
+        program, builder, {program.collect.name: _collected(builder, program, steps, output_layout)}
     )
     end.compute(program.during(Phase.END))
     builder.op("Identity", end.values[program.result.name], name=OUTPUT)
     last = program.result if output_layout is ir.Layout.BATCH else program.output
     inputs = [port(INPUT, _laid_out(layout, program.steps, program.input.shape))]
     outputs = [port(OUTPUT, _laid_out(output_layout, program.steps, last.shape))]
-    operators = [*before, *builder.take_operators()]
-    whole = helper.make_graph(operators, "sample", inputs, outputs, builder.constants)
-    return _model(whole, program, step, streaming=False, layout=layout, output_layout=output_layout, **facts)
-
-
-def _scan_body(
-    builder: OnnxBuilder, program: Program, step: StepBuilder, now: dict[str, str]
-) -> onnx.GraphProto:
-    """It takes the states, and `now`: by node, the present step of a sequence that is scanned."""
-    inputs, outputs = _state_ports(step)
-    inputs += [port(value, (BATCH, *program[name].shape)) for name, value in now.items()]
-    y = builder.op("Identity", step.values[program.output.name])
-    outputs.append(port(y, (BATCH, *program.output.shape)))
-    return helper.make_graph(builder.take_operators(), "step", inputs, outputs)
+    whole = helper.make_graph(builder.take_operators(), "sample", inputs, outputs, builder.constants)
+    layouts = {"layout": layout, "output_layout": output_layout}
+    return _model(whole, program, streaming=False, **layouts, **facts, spikes=scans.recorded)
 
 
 def _input_layout(program: Program, takes: ir.Layout) -> ir.Layout:
@@ -108,24 +82,8 @@ def _laid_out(layout: ir.Layout, steps: int, shape: ir.Shape) -> Sequence[int | 
     return (BATCH, *shape)
 
 
-def _computed_once(builder: OnnxBuilder, program: Program) -> dict[str, str]:
-    """The nodes that run once and that the step reads, as inputs of the Scan. It needs at least one.
-
-    OpenVINO refuses a body that reads them from outside, and runs them wrongly as its state.
-    """
-    once = StepBuilder(program, builder, {program.input.name: INPUT})
-    once.compute(program.during(Phase.ONCE))
-    read = [name for each in program.during(Phase.STEP) for name in each.node.inputs if name in once.values]
-    return {
-        name: builder.op(
-            "Expand", once.values[name], integers(program.collect.steps.stop, 1, *program[name].shape)
-        )
-        for name in dict.fromkeys(read or [program.input.name])
-    }
-
-
-def _input_sequence(builder: OnnxBuilder, program: Program, layout: ir.Layout) -> str:
-    """The input as [steps + latency, batch, ...]."""
+def _frames(builder: OnnxBuilder, program: Program, layout: ir.Layout) -> str:
+    """The input as [steps, batch, ...]."""
     rank, x = len(program.input.shape), INPUT
     match layout:
         case ir.Layout.BATCH_TIME:
@@ -136,17 +94,12 @@ def _input_sequence(builder: OnnxBuilder, program: Program, layout: ir.Layout) -
             x = builder.op("Transpose", x, perm=[rank + 1, *range(rank + 1)])
         case ir.Layout.MERGED:
             x = builder.reshape(x, program.steps, -1, *program.input.shape)
-    if not program.latency:
-        return x
-    pads = np.zeros((2, rank + 2), np.int64)  # before and after each axis
-    pads[1, 0] = program.latency
-    return builder.op("Pad", x, pads.ravel())
+    return x
 
 
 def _collected(builder: OnnxBuilder, program: Program, x: str, layout: ir.Layout) -> str:
-    """From the Scan's [steps + latency, batch, ...] to the readout. Steps go where `layout` has them."""
+    """From [steps, batch, ...] to the readout. Steps go where `layout` has them."""
     collect, shape = program.collect, program.output.shape
-    x = builder.op("Slice", x, integers(collect.steps.start), integers(collect.steps.stop), integers(0))
     if layout is ir.Layout.BATCH:  # the end of the program takes the sample axis first
         layout = ir.Layout.TIME_LAST if collect.time_last else ir.Layout.BATCH_TIME
     match collect.how, layout:
@@ -172,14 +125,7 @@ def _swapped(builder: OnnxBuilder, x: str, rank: int) -> str:
     return builder.op("Transpose", x, perm=[1, 0, *range(2, rank + 2)])
 
 
-def _state_ports(step: StepBuilder) -> tuple[list[onnx.ValueInfoProto], list[onnx.ValueInfoProto]]:
-    return (
-        [port(state.name, (BATCH, *state.shape)) for state in step.states],
-        [port(state.next_name, (BATCH, *state.shape)) for state in step.states],
-    )
-
-
-def _model(body: onnx.GraphProto, program: Program, step: StepBuilder, **facts: object) -> onnx.ModelProto:
+def _model(body: onnx.GraphProto, program: Program, **facts: object) -> onnx.ModelProto:
     opsets = [helper.make_opsetid("", OPSET)]
     model = helper.make_model(body, opset_imports=opsets, ir_version=IR_VERSION, producer_name="snn-deploy")
     metadata = {
@@ -188,9 +134,6 @@ def _model(body: onnx.GraphProto, program: Program, step: StepBuilder, **facts: 
         "latency": program.latency,
         "readout": program.collect.how,
         **facts,
-        "spikes": {
-            name: {"value": step.values[name], "lag": steps.start} for name, steps in program.recorded.items()
-        },
     }
     helper.set_model_props(model, {METADATA_KEY: json.dumps(metadata)})
     return model

@@ -25,8 +25,15 @@ class OnnxRunner:
         if self._metadata["version"] != VERSION:
             raise DeployError(f"{path} has version {self._metadata['version']}; upgrade snn-deploy")
         recorded = self._metadata["spikes"] if record else {}
+        scans = _scans_by_value(model)
         self._recorded = {
-            name: _expose(model, spikes["value"], graph[name].shape, graph.bounds[name].binary)
+            name: _expose(
+                model,
+                scans.get(spikes["value"]),
+                spikes["value"],
+                graph[name].shape,
+                graph.bounds[name].binary,
+            )
             for name, spikes in recorded.items()
         }
         options = onnxruntime.SessionOptions()
@@ -90,10 +97,21 @@ class OnnxRunner:
         return [self._graph.read_out(output[latency:]), *trains]
 
 
-def _expose(model: onnx.ModelProto, value: str, shape: ir.Shape, binary: bool) -> str:
+def _scans_by_value(model: onnx.ModelProto) -> dict[str, onnx.NodeProto]:
+    """For each value that the body of a Scan takes or computes, that Scan."""
+    found: dict[str, onnx.NodeProto] = {}
+    for scan in (node for node in model.graph.node if node.op_type == "Scan"):
+        body = helper.get_node_attr_value(scan, "body")
+        found |= {value: scan for node in body.node for value in (*node.output, *node.input)}
+        found |= {given.name: scan for given in body.input}
+    return found
+
+
+def _expose(
+    model: onnx.ModelProto, scan: onnx.NodeProto | None, value: str, shape: ir.Shape, binary: bool
+) -> str:
     """Make a value of the step an output of the model."""
     kind = TensorProto.BOOL if binary else TensorProto.FLOAT
-    scan = next((node for node in model.graph.node if node.op_type == "Scan"), None)
     step = model.graph if scan is None else helper.get_node_attr_value(scan, "body")
     name = f"{value}/recorded"
     step.node.append(helper.make_node("Cast", [value], [name], to=kind))

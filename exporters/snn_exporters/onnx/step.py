@@ -3,24 +3,32 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
-from onnx import TensorProto
+from onnx import TensorProto, ValueInfoProto
 
 from snn_deploy import ir
 from snn_deploy.program import ALWAYS, FOREVER, Pointwise, Program, Statement, local_name
-from snn_exporters.onnx.builder import OnnxBuilder, integers, scalar
+from snn_exporters.onnx.builder import BATCH, OnnxBuilder, integers, port, scalar
 from snn_exporters.onnx.functions import FunctionBuilder
 
 
 @dataclass(frozen=True)
 class StatePort:
-    """A value that is zero when a sample starts. A step reads `name` and gives `next_name`."""
+    """A value that is `start` at first. A step reads `name` and gives `next_name`."""
 
     name: str
     next_name: str
     shape: ir.Shape
+    start: int = 0
+
+
+class SpikeValue(TypedDict):
+    """The value that holds a layer's spikes, and how many steps it gives before the model's first."""
+
+    value: str
+    lag: int
 
 
 class StepBuilder:
@@ -29,8 +37,11 @@ class StepBuilder:
     ONNX runs every operator at every step. That does no harm, as nothing reads a value outside its steps.
     """
 
-    def __init__(self, program: Program, builder: OnnxBuilder, values: dict[str, str]) -> None:
+    def __init__(
+        self, program: Program, builder: OnnxBuilder, values: dict[str, str], first_step: int = 0
+    ) -> None:
         """`values` are those that are given."""
+        self._first_step = first_step
         self._program, self._builder, self._op = program, builder, builder.op
         self._functions = FunctionBuilder(builder)
         self._clock: StatePort | None = None
@@ -53,6 +64,22 @@ class StepBuilder:
             self._op("Concat", *rows, axis=1, name=line.next_name)
         self._lines.clear()
         self._builder.scope = "model"
+
+    def state_ports(self) -> tuple[list[ValueInfoProto], list[ValueInfoProto]]:
+        """The inputs and the outputs."""
+        return (
+            [port(state.name, (BATCH, *state.shape)) for state in self.states],
+            [port(state.next_name, (BATCH, *state.shape)) for state in self.states],
+        )
+
+    def recorded(self, names: Iterable[str]) -> dict[str, SpikeValue]:
+        """For the layers of neurons among these nodes."""
+        steps = self._program.recorded
+        return {
+            name: SpikeValue(value=self.values[name], lag=steps[name].start - self._first_step)
+            for name in names
+            if name in steps
+        }
 
     def _value(self, node: ir.Node) -> str:
         op = self._op
@@ -114,7 +141,7 @@ class StepBuilder:
         clocked = [name for name, values in node.initial.items() if steps.start or values.any()]
         running = self._during(node, range(steps.start + 1, FOREVER)) if clocked else ""
         ports = {name: self._state(f"{node.name}.{local_name(name)}", node.shape) for name in node.initial}
-        given = {name: port.name for name, port in ports.items()}
+        given = {name: state.name for name, state in ports.items()}
         for name in clocked:
             given[name] = self._op("Where", running, given[name], node.initial[name])
         for argument, source in node.sources():
@@ -122,8 +149,8 @@ class StepBuilder:
         y, *following = self._formula(
             node, given, [node.formula.result, *(node.updates[name] for name in ports)]
         )
-        for port, value in zip(ports.values(), following, strict=True):
-            self._op("Identity", value, name=port.next_name)
+        for state, value in zip(ports.values(), following, strict=True):
+            self._op("Identity", value, name=state.next_name)
         return y
 
     def _formula(self, node: Pointwise, given: dict[str, str], wanted: Sequence[str]) -> list[str]:
@@ -144,15 +171,15 @@ class StepBuilder:
 
         return [values[name] if whole[name] else expanded(values[name]) for name in wanted]
 
-    def _state(self, name: str, shape: ir.Shape) -> StatePort:
+    def _state(self, name: str, shape: ir.Shape, start: int = 0) -> StatePort:
         fresh = self._builder.names.fresh
-        self.states.append(StatePort(fresh(f"state.{name}"), fresh(f"next.{name}"), shape))
+        self.states.append(StatePort(fresh(f"state.{name}"), fresh(f"next.{name}"), shape, start))
         return self.states[-1]
 
     def _time(self) -> str:
         """The steps that each sample has had, as [batch, 1]."""
         if self._clock is None:
-            self._clock = self._state("step", (1,))
+            self._clock = self._state("step", (1,), self._first_step)
             self._op("Add", self._clock.name, scalar(1), name=self._clock.next_name)
         return self._clock.name
 

@@ -11,7 +11,7 @@ from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.ir.functions import FUNCTIONS
 from snn_deploy.targets import Job
 from snn_exporters.onnx import OnnxTarget
-from tests.exporters.networks import MAPS, stack
+from tests.exporters.networks import ENDS, MAPS, stack
 from tests.support import cells
 from tests.support.cells import CELLS, LAYERS, cell_network
 from tests.support.graphs import Builder, batch_for, shift_network
@@ -62,6 +62,20 @@ def path(tmp_path):
 @pytest.mark.parametrize(("streaming", "late"), [(False, False), (False, True), (True, True)])
 def test_each_operation(path, name, streaming, late):
     check(cell_network(BLOCKS[name], late=late, events=streaming), path, streaming)
+
+
+@pytest.mark.parametrize("run", [in_onnxruntime, in_openvino])
+@pytest.mark.parametrize("events", [False, True])
+def test_behind_many_shifts_no_scan_runs_through_the_whole_latency(path, run, events):
+    def block(net, x):
+        return net.neuron(net.add(x, net.norm(net.conv(net.shift(x), 4))), threshold=0.5)
+
+    graph = stack(*[block] * 7, ENDS["recurrent"], steps=2, events=events, readout=ir.Readout.SUM)
+    check(graph, path, run=run)
+    model = onnx.shape_inference.infer_shapes(onnx.load(path), data_prop=True)
+    lengths = {value.name: value.type.tensor_type.shape.dim for value in model.graph.value_info}
+    scans = [lengths[node.output[-1]][0].dim_value for node in model.graph.node if node.op_type == "Scan"]
+    assert len(scans) > 2 and 2 <= min(scans) <= max(scans) <= 5
 
 
 @pytest.mark.parametrize("run", [in_onnxruntime, in_openvino])
