@@ -77,7 +77,7 @@ class Pricing:
         if self.convention not in outline.conventions:
             raise DeployError(
                 f"this target merges layers, so its integers have no count under {self.convention}; "
-                f"choose from {', '.join(outline.conventions)}"
+                f"choose from {', '.join(outline.conventions)}, or give --precision float"
             )
         if "neurobench" not in outline.conventions:  # these are not the weights that it would see
             size = replace(size, connection_sparsity=None)

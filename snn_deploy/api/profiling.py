@@ -63,7 +63,7 @@ def profile(
     predict: Predict | str | None = None,
     firing_rate: FiringRate | None = None,
     input_shape: Sequence[int] | None = None,
-    precision: str = "float",
+    precision: str | None = None,
     target: str | None = None,
     steps: int | None = None,
     layout: str | None = None,
@@ -88,17 +88,20 @@ def profile(
 
     Before training, give a `firing_rate` and the `input_shape` of one sample in place of `data`: one rate, a
     mapping from layers to rates, or a file of them. With `precision` "fixed", the integers of `target` are
-    counted: Loihi's by default. `target_options` are as for `export`.
+    counted: Loihi's by default. That is the default for a .net file. `target_options` are as for `export`.
     """
     if not isinstance(graph, ir.Graph | nn.Module):
         raise DeployError(f"give a torch.nn.Module or a graph, not {described(graph)}; load() opens a file")
     said = Said.among(locals())
     pricing = Pricing(convention, tech, step_time, static_layers, firing_rate)
+    if precision is None:
+        own_integers = isinstance(graph, ir.Graph) and graph.stores_integers and not (pricing.rates or live)
+        precision = "fixed" if own_integers else "float"
     integers = integer_request(precision, target, target_options, profile)
     if integers and (live or pricing.rates or choose_device(device).type != "cpu"):
         raise DeployError(
             "--precision fixed runs the target's integers on data, on the CPU; "
-            "leave out --live, --firing-rate and --device"
+            "leave out --live, --firing-rate and --device, or give --precision float"
         )
     given = (
         None if data is None else open_samples(data, divide_by=divide_by, classes=classes, predict=predict)
@@ -131,10 +134,8 @@ def counting_hints(graph: ir.Graph, samples: Samples) -> ir.CountingHints:
     """What only the model shows about the cost of `graph`, so that a file counts as the model does."""
     if (audit := _audit(graph, samples)) is None:
         return graph.hints
-    warnings: tuple[str, ...] = ()
-    if why := audit.reason_to_count_live():
-        warnings = (f"These are the counts of the graph. The model's own differ, since {why}.",)
-    return replace(audit.structure.hints, warnings=warnings)
+    why = audit.reason_to_count_live()
+    return replace(audit.structure.hints, unlike_model=why, events_agree=bool(why) and audit.events_agree())
 
 
 def _count_model(settled: Settled, request: ProfileRequest) -> Profile:
@@ -160,6 +161,13 @@ def _count_graph(graph: ir.Graph, request: ProfileRequest) -> Profile:
     model_check, audit = ModelCheck(graph, request.verify), _audit(graph, request.samples)
     if audit and not request.integers and (why := audit.reason_to_count_live()):
         return _count_source(graph, request, why)
+    unlike_model = None if audit or request.integers else graph.hints.unlike_model
+    if unlike_model and not (graph.hints.events_agree and request.pricing.convention == "events"):
+        instead = ", or use --convention events" if graph.hints.events_agree else ""
+        raise DeployError(
+            f"this file does not count as the model that it was made from, since {unlike_model}; "
+            f"profile the model itself{instead}"
+        )
     meter = meter_for(graph, audit.structure if audit else Structure(graph), request)
     structure, scoring, source = meter.structure, scoring_of(graph, request.samples), _source_of(graph)
     tally = _run(graph, scoring, meter, request, model_check)
@@ -173,6 +181,12 @@ def _count_graph(graph: ir.Graph, request: ProfileRequest) -> Profile:
     if source is None or audit is None:
         for warning in graph.hints.warnings:
             warn(warning)
+        if unlike_model:
+            note = f"Only under events does this file count as its model, since {unlike_model}."
+            outline = structure.outline
+            structure = structure.with_outline(
+                replace(outline, conventions=("events",), notes=(*outline.notes, note))
+            )
         result = request.pricing.profile(
             structure, tally.over_all_ranks(), ModelSize.of_graph(structure.captured)
         )

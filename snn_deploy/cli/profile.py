@@ -56,8 +56,9 @@ class CountOptions:
         str | None, option("SIZES", "With --firing-rate, one sample's shape, as 3,32,32, in place of --data.")
     ] = None
     precision: Annotated[
-        Literal["float", "fixed"], option(None, "fixed counts the network as rounded to integers.")
-    ] = "float"
+        Literal["float", "fixed"] | None,
+        option(None, "fixed counts the network in integers. By default float, and fixed for a .net file."),
+    ] = None
     target: Annotated[
         str | None,
         option(

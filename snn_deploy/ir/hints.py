@@ -19,5 +19,11 @@ class CountingHints:
     after_readout: frozenset[str] = frozenset()
     """The nodes that the model runs once, on its readout over time, as in `fc(spikes.mean(0))`."""
 
+    unlike_model: str | None = None
+    """Why the graph's counts are not the model's. Then they are not given."""
+
+    events_agree: bool = False
+    """Whether they are the model's under `events`, all the same."""
+
     warnings: tuple[str, ...] = ()
-    """Where the graph's counts are not the model's."""
+    """What older files store in place of those two."""

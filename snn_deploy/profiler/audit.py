@@ -24,6 +24,7 @@ from snn_deploy.watch.harness import Harness
 
 ROUNDED_TO_ZERO = 1e-4  # the share of analog values that may be zero in only one of two orders of summation
 _COMPARED = [COLUMNS.index(column) for column in (*ARITHMETIC, "spikes")]
+_EVENTS = [COLUMNS.index(column) for column in ("events_ac", "events_mac", "spikes")]
 
 
 class GraphAudit:
@@ -68,16 +69,22 @@ class GraphAudit:
 
     def reason_to_count_live(self) -> str | None:
         """Why a count on the graph would not equal the model's."""
-        graph = self.structure.captured
-        if graph.head:
-            for node in graph.head.nodes:
-                if isinstance(node, Weighted | ir.MatMul) or _thresholds(node):
-                    return f"{node.path} works on all time steps at once"
-        if self._run is None or graph.latency:
+        if path := self._work_in_head():
+            return f"{path} works on all time steps at once"
+        if self._run is None or self.structure.captured.latency:
             return None
-        if path := self._other_structure() or self._other_counts():
+        if path := self._other_structure() or self._other_counts(_COMPARED):
             return f"the graph computes {path} by other operations than the model does"
         return None
+
+    def events_agree(self) -> bool:
+        """Whether the graph counts as the model does under `events`, if not under every convention."""
+        return not self._work_in_head() and (self._run is None or not self._other_counts(_EVENTS))
+
+    def _work_in_head(self) -> str | None:
+        head = self.structure.captured.head
+        nodes = head.nodes if head else ()
+        return next((n.path for n in nodes if isinstance(n, Weighted | ir.MatMul) or _thresholds(n)), None)
 
     def _other_structure(self) -> str | None:
         """Only totals must agree, since the two may book the same work to different modules."""
@@ -87,14 +94,14 @@ class GraphAudit:
         )
         return _first_difference(in_graph, in_model, lambda total: 0.5)
 
-    def _other_counts(self) -> str | None:
+    def _other_counts(self, columns: list[int]) -> str | None:
         """On the sample that the model ran. A spike that rounding flips changes all counts behind it."""
         meter = Meter(self.structure, SequenceEngine(self.structure.folded))
         empty = self.structure.captured.input.empty_steps
         meter.count(np.pad(self._sample, [(0, empty * (axis == 1)) for axis in range(self._sample.ndim)]))
         paths = (layer.path for layer in self.structure.outline.layers)
-        in_graph = _by_path(zip(paths, meter.tally.by_step.sum(2).T[:, _COMPARED], strict=True))
-        in_model = _by_path((layer.path, layer.columns.sum(1)[_COMPARED]) for layer in self._counts)
+        in_graph = _by_path(zip(paths, meter.tally.by_step.sum(2).T[:, columns], strict=True))
+        in_model = _by_path((layer.path, layer.columns.sum(1)[columns]) for layer in self._counts)
         spikes = [sum(figures[-1] for figures in each.values()) for each in (in_graph, in_model)]
         if not in_model or spikes[0] != spikes[1]:
             return None

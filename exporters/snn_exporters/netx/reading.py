@@ -18,7 +18,7 @@ from snn_exporters.netx.stored import StoredGraph, stored_network
 
 ASSUMED_STEPS = 16
 MEASURED = 16  # samples
-WHERE_EXACT = "The file's own integers run with --precision fixed on reference, lava, loihi2 and netx."
+WHERE_EXACT = "By default, profile and simulate on reference, lava, loihi2 and netx run the file's own integers."
 
 
 def read_netx(
@@ -177,6 +177,6 @@ def _with_difference(graph: StoredGraph, samples: Samples | None) -> StoredGraph
     warning = (
         "The float graph is not the file's integer network, which truncates its decays and rounds its input. "
         f"Spikes that only one of them gives, {where}: {shares}. The outputs differ by {error_share:.1%} "
-        f"(root mean square). {WHERE_EXACT} Everything else, profile included, starts from the float graph."
+        f"(root mean square). {WHERE_EXACT} Everything else starts from the float graph."
     )
     return replace(graph, warnings=(*graph.warnings, warning))

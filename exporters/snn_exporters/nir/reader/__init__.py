@@ -9,7 +9,7 @@ import numpy as np
 
 from snn_deploy import ir
 from snn_deploy.targets import Samples, SequenceEngine, apart, collecting, samples_to_keep, spread_batch
-from snn_exporters.nir.reader.dialects import RESETS, OpenReset
+from snn_exporters.nir.reader.dialects import OpenReset
 from snn_exporters.nir.reader.literal import ReadOptions, read_literal
 from snn_exporters.nir.reader.netlist import read_netlist
 from snn_exporters.nir.reader.restore import restored
@@ -31,7 +31,7 @@ def read_nir(
 ) -> ir.Graph:
     """What is None comes from the file. An snn-deploy export comes back as the graph that it was made from.
 
-    `reset` (hard, subtract or subtract-next) is what another tool's neurons were trained with, and
+    `reset`, a key of `RESETS`, is what another tool's neurons were trained with, and
     `sample_shape` is that of the data.
     """
     with collecting() as warnings:
@@ -59,8 +59,8 @@ def read_for_data(
     read = partial(read_nir, path, steps=steps, temporal=temporal, dt=dt, sample_shape=shape)
     try:
         graph = read(reset=nir_reset)
-    except OpenReset:
-        if samples is None or not _resets_agree(read, samples):
+    except OpenReset as question:
+        if samples is None or not _resets_agree(read, question, samples):
             raise
         graph = read(reset="hard")
         graph = replace(graph, notes=(*graph.notes, ANY_RESET))
@@ -71,9 +71,9 @@ def read_for_data(
     return graph.with_input(signal=signal) if signal else graph
 
 
-def _resets_agree(read: Callable[..., ir.Graph], samples: Samples) -> bool:
+def _resets_agree(read: Callable[..., ir.Graph], question: OpenReset, samples: Samples) -> bool:
     with apart():
-        graphs = [read(reset=each) for each in RESETS]
+        graphs = [read(reset=each.keywords["nir_reset"]) for each in question.choices]
     x = spread_batch(graphs[0], samples, samples_to_keep(graphs[0], TRIED_SAMPLES)).x
     first, *others = (SequenceEngine(graph).trace(x, True).spikes for graph in graphs)
     shows_a_reset = len(x) == samples.count or all(spikes.any() for spikes in first.values())

@@ -1,4 +1,4 @@
-"""Settle what another tool's file leaves open, its time step and its reset, and warn of what it cannot show.
+"""Settle what another tool's file leaves open, its time step and its reset, and whose equations run it.
 
 Each tool relates `r` to `tau` and to its time step in a way of its own, here called its dialect. So those
 two fields tell which tool wrote a file, and for what step. The dialects follow the tools' exporters' source.
@@ -11,19 +11,14 @@ from math import isfinite
 import numpy as np
 from scipy.special import lambertw
 
-from snn_deploy import ir
 from snn_deploy.targets import Ambiguous, Choice, DeployError, warn
 from snn_exporters.hdf5 import Tree
 from snn_exporters.nir.reader.netlist import Netlist
+from snn_exporters.nir.reader.resets import RESETS, ResetRule
 
 DEFAULT_DT = 1e-4
 NORSE_DT = 1e-6  # its exporter multiplies time constants by its step of 0.001 s, which squares the step
-RESETS = {"hard": ir.Reset.TO_VALUE, "subtract": ir.Reset.SUBTRACT, "subtract-next": ir.Reset.SUBTRACT_NEXT}
-_RESET_WORDS = {
-    "hard": "a spike sets the potential to v_reset",
-    "subtract": "a spike takes the threshold off the potential",
-    "subtract-next": "the threshold is taken off at the next step, as by default in snnTorch",
-}
+_PLAIN_RESETS = ("hard", "subtract", "subtract-next")
 _USUAL_STEPS = {
     DEFAULT_DT: "SpikingJelly's default, 0.1 ms",
     1e-3: "1 ms",
@@ -39,39 +34,39 @@ class Dialect:
     writer: str
     step: Callable[[np.ndarray, np.ndarray], np.ndarray]  # the time step from `tau` and `r`, or NaN
     leaky: bool = True  # whether it describes nodes that have a `tau`
-    usual_reset: str | None = None  # where it stores that one as it does a hard one
-    caveat: str | None = None  # how the writer departs from NIR's equations
+    resets: tuple[str, ...] = ()  # those that it stores as it does a hard one, with its usual one first
+    departure: str | None = None  # from NIR's equations, where the file holds too little to follow it
 
 
 _SNNTORCH = Dialect(
     writer="snnTorch or SpikingJelly",
     step=lambda tau, r: np.where(r > 1, tau / r, np.nan),
-    usual_reset="subtract-next",
+    resets=("subtract-next", "subtract-again", "hard-next"),
 )
 _SPIKINGJELLY_IF = Dialect(
     writer="SpikingJelly",
     step=lambda _, r: np.where(r > 1, 1 / r, np.nan),
     leaky=False,
-    caveat="SpikingJelly fires at the threshold itself",
 )
 _ROCKPOOL = Dialect(
     writer="Rockpool",
     step=lambda tau, r: tau * lambertw(1 / r).real,  # solves r = tau exp(-dt / tau) / dt
-    usual_reset="subtract",
-    caveat="Rockpool decays by exp(-dt / tau), and adds each input to the current unscaled",
+    resets=("subtract",),
+    departure="Rockpool decays by exp(-dt / tau), and adds each input to the current unscaled",
 )
 _SPYX = Dialect(
     writer="Spyx",
     step=lambda tau, r: tau * (1 - r),
-    usual_reset="subtract",
-    caveat="Spyx writes its decay as r, and does not scale the input by r dt / tau",
+    resets=("subtract",),
+    departure="Spyx writes its decay as r, and does not scale the input by r dt / tau",
 )
 _SINABS = Dialect(
     writer="Sinabs",
     step=lambda tau, r: np.where((r == 1) & (tau >= 1), 1.0, np.nan),
-    usual_reset="subtract",
-    caveat="Sinabs can fire several times a step, and decays by exp(-1 / tau)",
+    resets=("subtract-all",),
+    departure="Sinabs decays by exp(-1 / tau), and does not write whether it scales the input",
 )
+_SINABS_IF = Dialect(writer="Sinabs", step=lambda _, r: r, leaky=False, resets=("subtract-all",))
 _DIALECTS = (_SNNTORCH, _SPIKINGJELLY_IF, _ROCKPOOL, _SPYX, _SINABS)
 
 
@@ -80,8 +75,15 @@ class Assumptions:
     """How a file is run. `suggested_dt` is the step that its own values point to."""
 
     dt: float
-    reset: ir.Reset = ir.Reset.TO_VALUE
+    reset: str = "hard"
     suggested_dt: float | None = None
+    as_spikingjelly: bool = False  # neurons fire at their threshold too, and IF starts at `v_reset`
+    as_norse: bool = False  # IF and CubaLIF take their input unscaled
+
+    def reset_of(self, name: str, node: Tree) -> ResetRule:
+        """snnTorch's Leaky resets to zero as NIR does, in a network whose other neurons do not."""
+        plain = self.reset == "hard-next" and not _loses_next_input(name, node)
+        return RESETS["hard" if plain else self.reset]
 
     def step_that_fits(self, tau: float) -> str:
         """Advice for a time constant that is shorter than `dt`."""
@@ -93,7 +95,7 @@ class Assumptions:
 
 
 class OpenReset(Ambiguous):
-    """The file's writer stores several resets alike."""
+    """The file's writer stores several resets alike, and otherwise follows NIR's equations."""
 
 
 def check_time_step(dt: float | None) -> None:
@@ -119,22 +121,22 @@ def assumptions(net: Netlist, dt: float | None, reset: str | None) -> Assumption
         dt = _shown_step(net, dialect, suggested)
     elif neurons and suggested and not np.isclose(dt, suggested, rtol=1e-5, atol=0):
         warn(f"{net.path} seems to be written for steps of {suggested:g} s, but --dt is {dt:g}.")
-    if firing := {name: node for name, node in neurons.items() if node["type"] in _FIRING}:
-        net.notes.append("Neurons fire above their threshold; SpikingJelly's and Sinabs's fire at it too.")
-        if reset is None:
-            _assume_hard_reset(net, firing, _SINABS if counts_steps else dialect)
-        if counts_steps and reset != "hard":
-            warn(
-                f"The neurons of {_listed(firing)} fire once a step at most; Sinabs's can fire several times."
-            )
-        _warn_of_other_resets(firing, dialect, dt, reset)
-    if dialect and dialect.caveat:
-        warn(
-            f"The spikes of {_listed(recognised)} follow NIR's equations, and may not be the writer's: "
-            f"{dialect.caveat}."
-        )
-    _warn_of_ambiguous_nodes(neurons, dt)
-    return Assumptions(dt, RESETS[reset or "hard"], suggested)
+    firing = {name: node for name, node in neurons.items() if node["type"] in _FIRING}
+    as_spikingjelly = any(found is _SPIKINGJELLY_IF for found, _ in recognised.values())
+    as_norse = dialect is None and dt <= NORSE_DT and all(map(_is_unscaled, neurons.values()))
+    if dialect and dialect.departure:
+        _run_by_nirs_equations(net, dialect, neurons, reset)
+    elif firing and reset is None:
+        _assume_hard_reset(net, firing, _SINABS_IF if counts_steps else dialect)
+    if as_spikingjelly:
+        net.notes.append("As in SpikingJelly, neurons fire at their threshold too, and IF starts at v_reset.")
+    elif as_norse:
+        net.notes.append("As in Norse, IF and CubaLIF take their input unscaled. Norse does not write v_reset.")
+    elif firing and reset != "subtract-all":
+        net.notes.append("Neurons fire above their threshold, as NIR says; SpikingJelly's fire at it too.")
+    if names := _listed(name for name, node in neurons.items() if _never_leaks(node)):
+        net.notes.append(f"The infinite time constant of {names} is snnTorch's decay of 1.")
+    return Assumptions(dt, reset or "hard", suggested, as_spikingjelly, as_norse)
 
 
 def _shown_step(net: Netlist, dialect: Dialect | None, suggested: float | None) -> float:
@@ -153,66 +155,46 @@ def _shown_step(net: Netlist, dialect: Dialect | None, suggested: float | None) 
 
 def _assume_hard_reset(net: Netlist, firing: dict[str, Tree], dialect: Dialect | None) -> None:
     """NIR has no other, so it stands unless the writer is one that is known to store others so."""
-    if dialect and dialect.usual_reset:
-        resets = dict.fromkeys([dialect.usual_reset, *RESETS])
+    if dialect and dialect.resets:
+        late = any(_loses_next_input(name, node) for name, node in firing.items())
         raise OpenReset(
             f"{net.path} seems to come from {dialect.writer}, and cannot show the reset of {_listed(firing)}",
-            (Choice(_RESET_WORDS[each], {"nir_reset": each}) for each in resets),
+            _choices(each for each in dialect.resets if late or each != "hard-next"),
         )
     net.notes.append(
         "A hard reset to v_reset is assumed, as NIR has no other; --nir-reset sets a subtracting one."
     )
 
 
-def _warn_of_other_resets(
-    firing: dict[str, Tree], dialect: Dialect | None, dt: float, reset: str | None
-) -> None:
-    """Resets that a writer computes and that no --nir-reset gives."""
-    # snnTorch writes a recurrent layer as a nested graph, whose neuron is called lif.
-    late = [name for name, node in firing.items() if node["type"] == "CubaLIF" or name.endswith(".lif")]
-    if dialect is _SNNTORCH and reset == "hard" and late:
-        warn(
-            f"If snnTorch wrote {_listed(late)} with a reset to zero, the spikes are not its own: its "
-            "Synaptic, RLeaky and RSynaptic also discard the input of the step after a spike."
+def _run_by_nirs_equations(net: Netlist, dialect: Dialect, neurons: dict[str, Tree], reset: str | None) -> None:
+    """Only on request, which naming a reset is: the result is not the writer's."""
+    if reset is None:
+        raise Ambiguous(
+            f"{net.path} seems to come from {dialect.writer}, and does not hold the network that was trained: "
+            f"{dialect.departure}. Give the model itself, or run the file by NIR's equations, with a reset",
+            _choices(dialect.resets),
         )
-    if dialect is _SNNTORCH and reset == "subtract":
-        warn(
-            f"Where a potential of {_listed(firing)} stays above the threshold after a spike, snnTorch's "
-            "reset_delay=False subtracts again before it next fires; --nir-reset subtract does not."
-        )
-    if dialect is None and reset is None and dt <= NORSE_DT:
-        warn(
-            f"Norse does not write v_reset, so a reset of {_listed(firing)} to another value than 0 is "
-            "lost; --nir-reset hard confirms the file's."
-        )
+    warn(
+        f"With --nir-reset {reset}, the spikes of {_listed(neurons)} are those of NIR's equations, and not "
+        f"the writer's: {dialect.departure}."
+    )
 
 
-def _warn_of_ambiguous_nodes(neurons: dict[str, Tree], dt: float) -> None:
-    """Values that mean one thing in NIR and another to a tool that may have written them."""
+def _choices(writers: Iterable[str]) -> list[Choice]:
+    return [Choice(RESETS[each].words, {"nir_reset": each}) for each in dict.fromkeys([*writers, *_PLAIN_RESETS])]
 
-    def where(holds: Callable[[Tree], object]) -> str:
-        return _listed(name for name, node in neurons.items() if holds(node))
 
-    def unscaled(node: Tree) -> bool:
-        return all((_numbers(node, key) == 1).all() for key in ("r", "w_in"))
+def _loses_next_input(name: str, node: Tree) -> bool:
+    """snnTorch writes a recurrent layer as a nested graph, whose neuron is called lif."""
+    return bool(node["type"] == "CubaLIF" or name.endswith(".lif"))
 
-    def never_leaks(node: Tree) -> bool:
-        return any(np.isposinf(_numbers(node, key)).any() for key in node if "tau" in key)
 
-    if names := where(lambda node: node["type"] == "IF" and _numbers(node, "v_reset").any()):
-        warn(f"The potential of {names} starts at 0; SpikingJelly starts it at v_reset.")
-    if names := where(lambda node: node["type"] == "IF" and unscaled(node) and dt != 1):
-        warn(f"The input to {names} is scaled by r dt = {dt:g}, as NIR says; Norse and Sinabs add it whole.")
-    if names := where(lambda node: "Cuba" in node["type"] and unscaled(node)):
-        warn(
-            f"The input to {names} is scaled by dt / tau_syn, as NIR says. If Norse wrote the file, the "
-            "spikes are not its own: Norse adds each input to the current whole, and does not write that."
-        )
-    if names := where(never_leaks):
-        warn(
-            f"The time constant of {names} is infinite. It is read as snnTorch's decay of 1, with the "
-            "input unscaled."
-        )
+def _is_unscaled(node: Tree) -> bool:
+    return all((_numbers(node, key) == 1).all() for key in ("r", "w_in"))
+
+
+def _never_leaks(node: Tree) -> bool:
+    return any(np.isposinf(_numbers(node, key)).any() for key in node if "tau" in key)
 
 
 def _dialect_and_step(node: Tree) -> tuple[Dialect, float] | None:

@@ -8,6 +8,7 @@ import numpy as np
 from snn_deploy import ir
 from snn_exporters.hdf5 import Tree
 from snn_exporters.nir.reader.dialects import Assumptions
+from snn_exporters.nir.reader.resets import with_firing
 
 MAX_DISTINCT_DELAYS = 256
 _STEP_TOLERANCE = 1e-4
@@ -228,16 +229,19 @@ def _dynamics(expansion: NodeExpansion, node: Tree) -> None:
     """A neuron or an integrator. Potentials are counted from `v_leak`, where it starts."""
     kind, values = node["type"], _DEFAULTS | node
     r, rest = expansion.parameter(values["r"]), expansion.parameter(values["v_leak"])
+    assumed = expansion.assumed
     fields: dict[str, Any]
     if kind in ("I", "IF"):
-        fields = {"decay": 1, "gain": r * expansion.dt}
+        fields = {"decay": 1, "gain": r if assumed.as_norse else r * expansion.dt}
+        rest = expansion.parameter(values["v_reset"]) if assumed.as_spikingjelly else rest
     else:
         leak = _leak(expansion, node, "tau_mem" if "Cuba" in kind else "tau")
         fields = {"decay": 1 - leak, "gain": _gain(r, leak)}
     if "Cuba" in kind:
         leak = _leak(expansion, node, "tau_syn")
         fields["synapse_decay"] = 1 - leak
-        fields["gain"] = fields["gain"] * _gain(expansion.parameter(values["w_in"]), leak)
+        if not assumed.as_norse:
+            fields["gain"] = fields["gain"] * _gain(expansion.parameter(values["w_in"]), leak)
     fields = {key: expansion.per_element(value) for key, value in fields.items()}
     if not kind.endswith("IF"):
         expansion.add(ir.Integrator, **fields)
@@ -245,15 +249,19 @@ def _dynamics(expansion: NodeExpansion, node: Tree) -> None:
             expansion.affine(1, rest)
         return
     threshold, after = expansion.parameter(values["v_threshold"]), expansion.parameter(values["v_reset"])
-    reset = expansion.assumed.reset
-    reset_value = after - rest if reset is ir.Reset.TO_VALUE else threshold - after
+    rule = assumed.reset_of(expansion.last.path, node)
+    reset_value = after - rest if rule.reset is ir.Reset.TO_VALUE else threshold - after
     expansion.add(
         ir.Neuron,
         threshold=expansion.per_element(threshold - rest),
-        reset=reset,
+        inclusive=assumed.as_spikingjelly,
+        reset=rule.reset,
         reset_value=expansion.per_element(reset_value),
         **fields,
     )
+    if rule.firing:
+        assert isinstance(expansion.last, ir.Neuron)
+        expansion.last = expansion.nodes[-1] = with_firing(expansion.last, rule.firing)
 
 
 def _leak(expansion: NodeExpansion, node: Tree, key: str) -> np.ndarray:

@@ -57,4 +57,4 @@ def _back_edges(edges: nx.DiGraph) -> list[tuple[str, str]]:
 
 def _only_passes_on(node: ir.Node, edges: nx.DiGraph) -> bool:
     """Whether a delay behind the node may move in front of it, closer to the spikes."""
-    return not isinstance(node, ir.Dynamics) and len(node.inputs) == 1 and edges.out_degree(node.name) == 1
+    return not isinstance(node, ir.Stateful) and len(node.inputs) == 1 and edges.out_degree(node.name) == 1
