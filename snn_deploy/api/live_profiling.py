@@ -14,7 +14,7 @@ from snn_deploy import ir
 from snn_deploy.api.pricing import Pricing, ProfileRequest
 from snn_deploy.data import distributed
 from snn_deploy.data.scoring import Scorer
-from snn_deploy.messages.diagnostics import collecting, warn
+from snn_deploy.messages.diagnostics import collecting
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.messages.keywords import public
 from snn_deploy.messages.progress import log
@@ -151,12 +151,10 @@ class Profiler:
         self._calls.append(call)
 
     def _is_a_further_step(self, call: ModelCall) -> bool:
-        """A layer that is called by itself need not show the batch on axis 0."""
-        assert self._hooks
         same_batch = any(
             ours == theirs > 0 for ours, theirs in zip(call.samples, self._calls[0].samples, strict=False)
         )
-        return call.reads_state and (same_batch or self._hooks.called_in_parts)
+        return call.reads_state and same_batch
 
     def _close_run(self) -> None:
         if self._calls:
@@ -182,14 +180,15 @@ class Profiler:
         if samples is not None and (not isinstance(samples, int | np.integer) or samples < 1):
             raise DeployError(f"samples must be a whole number from 1 up, not {samples!r}")
         self._close_run()
+        if self._called_in_parts or (self._hooks and self._hooks.called_in_parts):
+            raise DeployError(
+                "layers ran outside the model's own call, so what ran between them was not counted. Call "
+                "model(x), not model.forward(x); for another method, give Profiler a module whose forward "
+                "calls it"
+            )
         if self._doubt:
             raise self._doubt
         with collecting() as warnings:
-            if self._called_in_parts or (self._hooks and self._hooks.called_in_parts):
-                warn(
-                    "Layers ran outside the model's own call, and what ran between them is not counted. "
-                    "Call model(x), not model.forward(x) or another method."
-                )
             notes = ["Counted on the running model, in the caller's loop.", _NOT_BY_STEP]
             outline, tally = self._totals.outline_and_tally(samples and int(samples), notes)
         size = ModelSize.of_model(self._model)

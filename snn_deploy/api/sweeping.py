@@ -75,7 +75,7 @@ def sweep(model: nn.Module, data: Any, over: Over, **options: Any) -> SweepResul
     if not isinstance(model, nn.Module):
         raise DeployError(f"a sweep changes a torch.nn.Module, and cannot take {described(model)}")
     keywords = inspect.signature(profile).bind(model, data, **options).arguments
-    precision, target = keywords.get("precision", "float"), keywords.get("target")
+    precision, target = keywords.get("precision") or "float", keywords.get("target")
     # A misspelt keyword is no failure of a run.
     integer_request(precision, target, keywords.get("target_options", {}), profile)
     variants, own = variants_of(over), options_among_attributes(model)

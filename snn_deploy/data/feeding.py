@@ -69,8 +69,9 @@ def _check_bins(stored: StoredInput, samples: Samples) -> None:
     assert stored.event_bins
     length, from_first_event = stored.event_bins
     flags = f"--bin {length:.10g}us" if length else "no --bin"
-    start = "and" if from_first_event else "but without"
-    raise DeployError(f"{stored.why} with {flags}, {start} --from-first-event; give the same here")
+    if from_first_event or bins.from_first_event:
+        flags += f", {'and' if from_first_event else 'but without'} --from-first-event"
+    raise DeployError(f"{stored.why} with {flags}; give the same here")
 
 
 def _check_statistics(stored: StoredInput, samples: Samples) -> None:

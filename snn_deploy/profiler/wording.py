@@ -53,7 +53,7 @@ def difference(
     outline: Outline, by_layer: np.ndarray, table: CostTable, static_layers: Mapping[str, str]
 ) -> str:
     """For each other convention, its ratio to `events` and the cause that moves the most energy."""
-    if "events" not in outline.conventions:
+    if "events" not in outline.conventions or len(outline.conventions) == 1:
         return ""
     ours, by_cause = energy(by_layer, "events", table), dict[str, list[str]]()
     for convention in outline.conventions[1:]:

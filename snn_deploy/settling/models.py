@@ -87,6 +87,16 @@ def _search(search: TimeSearch, harness: Harness, samples: Samples) -> list[Tria
     raise DeployError(samples.advised(f"{crash}\n{_advice(harness, crash.way)}"))
 
 
+def _refuse_doubtful_state(trial: Trial) -> None:
+    if trial.reads_doubtful_state():
+        names = (f"{each.path}.{each.name}".lstrip(".") for each in trial.harness.start.doubtful)
+        raise DeployError(
+            f"the model starts from the values in {', '.join(names)}, and overwrites them as it runs. If an "
+            "earlier call left them there, clear them or build the model anew. If every sample starts from "
+            "them, give the model a method reset() that sets them."
+        )
+
+
 def _advice(harness: Harness, way: Way) -> str:
     sample = way.example.sample_shape
     advice = [f"It was given shape {way.feeding.shape(sample)}, for one sample of shape {sample}."]
@@ -94,6 +104,8 @@ def _advice(harness: Harness, way: Way) -> str:
         advice.append(ASK_FOR_STEPS)
     if len(inspect.signature(harness.pristine.forward).parameters) > 1:
         advice.append("If forward needs more than the data, give the rest with --call KEY=VALUE.")
+    if harness.half_precision:
+        advice.append("Its weights are in half precision, and it is run so; model.float() widens them.")
     return " ".join(advice)
 
 
@@ -163,6 +175,7 @@ class _Found:
 
     def settled(self, source: Evidence) -> Settled:
         trial, said, feeding, samples = self._trial, self._said, self._feeding, self._samples
+        _refuse_doubtful_state(trial)
         divisor = divisor_of(samples, self.rival, bool(said.temporal), trial.takes_raw_values)
         samples = samples.divided_by(divisor.value).with_time_on(self._stored_axis)
         has_time = not feeding.whole and (

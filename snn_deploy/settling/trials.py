@@ -187,7 +187,9 @@ class Trial(Watcher):
         # The model may leave out the later half of its data, so then all but the first entry are changed.
         for cut, lead in (((length + 1) // 2, max(steps // 4, 1)), (1, 1)):
             if (late := self._first_change(axis, slice(cut, None))) is not None:
-                if late and axis == SAMPLES and self._steps_change(self.samples + 1):
+                # In [T, B, ...] the second sample comes at the second step, which may be the first moment.
+                a_step_a_row = self.time.steps == self.samples * (self.way.feeding.steps or 0)
+                if axis == SAMPLES and (late or a_step_a_row) and self._steps_change(self.samples + 1):
                     return True
                 early = self._first_change(axis, slice(cut)) if late >= lead else None
                 return early is not None and late >= early + lead
@@ -234,6 +236,18 @@ class Trial(Watcher):
     @property
     def keeps_samples_apart(self) -> bool:
         return self.returns is not None and self.returns.confirmed
+
+    def reads_doubtful_state(self) -> bool:
+        """Whether the values that it held matter. Many a model overwrites them, or only logs there."""
+        if not self.harness.start.doubtful:
+            return False
+        model = self.harness.fresh(len(self._x))
+        self.harness.start.clear_doubtful(model)
+        try:
+            output = self._watch(model, self._x, _Following(self._run.digests))
+        except (_Differs, DeployError):
+            return True
+        return not torch.equal(output, self.output)
 
     def waits_for_steps(self) -> bool:
         """Whether it ran one step, and left a state that the next call would read."""

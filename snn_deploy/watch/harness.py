@@ -22,14 +22,17 @@ from snn_deploy.watch.devices import OnCpu
 from snn_deploy.watch.feeding import Feeding, Stepper, first_step_flag
 from snn_deploy.watch.outputs import OutputPicker
 from snn_deploy.watch.settings import set_attributes
-from snn_deploy.watch.sites import modules_of
+from snn_deploy.watch.sites import modules_as_shown, modules_of
 from snn_deploy.watch.state import InitialState, StateSlot
 
 _HALF = (torch.float16, torch.bfloat16)
 
 
 class Harness:
-    """`pristine` is the copy, in eval mode and float32 on the CPU. Each run is made on a copy of that."""
+    """`pristine` is the copy, in eval mode on the CPU. Each run is made on a copy of that.
+
+    It is in float32, unless `half_precision` names a module whose weights are narrower.
+    """
 
     def __init__(
         self,
@@ -57,9 +60,10 @@ class Harness:
         wrapped = isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel)
         with running("copy the model"):
             self.pristine = self._copier.whole(model.module if wrapped else model)  # type: ignore[arg-type]
-            if any(each.dtype in _HALF for each in nn.Module.parameters(self.pristine)):
-                warn("The model is in half precision, and is run in float32. Some of its spikes will differ.")
-            nn.Module.float(nn.Module.cpu(self.pristine))
+            nn.Module.cpu(self.pristine)
+            self.half_precision, self._input_type = _half_precision(self.pristine)
+            if not self.half_precision:
+                nn.Module.float(self.pristine)
             _to_eval_mode(self.pristine)
         set_attributes(self.pristine, settings or {})
         self.forget_state()
@@ -134,6 +138,8 @@ class Harness:
     ) -> Tensor:
         """`batch` is [B, ...] for the layout BATCH, and otherwise [B, T, ...]."""
         self.returned_state, layout = False, feeding.layout
+        if self._input_type and batch.is_floating_point():
+            batch = batch.to(self._input_type)
         with running("run the model"), self._surroundings(model, batch, layout):
             if layout is not ir.Layout.STEP:
                 return self.picker.output(model(feeding.laid_out(batch), **self.keywords))
@@ -189,6 +195,18 @@ class Harness:
                 if samples > 1:
                     self._squeezed[called_as] = squeezes.dropped
                 self.squeezed_blindly = len(squeezes.dropped) > len(self._squeezed.get(called_as, ()))
+
+
+def _half_precision(model: nn.Module) -> tuple[str | None, torch.dtype | None]:
+    """The first module with such weights, and their type if the model's first weights have it."""
+    weights = [
+        (path, weight.dtype)
+        for path, module in modules_as_shown(model)
+        for weight in dict(module._parameters.items()).values()
+        if weight is not None and weight.is_floating_point()
+    ]
+    path = next((path for path, kind in weights if kind in _HALF), None)
+    return path, weights[0][1] if path and weights[0][1] in _HALF else None
 
 
 def _to_eval_mode(model: nn.Module) -> None:

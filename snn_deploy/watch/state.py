@@ -42,7 +42,7 @@ class InitialState:
     Only a run shows which attributes are state. Each is then one of these:
     - the same for every sample, and so an initial value, which stays;
     - stale, and cleared by the model's own reset method, or else `emptied`;
-    - either, as it holds one sample's values and no method resets it. It stays, and is `doubtful`.
+    - either, as it holds one sample's values and no method resets it. It is `doubtful`.
     """
 
     def __init__(self, model: nn.Module, computed: Sequence[Tensor]) -> None:
@@ -96,6 +96,11 @@ class InitialState:
                 _EMPTY
             ):  # at last, its first axis is no batch axis
                 holder[key] = tree_map_only(Tensor, lambda x: _repeated(x, samples), holder[key])
+
+    def clear_doubtful(self, copy: nn.Module) -> None:
+        for slot, holder, key in _slots(copy):
+            if slot in self.doubtful:
+                holder[key] = tree_map_only(Tensor, torch.zeros_like, holder[key])
 
     def _reset(self, copy: nn.Module) -> None:
         for module in modules_of(copy).values():

@@ -52,6 +52,7 @@ def time_of(calls: Sequence[Carried]) -> Time:
     weight_calls = [each for call in calls for each in call.weight_calls]
     walks = [each for call in calls for each in call.walks]
     potentials = [each.potential for each in firings if each.potential and each.compares]
+    rounded = [each.potential for each in firings if each.potential and each.potential.feeder]
     rows = next((each.feeder.rows for each in potentials if each.feeder), 0)
     slices = max((len(walk.offsets) for walk in walks), default=0)
     first = next((each for each in potentials if each.across), None)
@@ -68,7 +69,7 @@ def time_of(calls: Sequence[Carried]) -> Time:
         (Carrier.AXIS, across),
         (Carrier.FILTER, list(_neurons([each for call in calls for each in call.frame_reads]))),
         (Carrier.LOOP, loops),
-        (Carrier.COPIES, [_Chain(each.copies, ()) for each in potentials]),
+        (Carrier.COPIES, [_Chain(each.copies, ()) for each in potentials or rounded]),
     ):
         if chains := [chain for chain in chains if chain.steps > 1]:
             steps = max(chain.steps for chain in chains)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from snn_deploy import Profiler, profile
+from snn_deploy import DeployError, Profiler, capture, profile
 from tests.profiler.test_live_equals_graph import figures
 from tests.support.models import Apply, Lif, events, exact, images
 
@@ -124,6 +124,22 @@ def test_ways_of_writing_a_spike(name):
     assert result.firing_rate == pytest.approx(spikes.mean().item())
 
 
-def test_half_precision_is_a_warning():
-    model = network(time_first(), nn.Linear(8, 5)).bfloat16()
-    assert ["half precision" in each for each in profile(model, EVENTS).warnings] == [True]
+@pytest.mark.parametrize("kind", [torch.bfloat16, torch.float16])
+def test_half_precision_is_counted_as_it_runs(kind):
+    neuron = Apply(lambda x: (x.cumsum(0) > 1).to(x.dtype))
+    model = network(time_first(), nn.Linear(8, 5), neuron=neuron).to(kind)
+    result, spikes = profile(model, EVENTS), model[:3](EVENTS.to(kind)).float()
+    assert result.total["spikes"] == spikes.sum() > 0
+    assert result.warnings == [] and "half precision" in result.live_because
+    with pytest.raises(DeployError, match=r"model\.float\(\)"):
+        capture(model, EVENTS)
+
+
+@pytest.mark.parametrize("steps", [2, 4])
+def test_an_integer_neuron_without_state_on_a_repeated_input(steps):
+    copies = Apply(lambda x: x.repeat(steps, 1, 1))
+    model = network(copies, nn.Linear(8, 5), neuron=Apply(lambda v: v.clamp(0, 4).round()))
+    x = torch.rand(6, 8, generator=torch.Generator().manual_seed(0)) * 4 + 0.1
+    for result in (profile(model, x), profile(model, x, live=True)):
+        assert (result.timesteps, result.per_sample.mac) == (steps, 8 * 5)
+        assert result.total["spikes"] == model[:3](x).sum() > 0

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from snn_deploy import Profiler, profile
+from snn_deploy import DeployError, Profiler, profile
 from tests.support.models import events, images
 
 
@@ -131,20 +131,22 @@ def test_weights_by_broadcasting():
     holds(profile(Net(run), PICTURES), 4, 6, 6 * 48)
 
 
-def test_what_went_through_numpy_is_named():
+def test_weights_behind_numpy_are_refused():
     model = Net(lambda net, x: net.last(torch.tensor(net.first(x).numpy().tolist())))
-    result = counted(model, PICTURES)
-    assert [(each.path, each.operation, each.elements) for each in result.unpriced] == [
-        ("Net", "NumPy", 6),
-        ("last", "linear", 6),
-    ]
-    assert "to NumPy" in result.warnings[0] and "weights of last met values" in result.warnings[1]
+    with pytest.raises(DeployError, match="to NumPy, so the work of last"):
+        counted(model, PICTURES)
+
+
+def test_weights_without_a_rule_are_refused():
+    model = Net(lambda net, x: torch.cdist(x, net.first.weight, p=1))
+    with pytest.raises(DeployError, match="applies weights with cdist"):
+        counted(model, PICTURES)
 
 
 @pytest.mark.parametrize("samples", [3, 8])
 def test_samples_that_the_calls_contradict(samples):
-    result = counted(Net(static), PICTURES, samples=samples)
-    assert result.timesteps == 4 and f"showed 6 samples, not {samples}" in result.warnings[0]
+    with pytest.raises(DeployError, match=f"showed 6 samples, not {samples}"):
+        counted(Net(static), PICTURES, samples=samples)
 
 
 def test_whole_numbers_taken_as_analog():

@@ -127,11 +127,12 @@ def test_a_failure_leaves_nothing_behind():
         profiler.result()
 
 
-def test_calling_around_the_model_warns():
+def test_calling_around_the_model_is_refused():
     model = shift_classifier()
     with Profiler(model) as profiler:
         model.forward(images(2, 6, 6))
-    assert "not model.forward" in profiler.result(samples=6).warnings[0]
+    with pytest.raises(DeployError, match=r"not model\.forward"):
+        profiler.result(samples=6)
 
 
 def test_a_comparison_that_goes_nowhere_is_freed():

@@ -1,5 +1,6 @@
 """Judge accuracy, T and counts of a drawn network against its truth: on the graph, live and in `Profiler`."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -29,19 +30,23 @@ def judge(seed):
     def verdict(outcome, detail=""):
         return Verdict(outcome, f"seed {seed} ({model}) {flags}: {detail}", counts["spikes"] > 0)
 
-    def answered(**options):
+    def answered(count, said):
         while True:
             try:
-                return snn_deploy.profile(model, data, **flags, **options)
+                return count(**said)
             except snn_deploy.Ambiguous as question:
                 asked.append(question)
                 right = [each.keywords for each in question.choices if _holds(model, each.keywords)]
                 if not right or len(asked) > 3:
                     raise
-                flags.update(right[0])
+                said.update(right[0])
 
     try:
-        results = {"graph": answered(), "live": answered(live=True), "Profiler": _in_own_loop(model)}
+        results = {
+            "graph": answered(partial(snn_deploy.profile, model, data), flags),
+            "live": answered(partial(snn_deploy.profile, model, data, live=True), flags),
+            "Profiler": answered(partial(_in_own_loop, model), {}),
+        }
     except snn_deploy.DeployError as error:
         return verdict("refused", str(error))
     for name, result in results.items():
@@ -89,7 +94,7 @@ def _is_open(model):
     return not model.labelled and (model.storage == "pixels as int64" or square)
 
 
-def _in_own_loop(model):
-    with snn_deploy.Profiler(model) as profiler, torch.no_grad():
+def _in_own_loop(model, **said):
+    with snn_deploy.Profiler(model, **said) as profiler, torch.no_grad():
         model.as_user(model.given)
     return profiler.result()

@@ -169,3 +169,30 @@ def test_chunks_with_kept_state_in_the_users_loop():
         6,
         "spikes",
     ) and result.firing_rate > 0
+
+
+class Remembers(nn.Module):
+    """It has no method that resets it."""
+
+    def __init__(self, overwrites):
+        super().__init__()
+        self.layer, self.overwrites, self.v = exact(nn.Linear(8, 8)), overwrites, 0
+
+    def forward(self, x):
+        self.v, total = 0 if self.overwrites else self.v, 0
+        for frame in x.unbind(1):
+            self.v = 0.5 * self.v + self.layer(frame)
+            total = total + (self.v > 0.25).float()
+        return total
+
+
+@pytest.mark.parametrize("live", [False, True])
+@torch.no_grad()
+def test_state_that_one_sample_left_is_refused_only_where_it_is_read(live):
+    x, reads, overwrites = events(4, 8), Remembers(overwrites=False), Remembers(overwrites=True)
+    spikes = overwrites(x).sum()
+    reads(x[:1]), overwrites(x[:1])
+    result = profile(overwrites, x, live=live)
+    assert result.total["spikes"] == spikes > 0 and result.warnings == []
+    with pytest.raises(DeployError, match="starts from the values in v"):
+        profile(reads, x, live=live)

@@ -18,7 +18,9 @@ from snn_exporters.netx.stored import StoredGraph, stored_network
 
 ASSUMED_STEPS = 16
 MEASURED = 16  # samples
-WHERE_EXACT = "By default, profile and simulate on reference, lava, loihi2 and netx run the file's own integers."
+WHERE_EXACT = (
+    "By default, profile and simulate on reference, lava, loihi2 and netx run the file's own integers."
+)
 
 
 def read_netx(

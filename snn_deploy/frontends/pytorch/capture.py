@@ -16,6 +16,7 @@ from snn_deploy.frontends.pytorch.failures import Uncaptured
 from snn_deploy.frontends.pytorch.rolling.steps import RunOverTime
 from snn_deploy.frontends.pytorch.tracing.program import OpKind
 from snn_deploy.frontends.pytorch.tracing.run import trace_model
+from snn_deploy.frontends.pytorch.tracing.stored_values import code_run_by, is_read_again
 from snn_deploy.messages.errors import Blocker, DeployError, Refusal
 from snn_deploy.messages.words import counted
 from snn_deploy.settling.models import Settled
@@ -26,6 +27,9 @@ MAX_RECURSION = 20_000  # Python frames; a chain of shortcuts takes about 20 for
 
 
 def capture_graph(settled: Settled) -> ir.Graph:
+    if half := settled.harness.half_precision:
+        reason = "is in half precision, and a graph's float32 gives other spikes; model.float() takes those."
+        raise Uncaptured([Blocker(half, reason)])
     with _deep_recursion():
         return _Capture(settled).graph()
 
@@ -63,6 +67,8 @@ class _Capture:
         steps = feeding.steps or 1
         check = GraphCheck(self._harness, self.way, self._traced, steps)
         try:
+            if steered := self._steered_by_stored_values():
+                raise Refusal("be captured", steered)
             if feeding.model_steps > steps and (faster := self._other_pace()):
                 raise Refusal("be captured", faster)  # the steps of a frame would pass for layers
             graph, source = GraphBuilder(settled, self._traced, steps).build(check.returned, check.samples)
@@ -77,7 +83,6 @@ class _Capture:
         return replace(
             graph,
             notes=(*graph.notes, *self._notes()),
-            warnings=(*graph.warnings, *self._warnings()),
             reading=replace(settled.reading, steps=replace(settled.reading.steps, value=graph.steps)),
             takes_raw_values=settled.takes_raw_values,
         )
@@ -138,17 +143,15 @@ class _Capture:
             size = counted(harness.fixed_batch.size, "sample")
             yield f"The model takes only batches of {size}, and is checked on such. The graph takes any."
 
-    def _warnings(self) -> Iterator[str]:
-        for slot in self._harness.start.doubtful:
-            yield (
-                f"{slot.path or self._program.root} starts every sample from the values that it holds in "
-                f"{slot.name}. If an earlier call left them there, reset the model first."
-            )
-        for site in {site.path: site for site in self._traced.tracer.escapes.kept}.values():
-            yield (
-                f"{site.path} stores data as a Python value{site.where}. The graph holds only if that "
-                "does not steer the model."
-            )
+    def _steered_by_stored_values(self) -> list[Blocker]:
+        if not (kept := self._traced.tracer.escapes.kept):
+            return []
+        ran = code_run_by(lambda: self._harness.run(self.way.feeding, self.way.example.batch[:1]))
+        reason = (
+            "stores data as a Python value{}, and reads it again; keep it a tensor, or log it with .item()."
+        )
+        steering = (site for place, site in kept.items() if is_read_again(place, ran))
+        return [Blocker(site.path, reason.format(site.where)) for site in steering]
 
 
 def _constants(traced: RunOverTime) -> list[np.ndarray]:

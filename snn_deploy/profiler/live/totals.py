@@ -31,6 +31,7 @@ class LiveTotals:
     samples_by_steps: Counter[int] = field(default_factory=Counter)
     unpriced: Counter[tuple[str, str]] = field(default_factory=Counter)  # as in `ModelCall`
     untraced: Counter[tuple[str, str]] = field(default_factory=Counter)  # as in `BatchRun`
+    uncounted_weights: set[tuple[str, str]] = field(default_factory=set)  # as in `ModelCall`
     activations: int = 0
     active: int = 0
     spiking_input: bool = False
@@ -54,6 +55,7 @@ class LiveTotals:
         self.carried_state |= len(run.calls) > 1
         for call in run.calls:
             self.unpriced += call.unpriced
+            self.uncounted_weights |= call.uncounted_weights
             self.activations += call.activations
             self.active += call.active
         self._add_activations(run)
@@ -83,6 +85,7 @@ class LiveTotals:
                 merged._add_layer(key, layer)
             merged.samples_by_steps += shard.samples_by_steps
             merged.unpriced += shard.unpriced
+            merged.uncounted_weights |= shard.uncounted_weights
             merged.untraced += shard.untraced
             merged.activations += shard.activations
             merged.active += shard.active
@@ -97,6 +100,7 @@ class LiveTotals:
             raise DeployError(
                 "the model was never called, so there is nothing to count; call model(x), not forward"
             )
+        self._refuse_missing_synapses()
         samples, layers = samples or seen, list(self.layers.values())
         names, in_module = ir.Names(), Counter(layer.path for layer in layers)
         wanted = [each.path if in_module[each.path] == 1 else f"{each.path}.{each.kind}" for each in layers]
@@ -137,15 +141,35 @@ class LiveTotals:
         # Without a reset, each sample looks like more steps; without a state, each step like a sample.
         never_reset = seen < samples and self.carried_state and sample_steps % samples == 0
         stateless = seen % samples == 0 and sample_steps == seen
+        if seen != samples and not (never_reset or stateless or self.mixed_samples):
+            raise DeployError(
+                f"the calls showed {seen:,} samples, not {samples:,}, as when a loop drops a batch or runs "
+                "several epochs; leave out samples"
+            )
         return max(round(sample_steps / (samples if never_reset or stateless else seen)), 1)
+
+    def _refuse_missing_synapses(self) -> None:
+        """Work without weights is free under every convention. Work with them would be missing from it."""
+        if self.uncounted_weights:
+            path, operation = min(self.uncounted_weights)
+            raise DeployError(
+                f"{path} applies weights with {operation}, which has no counting rule, so every total would "
+                "be too low; write it with linear layers, convolutions or matrix products"
+            )
+        leaving = [path for path, operation in self.unpriced if operation == THROUGH_NUMPY]
+        if leaving and (paths := ", ".join(dict.fromkeys(path for path, _ in self.untraced))):
+            raise DeployError(
+                f"{leaving[0]} hands the data to NumPy, so the work of {paths} cannot be counted; "
+                "write that part in PyTorch, or apply it to the data beforehand"
+            )
 
     def _warn_of_samples(self, samples: int, steps: int) -> None:
         lengths = self.samples_by_steps
         if (seen := lengths.total()) != samples:
             warn(
                 f"The calls showed {seen:,} samples, not {samples:,}. All their work is divided by "
-                f"{samples:,}, with T taken as {steps}. That is wrong if the loop dropped a batch or ran "
-                "several epochs. If calls were steps, a static first layer is counted at each."
+                f"{samples:,}, as you said, and so T is {steps}. "
+                "If calls were steps, a static first layer is counted at each."
             )
         elif len(lengths) > 1:
             warn(f"The batches ran {min(lengths)} to {max(lengths)} steps; T is their mean.")

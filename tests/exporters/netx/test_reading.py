@@ -98,6 +98,7 @@ def test_oxford(test_data):
     graph = snn_deploy.load(test_data / "lava-dl/oxford.net", x)
     np.testing.assert_array_equal(snn_deploy.simulate(graph, x).output, expected)
     assert "layer1 15%" in graph.warnings[0]
+    assert snn_deploy.profile(graph, x).layers[-1].spikes == expected.sum()
 
 
 def test_pilotnet(test_data):

@@ -1,4 +1,4 @@
-"""Files of other tools give their writer's spikes, a question, or a warning that names the cause."""
+"""Files of other tools give their writer's spikes, or a question."""
 
 import nir
 import numpy as np
@@ -64,37 +64,46 @@ def test_snntorch(read, mechanism, reset, beta):
     expected = torch.stack([model(x) for x in X.unbind(1)], 1)
     found, warnings = read(graph, reset=reset)
     assert_equal_spikes(found, expected)
-    assert "infinite" in warnings if beta == 1 else not warnings
+    assert not warnings
     with pytest.raises(Ambiguous, match="in snnTorch: --nir-reset subtract-next"):
         read(graph)
 
 
 @pytest.mark.parametrize(
-    ("kind", "options", "reset", "cause"),
+    ("kind", "options", "reset"),
     [
-        ("Synaptic", {"alpha": 0.5 * torch.ones(WIDTH), "reset_mechanism": "zero"}, "hard", "discard"),
-        ("RLeaky", {"linear_features": WIDTH, "reset_mechanism": "zero"}, "hard", "discard"),
-        ("Leaky", {"reset_delay": False}, "subtract", "subtracts again"),
+        ("Synaptic", {"alpha": 0.5 * torch.ones(WIDTH), "reset_mechanism": "zero"}, "hard-next"),
+        ("RLeaky", {"linear_features": WIDTH, "reset_mechanism": "zero"}, "hard-next"),
+        ("Leaky", {"reset_delay": False}, "subtract-again"),
     ],
 )
-def test_resets_of_snntorch_that_no_flag_gives_are_named(read, kind, options, reset, cause):
+def test_the_other_resets_of_snntorch(read, kind, options, reset):
     snn, exporter = pytest.importorskip("snntorch"), pytest.importorskip("snntorch.export_nir")
     each = torch.ones(WIDTH)
     neuron = getattr(snn, kind)(beta=0.5 * each, threshold=each, init_hidden=True, **options)
     model = nn.Sequential(linear(3), neuron)
-    expected = torch.stack([model(x) for x in X.unbind(1)], 1).detach().numpy()
+    expected = torch.stack([model(x) for x in X.unbind(1)], 1).detach()
     neuron.reset_mem()
-    found, warnings = read(exporter.export_to_nir(model, X[0, 0]), reset=reset)
-    assert (found != expected).any()
-    assert cause in warnings
+    graph = exporter.export_to_nir(model, X[0, 0])
+    with pytest.raises(Ambiguous, match=reset):
+        read(graph)
+    assert_equal_spikes(read(graph, reset=reset)[0], expected)
+    assert (read(graph, reset=reset.partition("-")[0])[0] != expected.numpy()).any()
 
 
-def test_what_norse_leaves_out_is_named(read):
-    graph, x = chain(lif(1e-5), nir.IF(ONE, ONE)), np.ones((1, 4, 1))
-    assert "Norse does not write v_reset" in read(graph, x, dt=1e-6)[1]
-    confirmed = read(graph, x, dt=1e-6, reset="hard")[1]
-    assert "v_reset" not in confirmed
-    assert "input to node n1 is scaled by r dt = 1e-06" in confirmed
+def test_several_spikes_a_step_as_in_sinabs(read):
+    x = np.array([2.5, 0.5, -1.5, 2, 0.25, 3.25]).reshape(1, -1, 1)
+    assert read(chain(nir.IF(ONE, ONE)), x, reset="subtract-all")[0].ravel().tolist() == [2, 1, 0, 0, 0, 4]
+
+
+def test_spikingjellys_ties_and_first_potential(read):
+    exchange = pytest.importorskip("spikingjelly.activation_based.nir_exchange")
+    neurons = pytest.importorskip("spikingjelly.activation_based.neuron")
+    model, x = nn.Sequential(linear(), neurons.IFNode(v_reset=-0.5)), (X > 1.5).float()
+    for weights in model[0].parameters():
+        weights.data = (4 * weights.data).round() / 4
+    graph = exchange.export_to_nir(model, x[:, 0], dt=0.5)
+    assert_equal_spikes(read(graph, x)[0], torch.stack([model(each) for each in x.unbind(1)], 1))
 
 
 @pytest.mark.parametrize("dt", [1e-4, 5e-3])
@@ -127,11 +136,7 @@ def test_norse(read, kind):
     graph = norse.to_nir(model, X[:, 0])
     with pytest.raises(DeployError, match=r"Norse.*--dt 1e-06"):
         read(graph)
-    found, warnings = read(graph, dt=1e-6)
-    if kind == "LIFCell":
-        assert "Norse adds each input to the current whole" in warnings
-    else:
-        assert_equal_spikes(found, torch.stack(expected, 1))
+    assert_equal_spikes(read(graph, dt=1e-6)[0], torch.stack(expected, 1))
 
 
 @pytest.mark.parametrize(
@@ -142,8 +147,10 @@ def test_norse(read, kind):
         (lif(10), "Sinabs", 1),
     ],
 )
-def test_the_habits_of_other_writers_give_the_step_and_a_warning(read, node, writer, dt):
+def test_writers_that_depart_from_nir_are_run_only_on_request(read, node, writer, dt):
     x = np.full((1, 40, 1), 4.0)
+    with pytest.raises(Ambiguous, match=f"{writer}, and does not hold the trained network"):
+        read(chain(node), x)
     (found, warnings), (given, _) = (read(chain(node), x, dt=step, reset="hard") for step in (None, dt))
     assert found.any()
     np.testing.assert_array_equal(found, given)
@@ -162,7 +169,7 @@ def test_an_open_reset_is_asked_for_only_where_it_changes_the_spikes(tmp_path):
     assert snn_deploy.simulate(snn_deploy.load(path, one_pulse, temporal=True), one_pulse).output.sum() == 4
     with pytest.raises(Ambiguous, match=r"Sinabs.* reset of node n0") as asked:
         snn_deploy.load(path, np.full((1, 20, 1), 0.4375), temporal=True)
-    assert asked.value.choices[0].keywords == {"nir_reset": "subtract"}
+    assert asked.value.choices[0].keywords == {"nir_reset": "subtract-all"}
 
 
 def test_an_input_with_the_axes_of_an_example_batch(read):

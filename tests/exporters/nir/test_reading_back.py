@@ -8,8 +8,10 @@ import h5py
 import nir
 import numpy as np
 import pytest
+import torch
+from torch import nn
 
-from snn_deploy import ir, profile
+from snn_deploy import export, ir, profile
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.messages.errors import DeployError
 from snn_exporters.nir import NirTarget
@@ -101,6 +103,36 @@ def test_an_export_counts_as_its_source(path, block):
     job, _ = exported(TARGET, graph := stack(CONSTRUCTIONS["analog shift"], block), path)
     ours, read_back = (profile(each, job.examples).conventions["events"] for each in (graph, read_nir(path)))
     assert ours == read_back
+
+
+class NormForEachStep(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.hidden = nn.Linear(6, 8), nn.Linear(8, 8)
+        self.norms = nn.ModuleList(nn.BatchNorm1d(8) for _ in range(3))
+        for norm in self.norms:
+            nn.init.uniform_(norm.weight, 1, 3)
+
+    def forward(self, x):
+        v = u = total = 0
+        for norm in self.norms:
+            v = 0.5 * v + self.first(x)
+            hidden = (v > 0.5).float()
+            u = 0.5 * u + norm(self.hidden(hidden))
+            spikes = (u > 0.25).float()
+            v, u, total = v * (1 - hidden), u * (1 - spikes), total + spikes
+        return total
+
+
+def test_an_export_gives_no_count_that_differs_from_its_models(path):
+    torch.manual_seed(0)
+    model, x = NormForEachStep().eval(), torch.randn(8, 6)
+    export(model, x, "nir", path)
+    ours, read_back = profile(model, x), profile(read_nir(path), x)
+    assert ours.counted_on == "model" and ours.per_sample.ac > 0
+    assert read_back.conventions == {"events": ours.conventions["events"]} and not read_back.warnings
+    with pytest.raises(DeployError, match="does not count as the model"):
+        profile(read_nir(path), x, convention="paper")
 
 
 @pytest.mark.parametrize(("version", "graph"), [(1, shift_network(shifts=1)), (2, network())])

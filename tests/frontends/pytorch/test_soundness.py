@@ -174,13 +174,23 @@ def test_logging_and_guards_are_harmless():
     same_when_loud(model)
 
 
-def test_a_stored_float_is_a_warning():
-    def hook(v, peaks=[]):  # noqa: B006
+def test_a_stored_float_that_is_only_logged_is_harmless():
+    def hook(v, peaks=[], log={}):  # noqa: B006
         peaks.append(float(v.max()))
+        log["last"] = peaks[-1]
         return v
 
-    [warning] = same_when_loud(Hooked(hook)).warnings
-    assert "stores data as a Python value" in warning
+    assert same_when_loud(Hooked(hook)).warnings == ()
+
+
+def test_a_stored_float_that_is_read_again_is_refused():
+    def hook(v, peaks=[], log={}):  # noqa: B006
+        peaks.append(float(v.max()))
+        log["last"] = peaks[-1]
+        return v * 0 if log["last"] > 1e30 else v
+
+    with pytest.raises(snn_deploy.DeployError, match=r"stores data as a Python value.* reads it again"):
+        same_when_loud(Hooked(hook))
 
 
 def test_a_closure_over_the_model_sees_the_copy():
@@ -210,14 +220,22 @@ class Starting(nn.Module):
         return spikes
 
 
-@pytest.mark.parametrize(
-    ("start", "doubtful"),
-    [(torch.full((1, 8), 0.875), False), (torch.arange(8) / 8, False), (torch.arange(8)[None] / 8, True)],
-)
-def test_initial_potentials_stay(start, doubtful):
+@pytest.mark.parametrize("start", [torch.full((1, 8), 0.875), torch.arange(8) / 8])
+def test_initial_potentials_stay(start):
     judge = Starting(start)
     graph = same_when_loud(Starting(start), torch.stack([judge(frame) for frame in LOUD.unbind(1)], 1))
-    assert bool(graph.warnings) == doubtful
+    assert not graph.warnings
+
+
+def test_one_samples_potentials_stay_only_if_a_reset_sets_them():
+    class Resetting(Starting):
+        def reset(self):
+            self.v = start
+
+    judge = Starting(start := torch.arange(8)[None] / 8)
+    same_when_loud(Resetting(start), torch.stack([judge(frame) for frame in LOUD.unbind(1)], 1))
+    with pytest.raises(snn_deploy.DeployError, match="If an earlier call left them"):
+        same_when_loud(Starting(start))
 
 
 def test_stale_state_is_reset_by_the_method_of_a_module_above():

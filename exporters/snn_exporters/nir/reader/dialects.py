@@ -27,6 +27,7 @@ _USUAL_STEPS = {
 
 _FIRING = ("IF", "LIF", "CubaLIF")
 _NEURONS = (*_FIRING, "I", "LI", "CubaLI")
+_NOT_WRITTEN = ("Delay", "Scale", "Threshold", "I")  # by SpikingJelly or Norse
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,8 +123,9 @@ def assumptions(net: Netlist, dt: float | None, reset: str | None) -> Assumption
     elif neurons and suggested and not np.isclose(dt, suggested, rtol=1e-5, atol=0):
         warn(f"{net.path} seems to be written for steps of {suggested:g} s, but --dt is {dt:g}.")
     firing = {name: node for name, node in neurons.items() if node["type"] in _FIRING}
-    as_spikingjelly = any(found is _SPIKINGJELLY_IF for found, _ in recognised.values())
-    as_norse = dialect is None and dt <= NORSE_DT and all(map(_is_unscaled, neurons.values()))
+    layers_only = not any(node["type"] in _NOT_WRITTEN for node in net.nodes.values())
+    as_spikingjelly = layers_only and any(found is _SPIKINGJELLY_IF for found, _ in recognised.values())
+    as_norse = layers_only and not dialect and dt <= NORSE_DT and all(map(_is_unscaled, neurons.values()))
     if dialect and dialect.departure:
         _run_by_nirs_equations(net, dialect, neurons, reset)
     elif firing and reset is None:
@@ -131,7 +133,9 @@ def assumptions(net: Netlist, dt: float | None, reset: str | None) -> Assumption
     if as_spikingjelly:
         net.notes.append("As in SpikingJelly, neurons fire at their threshold too, and IF starts at v_reset.")
     elif as_norse:
-        net.notes.append("As in Norse, IF and CubaLIF take their input unscaled. Norse does not write v_reset.")
+        net.notes.append(
+            "As in Norse, IF and CubaLIF take their input unscaled. Norse does not write v_reset."
+        )
     elif firing and reset != "subtract-all":
         net.notes.append("Neurons fire above their threshold, as NIR says; SpikingJelly's fire at it too.")
     if names := _listed(name for name, node in neurons.items() if _never_leaks(node)):
@@ -166,11 +170,13 @@ def _assume_hard_reset(net: Netlist, firing: dict[str, Tree], dialect: Dialect |
     )
 
 
-def _run_by_nirs_equations(net: Netlist, dialect: Dialect, neurons: dict[str, Tree], reset: str | None) -> None:
+def _run_by_nirs_equations(
+    net: Netlist, dialect: Dialect, neurons: dict[str, Tree], reset: str | None
+) -> None:
     """Only on request, which naming a reset is: the result is not the writer's."""
     if reset is None:
         raise Ambiguous(
-            f"{net.path} seems to come from {dialect.writer}, and does not hold the network that was trained: "
+            f"{net.path} seems to come from {dialect.writer}, and does not hold the trained network: "
             f"{dialect.departure}. Give the model itself, or run the file by NIR's equations, with a reset",
             _choices(dialect.resets),
         )
@@ -181,7 +187,9 @@ def _run_by_nirs_equations(net: Netlist, dialect: Dialect, neurons: dict[str, Tr
 
 
 def _choices(writers: Iterable[str]) -> list[Choice]:
-    return [Choice(RESETS[each].words, {"nir_reset": each}) for each in dict.fromkeys([*writers, *_PLAIN_RESETS])]
+    return [
+        Choice(RESETS[each].words, {"nir_reset": each}) for each in dict.fromkeys([*writers, *_PLAIN_RESETS])
+    ]
 
 
 def _loses_next_input(name: str, node: Tree) -> bool:

@@ -7,7 +7,7 @@ from snn_deploy import ir
 
 
 class Firing(NamedTuple):
-    """Gives the spikes `s` and the next potential `carried` from v. `states` are further ones, with updates."""
+    """From v, it gives the spikes `s` and the potential `carried`. `states` names its own, with updates."""
 
     instructions: tuple[tuple[str, ...], ...]  # each is a result, a function and its operands
     states: dict[str, str]
@@ -79,7 +79,9 @@ def with_firing(neuron: ir.Neuron, firing: Firing) -> ir.Cell:
     cell, zero = neuron.cell, ir.per_element(0, neuron.shape)
     names = [each.result for each in cell.formula.instructions]
     steps = cell.formula.instructions[: names.index("v") + 1]
-    steps += tuple(ir.Instruction(name, function, tuple(rest)) for name, function, *rest in firing.instructions)
+    steps += tuple(
+        ir.Instruction(name, function, tuple(rest)) for name, function, *rest in firing.instructions
+    )
     read = {name for each in steps for name in each.operands}
     arrays = neuron.arrays() | {"zero": zero}
     constants = {name: values[None] for name, values in arrays.items() if name in read}

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from snn_deploy.frontends.pytorch.tracing.sites import OpSite
-from snn_deploy.frontends.pytorch.tracing.statements import StatementUse, current_use
+from snn_deploy.frontends.pytorch.tracing.statements import Place, StatementUse, current_use
 from snn_deploy.messages.errors import Blocker
 
 BRANCHES = "branches on the data"
@@ -52,7 +52,7 @@ class EscapeTracker(TorchFunctionMode):
     def __init__(self, tracer: TracerHooks, following: bool) -> None:
         super().__init__()
         self.blockers: list[Blocker] = []
-        self.kept: list[OpSite] = []  # where a value was stored that could not be followed
+        self.kept: dict[Place, OpSite] = {}  # where a value was stored that could not be followed
         self.followed = False
         self._tracer, self._following, self._accounted = tracer, following, False
 
@@ -93,11 +93,11 @@ class EscapeTracker(TorchFunctionMode):
     def lose(self, what: str, may_keep: bool) -> None:
         """A value goes where it cannot be followed, so judge by the statement that takes it there.
 
-        If `may_keep`, a statement that only stores the value is a warning, and no blocker.
+        If `may_keep`, a statement that only stores the value is noted in `kept`, to be judged after the run.
         """
-        use, site = current_use(), self._tracer.site("")
+        (use, place), site = current_use(), self._tracer.site("")
         if use is StatementUse.KEEPS and may_keep:
-            self.kept.append(site)
+            self.kept[place] = site
         elif use is not StatementUse.REPORTS:
             self.blockers.append(Blocker(site.path, f"{what}{site.where}; {_CURE}"))
 

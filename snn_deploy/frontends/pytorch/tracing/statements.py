@@ -7,6 +7,7 @@ import sys
 from enum import Enum, auto
 from functools import lru_cache
 from types import FrameType
+from typing import NamedTuple
 
 from snn_deploy.files.user_code import nearness_to_user
 
@@ -21,28 +22,36 @@ class StatementUse(Enum):
     STEERS = auto()
 
 
-def current_use() -> StatementUse:
-    """What the innermost running statement outside torch and this package does with its values."""
+class Place(NamedTuple):
+    file: str
+    line: int
+
+
+def current_use() -> tuple[StatementUse, Place]:
+    """What the innermost running statement outside torch and this package does with its values, and where."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and not nearness_to_user(frame.f_code.co_filename):
         frame = frame.f_back
-    if frame is None:
-        return StatementUse.STEERS
-    source = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
-    return _use(source, frame.f_lineno, frame.f_code.co_name)
+    if frame is None or frame.f_code.co_name == "<lambda>":
+        return StatementUse.STEERS, Place("", 0)
+    place = Place(frame.f_code.co_filename, frame.f_lineno)
+    linecache.lazycache(place.file, frame.f_globals)
+    uses = map(use_of, statements_at(place))
+    return max(uses, key=lambda use: use.value, default=StatementUse.STEERS), place
+
+
+def statements_at(place: Place) -> list[ast.stmt]:
+    """Several may share a line."""
+    return _statements_on("".join(linecache.getlines(place.file)), place.line)
 
 
 @lru_cache(maxsize=256)
-def _use(source: str, line: int, function: str) -> StatementUse:
-    if function == "<lambda>":
-        return StatementUse.STEERS
+def _statements_on(source: str, line: int) -> list[ast.stmt]:
     try:
         nodes = list(ast.walk(ast.parse(source)))
     except SyntaxError:  # the file has changed since it was imported
-        return StatementUse.STEERS
-    # Several statements may share a line.
-    uses = {_use_of(node) for node in nodes if isinstance(node, ast.stmt) and line in _own_lines(node)}
-    return max(uses, key=lambda use: use.value, default=StatementUse.STEERS)
+        return []
+    return [node for node in nodes if isinstance(node, ast.stmt) and line in _own_lines(node)]
 
 
 def _own_lines(statement: ast.stmt) -> range:
@@ -53,12 +62,12 @@ def _own_lines(statement: ast.stmt) -> range:
     return range(statement.lineno, last + 1)
 
 
-def _use_of(statement: ast.stmt) -> StatementUse:
+def use_of(statement: ast.stmt) -> StatementUse:
     match statement:
         case ast.Assert() | ast.Raise() | ast.Pass() | ast.Import():
             return StatementUse.REPORTS
         case ast.If(body=body, orelse=otherwise):
-            idle = all(_use_of(each) is StatementUse.REPORTS for each in (*body, *otherwise))
+            idle = all(use_of(each) is StatementUse.REPORTS for each in (*body, *otherwise))
             return StatementUse.REPORTS if idle else StatementUse.STEERS
         case ast.Expr(ast.Call(ast.Name(name) | ast.Attribute(attr=name))) if _REPORTS.fullmatch(name):
             return StatementUse.REPORTS

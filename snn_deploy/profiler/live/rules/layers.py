@@ -22,6 +22,7 @@ from snn_deploy.profiler.live.tags import (
     opaque,
 )
 from snn_deploy.watch.aten import BATCH_NORMS, SOFTMAXES, adaptive_windows, reduced_axes
+from snn_deploy.watch.storage import has_storage
 
 _FAKE_QUANTISERS = (
     "fake_quantize_per_tensor_affine_cachemask",
@@ -172,7 +173,11 @@ def scan(call: TaggedCall) -> None:
 
 def unpriced(call: TaggedCall) -> None:
     size = sum(value.tensor.numel() for value in call.values)
-    call.tracker.call.unpriced[call.tracker.paths[-1], call.name.lstrip("_")] += size
+    tracker, key = call.tracker, (call.tracker.paths[-1], call.name.lstrip("_"))
+    tracker.call.unpriced[key] += size
+    weights = (x for x in tree_leaves(call.args) if isinstance(x, Tensor) and not call.value(x))
+    if size and any(x.ndim > 1 and (not has_storage(x) or tracker.owner(x)) for x in weights):
+        tracker.call.uncounted_weights.add(key)
     _store_all_outputs(call, opaque(call.values))
 
 
