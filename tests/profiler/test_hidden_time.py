@@ -141,5 +141,5 @@ def test_an_integer_neuron_without_state_on_a_repeated_input(steps):
     model = network(copies, nn.Linear(8, 5), neuron=Apply(lambda v: v.clamp(0, 4).round()))
     x = torch.rand(6, 8, generator=torch.Generator().manual_seed(0)) * 4 + 0.1
     for result in (profile(model, x), profile(model, x, live=True)):
-        assert (result.timesteps, result.per_sample.mac) == (steps, 8 * 5)
+        assert (result.timesteps, result.per_sample.mac) == (steps, model[1].weight.count_nonzero())
         assert result.total["spikes"] == model[:3](x).sum() > 0

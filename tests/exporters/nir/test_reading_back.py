@@ -109,7 +109,7 @@ class NormForEachStep(nn.Module):
     def __init__(self):
         super().__init__()
         self.first, self.hidden = nn.Linear(6, 8), nn.Linear(8, 8)
-        self.norms = nn.ModuleList(nn.BatchNorm1d(8) for _ in range(3))
+        self.norms = nn.ModuleList(nn.BatchNorm1d(8) for _ in range(4))
         for norm in self.norms:
             nn.init.uniform_(norm.weight, 1, 3)
 
