@@ -6,7 +6,7 @@ from typing import NamedTuple
 from snn_deploy import ir
 
 
-class Firing(NamedTuple):
+class SpikeRule(NamedTuple):
     """From v, it gives the spikes `s` and the potential `carried`. `states` names its own, with updates."""
 
     instructions: tuple[tuple[str, ...], ...]  # each is a result, a function and its operands
@@ -18,10 +18,10 @@ class ResetRule(NamedTuple):
 
     words: str
     reset: ir.Reset
-    firing: Firing | None = None
+    firing: SpikeRule | None = None
 
 
-_HARD_NEXT = Firing(
+_HARD_NEXT = SpikeRule(
     (
         ("held", "where", "fired", "reset_value", "v"),
         ("s", "gt", "held", "threshold"),
@@ -29,7 +29,7 @@ _HARD_NEXT = Firing(
     ),
     {"fired": "s"},
 )
-_SUBTRACT_AGAIN = Firing(
+_SUBTRACT_AGAIN = SpikeRule(
     (
         ("taken_again", "mul", "still_above", "reset_value"),
         ("lowered", "sub", "v", "taken_again"),
@@ -42,7 +42,7 @@ _SUBTRACT_AGAIN = Firing(
     ),
     {"still_above": "above"},
 )
-_SUBTRACT_ALL = Firing(
+_SUBTRACT_ALL = SpikeRule(
     (
         ("positive", "max", "v", "zero"),
         ("thresholds", "div", "positive", "threshold"),
@@ -74,7 +74,7 @@ RESETS = {
 }
 
 
-def with_firing(neuron: ir.Neuron, firing: Firing) -> ir.Cell:
+def with_firing(neuron: ir.Neuron, firing: SpikeRule) -> ir.Cell:
     """It integrates as `neuron` does."""
     cell, zero = neuron.cell, ir.per_element(0, neuron.shape)
     names = [each.result for each in cell.formula.instructions]

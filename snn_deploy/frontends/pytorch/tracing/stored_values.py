@@ -80,4 +80,5 @@ def _statements_that_read(name: _Name, ran: Iterable[CodeType]) -> Iterator[tupl
             loads = "LOAD" in each.opname and each.opname not in ("LOAD_CONST", "LOAD_CLOSURE")
             if loads and of_attribute == (name.file is None) and name.name in names:
                 place = Place(code.co_filename, (each.positions and each.positions.lineno) or 0)
-                yield from ((place.file, statement) for statement in statements_at(place) or [None])
+                found: list[ast.stmt | None] = [*statements_at(place)] or [None]
+                yield from ((place.file, statement) for statement in found)
