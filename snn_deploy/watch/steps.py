@@ -41,7 +41,7 @@ class Time:
         return self.steps > 1 and self.slices >= max(self.steps - 1, 2)
 
 
-class _Chain(NamedTuple):
+class _Steps(NamedTuple):
     steps: int
     moments: tuple[int, ...]
 
@@ -60,16 +60,16 @@ def time_of(calls: Sequence[Carried]) -> Time:
         slices = max(slices, first.across)
     layers = _by_layer(weight_calls)
     recurrent = [_chain_of(each) for each in layers if any(call.recurrent for call in each)]
-    across = [_Chain(each.potential.across, ()) for each in firings if each.potential]
+    across = [_Steps(each.potential.across, ()) for each in firings if each.potential]
     loops = [_chain_of(each) for each in layers if potentials or len(each) <= slices]
-    loops += [_Chain(count, ()) for count in _stateless_firings(firings)]
+    loops += [_Steps(count, ()) for count in _stateless_firings(firings)]
     for carrier, chains in (
         (Carrier.POTENTIALS, list(_neurons(firings))),
         (Carrier.WEIGHTS, recurrent),
         (Carrier.AXIS, across),
         (Carrier.FILTER, list(_neurons([each for call in calls for each in call.frame_reads]))),
         (Carrier.LOOP, loops),
-        (Carrier.COPIES, [_Chain(each.copies, ()) for each in potentials or rounded]),
+        (Carrier.COPIES, [_Steps(each.copies, ()) for each in potentials or rounded]),
     ):
         if chains := [chain for chain in chains if chain.steps > 1]:
             steps = max(chain.steps for chain in chains)
@@ -88,8 +88,8 @@ def _by_layer(calls: list[WeightCall]) -> list[list[WeightCall]]:
     return list(layers.values())
 
 
-def _chain_of(calls: list[WeightCall]) -> _Chain:
-    return _Chain(len(calls), tuple(call.order for call in calls if call.of_data))
+def _chain_of(calls: list[WeightCall]) -> _Steps:
+    return _Steps(len(calls), tuple(call.order for call in calls if call.of_data))
 
 
 def _stateless_firings(firings: list[Firing]) -> Iterator[int]:
@@ -101,7 +101,7 @@ def _stateless_firings(firings: list[Firing]) -> Iterator[int]:
     return map(len, versions.values())
 
 
-def _neurons(firings: list[Firing]) -> Iterator[_Chain]:
+def _neurons(firings: list[Firing]) -> Iterator[_Steps]:
     """A layer of neurons is one threshold on one strand, so a line of code may serve several."""
     strands = defaultdict[Hashable, dict[Site, dict[object, Firing]]](lambda: defaultdict(dict))
     at_rest = defaultdict[Site, list[Firing]](list)
@@ -124,7 +124,7 @@ def _neurons(firings: list[Firing]) -> Iterator[_Chain]:
                 # Step 0 may look at the initial state, or be written apart.
                 before = [each for each in (*at_rest[site], *alone) if _precedes(each, steps[0])]
                 moments = (each.order for each in steps if each.potential and each.potential.of_data)
-                yield _Chain(len(steps) + bool(before), tuple(moments))
+                yield _Steps(len(steps) + bool(before), tuple(moments))
 
 
 def _precedes(earlier: Firing, first: Firing) -> bool:
