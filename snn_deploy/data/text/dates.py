@@ -41,7 +41,7 @@ def _seconds(moments: list[datetime]) -> np.ndarray:
 
 def _forms(cell: str) -> list[str]:
     """For `strptime`, with spaces for all marks but the colons."""
-    if not (clock := re.search(r"\d+:\d+(:\d+)?( \d+)?( [AP]M)?$", cell, re.IGNORECASE)):
+    if not (clock := re.search(r"\d\d?:\d\d(:\d\d)?( \d{1,6})?( [AP]M)?$", cell, re.IGNORECASE)):
         return list(_DAYS)
     seconds, fraction, half = map(bool, clock.groups())
     time = ("%I:%M" if half else "%H:%M") + ":%S" * seconds + " %f" * fraction + " %p" * half
