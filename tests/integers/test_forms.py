@@ -77,3 +77,9 @@ def test_states_stay_wide_where_a_stream_makes_them_grow():
     leaky, endless = (wide(events=True, decay=decay) for decay in (0.5, 1))
     x = batch_for(leaky, 64)
     assert max(state_bits(integer_program(leaky, x))) <= 16 < max(state_bits(integer_program(endless, x)))
+
+
+def test_states_stay_wide_where_rounding_would_stop_a_slow_leak():
+    graph = wide(events=True, decay=0.9998)
+    graph["linear"].weight[:], graph["linear"].bias[:] = 0.3 * abs(graph["linear"].weight), 0  # none grows
+    assert max(state_bits(integer_program(graph, batch_for(graph, 64)))) > 16

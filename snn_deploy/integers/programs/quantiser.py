@@ -237,11 +237,24 @@ class _ProgramQuantiser:
         """The output leaves room for a sum over the steps. A mean is that sum at a larger scale."""
         is_mean = node.how is ir.Readout.MEAN
         terms = len(node.steps) if is_mean or node.how is ir.Readout.SUM else 1
-        step = self._narrowed(node, 0, WORD_MAX // terms)
+        grows_in_a_stream = node.how is ir.Readout.SUM and not self._exact.latency
+        share = self._share_for_a_stream(node.inputs[0]) if grows_in_a_stream else 1
+        step = self._narrowed(node, 0, int(share * (WORD_MAX // terms)))
         total = step.sum_of(terms)
         if is_mean and terms > 1:
             total = replace(total, scale=terms * step.scale, whole=False)
+        elif grows_in_a_stream:  # a head is built for the range that is stated here
+            total = total.sum_of(min(headroom(self._widths.state), WORD_MAX // max(total.magnitude, 1)))
         self._add(replace(node, inputs=(step.name,), how=ir.Readout.SUM if is_mean else node.how), total)
+
+    def _share_for_a_stream(self, name: str) -> float:
+        """Of its range, what a step's value may take so that its peak leaves a state's headroom.
+
+        Weighted spikes can reach little more than their peak, and would fill a sum within a few samples.
+        """
+        x, wanted = self._formats[name], headroom(self._widths.state) * self._ranges.peak(name)
+        possible = x.magnitude / float(np.abs(x.scale).min())
+        return possible / wanted if 0 < possible < wanted and not x.whole else 1
 
     def _narrowed(self, reader: ir.Node, index: int, bound: int) -> FixedPoint:
         """An input of `reader`, at a single scale and in the range [-bound, bound)."""

@@ -7,11 +7,13 @@ from collections.abc import Callable, Mapping
 from math import prod
 
 import numpy as np
+import torch
 
+from snn_deploy import ir
 from snn_deploy.integers.calibration import ReferenceRun
 from snn_deploy.integers.comparison import shared_spikes, unexplained
 from snn_deploy.integers.programs.network import IntegerProgram
-from snn_deploy.program import Pointwise
+from snn_deploy.program import COPY, Pointwise
 from snn_deploy.program.widths import SHORT
 
 FEWEST_VALUES = 1024  # of state in all; below this there is no memory to speak of
@@ -19,6 +21,8 @@ FEWEST_SAMPLES = 16  # different ones, for their peaks to stand for the data's
 FEWEST_SPIKES = 1000  # of a layer
 MOST_CHANGED = 0.005  # of a layer's spikes, when it is fed the float network's
 MOST_UNEXPLAINED = 0.005  # of the output's variance, when all run freely
+LEAST_LEAK = 1 / 128  # in a step: rounding stops a slower decay at over 3% of the layer's peak
+NUDGE = 2.0**-10
 
 
 def candidates(network: IntegerProgram, samples: np.ndarray, probe: ReferenceRun) -> set[str]:
@@ -31,11 +35,29 @@ def candidates(network: IntegerProgram, samples: np.ndarray, probe: ReferenceRun
         if isinstance(node := program[name], Pointwise)
         and network.graph.bounds[name].whole
         and np.count_nonzero(spikes) >= FEWEST_SPIKES
+        and not _leaks_slowly(network.exact[name])
     }
     if program.widths.state <= SHORT or sum(sizes.values()) < FEWEST_VALUES:
         return set()
     varied = len({hash(sample.tobytes()) for sample in samples}) >= FEWEST_SAMPLES
     return {name for name, size in sizes.items() if size and varied}
+
+
+def _leaks_slowly(node: ir.Node) -> bool:
+    """Whether a state at rest loses so little in a step that 16 bits keep it. No sample shows that."""
+    assert isinstance(node, Pointwise)
+    formula = node.formula
+    at_rest = {name: torch.tensor(x).double() for name, x in node.arrays().items()}
+    at_rest |= dict.fromkeys(formula.arguments, torch.zeros((), dtype=torch.float64))
+
+    def apply(function: str, operands: list[torch.Tensor]) -> torch.Tensor:
+        return operands[0] if function == COPY else ir.FUNCTIONS[function].evaluate(*operands)
+
+    def updated(state: str, nudge: float) -> torch.Tensor:
+        return formula.run(at_rest | {state: at_rest[state] + nudge}, apply)[node.updates[state]]
+
+    leaks = ((1 - (updated(state, NUDGE) - updated(state, 0)) / NUDGE).abs() for state in node.updates)
+    return any(((leak > np.finfo(np.float32).eps) & (leak < LEAST_LEAK)).any() for leak in leaks)
 
 
 def shortened(

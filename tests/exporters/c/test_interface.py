@@ -6,7 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
+from torch import nn
 
+import snn_deploy
 from snn_deploy import ir
 from snn_deploy.messages.diagnostics import collecting
 from snn_exporters.c import cortex_m4
@@ -123,6 +126,57 @@ def test_saturation_is_reported_from_the_step_that_leaves_the_model(tmp_path):
         if status or output[0] != steps:
             break
     assert steps > 100 and status == SATURATED
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_input_that_was_clipped_is_reported(sign, tmp_path):
+    net = Builder((5,))
+    job = job_for(net.graph(net.linear(net.neuron(net.linear(net.input, 8)), 3)), "fixed")
+    firmware, frame = Firmware(job, tmp_path), job.examples[0].copy()
+    for steps_of_input, status in ((32766, 0), (40000, SATURATED), (1, 0)):
+        frame[-1] = sign * steps_of_input / firmware.defined("INPUT_SCALE")
+        with collecting():
+            assert firmware.step(frame)[0] == status
+
+
+class Votes(nn.Module):
+    """Its neurons fire at nearly every step, so a step's output is about all that it can be."""
+
+    def __init__(self, out, head):
+        super().__init__()
+        self.hidden, self.out, self.head = nn.Linear(4, 3), out, head
+        self.hidden.weight.data = torch.tensor([[2.0], [1.0], [0.5]]).repeat(1, 4)
+
+    def forward(self, x):
+        v, steps = 0, []
+        for frame in x.unbind(1):
+            v = 0.5 * v + self.hidden(frame)
+            spikes = (v > 1).float()
+            v = v * (1 - spikes)
+            steps.append(self.out(spikes))
+        return self.head(torch.stack(steps).sum(0))
+
+
+def votes(weighted, head, folder):
+    torch.manual_seed(0)
+    model, x = Votes(nn.Linear(3, 3) if weighted else nn.Identity(), head), torch.rand(8, 4, 4)
+    return model, Firmware(job_for(snn_deploy.capture(model, x, temporal=True), "fixed", x.numpy()), folder)
+
+
+@pytest.mark.parametrize(("weighted", "head"), [(True, nn.Identity()), (False, nn.LogSoftmax(1))])
+def test_a_sum_has_room_for_many_samples(weighted, head, tmp_path):
+    (model, firmware), stream = votes(weighted, head, tmp_path), torch.rand(1, 200, 4)
+    assert {firmware.step(frame)[0] for frame in stream[0].numpy()} == {0}
+    [expected] = model(stream).detach().numpy()
+    np.testing.assert_allclose(firmware.readout(), expected, atol=0.02 * abs(expected).max())
+
+
+def test_what_a_readout_clips_is_reported_by_the_next_step(tmp_path):
+    _, firmware = votes(False, torch.exp, tmp_path)
+    frame = np.ones(4, np.float32)
+    assert {firmware.step(frame)[0] for _ in range(200)} == {0}
+    assert firmware.readout().max() < 1e9
+    assert [firmware.step(frame)[0] for _ in range(2)] == [SATURATED, 0]
 
 
 def perceptron(inputs):
