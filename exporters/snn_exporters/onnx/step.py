@@ -58,10 +58,9 @@ class StepBuilder:
         for delay, line in self._lines:  # last, because a loop's source comes after its delay
             self._builder.scope = delay.name
             newest = self._op("Unsqueeze", self.values[delay.inputs[0]], integers(1))
-            rows = [newest]
-            if delay.steps > 1:
-                rows.insert(0, self._op("Slice", line.name, integers(1), integers(delay.steps), integers(1)))
-            self._op("Concat", *rows, axis=1, name=line.next_name)
+            # A real copy even for one step: OpenVINO overwrites a state that is a mere view of an input.
+            rows = self._op("Concat", line.name, newest, axis=1)
+            self._op("Slice", rows, integers(1), integers(delay.steps + 1), integers(1), name=line.next_name)
         self._lines.clear()
         self._builder.scope = "model"
 

@@ -78,6 +78,12 @@ def test_behind_many_shifts_no_scan_runs_through_the_whole_latency(path, run, ev
     assert len(scans) > 2 and 2 <= min(scans) <= max(scans) <= 5
 
 
+def test_a_delay_of_the_input_by_one_step_in_openvino(path):
+    net = Builder(events=True)
+    late = net.node(ir.Delay, [net.input], (2, 6, 6), steps=1)
+    check(net.graph(net.neuron(net.conv(net.add(net.input, late), 4), threshold=0.5)), path, run=in_openvino)
+
+
 @pytest.mark.parametrize("run", [in_onnxruntime, in_openvino])
 def test_each_function(path, run):
     net, results = Builder((24,), steps=1), []
