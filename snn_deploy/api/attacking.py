@@ -24,6 +24,7 @@ from snn_deploy.deployment.request import Request
 from snn_deploy.engine.batching import default_batch_size, samples_to_keep
 from snn_deploy.engine.fastest import fastest_engine
 from snn_deploy.engine.sequence import choose_device
+from snn_deploy.engine.torch_settings import torch_defaults
 from snn_deploy.frontends.pytorch.source import InBatches, TorchSource
 from snn_deploy.messages.diagnostics import collecting, warn
 from snn_deploy.messages.errors import DeployError
@@ -45,8 +46,8 @@ from snn_energy import DEFAULT_TABLE
 MOST_STEPS_FOR_TRANSFER = 16
 
 
-@torch.inference_mode(False)
 @public
+@torch_defaults()
 @type_checked
 def attack(
     graph: ir.Graph | nn.Module,

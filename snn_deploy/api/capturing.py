@@ -11,6 +11,7 @@ from torch import nn
 from snn_deploy import ir
 from snn_deploy.data import Samples, open_samples
 from snn_deploy.data.feeding import as_stored
+from snn_deploy.engine.torch_settings import torch_defaults
 from snn_deploy.files.trial import try_if_hdf5
 from snn_deploy.files.user_code import is_spec
 from snn_deploy.frontends.checkpoint import Checkpoint, load_checkpoint
@@ -35,6 +36,7 @@ USUAL_SIDES = (32, 28, 34, 64, 48, 128, 224, 16, 8)
 
 
 @public
+@torch_defaults()
 @type_checked
 def capture(
     model: nn.Module,
@@ -65,6 +67,7 @@ def capture(
 
 
 @public
+@torch_defaults()
 @type_checked
 def load(
     model: str | Path,

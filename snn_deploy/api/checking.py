@@ -15,6 +15,7 @@ from snn_deploy.data.scoring import Labels, Predict
 from snn_deploy.deployment.blockers import as_given_to, blockers_of
 from snn_deploy.deployment.calibration import event_levels
 from snn_deploy.deployment.model_check import FEWEST, ModelCheck
+from snn_deploy.engine.torch_settings import torch_defaults
 from snn_deploy.messages.diagnostics import collecting, warn
 from snn_deploy.messages.errors import Blocker, DeployError
 from snn_deploy.messages.keywords import public
@@ -73,6 +74,7 @@ class Check(Shown):
 
 
 @public
+@torch_defaults()
 @type_checked
 def check(
     graph: ir.Graph | nn.Module,

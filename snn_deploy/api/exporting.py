@@ -20,6 +20,7 @@ from snn_deploy.deployment.model_check import Verify
 from snn_deploy.deployment.preparation import Prepared
 from snn_deploy.deployment.request import target_request
 from snn_deploy.deployment.streaming import checked_stream, told_of_stream
+from snn_deploy.engine.torch_settings import torch_defaults
 from snn_deploy.files import atomic_output, check_output
 from snn_deploy.integers import QuantisedLayer
 from snn_deploy.messages.diagnostics import collecting, warn
@@ -56,6 +57,7 @@ class Export(Shown):
 
 
 @public
+@torch_defaults()
 @type_checked
 def export(
     graph: ir.Graph | nn.Module,

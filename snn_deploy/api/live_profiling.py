@@ -32,6 +32,7 @@ from snn_deploy.reading import Reading
 from snn_deploy.settling.models import Settled
 from snn_deploy.settling.said import Said
 from snn_deploy.settling.scores import Output, Runnable, scoring_of
+from snn_deploy.watch.compiled import unwrapped
 from snn_energy import DEFAULT_TABLE, CostTable
 
 _NOT_BY_STEP = (
@@ -122,7 +123,7 @@ class Profiler:
         if not isinstance(model, nn.Module):
             raise DeployError(f"the model must be a torch.nn.Module, not {described(model)}")
         said = Said(steps=steps, layout=layout, input_kind=input_kind)
-        self._model, self._totals, self._calls = model, LiveTotals(), list[ModelCall]()
+        self._model, self._totals, self._calls = unwrapped(model), LiveTotals(), list[ModelCall]()
         self._spec = InputSpec(layout=said.given_layout, steps=steps, signal=said.signal)
         if self._spec.layout in (ir.Layout.MERGED, ir.Layout.BATCH_MERGED) and steps is None:
             raise DeployError(f"with layout {layout}, give steps")
@@ -134,6 +135,8 @@ class Profiler:
     def __enter__(self) -> Self:
         if self._hooks:
             raise DeployError("this Profiler is already counting; make another, or leave its block first")
+        import torch._dynamo  # noqa: F401 (so that what is compiled inside the block runs uncompiled too)
+
         self._hooks, self._stack = ModelHooks(self._spec, self._receive), ExitStack()
         self._stack.enter_context(self._hooks.on(self._model))
         return self

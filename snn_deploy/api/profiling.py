@@ -24,6 +24,7 @@ from snn_deploy.data.scoring import Labels, OverSteps, Predict, Scoring
 from snn_deploy.deployment.model_check import ModelCheck, Verify
 from snn_deploy.engine.batching import default_batch_size, kernel_batch_size
 from snn_deploy.engine.sequence import choose_device
+from snn_deploy.engine.torch_settings import torch_defaults
 from snn_deploy.frontends.pytorch.source import InBatches, TorchSource
 from snn_deploy.messages.diagnostics import apart, collecting, warn
 from snn_deploy.messages.errors import DeployError, Refusal, VerificationError
@@ -46,6 +47,7 @@ from snn_energy import DEFAULT_TABLE, CostTable
 
 
 @public
+@torch_defaults()
 @type_checked
 def profile(
     graph: ir.Graph | nn.Module,

@@ -19,6 +19,7 @@ from snn_deploy.deployment.driver import simulated
 from snn_deploy.deployment.loss import Loss
 from snn_deploy.deployment.model_check import Checked, Verify
 from snn_deploy.deployment.request import backend_request
+from snn_deploy.engine.torch_settings import torch_defaults
 from snn_deploy.files import atomic_output
 from snn_deploy.integers import QuantisedLayer
 from snn_deploy.messages.diagnostics import collecting
@@ -98,6 +99,7 @@ class Simulation(Shown):
 
 
 @public
+@torch_defaults()
 @type_checked
 def simulate(
     graph: ir.Graph | nn.Module,

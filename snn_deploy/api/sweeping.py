@@ -14,6 +14,7 @@ from torch import nn
 from snn_deploy.api.arguments import integer_request
 from snn_deploy.api.profiling import profile
 from snn_deploy.data import open_samples
+from snn_deploy.engine.torch_settings import torch_defaults
 from snn_deploy.ir.validity import check_steps
 from snn_deploy.messages import diagnostics
 from snn_deploy.messages.errors import DeployError
@@ -63,6 +64,7 @@ class SweepResult:
 
 
 @public
+@torch_defaults()
 def sweep(model: nn.Module, data: Any, over: Over, **options: Any) -> SweepResult:
     """Profile `model` on `data` once for each value in `over`, or for each combination of several keys.
 

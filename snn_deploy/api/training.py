@@ -9,6 +9,7 @@ import torch
 
 from snn_deploy.data import Samples, check_labels, distributed, open_samples
 from snn_deploy.engine.sequence import choose_device
+from snn_deploy.engine.torch_settings import torch_defaults
 from snn_deploy.files import check_output
 from snn_deploy.frontends.checkpoint import first_difference, load_checkpoint, save_checkpoint
 from snn_deploy.messages.diagnostics import collecting, warn
@@ -47,9 +48,8 @@ class TrainingResult:
         return {"schema_version": SCHEMA_VERSION, **asdict(self), "warnings": list(self.warnings)}
 
 
-@torch.inference_mode(False)
-@torch.enable_grad()
 @public
+@torch_defaults()
 @type_checked
 def train(
     model: str | Network,

@@ -3,7 +3,6 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from snn_deploy import ir
 from snn_deploy.engine.cells import CellRun, Fire, heaviside
+from snn_deploy.engine.torch_settings import full_precision
 from snn_deploy.messages.errors import DeployError
 
 Observe = Callable[[ir.Node, Sequence[Tensor], Tensor], None]
@@ -25,11 +25,6 @@ def choose_device(name: str | torch.device) -> torch.device:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, AttributeError, ImportError, TypeError) as error:
         raise DeployError(f"device {name} is not available: {str(error).splitlines()[0]}") from error
-
-
-def full_precision() -> AbstractContextManager[None]:
-    """cuDNN rounds to 10 bits by default, which flips spikes."""
-    return torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, allow_tf32=False)
 
 
 def _is_loop(stage: Sequence[ir.Node]) -> bool:

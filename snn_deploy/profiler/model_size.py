@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from snn_deploy import ir
 from snn_deploy.profiler.fan_outs import nonzero_count
+from snn_deploy.watch.sites import buffers_of, modules_of, parameters_of
 
 _CONNECTING = nn.Linear, nn.modules.conv._ConvNd
 _RECURRENT = nn.RNNBase, nn.RNNCellBase
@@ -22,14 +23,14 @@ class ModelSize:
 
     @classmethod
     def of_model(cls, model: nn.Module) -> "ModelSize":
-        parameters = [each for each in model.parameters() if not nn.parameter.is_lazy(each)]
-        buffers = [each for each in model.buffers() if not nn.parameter.is_lazy(each)]
+        parameters = [each for each in parameters_of(model) if not nn.parameter.is_lazy(each)]
+        buffers = [each for each in buffers_of(model) if not nn.parameter.is_lazy(each)]
         weights: list[Tensor] = []
-        for module in model.modules():
+        for module in modules_of(model).values():
             if isinstance(module, _CONNECTING):
                 weights.append(module.weight)
             elif isinstance(module, _RECURRENT):
-                weights += module.parameters()
+                weights += parameters_of(module)
         return cls(
             sum(each.numel() for each in parameters),
             sum(each.numel() * each.element_size() for each in (*parameters, *buffers)),

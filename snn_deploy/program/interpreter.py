@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from snn_deploy import ir
-from snn_deploy.engine.sequence import choose_device, full_precision
+from snn_deploy.engine.sequence import choose_device
+from snn_deploy.engine.torch_settings import full_precision
 from snn_deploy.ir.nodes import Parameters
 from snn_deploy.program.nodes import ALWAYS, COPY, Pointwise
 from snn_deploy.program.program import Phase, Program

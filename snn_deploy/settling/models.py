@@ -1,6 +1,5 @@
 """Settle the reading of data for a model, once, before it is captured or counted."""
 
-import inspect
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -20,6 +19,7 @@ from snn_deploy.settling.scale import divisor_of, signal_of
 from snn_deploy.settling.time import NoWay, TimeSearch, example_of
 from snn_deploy.settling.trials import Trial
 from snn_deploy.watch.batch_size import FixedBatch
+from snn_deploy.watch.compiled import forward_signature
 from snn_deploy.watch.feeding import ASK_FOR_STEPS, Feeding, Way
 from snn_deploy.watch.harness import Harness
 from snn_deploy.watch.steps import Carrier
@@ -102,7 +102,7 @@ def _advice(harness: Harness, way: Way) -> str:
     advice = [f"It was given shape {way.feeding.shape(sample)}, for one sample of shape {sample}."]
     if way.feeding.steps is None or way.feeding.temporal:
         advice.append(ASK_FOR_STEPS)
-    if len(inspect.signature(harness.pristine.forward).parameters) > 1:
+    if len(forward_signature(harness.pristine).parameters) > 1:
         advice.append("If forward needs more than the data, give the rest with --call KEY=VALUE.")
     if harness.half_precision:
         advice.append("Its weights are in half precision, and it is run so; model.float() widens them.")

@@ -18,11 +18,12 @@ from snn_deploy import watch
 from snn_deploy.ir import Layout
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.settling.outputs import SampleAxis, sample_axis
-from snn_deploy.watch.aten import WatchingMode, operator_of
+from snn_deploy.watch.aten import operator_of
 from snn_deploy.watch.batch_size import FixedBatch
 from snn_deploy.watch.carrying import Carried, Site, StateFollower
 from snn_deploy.watch.feeding import Way
 from snn_deploy.watch.harness import Harness
+from snn_deploy.watch.hidden import FollowingMode
 from snn_deploy.watch.outputs import NoSuchOutput, NoTensor
 from snn_deploy.watch.sites import SourcePositions, modules_of
 from snn_deploy.watch.steps import time_of
@@ -46,7 +47,7 @@ class _Differs(BaseException):
     """Ends a run that has shown what was asked. No handler in the model takes it for an error."""
 
 
-class _Following(WatchingMode):
+class _Following(FollowingMode):
     """One run. `digests` has a checksum of what each threshold and each weight layer read, by its call.
 
     The run ends at the first that is not as `expected`.
@@ -79,9 +80,19 @@ class _Following(WatchingMode):
             self.follower.see_input(args[0])
         self._running.append(id(module))
 
-    def _leave(self, module: nn.Module, *_: object) -> None:
+    def _leave(self, module: nn.Module, args: object, output: object) -> None:
         if self._running[-1:] == [id(module)]:
+            self.see_module(args, output)
             self._running.pop()
+
+    def holds_data(self, value: object) -> bool:
+        return self.follower.holds_data(value)
+
+    def see_hidden(self, name: str, given: Sequence[Any], results: Sequence[Tensor]) -> None:
+        self.follower.see_hidden(given, results)
+
+    def see_copy(self, target: Tensor, source: Tensor) -> None:
+        self.follower.see_copy(target, source)
 
     def _site(self) -> Site:
         return Site(tuple(self._running), tuple(self._positions.chain(sys._getframe(1), self._outermost)))
@@ -92,6 +103,8 @@ class _Following(WatchingMode):
         operator, kwargs = operator_of(func), kwargs or {}
         if operator.composite:
             return self.call_in_parts(func, args, kwargs)
+        if operator.custom:
+            return self.call_custom(func, args, kwargs)
         outputs = func(*args, **kwargs)
         if self._running and self.follower.see(operator, args, kwargs, outputs):
             number = self.follower.calls

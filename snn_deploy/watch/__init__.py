@@ -4,5 +4,6 @@
   their `devices` and at any `batch_size`. `feeding` lays the samples out, and `outputs` picks the result.
 - `aten` has the dispatch mode and the kinds of ATen operator; `sites` says where a call was made, and
   `storage` where a tensor lies.
+- `hidden` follows work that no ATen call shows, and `compiled` undoes `torch.compile` and TorchScript.
 - A `watcher` runs it from a clean state. `carrying` follows its state, and `steps` counts T from that.
 """

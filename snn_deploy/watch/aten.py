@@ -1,12 +1,16 @@
 """The ATen operators that a model's calls come down to: their kinds, and the mode that sees them."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from snn_deploy.watch.storage import has_storage
 
 Arguments = dict[str, Any]
 
@@ -15,6 +19,7 @@ PRODUCTS = ("mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addmv", "_addmm_activ
 BATCH_NORMS = ("native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training")
 SOFTMAXES = ("_softmax", "_safe_softmax")
 THRESHOLDS = ("gt", "ge", "lt", "le", "heaviside")
+OBSERVING_QUANTISER = "_fused_moving_avg_obs_fq_helper"
 COPIES = {"clone": "self", "_to_copy": "self", "copy": "src", "fill": "value"}
 """Each gives the values of this argument, in the type and the shape of the result."""
 MOVES = frozenset(
@@ -35,6 +40,8 @@ class Operator(NamedTuple):
     name: str  # the same for every overload, in place or not
     view: bool
     composite: bool  # it is defined by other operators
+    custom: bool  # a library has defined it, by kernels
+    has_cpu_kernel: bool
     in_place: bool  # it writes to its first argument, or to `out`
     pointwise: bool
     random: bool
@@ -45,14 +52,18 @@ class Operator(NamedTuple):
 def operator_of(func: Any) -> Operator:
     name = str(func.overloadpacket.__name__).removesuffix("_")
     view = func.is_view or name in _UNDECLARED_VIEWS or torch.Tag.inplace_view in func.tags
-    composite = func.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(
-        func.name(), "CompositeImplicitAutograd"
-    )
-    writes = func._schema.is_mutable and "batch_norm" not in name  # that writes its statistics, if anything
+    dispatched = torch._C._dispatch_has_kernel(func.name())  # TorchScript's own operators are not
+    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, func.name())
+    composite = dispatched and has_kernel("CompositeImplicitAutograd")
+    custom = dispatched and not composite and func.namespace not in ("aten", "profiler")
+    writes_statistics = "batch_norm" in name or name == OBSERVING_QUANTISER
+    writes = func._schema.is_mutable and not writes_statistics
     return Operator(
-        name=name,
+        name=f"{func.namespace}::{name}" if custom else name,
         view=view,
         composite=composite,
+        custom=custom,
+        has_cpu_kernel=dispatched and (has_kernel("CPU") or has_kernel("CompositeExplicitAutograd")),
         in_place=writes and not view,
         pointwise=torch.Tag.pointwise in func.tags,
         random=torch.Tag.nondeterministic_seeded in func.tags,
@@ -71,6 +82,30 @@ class WatchingMode(TorchDispatchMode):
         """Make a composite call so that this mode sees its parts. Under `inference_mode` it arrives whole."""
         with self:
             return func._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+    def call_opened(self, func: Any, args: Sequence[Any], kwargs: Arguments) -> Any:
+        """Make a custom call on the CPU so that this mode sees what its kernel calls, if that is ATen."""
+        if not can_open(func, args, kwargs):
+            return func(*args, **kwargs)
+        with self:
+            return func._op_dk(torch.DispatchKey.CPU, *args, **kwargs)
+
+
+def can_open(func: Any, args: Sequence[Any], kwargs: Arguments) -> bool:
+    return operator_of(func).has_cpu_kernel and all(map(is_dense, tensors_in((args, kwargs))))
+
+
+def tensors_in(values: object) -> list[Tensor]:
+    return [x for x in tree_leaves(values) if isinstance(x, Tensor)]
+
+
+def is_dense(x: Tensor) -> bool:
+    return has_storage(x) and not x.is_quantized
+
+
+def written_by_numpy(x: Tensor) -> bool:
+    """Or it may have been: torch cannot resize a storage that it shares with an array."""
+    return x.is_cpu and has_storage(x) and not x.untyped_storage().resizable()
 
 
 def arguments_by_name(func: Any, args: Sequence[Any], kwargs: Arguments) -> Arguments:

@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from snn_deploy.watch.aten import CONVOLUTIONS, MOVES, PRODUCTS, THRESHOLDS, Arguments, Operator
+from snn_deploy.watch.aten import CONVOLUTIONS, MOVES, PRODUCTS, THRESHOLDS, Arguments, Operator, operator_of
 from snn_deploy.watch.storage import has_storage, storage_size
 
 PIXEL_SCALES = (127, 256)  # a model that divides its input by a number in this range takes raw bytes
@@ -170,6 +170,16 @@ class StateFollower:
                 self._write(each, flow, operator.in_place)
         return weighs or fires or self._reads_frame()
 
+    def see_hidden(self, given: Sequence[Any], results: Sequence[Tensor]) -> None:
+        """Work that no call showed is taken to go element by element."""
+        self.calls += 1
+        if read := [(x, known) for x in _tensors(given) if (known := self._read(x))]:
+            for result in _tensors(results):
+                self._write(result, _element_wise(read, result), in_place=True)
+
+    def see_copy(self, target: Tensor, source: Tensor) -> None:
+        self.see(operator_of(torch.ops.aten.copy_.default), (target, source), {}, target)
+
     def _reads_frame(self) -> bool:
         return bool(self.seen.frame_reads) and self.seen.frame_reads[-1].order == self.calls
 
@@ -177,7 +187,8 @@ class StateFollower:
         if (stored := self._stored.get(x.untyped_storage())) is None:
             return None
         whole, size = stored.whole, x.numel()
-        if whole and whole.of_data and stored.call is not self.seen:
+        is_statistic = stored.size == 1 and self._input_shape[:1] != (1,)  # as a quantiser's observer keeps
+        if whole and whole.of_data and stored.call is not self.seen and not is_statistic:
             self.seen.reads_earlier_call = True
         if whole is None or size >= stored.size:
             return whole
@@ -282,7 +293,8 @@ def _tensors(values: Sequence[Any]) -> Iterator[Tensor]:
 
 
 def _is_parameter(x: Tensor) -> bool:
-    return isinstance(x if x._base is None else x._base, torch.nn.Parameter)
+    base = x if x._base is None else x._base
+    return isinstance(base, torch.nn.Parameter) or (base.requires_grad and base.is_leaf)  # as in TorchScript
 
 
 def _is_raw(flow: Flow) -> bool:

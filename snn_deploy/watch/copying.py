@@ -11,7 +11,8 @@ from typing import Any, cast
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from snn_deploy.watch.sites import modules_of
+from snn_deploy.watch.compiled import is_scripted, unwrapped
+from snn_deploy.watch.sites import modules_of, parameters_of
 
 Memo = dict[int, Any]  # as `copy.deepcopy` takes it: what stands for the object of each id
 
@@ -32,7 +33,7 @@ class Copier(TorchFunctionMode):
         if func is Tensor.__deepcopy__ and not args[0].is_leaf:
             self.computed.append(args[0].detach().to("cpu", copy=True))
             return self.computed[-1]
-        if func is Tensor.__deepcopy__ and args[0].is_cuda:  # `Module.cpu` would miss a plain attribute
+        if func is Tensor.__deepcopy__ and not args[0].is_cpu:  # `Module.cpu` would miss a plain attribute
             return args[0].detach().cpu()
         return func(*args, **(kwargs or {}))
 
@@ -51,7 +52,7 @@ class Copier(TorchFunctionMode):
 
 def _uncopyable(model: nn.Module) -> Iterator[object]:
     modules = modules_of(model).values()
-    for value in (value for module in modules for value in vars(module).values()):
+    for value in (value for module in modules if not is_scripted(module) for value in vars(module).values()):
         try:
             copy.deepcopy(value, {id(module): module for module in modules})
         except (TypeError, copy.Error):
@@ -70,14 +71,25 @@ def _copied(model: nn.Module, memo: Memo) -> nn.Module:
         memo[id(function)] = twin
         twins.append((function, twin))
     # Not by a module's own `__deepcopy__`, which may rebuild it from its arguments and lose what was set.
-    modules = modules_of(model).values()
+    every = modules_of(model).values()
+    modules = [module for module in every if not is_scripted(module) and unwrapped(module) is module]
     memo |= {id(module): object.__new__(type(module)) for module in modules}
+    memo |= {
+        id(module): copy.deepcopy(unwrapped(module), memo)
+        for module in every
+        if unwrapped(module) is not module
+    }
+    copy.deepcopy(model, memo)  # in case it is scripted
     for module in modules:
         memo[id(module)].__dict__.update(
             (name, type(value)() if type(value) in _TABLES and not value else copy.deepcopy(value, memo))
             for name, value in vars(module).items()
             if name != "_compiled_call_impl"
         )
+
+    for module in filter(is_scripted, every):  # TorchScript's copy of a weight is computed from it
+        for weight in parameters_of(memo[id(module)]) if id(module) in memo else ():
+            weight.detach_().requires_grad_(weight.is_floating_point())
 
     def private(value: object) -> object:
         if isinstance(value, _PRIVATE) or isinstance(getattr(value, "__self__", None), nn.Module):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from snn_deploy import ir
 from snn_deploy.ir import Layout
+from snn_deploy.watch.compiled import forward_signature
 
 CALLS_ARE_STEPS = "the model keeps state between calls, and each call is one time step; give --steps"
 ASK_FOR_STEPS = "If forward takes one step a call, or a time axis, give --steps and --layout."
@@ -99,7 +100,7 @@ class Stepper:
     """
 
     def __init__(self, model: nn.Module, flags_first: bool, given: Mapping[str, Any]) -> None:
-        _, *extra = inspect.signature(model.forward).parameters.values() or [None]
+        _, *extra = forward_signature(model).parameters.values() or [None]
         named = [each for each in extra if each and each.kind is not each.VAR_KEYWORD and _is_open(each)]
         named = [each for each in named if each.name not in given]
         self._step = next((each.name for each in named if _STEP.fullmatch(each.name)), None)
@@ -135,6 +136,6 @@ def _is_open(parameter: inspect.Parameter) -> bool:
 
 def first_step_flag(model: nn.Module) -> str | None:
     """The parameter that may tell `forward` that a sample begins. In `**kwargs` the custom is `init`."""
-    parameters = inspect.signature(model.forward).parameters.values()
+    parameters = forward_signature(model).parameters.values()
     named = next((each.name for each in parameters if _FIRST.fullmatch(each.name)), None)
     return named or ("init" if any(each.kind is each.VAR_KEYWORD for each in parameters) else None)

@@ -2,7 +2,6 @@
 
 import inspect
 import random
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from copy import copy
@@ -13,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from snn_deploy import ir
+from snn_deploy.engine.torch_settings import full_precision, torch_defaults
 from snn_deploy.files.user_code import running
 from snn_deploy.messages.diagnostics import warn
-from snn_deploy.messages.errors import DeployError
 from snn_deploy.watch.batch_size import Axes, FixedBatch, SqueezeGuard
+from snn_deploy.watch.compiled import is_scripted, uncompiled, unwrapped
 from snn_deploy.watch.copying import Copier
 from snn_deploy.watch.devices import OnCpu
 from snn_deploy.watch.feeding import Feeding, Stepper, first_step_flag
@@ -42,9 +42,7 @@ class Harness:
         settings: Mapping[str, Any] | None = None,
         keywords: Mapping[str, Any] | None = None,
     ) -> None:
-        self._users_modules = list(modules_of(model).values())
-        if any(isinstance(module, torch.jit.ScriptModule) for module in self._users_modules):
-            raise DeployError("the model is TorchScript, which hides its layers; give the Python model")
+        self._users_modules = [each for each in modules_of(model).values() if not is_scripted(each)]
         self.users_model, self.seed = model, seed
         self.keywords = dict(keywords or {})  # further arguments of `forward`
         self.picker = OutputPicker(pick)
@@ -56,7 +54,7 @@ class Harness:
         self._squeezed: dict[object, list[Axes]] = {}  # by several samples, for each layout and shape
         self._weights = self._weight_versions()
         self._copier = Copier()
-        model = getattr(model, "_orig_mod", model)
+        model = unwrapped(model)
         wrapped = isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel)
         with running("copy the model"):
             self.pristine = self._copier.whole(model.module if wrapped else model)  # type: ignore[arg-type]
@@ -116,7 +114,7 @@ class Harness:
         try:
             for module in self._users_modules:
                 vars(module)["training"] = False
-            with torch.random.fork_rng(devices=[]), torch.no_grad():
+            with torch_defaults(), torch.random.fork_rng(devices=[]), torch.no_grad():
                 random.seed(self.seed)
                 np.random.seed(self.seed)
                 torch.default_generator.manual_seed(self.seed)
@@ -179,8 +177,10 @@ class Harness:
         stack.enter_context(self._keeping_batch_axis(len(batch), (layout, batch.shape[1:])))
         if batch.is_cpu:
             stack.enter_context(OnCpu())
-        if "torch._dynamo" in sys.modules:  # only then can a part of the model be compiled
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        else:
+            stack.enter_context(batch.device)  # the model may rely on a default device
+            stack.enter_context(full_precision())
+        stack.enter_context(uncompiled())
         if self.fixed_batch and self.fixed_batch.size != len(batch):
             steps = 1 if layout is ir.Layout.BATCH else batch.shape[1]
             stack.enter_context(self.fixed_batch.resized(model, len(batch), steps))

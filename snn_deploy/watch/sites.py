@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 
-from torch import nn
+from torch import Tensor, nn
+
+from snn_deploy.watch.compiled import WRAPPED
 
 
 def every_path(
@@ -27,7 +29,21 @@ def modules_of(model: nn.Module) -> dict[str, nn.Module]:
 
 def modules_as_shown(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """The same with the paths that users see, in which the model itself goes by the name of its class."""
-    return ((path or type(model).__name__, module) for path, module in modules_of(model).items())
+    for path, module in modules_of(model).items():
+        yield path.replace(f".{WRAPPED}", "") or type(model).__name__, module
+
+
+def parameters_of(model: nn.Module) -> list[Tensor]:
+    return _held(model, "_parameters")
+
+
+def buffers_of(model: nn.Module) -> list[Tensor]:
+    return _held(model, "_buffers")
+
+
+def _held(model: nn.Module, table: str) -> list[Tensor]:
+    tensors = (x for module in modules_of(model).values() for x in getattr(module, table).values())
+    return list({id(x): x for x in tensors if x is not None}.values())
 
 
 class SourcePositions:

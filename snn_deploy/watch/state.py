@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from snn_deploy.watch.compiled import ScriptAttributes, is_scripted
 from snn_deploy.watch.sites import modules_of
 
 RESET_METHODS = ("reset", "reset_mem", "reset_state", "reset_states", "reset_net", "reset_neurons", "n_reset")
@@ -78,6 +79,19 @@ class InitialState:
         held_for_a_batch = any(len(value) > 1 for values in held.values() for value in values)
         return bool(suspects) or held_for_a_batch
 
+    def drops_false_rows(self, ran: nn.Module, samples: int) -> bool:
+        """Whether a state that was given a row for each sample grew back, so that it has no batch axis."""
+        if not (slots := dict.fromkeys(self._rows, 0)):
+            return False
+        before, after = _with_batch_axis(self._model, slots), _with_batch_axis(ran, slots)
+        false = [
+            slot
+            for slot in before.keys() & after.keys()
+            if before[slot][0].shape == after[slot][0].shape and len(after[slot][0]) not in (1, samples)
+        ]
+        self._rows = [slot for slot in self._rows if slot not in false]
+        return bool(false)
+
     def try_another_spelling(self) -> bool:
         """Models differ in how they spell an empty state."""
         self._spelling += 1
@@ -142,6 +156,10 @@ def _has_equal_rows(x: Tensor) -> bool:
 
 def _slots(model: nn.Module) -> Iterator[tuple[StateSlot, Any, Any]]:
     for path, module in modules_of(model).items():
+        if is_scripted(module):
+            attributes = ScriptAttributes(module)
+            yield from ((StateSlot(path, name), attributes, name) for name in attributes)
+            continue
         for name, value in vars(module).items():
             if name in _NOT_STATE:
                 continue

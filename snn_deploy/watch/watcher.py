@@ -33,6 +33,8 @@ class Watcher(ABC):
             state = state_slots(self.model, self.holds_data)
             if harness.clear_stale(state) or self.learns(batch, crashed=crash is not None):
                 continue
+            if crash is None and harness.start.drops_false_rows(self.model, len(batch)):
+                continue
             if crash is None:
                 return bool(state)
             first_crash = first_crash or crash

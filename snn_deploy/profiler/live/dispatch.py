@@ -5,17 +5,19 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from snn_deploy.profiler.live.batch_axis import LOST
 from snn_deploy.profiler.live.fused import FUSED
-from snn_deploy.profiler.live.rules import layers
+from snn_deploy.profiler.live.rules import arithmetic, layers
 from snn_deploy.profiler.live.rules.arithmetic import ARITHMETIC_RULES, COMPARISONS
 from snn_deploy.profiler.live.rules.moves import MOVE_RULES
 from snn_deploy.profiler.live.rules.weights import BROADCAST_RULES, WEIGHT_RULES
 from snn_deploy.profiler.live.tagged_call import TaggedCall
 from snn_deploy.profiler.live.tags import Lineage, TaggedTensor, TensorTag, opaque
 from snn_deploy.profiler.live.tracker import TagTracker
-from snn_deploy.watch.aten import WatchingMode, arguments_by_name, operator_of
+from snn_deploy.watch.aten import arguments_by_name, operator_of, written_by_numpy
+from snn_deploy.watch.hidden import FollowingMode
 from snn_deploy.watch.storage import has_storage
 
 THROUGH_NUMPY = "NumPy"  # the name of that work under `unpriced`
@@ -33,6 +35,7 @@ class OpHandling(NamedTuple):
     rule: Callable[[TaggedCall], object] | None  # None for a view, or values that do not depend on the data
     in_place: bool
     composite: bool
+    custom: bool
     ignored: bool  # a view that says nothing about the model
 
 
@@ -47,10 +50,10 @@ def _handling(func: Any) -> OpHandling:
     elif name not in _RULES and operator.pointwise:
         rule = TaggedCall.store_analog
     ignored = operator.view and not operator.composite and name not in _TELLING_VIEWS
-    return OpHandling(name, rule, operator.in_place, operator.composite, ignored)
+    return OpHandling(name, rule, operator.in_place, operator.composite, operator.custom, ignored)
 
 
-class TaggingMode(WatchingMode):
+class TaggingMode(FollowingMode):
     def __init__(self, tracker: TagTracker) -> None:
         super().__init__()
         self.paused = False
@@ -75,6 +78,8 @@ class TaggingMode(WatchingMode):
             return func(*args, **kwargs)
         if handling.composite:
             return self.call_in_parts(func, args, kwargs)
+        if handling.custom:
+            return self.call_custom(func, args, kwargs)
         values = self._tagged(args) if handling.rule else []
         if not values and name not in WEIGHT_RULES:  # weights are recorded even if they meet a constant
             outputs = func(*args, **kwargs)
@@ -98,6 +103,27 @@ class TaggingMode(WatchingMode):
                 layers.unpriced(call)
         return outputs
 
+    def holds_data(self, value: object) -> bool:
+        return self._tracker.tags.read(value) is not None
+
+    def see_hidden(self, name: str, given: Sequence[Any], results: Sequence[Tensor]) -> None:
+        tracker = self._tracker
+        if tracker.state:
+            tracker.state.see_hidden(given, results)
+        call = TaggedCall(
+            tracker, None, name, given, {}, self._tagged(given), in_place=False, outputs=results
+        )
+        call.result = results[0]
+        layers.unpriced(call)
+
+    def see_copy(self, target: Tensor, source: Tensor) -> None:
+        tracker = self._tracker
+        if tracker.state:
+            tracker.state.see_copy(target, source)
+        call = TaggedCall(tracker, None, "copy", (target, source), {}, self._tagged([source]), in_place=True)
+        call.result = target
+        arithmetic.copy(call)
+
     def _apply(self, handling: OpHandling, call: TaggedCall) -> None:
         assert handling.rule
         if not has_storage(call.result):
@@ -105,11 +131,12 @@ class TaggingMode(WatchingMode):
         elif call.name in FUSED:
             named = arguments_by_name(call.func, call.args, call.kwargs)
             with self:
-                plain = self._tracker.tags.read(FUSED[call.name](named))
-            if plain:
-                call.store(opaque([plain]), batch_dims=plain.batch_dims)
-            else:
-                call.store(TensorTag(Lineage()), batch_dims=LOST)
+                twins = tree_leaves(FUSED[call.name](named))
+            for call.result, twin in zip(tree_leaves(call.outputs), twins, strict=False):  # noqa: B020
+                if plain := self._tracker.tags.read(twin):
+                    call.store(opaque([plain]), batch_dims=plain.batch_dims)
+                else:
+                    call.store(TensorTag(Lineage()), batch_dims=LOST)
         else:
             handling.rule(call)
 
@@ -147,7 +174,7 @@ class TaggingMode(WatchingMode):
 
         No ATen call says so, but `Tensor.numpy` detaches its tensor, and makes the storage unresizable.
         """
-        if not detached.untyped_storage().resizable():
+        if written_by_numpy(detached):
             self._tracker.call.unpriced[path, THROUGH_NUMPY] += detached.numel()
             self._last_detached = None
 

@@ -57,9 +57,28 @@ def _encoder_layer(named: dict[str, Any]) -> Tensor:
     return residual(attended, 2, feed_forward)
 
 
+def _biased(named: dict[str, Any], side: str) -> Tensor:
+    gates, bias = named[f"{side}_gates"], named[f"{side}_bias"]
+    return gates if bias is None else gates + bias
+
+
+def _lstm_cell(named: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    enter, keep, new, show = (_biased(named, "hidden") + _biased(named, "input")).chunk(4, 1)
+    cell = keep.sigmoid() * named["cx"] + enter.sigmoid() * new.tanh()
+    return show.sigmoid() * cell.tanh(), cell
+
+
+def _gru_cell(named: dict[str, Any]) -> Tensor:
+    x, h = _biased(named, "input").chunk(3, 1), _biased(named, "hidden").chunk(3, 1)
+    new = (x[2] + h[2] * (h[0] + x[0]).sigmoid()).tanh()
+    return (named["hx"] - new) * (h[1] + x[1]).sigmoid() + new
+
+
 _KERNELS = ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
-FUSED: dict[str, Callable[[dict[str, Any]], Tensor]] = {
+FUSED: dict[str, Callable[[dict[str, Any]], object]] = {
     **{f"_scaled_dot_product_{kernel}": _scaled_dot_product for kernel in _KERNELS},
+    "_thnn_fused_lstm_cell": _lstm_cell,
+    "_thnn_fused_gru_cell": _gru_cell,
     "_native_multi_head_attention": _multi_head,
     "_transformer_encoder_layer_fwd": _encoder_layer,
 }

@@ -18,7 +18,8 @@ from snn_deploy.profiler.live.records import ModelCall
 from snn_deploy.profiler.live.tag_table import HeldState
 from snn_deploy.profiler.live.tags import Lineage, TensorTag
 from snn_deploy.profiler.live.tracker import TagTracker
-from snn_deploy.watch.sites import modules_as_shown
+from snn_deploy.watch.compiled import is_scripted, uncompiled
+from snn_deploy.watch.sites import modules_as_shown, modules_of
 
 _installed: list["ModelHooks"] = []
 _STOCK_RECURRENCE = (nn.RNN.forward, nn.LSTM.forward, nn.GRU.forward)
@@ -43,14 +44,17 @@ class ModelHooks:
     def on(self, model: nn.Module) -> Iterator[None]:
         self._model, self._thread = model, threading.get_ident()
         self._paths = {id(module): path for path, module in modules_as_shown(model)}
+        if not self.tracker.state and any(map(is_scripted, modules_of(model).values())):
+            self.tracker.follow_state()
         with ExitStack() as stack:
             stack.callback(self._abandon_call)
             _installed.append(self)
             stack.callback(_installed.remove, self)
             stack.enter_context(register_module_forward_pre_hook(self._enter))
             stack.enter_context(register_module_forward_hook(self._leave, always_call=True))
-            for module in model.modules():  # only a module's own hook is given keyword arguments
-                if module is model or _is_stock_recurrence(module):
+            stack.enter_context(uncompiled())
+            for module in modules_of(model).values():  # only a module's own hook is given keyword arguments
+                if (module is model and not is_scripted(model)) or _is_stock_recurrence(module):
                     stack.enter_context(module.register_forward_pre_hook(_with_keywords, with_kwargs=True))
             yield
 
@@ -105,6 +109,7 @@ class ModelHooks:
             if self._mode.paused and output is not None:
                 self._mode.paused = False
                 self._count_recurrence(module, output)
+            self._mode.see_module(args, output)
             self._mode.paused = True
             self._see_output(module, output)
         finally:
@@ -150,4 +155,4 @@ def _with_keywords(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, A
 
 
 def _is_stock_recurrence(module: nn.Module) -> bool:
-    return type(module).forward in _STOCK_RECURRENCE
+    return not is_scripted(module) and type(module).forward in _STOCK_RECURRENCE

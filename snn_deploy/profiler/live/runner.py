@@ -5,7 +5,6 @@ import torch
 from torch import Tensor
 
 from snn_deploy.engine.batching import LARGEST_BATCH, VALUES_AT_ONCE
-from snn_deploy.engine.sequence import full_precision
 from snn_deploy.profiler.live.hooks import ModelHooks
 from snn_deploy.profiler.live.inputs import InputSpec
 from snn_deploy.profiler.live.records import ModelCall
@@ -35,7 +34,7 @@ class LiveRunner:
         harness, feeding = self._harness, self._feeding
         self._calls.clear()
         model, x = harness.fresh(len(batch)), feeding.tensor(batch).to(device)
-        with harness.isolated(), full_precision(), self._hooks.on(model):
+        with harness.isolated(), self._hooks.on(model):
             output = harness.call(model, x, feeding)
         return TimedRun(list(self._calls), self._spec), output
 

@@ -11,6 +11,7 @@ from snn_deploy.profiler.live import spike_sums
 from snn_deploy.profiler.live.batch_axis import BatchDims, either, strides_of
 from snn_deploy.profiler.live.spike_sums import StoredTerm, SumTerm
 from snn_deploy.profiler.live.tags import Spikes, TaggedTensor, TensorTag, mixture
+from snn_deploy.watch.sites import modules_of
 from snn_deploy.watch.storage import has_storage, is_slice, storage_size, storage_view, whole_storage
 
 _SEQUENCES = (list, tuple)
@@ -105,7 +106,11 @@ class HeldState:
 
     def __init__(self, model: nn.Module, tags: TagTable) -> None:
         self._tags = tags
-        held = [x for module in model.modules() for x in (*vars(module).values(), *module._buffers.values())]
+        held = [
+            x
+            for module in modules_of(model).values()
+            for x in (*vars(module).values(), *module._buffers.values())
+        ]
         held += [x for each in held if isinstance(each, _SEQUENCES) for x in each]
         self._checksums = [(x, _checksum(x)) for x in held if isinstance(x, Tensor) and tags.read(x)]
 

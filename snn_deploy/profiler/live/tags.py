@@ -102,6 +102,7 @@ class Spikes:
     stored_terms: tuple[StoredTerm, ...] = ()
     decays: Decays = NO_DECAYS
     feedback: Feedback | None = None
+    scaled_only: bool = False  # each value is one spike or none, times a constant
 
     @classmethod
     def mixed(cls, parts: Sequence["Spikes"], sizes: Sequence[int] = ()) -> "Spikes":

@@ -19,7 +19,8 @@ from snn_deploy.profiler.live.tag_table import TagTable
 from snn_deploy.profiler.live.tags import TensorTag
 from snn_deploy.watch.aten import operator_of
 from snn_deploy.watch.carrying import Site, StateFollower
-from snn_deploy.watch.sites import SourcePositions
+from snn_deploy.watch.compiled import script_lines
+from snn_deploy.watch.sites import SourcePositions, buffers_of, parameters_of
 from snn_deploy.watch.storage import has_storage
 
 Derived = TypeVar("Derived")
@@ -38,6 +39,9 @@ class TagTracker:
         self._derived: dict[Hashable, Any] = {}
         self._positions = SourcePositions(leaves_out=_is_ours)
 
+    def follow_state(self) -> None:
+        self.state = StateFollower(self._where)
+
     def follow(self, func: Any, args: Any, kwargs: Any, outputs: Any) -> None:
         if self.state:
             self.state.see(operator_of(func), args, kwargs, outputs)
@@ -47,7 +51,7 @@ class TagTracker:
 
     def find_parameters(self, model: nn.Module) -> None:
         """This also forgets all that was derived from their values."""
-        tensors = (x for x in chain(model.parameters(), model.buffers()) if not nn.parameter.is_lazy(x))
+        tensors = (x for x in chain(parameters_of(model), buffers_of(model)) if not nn.parameter.is_lazy(x))
         constants = (x for x in tensors if has_storage(x) and not self.tags.read(x))
         self.parameters = {x.untyped_storage().data_ptr() for x in constants}
         self._derived.clear()
@@ -76,8 +80,15 @@ class TagTracker:
         stack = [0 if weights is None else self.owner(weights)]
         if kind == "neuron":  # one spike function may serve the neurons of every layer
             stack.append(hash(tuple(self.paths)))
+        if lines := script_lines():
+            stack.append(hash((lines, self._feeder() if kind == "neuron" else None)))
         stack += self._positions.chain(sys._getframe(2), self.outermost)
         return LayerSite(self.paths[-1], kind, tuple(stack))
+
+    def _feeder(self) -> int | None:
+        """The weights in front of the last threshold. TorchScript does not say which module is running."""
+        potential = self.state.seen.firings[-1].potential if self.state and self.state.seen.firings else None
+        return potential.feeder.weights if potential and potential.feeder else None
 
     def add(self, record: LayerRecord) -> LayerRecord:
         self.call.records.append(record)

@@ -38,7 +38,10 @@ class SpikeProbe(WatchingMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        result, name = func(*args, **(kwargs or {})), operator_of(func).name
+        operator, kwargs = operator_of(func), kwargs or {}
+        if operator.composite or operator.custom:
+            return (self.call_opened if operator.custom else self.call_in_parts)(func, args, kwargs)
+        result, name = func(*args, **kwargs), operator.name
         if name in COMPARISONS:
             self.comparisons += 1
         if name in self._names:

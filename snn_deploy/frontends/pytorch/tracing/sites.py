@@ -12,6 +12,7 @@ from torch import nn
 
 from snn_deploy import frontends, watch
 from snn_deploy.files.user_code import nearness_to_user
+from snn_deploy.watch.compiled import script_lines
 from snn_deploy.watch.harness import Harness
 from snn_deploy.watch.sites import SourcePositions, every_path
 
@@ -46,7 +47,7 @@ class SiteFinder:
 
     def here(self, function: str) -> OpSite:
         """Read off the Python stack, since hooks miss a module whose `forward` is called directly."""
-        stack: list[object] = []
+        stack: list[object] = [*script_lines()]
         owners: list[int] = []
         line, nearest = "", 0
         frame: FrameType | None = sys._getframe(1)

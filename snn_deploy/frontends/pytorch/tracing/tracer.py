@@ -34,8 +34,11 @@ from snn_deploy.frontends.pytorch.tracing.program import Attributes, Move, OpKin
 from snn_deploy.frontends.pytorch.tracing.sites import CallCounter, CallNumber, OpSite, SiteFinder
 from snn_deploy.ir import Shape
 from snn_deploy.messages.errors import Blocker
-from snn_deploy.watch.aten import Arguments, WatchingMode, arguments_by_name, operator_of
+from snn_deploy.watch.aten import Arguments, WatchingMode, arguments_by_name, can_open, operator_of
+from snn_deploy.watch.hidden import hidden_results
 from snn_deploy.watch.storage import is_slice
+
+HIDDEN = "whose kernel does not compute with PyTorch; choose the module's PyTorch back end."
 
 
 class RandomDraw(NamedTuple):
@@ -112,12 +115,28 @@ class Tracer(WatchingMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Arguments | None = None
     ) -> Any:
         with torch._C.DisableTorchFunction():
-            name = operator_of(func).name
+            operator = operator_of(func)
+            if operator.composite:
+                return self.call_in_parts(func, args, kwargs or {})
+            if operator.custom and can_open(func, args, kwargs or {}):
+                return self._custom(func, args, kwargs or {})
+            name = operator.name
             number = None if self._decomposing else self._counter.number(name)
             outputs = self._dispatch(func, args, kwargs or {}, number)
             if number and name in REDUCTIONS and self.holds_data(first := tree_leaves(outputs)[0]):
                 self.reductions[number] = TracedReduction(args[0].numel(), self.label_store.read(first))
             return outputs
+
+    def _custom(self, func: Any, args: Sequence[Any], kwargs: Arguments) -> Any:
+        reads_data = any(map(self.holds_data, tree_leaves((args, kwargs))))
+        outputs = self.call_opened(func, args, kwargs)
+        for result in hidden_results(func, args, kwargs, outputs, self.holds_data) if reads_data else ():
+            reason, site = f"calls {operator_of(func).name}, {HIDDEN}", self.site("opaque")
+            if _is_plain(result):
+                self.opaque(result, reason)
+            else:
+                self.blockers.append(Blocker(site.path, _located(reason, site)))
+        return outputs
 
     def _dispatch(self, func: Any, args: Sequence[Any], kwargs: Arguments, number: CallNumber | None) -> Any:
         """Views and calls on constants leave no operation."""
@@ -127,16 +146,12 @@ class Tracer(WatchingMode):
         labelled = any(map(self.label_store.labelled, given))
         picked = bool(self._masks) and any(map(self._masks.of, given))
         if operator.view:
-            may_copy_data = labelled and operator.composite  # as reshape does
-            if not may_copy_data:
-                return self._view(func, args, kwargs, labelled)
-        elif not labelled and not picked and not may_start_a_layer(operator.name, args):
+            return self._view(func, args, kwargs, labelled)
+        if not labelled and not picked and not may_start_a_layer(operator.name, args):
             outputs = func(*args, **kwargs)
             if operator.random and isinstance(outputs, Tensor):
                 self.draws.append(RandomDraw(self.site(operator.name), tuple(outputs.shape)))
             return outputs
-        if operator.composite:
-            return self.call_in_parts(func, args, kwargs)
         sparse_product = "mm" in operator.name and any(tensor.layout is not torch.strided for tensor in given)
         if sparse_product:
             args = tree_map_only(Tensor, Tensor.to_dense, args)

@@ -73,8 +73,31 @@ def copy(call: TaggedCall, source: TaggedTensor | None = None) -> None:
     return joins.keep_apart(call, tag, [(source.tensor, source)], lambda x: x.expand(shape))
 
 
+def resizes_spikes(call: TaggedCall, value: TaggedTensor) -> bool:
+    """A quantiser gives single spikes another size, and they stay spikes. True if the call was that."""
+    old = value.tag.spikes
+    if not old or not (old.binary or old.scaled_only) or value.tensor.shape != call.result.shape:
+        return False
+    fired = call.result != 0
+    if (fired & (value.held == 0)).any():
+        return False
+    new = Spikes.mixed([old])
+    new.is_sum, new.scaled_only, new.whole, new.counts_itself, new.binary = True, True, False, False, False
+    terms = [spike_sums.mapped(partial(torch.mul, other=fired), term) for term in value.terms()]
+    call.store(TensorTag(Lineage.of([value.tag]), new), terms)
+    return True
+
+
+def _is_resized(call: TaggedCall, values: list[TaggedTensor]) -> bool:
+    """The same for a part of a quantiser that is written out, once it has divided by its scale."""
+    spikes = values[0].tag.spikes if len(values) == 1 else None
+    return bool(spikes and spikes.scaled_only and not spikes.binary and resizes_spikes(call, values[0]))
+
+
 def round_off(call: TaggedCall) -> None:
     value = call.values[0]
+    if _is_resized(call, call.values):
+        return None
     if value.tag.whole and call.name in ROUNDINGS:
         return call.store(value.tag.copied(), value.terms(counted=False))
     divides = call.name not in ROUNDINGS
@@ -108,6 +131,8 @@ def add(call: TaggedCall) -> None:
     if left and right:
         if left.tag.spikes and right.tag.spikes:
             return _sum(call, left, right, factor)
+        if factor == -1 and _takes_off_excess(left, right, call.result):
+            return call.store_firing(binary=False)
     elif (value := call.values[0]).tag.spikes:
         offset = ConstantRange.of(call.constant(second if left else first))
         if offset.all(0):  # 0 + s, as a running total begins
@@ -121,6 +146,14 @@ def add(call: TaggedCall) -> None:
         layer.bias_adds = call.result.numel() // len(second) * int(torch.count_nonzero(second))
         return copy(call, left)
     return _analog_sum(call, [(value, sign) for value, sign in ((left, 1), (right, factor)) if value])
+
+
+def _takes_off_excess(spikes: TaggedTensor, excess: TaggedTensor, result: Tensor) -> bool:
+    """A limit on a neuron's count of spikes may be written as `n - (n - most) * (n > most)`."""
+    own, lineage = spikes.tag.spikes, excess.tag.lineage
+    if not (own and own.fresh and own.whole and not own.binary):
+        return False
+    return lineage.made_of_spikes and not lineage.is_state and not result.float().frac().any()
 
 
 def _lifts_a_sign(value: TaggedTensor, added: ConstantRange) -> bool:
@@ -238,6 +271,7 @@ def multiply(call: TaggedCall) -> None:
 def _scale(call: TaggedCall, value: TaggedTensor, factor: Any, begins_a_sum: bool = False) -> None:
     old, scale, paths = value.known_spikes, ConstantRange.of(factor), call.tracker.paths
     new = Spikes.mixed([old])
+    new.scaled_only = old.binary or old.scaled_only
     new.decays = old.decays._replace(begun_at=call.tracker.site("sum")) if begins_a_sum else old.decays
     if not scale.selects:
         new.is_sum, new.counts_itself, new.binary = True, False, False
@@ -309,6 +343,8 @@ def limit(call: TaggedCall) -> None:
     if call.name == "relu":
         call.tracker.call.activations += call.result.numel()
         call.tracker.call.active += int(torch.count_nonzero(call.result))
+    if _is_resized(call, call.values):
+        return None
     if not all(value.tag.spikes for value in call.values):
         tag = call.store_analog()
         tag.limit = min(tag.limit, _upper_limit(call))
@@ -338,6 +374,12 @@ def choose(call: TaggedCall) -> None:
     constants = [ConstantRange.of(call.constant(each)) for each in (chosen, other) if not call.value(each)]
     if condition is None and len(values) == 1 and constants[0].all(0):  # where(fixed_mask, s, 0)
         return _scale(call, values[0], mask if values[0].tensor is chosen else ~mask)
+    if _is_limit(condition, values) and not values[0].tag.binary:  # where(x > top, top, x)
+        call.values = values
+        if _is_resized(call, values):
+            return None
+        if constants[0].whole:
+            return _whole(call, False, constants[0].high if constants[0].high > 0 else inf)
     if condition and not values:
         if_true, if_false = constants
         uniform = if_true.low == if_true.high
@@ -348,6 +390,12 @@ def choose(call: TaggedCall) -> None:
     if all(constant.whole for constant in constants):
         return _whole(call, all(constant.selects for constant in constants))
     return _to_analog(call)
+
+
+def _is_limit(condition: TaggedTensor | None, values: list[TaggedTensor]) -> bool:
+    """Whether the condition is a comparison of the one tensor that it chooses from."""
+    origins = condition.tag.spikes.origins if condition and condition.tag.spikes else ()
+    return len(values) == 1 and any(each.record.potential == values[0].potential() for each in origins)
 
 
 def _to_analog(call: TaggedCall) -> None:

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 from snn_deploy.profiler.live import measuring, spike_sums
 from snn_deploy.profiler.live.batch_axis import BatchDim, BatchDims, before
 from snn_deploy.profiler.live.records import LayerRecord
+from snn_deploy.profiler.live.rules import arithmetic
 from snn_deploy.profiler.live.tagged_call import TaggedCall
 from snn_deploy.profiler.live.tags import (
     Lineage,
@@ -21,7 +22,7 @@ from snn_deploy.profiler.live.tags import (
     mixture,
     opaque,
 )
-from snn_deploy.watch.aten import BATCH_NORMS, SOFTMAXES, adaptive_windows, reduced_axes
+from snn_deploy.watch.aten import BATCH_NORMS, OBSERVING_QUANTISER, SOFTMAXES, adaptive_windows, reduced_axes
 from snn_deploy.watch.storage import has_storage
 
 _FAKE_QUANTISERS = (
@@ -30,7 +31,7 @@ _FAKE_QUANTISERS = (
     "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams",
     "_fake_quantize_learnable_per_tensor_affine",
     "_fake_quantize_learnable_per_channel_affine",
-    "_fused_moving_avg_obs_fq_helper",
+    OBSERVING_QUANTISER,
 )
 # Element-wise operations for each value that they read, as the graph's like operations state them.
 _ACROSS_ELEMENTS = {
@@ -171,12 +172,20 @@ def scan(call: TaggedCall) -> None:
     _tag_the_rest(call)
 
 
+def quantise(call: TaggedCall) -> None:
+    if len(call.values) > 1 or not arithmetic.resizes_spikes(call, call.values[0]):
+        across_elements(call)
+
+
 def unpriced(call: TaggedCall) -> None:
     size = sum(value.tensor.numel() for value in call.values)
     tracker, key = call.tracker, (call.tracker.paths[-1], call.name.lstrip("_"))
     tracker.call.unpriced[key] += size
     weights = (x for x in tree_leaves(call.args) if isinstance(x, Tensor) and not call.value(x))
-    if size and any(x.ndim > 1 and (not has_storage(x) or tracker.owner(x)) for x in weights):
+    packed = any(
+        isinstance(each, torch.ScriptObject) for each in call.args
+    )  # as quantised layers hold theirs
+    if size and (packed or any(x.ndim > 1 and (not has_storage(x) or tracker.owner(x)) for x in weights)):
         tracker.call.uncounted_weights.add(key)
     _store_all_outputs(call, opaque(call.values))
 
@@ -203,4 +212,5 @@ LAYER_RULES: dict[str, Callable[[TaggedCall], None]] = {
     **dict.fromkeys((*BATCH_NORMS, *_OTHER_NORMS), batch_norm),
     **dict.fromkeys(_ACROSS_ELEMENTS, across_elements),
     **dict.fromkeys(("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp"), scan),
+    **dict.fromkeys(_FAKE_QUANTISERS, quantise),
 }

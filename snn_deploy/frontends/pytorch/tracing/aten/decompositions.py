@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from snn_deploy.watch.aten import CONVOLUTIONS, Arguments, each_axis
+from snn_deploy.watch.aten import CONVOLUTIONS, OBSERVING_QUANTISER, Arguments, each_axis
 
 aten = torch.ops.aten
 
@@ -116,6 +116,32 @@ def _gated(a: Arguments) -> Tensor:
 
 def _random_leak(a: Arguments) -> Tensor | None:
     return None if a["training"] else F.leaky_relu(a["self"], (a["lower"] + a["upper"]) / 2)
+
+
+def _observing_quantiser(a: Arguments) -> tuple[Tensor, Tensor] | None:
+    if a["observer_on"].any():
+        return None
+    x = a["self"]
+    if not a["fake_quant_on"].any():
+        return x.clone(), torch.empty(0)
+    aten._fused_moving_avg_obs_fq_helper(**a | {"self": torch.zeros_like(x)})  # it sets the scale
+    return _quantised(a | {"axis": a["ch_axis"] if a["per_row_fake_quant"] else None}), torch.empty(0)
+
+
+def _quantised(a: Arguments) -> Tensor:
+    """With one scale, or one for each place on an `axis`."""
+    x, shape = a["self"], [1] * a["self"].ndim
+    if a.get("axis") is not None:
+        shape[a["axis"]] = -1
+    scale, zero = (torch.as_tensor(a[name]).float().reshape(shape) for name in ("scale", "zero_point"))
+    low, high = a["quant_min"], a["quant_max"]
+    zero = zero.round().clamp(low, high)
+    return (x * (1 / scale)).round().clamp(low - zero, high - zero) * scale
+
+
+def _masked_quantiser(a: Arguments) -> tuple[Tensor, Tensor]:
+    enabled = a.get("fake_quant_enabled", torch.ones(())).any()
+    return _quantised(a) if enabled else a["self"].clone(), torch.empty(0)
 
 
 def _attention(a: Arguments) -> tuple[Tensor, Tensor]:
@@ -232,6 +258,11 @@ DECOMPOSITIONS: dict[str, Callable[[Arguments], object]] = {
     "glu": _gated,
     "rrelu_with_noise": _random_leak,
     "_scaled_dot_product_flash_attention_for_cpu": _attention,
+    OBSERVING_QUANTISER: _observing_quantiser,
+    "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams": _masked_quantiser,
+    "fake_quantize_per_channel_affine_cachemask": _masked_quantiser,
+    "_fake_quantize_learnable_per_tensor_affine": _quantised,
+    "_fake_quantize_learnable_per_channel_affine": _quantised,
     "mv": lambda a: (a["self"] @ a["vec"][:, None])[:, 0],
     "dot": lambda a: (a["self"] * a["tensor"]).sum(),
     "addmv": partial(_added, lambda a: a["mat"] @ a["vec"]),

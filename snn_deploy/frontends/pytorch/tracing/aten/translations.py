@@ -21,11 +21,12 @@ from snn_deploy.frontends.pytorch.tracing.masks import PICKS
 from snn_deploy.frontends.pytorch.tracing.positions import Positions
 from snn_deploy.frontends.pytorch.tracing.probe import COMPARISONS
 from snn_deploy.frontends.pytorch.tracing.program import Move, TracedTensor
-from snn_deploy.watch.aten import BATCH_NORMS, COPIES, MOVES, Operator, operator_of
+from snn_deploy.watch.aten import BATCH_NORMS, COPIES, MOVES, OBSERVING_QUANTISER, Operator, operator_of
 
 Translator = Callable[[AtenCall], TracedTensor | None]  # None for a result that holds no data
 
 RANDOM = "draws random numbers that follow the data; draw them outside, and give them with --temporal."
+OBSERVES = "has an observer that goes on changing its scale; freeze it with --set '*.observer_enabled=0'."
 _MOVES = MOVES | {
     *(f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)),
     *("diag_embed", "index_fill", "take", "scatter", "_unsafe_index"),
@@ -51,6 +52,8 @@ def translation(func: Any, call: AtenCall, called_as: str, serial: int) -> Trans
         return partial(_in_result_type, arithmetic)
     if translate := LAYER_CALLS.get(name):
         return translate
+    if name == OBSERVING_QUANTISER:
+        return refusing(OBSERVES)
     if operator.pointwise:
         return unknown_function
     return refusing(f"calls torch's {called_as or name.lstrip('_')}, for which the graph has no operation.")
