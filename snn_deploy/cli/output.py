@@ -16,6 +16,7 @@ from snn_deploy.messages import diagnostics
 from snn_deploy.messages.errors import DeployError
 
 PIPE_WIDTH = 10_000  # in a file or a pipe, no line is wrapped
+_PLAIN_SIGNS = {"µ": "u", "±": "+-", "²": "^2"}
 
 _stdout: ContextVar[TextIO] = ContextVar("stdout")
 invocation: ContextVar[Any] = ContextVar("invocation")  # the running command's context, with its flags
@@ -65,11 +66,19 @@ def show(as_json: bool, result: Mapping[str, Any], readable: Callable[[], Render
 def print_text(text: str) -> None:
     """Write to the real stdout, as it is."""
     try:
-        print(text, end="", file=_stdout.get(), flush=True)
+        print(_encodable(text, _stdout.get().encoding or "utf-8"), end="", file=_stdout.get(), flush=True)
     except OSError as error:
         # Else Python fails once more, with a message of its own, when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), _stdout.get().fileno())
         raise DeployError(f"cannot write the result to stdout: {error.strerror}") from error
+
+
+def _encodable(text: str, encoding: str) -> str:
+    """On Windows a file or a pipe has the system's code page, which lacks some of our signs and of names."""
+    for sign, plain in _PLAIN_SIGNS.items():
+        if not sign.encode(encoding, "ignore"):
+            text = text.replace(sign, plain)
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def show_warnings(warnings: Iterable[str]) -> None:

@@ -25,7 +25,7 @@ def compiler() -> list[str]:
     """The command in `CC`, or else the first of the usual ones."""
     chosen = os.environ.get("CC", "").strip()
     try:
-        commands = [shlex.split(chosen)] if chosen else [["cc"], ["gcc"], ["clang"]]
+        commands = [_words(chosen)] if chosen else [["cc"], ["gcc"], ["clang"]]
     except ValueError as error:
         raise DeployError(f"CC is not a command: {error}") from error
     for command in commands:
@@ -36,6 +36,13 @@ def compiler() -> list[str]:
         f"{missing}; install gcc or clang (Debian: apt install build-essential), "
         "or set CC to one that builds for this machine"
     )
+
+
+def _words(command: str) -> list[str]:
+    """A path may hold spaces without quotes. On Windows a backslash is no escape."""
+    if shutil.which(command):
+        return [command]
+    return shlex.split(command.replace("\\", "\\\\") if os.name == "nt" else command)
 
 
 def error_text(result: subprocess.CompletedProcess[bytes]) -> str:
@@ -78,7 +85,7 @@ def compiled(code: NetworkCode, folder: Path, record: bool) -> Iterator[Executab
     recorded = code.recorded if record else []
     starts = list(accumulate((code.program.steps * layer.bytes for layer in recorded), initial=0))
     with tempfile.TemporaryDirectory(prefix="snn-deploy-") as scratch:
-        source, path = Path(scratch, "run-network.c"), Path(scratch, "run-network")
+        source, path = Path(scratch, "run-network.c"), Path(scratch, "run-network.exe")
         source.write_text(render("runner.c", code, recorded=recorded, starts=starts), encoding="ascii")
         command = [*compiler(), *FLAGS, "-iquote", str(folder), str(source), "-o", str(path), "-lm"]
         result = subprocess.run(command, capture_output=True, check=False)
