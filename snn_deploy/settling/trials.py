@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.utils._python_dispatch import _disable_current_modes
 
 from snn_deploy import watch
@@ -24,6 +23,7 @@ from snn_deploy.watch.carrying import Carried, Site, StateFollower
 from snn_deploy.watch.feeding import Way
 from snn_deploy.watch.harness import Harness
 from snn_deploy.watch.hidden import FollowingMode
+from snn_deploy.watch.module_calls import following_calls
 from snn_deploy.watch.outputs import NoSuchOutput, NoTensor
 from snn_deploy.watch.sites import SourcePositions, modules_of
 from snn_deploy.watch.steps import time_of
@@ -67,8 +67,7 @@ class _Following(FollowingMode):
         with ExitStack() as stack:
             stack.callback(setattr, torch.backends.mkldnn, "enabled", fused)
             torch.backends.mkldnn.enabled = False  # type: ignore[assignment]  # an LSTM then shows its steps
-            stack.enter_context(register_module_forward_pre_hook(self._enter))
-            stack.enter_context(register_module_forward_hook(self._leave, always_call=True))
+            stack.enter_context(following_calls(model, self._enter, self._leave))
             stack.enter_context(self)
             yield
 

@@ -163,7 +163,7 @@ class StateFollower:
             flow = self._weigh(name, args, read)
         elif fires:
             flow = self._fire(read, result, compares=name in THRESHOLDS)
-        elif read:
+        elif read and not _is_statistic(read, result):
             flow = self._combine(name, args, read, result)
         for each in results:
             if flow or operator.in_place:
@@ -187,8 +187,7 @@ class StateFollower:
         if (stored := self._stored.get(x.untyped_storage())) is None:
             return None
         whole, size = stored.whole, x.numel()
-        is_statistic = stored.size == 1 and self._input_shape[:1] != (1,)  # as a quantiser's observer keeps
-        if whole and whole.of_data and stored.call is not self.seen and not is_statistic:
+        if whole and whole.of_data and stored.call is not self.seen:
             self.seen.reads_earlier_call = True
         if whole is None or size >= stored.size:
             return whole
@@ -295,6 +294,11 @@ def _tensors(values: Sequence[Any]) -> Iterator[Tensor]:
 def _is_parameter(x: Tensor) -> bool:
     base = x if x._base is None else x._base
     return isinstance(base, torch.nn.Parameter) or (base.requires_grad and base.is_leaf)  # as in TorchScript
+
+
+def _is_statistic(read: list[tuple[Tensor, Flow]], result: Tensor) -> bool:
+    """One number for the whole batch, as a quantiser's observer keeps, is no sample's state."""
+    return not result.ndim and any(x.numel() > 1 for x, _ in read)
 
 
 def _is_raw(flow: Flow) -> bool:

@@ -121,6 +121,7 @@ def test_rockpool(most_spikes, tmp_path):
     expected = float(x.sum() * 10 + hidden.sum() * 4) / len(x), [hidden.sum(), output.sum()]
     model.reset_state()
     assert counted(in_own_loop(model, x)) == expected
+    assert in_own_loop(model.reset_state(), x[:, :3]).timesteps == 3
     model.reset_state()
     assert counted(snn_deploy.profile(model, x, temporal=True)) == expected
     assert (
@@ -146,13 +147,14 @@ def test_lightning(precision, tmp_path):
     class Task(lightning.LightningModule):
         def __init__(self):
             super().__init__()
-            self.network = chain(Stock)
+            self.network, self.loss = chain(Stock), nn.MSELoss()
 
         def forward(self, x):
             return self.network(x)
 
         def test_step(self, batch):
-            self.log("mean", self(batch).mean())
+            output = self(batch) if len(batch) == 3 else self.network(batch)
+            self.log("loss", self.loss(output, torch.zeros_like(output)))
 
         def on_test_end(self):
             self.inside = snn_deploy.profile(self, x, temporal=True)

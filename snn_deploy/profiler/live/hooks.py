@@ -4,11 +4,11 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from traceback import walk_stack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
@@ -18,8 +18,10 @@ from snn_deploy.profiler.live.records import ModelCall
 from snn_deploy.profiler.live.tag_table import HeldState
 from snn_deploy.profiler.live.tags import Lineage, TensorTag
 from snn_deploy.profiler.live.tracker import TagTracker
+from snn_deploy.watch.aten import tensors_in
 from snn_deploy.watch.compiled import is_scripted, uncompiled
-from snn_deploy.watch.sites import modules_as_shown, modules_of
+from snn_deploy.watch.module_calls import following_calls
+from snn_deploy.watch.sites import modules_as_shown, modules_of, parameters_of
 
 _installed: list["ModelHooks"] = []
 _STOCK_RECURRENCE = (nn.RNN.forward, nn.LSTM.forward, nn.GRU.forward)
@@ -38,11 +40,13 @@ class ModelHooks:
         self._spec, self._receive, self._private = spec, receive, private
         self._mode = TaggingMode(self.tracker)
         self._running: list[nn.Module] = []
+        self._beside: list[nn.Module] = []
         self._held: HeldState | None = None
 
     @contextmanager
     def on(self, model: nn.Module) -> Iterator[None]:
         self._model, self._thread = model, threading.get_ident()
+        self._weights = len(parameters_of(model))
         self._paths = {id(module): path for path, module in modules_as_shown(model)}
         if not self.tracker.state and any(map(is_scripted, modules_of(model).values())):
             self.tracker.follow_state()
@@ -50,8 +54,7 @@ class ModelHooks:
             stack.callback(self._abandon_call)
             _installed.append(self)
             stack.callback(_installed.remove, self)
-            stack.enter_context(register_module_forward_pre_hook(self._enter))
-            stack.enter_context(register_module_forward_hook(self._leave, always_call=True))
+            stack.enter_context(following_calls(model, self._enter, self._leave))
             stack.enter_context(uncompiled())
             for module in modules_of(model).values():  # only a module's own hook is given keyword arguments
                 if (module is model and not is_scripted(model)) or _is_stock_recurrence(module):
@@ -74,13 +77,28 @@ class ModelHooks:
         if not self._running:
             if torch._C._current_graph_task_id() != -1:  # a checkpoint runs its layers again in backward
                 return
+            if self._is_beside_the_network(module):
+                return
             self._begin_call(module, args)
         self._running.append(module)
         self.tracker.paths.append(self._paths[id(module)])
 
+    def _is_the_network(self, module: nn.Module) -> bool:
+        """The part with all the weights, called as by a LightningModule's steps, and not by `forward`."""
+        forward = getattr(self._model.forward, "__code__", None)
+        in_forward = any(frame.f_code is forward for frame, _ in walk_stack(sys._getframe()))
+        return not in_forward and 0 < len(parameters_of(module)) == self._weights
+
+    def _is_beside_the_network(self, module: nn.Module) -> bool:
+        """A part without weights that is called by itself. A loss or a metric gives one number."""
+        if module is self._model or not self._weights or parameters_of(module):
+            return False
+        self._beside.append(module)
+        return True
+
     def _begin_call(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         tracker = self.tracker
-        self.called_in_parts |= module is not self._model
+        self.called_in_parts |= module is not self._model and not self._is_the_network(module)
         if self._held:
             self._held.forget_if_reset()
         tracker.call, tracker.outermost = ModelCall(tracker.call.number + 1), sys._getframe(2)
@@ -95,13 +113,17 @@ class ModelHooks:
     def see_keywords(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not self._is_running(module):
             return
-        if len(self._running) == 1 and kwargs:
+        if all(each is module for each in self._running) and kwargs:
             with _disable_current_modes():
                 self._inputs.tag(kwargs)
         if _is_stock_recurrence(module):
             self._mode.paused, self._recurrence_arguments = True, (args, kwargs)
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        if self._beside and self._beside[-1] is module:
+            self._beside.pop()
+            gives_values = any(x.numel() > 1 for x in tensors_in(output))
+            self.called_in_parts |= gives_values and not self._beside
         if not self._is_running(module):
             return
         tracker = self.tracker

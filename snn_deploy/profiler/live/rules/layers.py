@@ -182,9 +182,7 @@ def unpriced(call: TaggedCall) -> None:
     tracker, key = call.tracker, (call.tracker.paths[-1], call.name.lstrip("_"))
     tracker.call.unpriced[key] += size
     weights = (x for x in tree_leaves(call.args) if isinstance(x, Tensor) and not call.value(x))
-    packed = any(
-        isinstance(each, torch.ScriptObject) for each in call.args
-    )  # as quantised layers hold theirs
+    packed = any(isinstance(each, torch.ScriptObject) for each in call.args)  # quantised weights
     if size and (packed or any(x.ndim > 1 and (not has_storage(x) or tracker.owner(x)) for x in weights)):
         tracker.call.uncounted_weights.add(key)
     _store_all_outputs(call, opaque(call.values))
