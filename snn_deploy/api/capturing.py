@@ -146,9 +146,7 @@ def captured(settled: Settled) -> ir.Graph:
 def _of_checkpoint(path: str | Path, checkpoint: Checkpoint, samples: Samples | None, said: Said) -> ir.Graph:
     if said.steps not in (None, checkpoint.steps):
         raise DeployError(f"{path} was trained with {checkpoint.steps} steps; leave out --steps")
-    temporal, stored = checkpoint.temporal, checkpoint.stored_input
-    shape = (checkpoint.steps, *checkpoint.input_shape) if temporal else checkpoint.input_shape
-    said = replace(said, steps=checkpoint.steps, temporal=temporal, layout="bt" if temporal else "b")
+    (said, shape), stored = checkpoint.read_as(said), checkpoint.stored_input
     if samples is None:
         settled = _settled_on_noise(checkpoint.model, [shape], said)
     else:

@@ -1,14 +1,12 @@
 """`snn-deploy export`."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from snn_deploy.cli.config import values_of
 from snn_deploy.cli.data_options import DataOptions
-from snn_deploy.cli.model_options import ModelOptions, load
+from snn_deploy.cli.model_options import ModelOptions, load, output_path
 from snn_deploy.cli.options import (
     Approximate,
     Calibration,
@@ -16,12 +14,11 @@ from snn_deploy.cli.options import (
     Json,
     MaxLoss,
     OwnPrecision,
-    UsageError,
     Verify,
     one_of,
     option,
 )
-from snn_deploy.cli.output import invocation, refuse_overwriting, show
+from snn_deploy.cli.output import refuse_overwriting, show
 from snn_deploy.plugins.options import files_among
 
 
@@ -54,10 +51,7 @@ def export(
     \b
       snn-deploy export model.py:Net --weights best.pth --data test.npz --target c -o firmware
     """
-    if output is None:
-        if model.pick is None or _config_picks_an_output():
-            raise UsageError("give the file or folder to write, as -o PATH")
-        output, model = Path(model.pick), replace(model, pick=None)
+    output, model = output_path(output, model, "give the file or folder to write, as -o PATH")
     refuse_overwriting([output], [*model.files, *data.files, calibration, *files_among(options)], force)
 
     from snn_deploy.api import exporting
@@ -80,10 +74,3 @@ def export(
         **options,
     )
     show(json, result.to_dict(), lambda: export_report(result))
-
-
-def _config_picks_an_output() -> bool:
-    """Then `--output` cannot also be the path: the file's is a number, or a typed one would hide it."""
-    meta = invocation.get().meta
-    stored = [str(config.values["output"]) for config in meta["configs"] if "output" in config.values]
-    return bool(stored) and (stored[-1].isdecimal() or bool(values_of(["--output"], meta["typed"])))

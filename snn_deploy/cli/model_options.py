@@ -1,13 +1,15 @@
 """The flags that say how to build and call a model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from snn_deploy.cli.config import values_of
 from snn_deploy.cli.data_options import DataOptions
-from snn_deploy.cli.options import option
+from snn_deploy.cli.options import UsageError, option
+from snn_deploy.cli.output import invocation
 
 if TYPE_CHECKING:
     from torch import nn
@@ -154,3 +156,19 @@ class ModelOptions:
 def load(model: ModelOptions, data: DataOptions) -> tuple["Graph", "Samples"]:
     samples = data.open(model.steps)
     return model.load(samples, data.temporal), samples
+
+
+def output_path(given: Path | None, model: ModelOptions, request: str) -> tuple[Path, ModelOptions]:
+    """Without -o, `--output` is the path, and so picks nothing from what the model returns."""
+    if given is not None:
+        return given, model
+    if model.pick is None or _config_picks_an_output():
+        raise UsageError(request)
+    return Path(model.pick), replace(model, pick=None)
+
+
+def _config_picks_an_output() -> bool:
+    """Then `--output` cannot also be the path: the file's is a number, or a typed one would hide it."""
+    meta = invocation.get().meta
+    stored = [str(config.values["output"]) for config in meta["configs"] if "output" in config.values]
+    return bool(stored) and (stored[-1].isdecimal() or bool(values_of(["--output"], meta["typed"])))

@@ -106,3 +106,18 @@ Calibration = Annotated[
     str | None,
     option("DATA", "Data on which to scale the integers and measure the loss. By default --data.", CHECKS),
 ]
+Convention = Annotated[
+    Literal["events", "sop", "paper", "neurobench"] | None,
+    typer.Option(help="The counting rule to break down. By default events; sop is that of most papers."),
+]
+StaticLayers = Annotated[
+    Literal["once", "each-step"] | None,
+    typer.Option(help="How often static layers count. By default once in sop, each-step in paper."),
+]
+Tech = Annotated[
+    str,
+    typer.Option(
+        help="A TOML file, or 45nm-fp32, -fp16, -int32, -int8, -memory, lemaire, rolls, loihi1 or "
+        "loihi1-sanafe."
+    ),
+]

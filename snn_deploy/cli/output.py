@@ -32,11 +32,16 @@ def reserved_stdout() -> Iterator[None]:
         yield
 
 
-def refuse_overwriting(outputs: Iterable[Path | None], inputs: Sequence[object], force: bool) -> None:
-    """Stop before any work if an output is an input, another output, or without `force` someone's file."""
+def refuse_overwriting(
+    outputs: Iterable[Path | None], inputs: Sequence[object], force: bool, weights: Path | None = None
+) -> None:
+    """Stop before any work if an output is an input, another output, or without `force` someone's file.
+
+    Only the output that is to hold `weights` may replace others.
+    """
     taken, inputs = set(), [*inputs, *(config.path for config in invocation.get().meta["configs"])]
     for output in filter(None, outputs):
-        check_output(output, inputs, force=force)
+        check_output(output, inputs, force=force, weights=output is weights)
         if (place := os.path.realpath(output)) in taken:
             raise DeployError(f"cannot write {output}: this command also writes something else to it")
         taken.add(place)

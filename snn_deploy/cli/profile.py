@@ -10,7 +10,19 @@ import typer
 
 from snn_deploy.cli.data_options import DataOptions
 from snn_deploy.cli.model_options import ModelOptions
-from snn_deploy.cli.options import BatchSize, Device, Force, Json, Verify, one_of, option, shape
+from snn_deploy.cli.options import (
+    BatchSize,
+    Convention,
+    Device,
+    Force,
+    Json,
+    StaticLayers,
+    Tech,
+    Verify,
+    one_of,
+    option,
+    shape,
+)
 from snn_deploy.cli.output import refuse_overwriting, show
 from snn_deploy.messages import diagnostics
 from snn_deploy.plugins.options import files_among
@@ -26,21 +38,9 @@ CHARTS = ("energy_by_layer", "stopping_early", "firing_rates", "spike_raster")  
 class CountOptions:
     """The flags that say how to count, for `profile` and `sweep`."""
 
-    convention: Annotated[
-        Literal["events", "sop", "paper", "neurobench"] | None,
-        typer.Option(help="The counting rule to break down. By default events; sop is that of most papers."),
-    ] = None
-    static_layers: Annotated[
-        Literal["once", "each-step"] | None,
-        typer.Option(help="How often static layers count. By default once in sop, each-step in paper."),
-    ] = None
-    tech: Annotated[
-        str,
-        typer.Option(
-            help="A TOML file, or 45nm-fp32, -fp16, -int32, -int8, -memory, lemaire, rolls, loihi1 or "
-            "loihi1-sanafe."
-        ),
-    ] = "45nm-fp32"
+    convention: Convention = None
+    static_layers: StaticLayers = None
+    tech: Tech = "45nm-fp32"
     live: Annotated[
         bool, typer.Option("--live", help="Count on the running model, as is done where there is no graph.")
     ] = False

@@ -28,6 +28,8 @@ TIME_STEP = "dt"  # the one flag that is ours and a target's too: it reads a NIR
 class TargetCommand(Command):
     """Its function gets the chosen target's options as keywords, and any that were given for another."""
 
+    also_ours: tuple[str, ...] = ()  # options of a target that the command's own flag stands for
+
     def parse_words(self, ctx: Any, args: list[str], configs: list[Config]) -> Any:
         flags = {flag for each in self.params for flag in (*each.opts, *each.secondary_opts)}
         taken = {flag.lstrip("-").replace("-", "_") for flag in (*flags, *ctx.help_option_names)}
@@ -36,7 +38,7 @@ class TargetCommand(Command):
         target = _chosen(args)
         with redirect_stdout(sys.stderr):  # a plug-in may print as it is imported
             if target:
-                refuse_taken_names(target, taken - {TIME_STEP})
+                refuse_taken_names(target, taken - {TIME_STEP, *self.also_ours})
             added = [] if asked <= flags and not (configs and target) else list(target_flags(taken, target))
         # One file may serve several targets, so it is no error if it sets another's options.
         own = [each for each in added if target and each.name in options_of(target)]

@@ -67,12 +67,12 @@ class Loss:
 
 
 def loss_between(
-    graph: ir.Graph, scoring: Scoring, expected: np.ndarray, found: np.ndarray, y: np.ndarray | None
+    graph: ir.Graph | None, scoring: Scoring, expected: np.ndarray, found: np.ndarray, y: np.ndarray | None
 ) -> Loss:
     before, after = score(scoring, expected, y), score(scoring, found, y)
     agreement = equal_predictions(scoring, expected, found)
     # Single spikes move in time without harm to a classifier, so its steps are averaged.
-    gives_spikes = graph.signals[graph.output] is ir.Signal.SPIKES
+    gives_spikes = graph is not None and graph.signals[graph.output] is ir.Signal.SPIKES
     by_scores = after.accuracy is not None or (after.mse is None and gives_spikes)
     wanted, given = (_rows(scoring, output, by_scores) for output in (expected, found))
     unexplained = _unexplained(wanted, given, own_units=not by_scores)

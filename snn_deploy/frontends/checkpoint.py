@@ -14,12 +14,14 @@ from torch import Tensor, nn
 
 from snn_deploy.data.preprocessing import StoredPreprocessing
 from snn_deploy.files import atomic_output
+from snn_deploy.ir import Shape
 from snn_deploy.ir.graph import StoredInput
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.nn import TemporalShift, zoo
 from snn_deploy.nn.settings import CheckedSettings
 from snn_deploy.nn.zoo.architecture import Architecture
 from snn_deploy.nn.zoo.network import Network
+from snn_deploy.settling.said import Said
 
 METADATA_KEY = "snn_deploy"
 VERSION = 2  # version 1 lacks some options, which its networks had at their defaults
@@ -36,13 +38,28 @@ class _CheckpointMetadata(CheckedSettings):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`model` is in eval mode and normalises its own input; `input_shape` is one step of one sample."""
+    """`model` is in eval mode and normalises its own input; `input_shape` is one step of one sample.
+
+    `preprocessing` is the file's own record of what `stored_input` says.
+    """
 
     model: Network
     steps: int
     temporal: bool
     input_shape: tuple[int, ...]
     stored_input: StoredInput | None
+    preprocessing: Any
+
+    @classmethod
+    def of(cls, model: Network, preprocessing: Any = None) -> "Checkpoint":
+        shape, stored = model.architecture, _stored_input(model.architecture, preprocessing)
+        return cls(model, shape.steps, shape.temporal, shape.input_shape, stored, preprocessing)
+
+    def read_as(self, said: Said) -> tuple[Said, Shape]:
+        """With what the file knows of its time, and the shape of one sample."""
+        shape = (self.steps, *self.input_shape) if self.temporal else self.input_shape
+        layout = "bt" if self.temporal else "b"
+        return replace(said, steps=self.steps, temporal=self.temporal, layout=layout), shape
 
 
 def save_checkpoint(
@@ -73,19 +90,15 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
     if points != metadata.split_points or not in_range:
         raise DeployError(f"{path} is damaged: its split points are out of range or differ from its metadata")
     _check_sum(path, metadata, tensors)
-    stored = _stored_input(path, metadata)
-    return Checkpoint(
-        model.eval(), architecture.steps, architecture.temporal, architecture.input_shape, stored
-    )
-
-
-def _stored_input(path: str | Path, metadata: _CheckpointMetadata) -> StoredInput | None:
-    """Older checkpoints have only the normalisation that is built into their network."""
-    record, architecture = metadata.training.get("preprocessing"), metadata.architecture
     try:
-        stored = StoredPreprocessing.model_validate(record or {}).stored_input()
+        return Checkpoint.of(model.eval(), metadata.training.get("preprocessing"))
     except ValueError as error:
         raise DeployError(f"{path} is damaged: its preprocessing cannot be read") from error
+
+
+def _stored_input(architecture: Architecture, record: Any) -> StoredInput | None:
+    """Older checkpoints have only the normalisation that is built into their network."""
+    stored = StoredPreprocessing.model_validate(record or {}).stored_input()
     stored = replace(stored, why="the checkpoint was trained")
     if not (architecture.mean or architecture.std) or stored.mean or stored.std:
         return stored if record else None

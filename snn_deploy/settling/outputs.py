@@ -26,13 +26,15 @@ class SampleAxis(NamedTuple):
 
     def first(self, output: Tensor, samples: int) -> np.ndarray:
         """With the samples on axis 0, and any steps that stood before or among them on axis 1."""
-        output = output.detach().float().cpu()
+        return self.moved_first(output.detach().float().cpu(), samples).numpy()
+
+    def moved_first(self, output: Tensor, samples: int) -> Tensor:
         if self.dim is None:
-            return output[None].numpy()
+            return output[None]
         if output.shape[self.dim] == samples:
-            return output.movedim(self.dim, 0).numpy()
+            return output.movedim(self.dim, 0)
         split = output.unflatten(self.dim, (samples, -1) if self.outer else (-1, samples))
-        return split.movedim(self.dim + (not self.outer), 0).numpy()
+        return split.movedim(self.dim + (not self.outer), 0)
 
 
 def sample_axis(few: Tensor, more: Tensor, samples: int, layout: Layout) -> SampleAxis | None:

@@ -55,7 +55,7 @@ class SampleCache:
         rows = np.empty(len(indices), self._row)
         for place, index in zip(rows.view(np.uint8).reshape(len(rows), -1), indices.tolist(), strict=True):
             self._file.seek(index * self._row.itemsize)
-            self._file.readinto(place)
+            self._file.readinto(place.data)
         return tuple(torch.from_numpy(rows[name].copy()) for name in self._row.names or ())
 
 
