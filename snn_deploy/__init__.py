@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from snn_deploy.api.simulation import simulate
     from snn_deploy.api.sweeping import sweep
     from snn_deploy.api.training import train
+    from snn_deploy.api.tuning import tune
     from snn_deploy.data import Events, open_samples
     from snn_deploy.report.tables import table
 
@@ -39,6 +40,7 @@ __all__ = [
     "table",
     "train",
     "training",
+    "tune",
 ]
 
 
@@ -76,8 +78,10 @@ def __getattr__(name: str) -> Any:
             from snn_deploy.report.tables import table as found
         case "train":
             from snn_deploy.api.training import train as found
+        case "tune":
+            from snn_deploy.api.tuning import tune as found
         case _:
             raise AttributeError(f"module 'snn_deploy' has no attribute {name!r}")
-    if name in ("Profiler", "check", "export", "profile", "simulate", "sweep"):
+    if name in ("Profiler", "check", "export", "profile", "simulate", "sweep", "tune"):
         import snn_deploy.report.notebook  # noqa: F401 (how a notebook shows their results)
     return found

@@ -20,6 +20,7 @@ from snn_deploy.cli.sweep import sweep
 from snn_deploy.cli.table import table
 from snn_deploy.cli.target_options import TargetCommand
 from snn_deploy.cli.train import train
+from snn_deploy.cli.tune import TuneCommand, tune
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.messages.progress import log, stderr
 
@@ -32,9 +33,10 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (demo, check, profile, sweep, table, export, simulate, train, attack):
+for command in (demo, check, profile, sweep, table, export, simulate, tune, train, attack):
     takes_a_target = command in (check, profile, sweep, export, simulate, attack)
-    app.command(cls=TargetCommand if takes_a_target else Command)(with_groups(command))
+    kind = TuneCommand if command is tune else TargetCommand if takes_a_target else Command
+    app.command(cls=kind)(with_groups(command))
 
 
 def _print_version(asked: bool) -> None:

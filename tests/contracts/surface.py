@@ -94,13 +94,14 @@ def choices(annotation):
 
 def json_keys(folder):
     data, model = folder / "data.npz", folder / "net.safetensors"
-    np.savez(data, x=np.random.default_rng(0).random((6, 1, 12, 12)), y=np.arange(6) % 3)
+    np.savez(data, x=np.random.default_rng(0).random((20, 1, 12, 12)), y=np.arange(20) % 3)
     commands = [
         ["train", "demo", "--width", "0.25", "--steps", "2", "--epochs", "20", "-o", model],
         ["check", model],
         ["profile", model],
         ["profile", model, "--compare", folder / "profile.json"],
         ["simulate", model, "--precision", "fixed"],
+        ["tune", model, "--energy", "1x", "--epochs", "1", "--max-loss", "inf", "-o", folder / "small.pt"],
         ["attack", model, "--iterations", "2", "--queries", "2"],
         *(
             ["export", model, "--target", name, "-o", folder / name]
