@@ -45,7 +45,7 @@ def measure(name: str, graph: Graph, data: tuple, arguments: argparse.Namespace)
         snn_deploy.simulate(graph, data, backend, precision="fixed", spikes=len(data[0]))
         for backend in ("c", "verilog")
     ]
-    in_c, in_verilog = ({"outputs": run.outputs, **run.spikes} for run in runs)
+    in_c, in_verilog = ({"outputs": run.output, **run.spikes} for run in runs)
     differing = sum(int(np.sum(values != in_verilog[key])) for key, values in in_c.items())
     total = sum(values.size for values in in_c.values())
     print(
