@@ -64,7 +64,7 @@ def time_of(calls: Sequence[Carried]) -> Time:
     loops = [_chain_of(each) for each in layers if potentials or len(each) <= slices]
     loops += [_Steps(count, ()) for count in _stateless_firings(firings)]
     for carrier, chains in (
-        (Carrier.POTENTIALS, list(_neurons(firings))),
+        (Carrier.POTENTIALS, [*_neurons(firings), *(_both_written_out(firings) if slices == 2 else ())]),
         (Carrier.WEIGHTS, recurrent),
         (Carrier.AXIS, across),
         (Carrier.FILTER, list(_neurons([each for call in calls for each in call.frame_reads]))),
@@ -125,6 +125,16 @@ def _neurons(firings: list[Firing]) -> Iterator[_Steps]:
                 before = [each for each in (*at_rest[site], *alone) if _precedes(each, steps[0])]
                 moments = (each.order for each in steps if each.potential and each.potential.of_data)
                 yield _Steps(len(steps) + bool(before), tuple(moments))
+
+
+def _both_written_out(firings: list[Firing]) -> Iterator[_Steps]:
+    """Of two frames, with step 0 written apart, no line looks at a potential twice."""
+    layers = defaultdict[Hashable, dict[object, int]](dict)
+    for firing in firings:
+        if (potential := firing.potential) and potential.strand and potential.of_data and firing.compares:
+            key = potential.strand.root, firing.site.modules, potential.feeder and potential.feeder.weights
+            layers[key].setdefault(potential.version, firing.order)
+    return (_Steps(2, tuple(orders.values())) for orders in layers.values() if len(orders) == 2)
 
 
 def _precedes(earlier: Firing, first: Firing) -> bool:
