@@ -263,6 +263,7 @@ def test_inputs_in_mixed_units_have_a_scale_each(tmp_path):
     found = [[convert(value, index) for index, value in enumerate(sample)] for sample in job.examples]
     assert found == job.fixed.encode(job.examples).tolist() and (np.max(found, 0) > 1000).all()
     assert "SNN_INPUT_SCALE" not in firmware.header
+    assert [convert(value, 300 + index) for index, value in enumerate(job.examples[0])] == found[0]
 
 
 @needs(cortex_m4.COMPILER)
