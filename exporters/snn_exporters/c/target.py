@@ -82,7 +82,7 @@ class CTarget(COptions, ProgramTarget):
         if scales is None:
             return Written()
         return Written(
-            (_how_to_scale(scales),),
+            (_how_to_scale(scales, code.prefix),),
             {"input_scale": np.asarray(scales.input).tolist(), "output_scale": scales.output},
         )
 
@@ -118,17 +118,12 @@ def _program(network: IntegerProgram) -> Program:
     return program.with_nodes((replace(program.input, signal=ir.Signal.ANALOG), *program.nodes[1:]))
 
 
-def _how_to_scale(scales: Scales) -> str:
+def _how_to_scale(scales: Scales, prefix: str) -> str:
     if isinstance(scales.input, np.ndarray):
-        return (
-            "The inputs differ so much in size that each has a scale of its own, which the header lists. "
-            f"Outputs are the model's times {scales.output:.10g}."
-        )
-    return (
-        f"Give inputs times {scales.input:.10g} as 16-bit integers, so up to "
-        f"{WIDTHS.input_range[1] / scales.input:.5g} in size; clip any beyond that. "
-        f"Outputs are the model's times {scales.output:.10g}."
-    )
+        inputs = f"{prefix}_to_input_at: they differ so much in size that each has a scale of its own"
+    else:
+        inputs = f"{prefix}_to_input, which clips them at {WIDTHS.input_range[1] / scales.input:.5g} in size"
+    return f"Convert inputs with {inputs}. Outputs are the model's times {scales.output:.10g}."
 
 
 def _past_limit(graph: ir.Graph, count: Callable[[ir.Node], int], limit: int, what: str) -> list[Blocker]:
