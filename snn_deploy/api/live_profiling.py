@@ -73,7 +73,6 @@ def count_live(settled: Settled, request: ProfileRequest, why: str | None = None
             f"The model draws random numbers. Batch k of {size} samples drew them from seed {seed} + k."
         )
     try:
-        harness.pristine.to(device)
         for index, batch in distributed.shard(enumerate(batches)):
             harness.seed = (seed + index) % 2**32  # so that no draw depends on the number of ranks
             with torch.random.fork_rng([device] if device.type == "cuda" else []):
@@ -85,7 +84,6 @@ def count_live(settled: Settled, request: ProfileRequest, why: str | None = None
                 scorer.add(scoring, settled.sample_first(output, len(batch.x)), batch.y)
     finally:
         harness.seed = seed
-        harness.pristine.cpu()
     outline, tally = totals.over_all_ranks().outline_and_tally(None, notes)
     tally.scorer = Scorer.merged(distributed.gather(scorer))
     result = request.pricing.profile(outline, tally, ModelSize.of_model(harness.users_model))

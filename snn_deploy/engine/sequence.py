@@ -27,6 +27,13 @@ def choose_device(name: str | torch.device) -> torch.device:
         raise DeployError(f"device {name} is not available: {str(error).splitlines()[0]}") from error
 
 
+def widest_float(device: torch.device) -> torch.dtype:
+    try:
+        return torch.empty(0, dtype=torch.float64, device=device).dtype
+    except (TypeError, RuntimeError):  # MPS has no float64
+        return torch.float32
+
+
 def _is_loop(stage: Sequence[ir.Node]) -> bool:
     return len(stage) > 1 or stage[0].name in stage[0].inputs
 

@@ -52,7 +52,7 @@ class FanOut(NamedTuple):
         reach = used.sum(-1)
         if used.ndim == 2:
             return cls.of(reach)
-        return cls(reach[:, None].double(), float(reach.sum()) / len(reach))
+        return cls(reach[:, None], float(reach.sum()) / len(reach))
 
 
 class ConvGeometry(NamedTuple):
@@ -82,10 +82,10 @@ class ConvGeometry(NamedTuple):
     def fan_out_of_used(self, used: Tensor) -> FanOut:
         if self.transposed:  # each input reaches the outputs that an ordinary convolution would read
             convolve = getattr(F, f"conv{used.ndim - 2}d")
-            ones = torch.ones(1, self.groups, *self.shape[1:], dtype=torch.float64)
+            ones = torch.ones(1, self.groups, *self.shape[1:], dtype=torch.float64, device="cpu")
             by_tap = used.sum(1, keepdim=True).cpu().double()
             sums = convolve(ones, by_tap, None, self.stride, self.padding, self.dilation, self.groups)
-            return FanOut.of(sums[(0, *map(slice, self.given))].to(used.device))
+            return FanOut.of(sums[(0, *map(slice, self.given))].long().to(used.device))
         reach = sliding_fan_out(used.cpu().numpy(), self.groups, self._sources(), self.given)
         return FanOut.of(torch.tensor(reach, device=used.device))
 

@@ -106,7 +106,7 @@ class Attacker:
             survived=survived,
             clean_steps=self._correct_at_each_step(clean_steps, y),
             attacked_steps=self._correct_at_each_step(self._judged(worst), y),
-            transfer=self._transfer(x).double().sum(2).cpu() if self._settings.transfer else None,
+            transfer=self._transfer(x).cpu().double().sum(2) if self._settings.transfer else None,
         )
         return outcome, worst
 

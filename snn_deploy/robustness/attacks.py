@@ -15,6 +15,7 @@ from pyautoattack.square import SquareAttack
 from torch import Tensor
 from torch.nn import functional
 
+from snn_deploy.engine.sequence import widest_float
 from snn_deploy.training.losses import divergence
 from snn_deploy.training.perturb import Threat, fgsm, pgd
 
@@ -66,7 +67,7 @@ def square_attack(scores: Predict, x: Tensor, y: Tensor, threat: Threat, queries
 
     def untied(images: Tensor) -> Tensor:
         # Square stops at a margin of zero, but spike counts often tie, and then the first class wins.
-        values = scores(box.to_input(images)).double()
+        values = scores(box.to_input(images)).to(widest_float(images.device))
         nudge = TIE_BREAK * values.abs().amax(1, keepdim=True).clamp_min(1)
         return values - nudge * torch.arange(values.shape[1], device=values.device)
 

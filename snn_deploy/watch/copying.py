@@ -8,11 +8,13 @@ from functools import partial
 from types import CellType, FunctionType
 from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from snn_deploy.watch.compiled import is_scripted, unwrapped
-from snn_deploy.watch.sites import modules_of, parameters_of
+from snn_deploy.watch.compiled import ScriptAttributes, is_scripted, unwrapped
+from snn_deploy.watch.devices import CPU
+from snn_deploy.watch.sites import modules_of
 
 Memo = dict[int, Any]  # as `copy.deepcopy` takes it: what stands for the object of each id
 
@@ -22,32 +24,69 @@ _PRIVATE = (nn.Module, Tensor, list, dict, FunctionType)  # what a closure must 
 
 
 class Copier(TorchFunctionMode):
-    """State left by a call with gradients on is part of a graph, which `deepcopy` refuses. It is detached."""
+    """It moves every tensor that it copies, where `Module.to` would miss plain attributes and closures.
+
+    State left by a call with gradients on is part of a graph, which `deepcopy` refuses. It is detached.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.computed: list[Tensor] = []  # the copies of such tensors
         self._shared: Memo = {}
+        self._device = CPU
+        self._moved: Memo = {}  # the weights on that device
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__deepcopy__ and not args[0].is_leaf:
-            self.computed.append(args[0].detach().to("cpu", copy=True))
+            self.computed.append(args[0].detach().to(self._device, copy=True))
             return self.computed[-1]
-        if func is Tensor.__deepcopy__ and not args[0].is_cpu:  # `Module.cpu` would miss a plain attribute
-            return args[0].detach().cpu()
+        if func is Tensor.__deepcopy__ and args[0].device != self._device:
+            return args[0].detach().to(self._device)
         return func(*args, **(kwargs or {}))
 
     def whole(self, model: nn.Module) -> nn.Module:
+        """On the CPU."""
+        weights = _weights_on(CPU, model)
         with self:
             try:
-                return _copied(model, {})
+                copied = _copied(model, dict(weights))
             except (TypeError, copy.Error):  # it holds a lock, an open file or the like
                 self._shared = {id(value): value for value in _uncopyable(model)}
-                return _copied(model, dict(self._shared))
+                copied = _copied(model, self._shared | weights)
+        return _scripts_on(CPU, copied)
 
     def sharing_weights(self, model: nn.Module) -> nn.Module:
-        weights = (weight for module in modules_of(model).values() for weight in module._parameters.values())
-        return _copied(model, self._shared | {id(weight): weight for weight in weights})
+        weights = {id(weight): weight for weight in _python_weights(model)}
+        return _scripts_on(CPU, _copied(model, self._shared | weights))
+
+    def onto(self, device: torch.device, model: nn.Module) -> nn.Module:
+        """`model` shares its weights with all others that are given, so those are moved once."""
+        if device != self._device:
+            self._device, self._moved = device, _weights_on(device, model)
+        with self:
+            copied = _copied(model, self._shared | self._moved)
+        return _scripts_on(device, copied)
+
+
+def _python_weights(model: nn.Module) -> list[Tensor]:
+    modules = (module for module in modules_of(model).values() if not is_scripted(module))
+    return [weight for module in modules for weight in module._parameters.values() if weight is not None]
+
+
+def _weights_on(device: torch.device, model: nn.Module) -> Memo:
+    """Those that lie elsewhere. A parameter's own `deepcopy` keeps it where it is."""
+    others = (weight for weight in _python_weights(model) if weight.device != device)
+    return {id(weight): nn.Parameter(weight.detach().to(device), weight.requires_grad) for weight in others}
+
+
+def _scripts_on(device: torch.device, model: nn.Module) -> nn.Module:
+    for module in filter(is_scripted, modules_of(model).values()):
+        for name, weight in module._parameters.items():  # TorchScript's copy of one is computed from it
+            if weight is not None:
+                setattr(module, name, nn.Parameter(weight.detach().to(device), weight.is_floating_point()))
+        attributes = ScriptAttributes(module)
+        attributes.update({name: x.to(device) for name, x in attributes.items() if isinstance(x, Tensor)})
+    return model
 
 
 def _uncopyable(model: nn.Module) -> Iterator[object]:
@@ -86,10 +125,6 @@ def _copied(model: nn.Module, memo: Memo) -> nn.Module:
             for name, value in vars(module).items()
             if name != "_compiled_call_impl"
         )
-
-    for module in filter(is_scripted, every):  # TorchScript's copy of a weight is computed from it
-        for weight in parameters_of(memo[id(module)]) if id(module) in memo else ():
-            weight.detach_().requires_grad_(weight.is_floating_point())
 
     def private(value: object) -> object:
         if isinstance(value, _PRIVATE) or isinstance(getattr(value, "__self__", None), nn.Module):

@@ -18,11 +18,11 @@ from snn_deploy.messages.diagnostics import warn
 from snn_deploy.watch.batch_size import Axes, FixedBatch, SqueezeGuard
 from snn_deploy.watch.compiled import is_scripted, uncompiled, unwrapped
 from snn_deploy.watch.copying import Copier
-from snn_deploy.watch.devices import OnCpu
+from snn_deploy.watch.devices import CPU, OnCpu
 from snn_deploy.watch.feeding import Feeding, Stepper, first_step_flag
 from snn_deploy.watch.outputs import OutputPicker
 from snn_deploy.watch.settings import set_attributes
-from snn_deploy.watch.sites import modules_as_shown, modules_of
+from snn_deploy.watch.sites import modules_as_shown, modules_of, parameters_of
 from snn_deploy.watch.state import InitialState, StateSlot
 
 _HALF = (torch.float16, torch.bfloat16)
@@ -53,12 +53,12 @@ class Harness:
         self.squeezed_blindly = False  # a single sample, before a larger batch showed which axes to keep
         self._squeezed: dict[object, list[Axes]] = {}  # by several samples, for each layout and shape
         self._weights = self._weight_versions()
+        self._was_on_a_device = not all(each.is_cpu for each in parameters_of(model))
         self._copier = Copier()
         model = unwrapped(model)
         wrapped = isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel)
         with running("copy the model"):
             self.pristine = self._copier.whole(model.module if wrapped else model)  # type: ignore[arg-type]
-            nn.Module.cpu(self.pristine)
             self.half_precision, self._input_type = _half_precision(self.pristine)
             if not self.half_precision:
                 nn.Module.float(self.pristine)
@@ -80,7 +80,7 @@ class Harness:
         """What is state, and which axis is its batch, depends on how the model is fed."""
         self.start = InitialState(self.pristine, self._copier.computed)
 
-    def fresh(self, samples: int = 1) -> nn.Module:
+    def fresh(self, samples: int = 1, device: torch.device = CPU) -> nn.Module:
         """A copy to run once, on so many samples. It shares the weights."""
         if self._weight_versions() != self._weights:
             warn(
@@ -89,9 +89,12 @@ class Harness:
             )
         model = self._copy()
         if self.start.needed:
-            with self.isolated(), running("reset the model's state"):
+            with self.isolated(), self._on_cpu(), running("reset the model's state"):
                 self.start.prepare(model, samples)
-        return model
+        if device == CPU:
+            return model
+        with running(f"move the model to {device}"):
+            return self._copier.onto(device, model)
 
     def _weight_versions(self) -> list[int]:
         """Torch counts the changes that an optimiser or `load_state_dict` makes in place."""
@@ -158,7 +161,7 @@ class Harness:
     def clear_stale(self, state: dict[StateSlot, int]) -> bool:
         """Clear what an earlier call left in `state`, and tell whether the run must be made again."""
         draw = self.draw
-        with self.isolated(), running("reset the model's state"):
+        with self.isolated(), self._on_cpu(), running("reset the model's state"):
             again = self.start.settle(state, self._copy)
         self.draw = draw
         return again
@@ -172,11 +175,14 @@ class Harness:
         self.flags_first_step = has_flag and not self.flags_first_step
         return self.flags_first_step
 
+    def _on_cpu(self) -> OnCpu:
+        return OnCpu(fetches=self._was_on_a_device)
+
     def _surroundings(self, model: nn.Module, batch: Tensor, layout: ir.Layout) -> ExitStack:
         stack = ExitStack()
         stack.enter_context(self._keeping_batch_axis(len(batch), (layout, batch.shape[1:])))
         if batch.is_cpu:
-            stack.enter_context(OnCpu())
+            stack.enter_context(self._on_cpu())
         else:
             stack.enter_context(batch.device)  # the model may rely on a default device
             stack.enter_context(full_precision())

@@ -60,9 +60,17 @@ def _lent(value):
     return on_host(value) if value.numel() else torch.empty(value.shape, dtype=value.dtype, device=CPU)
 
 
+def _rewrapped(declared, value):
+    """A number that torch has wrapped in a tensor reaches Python as a number again."""
+    if isinstance(declared.type, torch.TensorType) and isinstance(value, int | float):
+        return torch.tensor(value, device=CPU)
+    return value
+
+
 def _compute(operator, *args, **kwargs):
     if operator.is_view or operator.overloadpacket is aten.set_:
         return operator._op_dk(torch.DispatchKey.CPU, *args, **kwargs)
+    args = tuple(map(_rewrapped, operator._schema.arguments, args))
     given = tree_leaves((args, kwargs))
     takes_host_indices = "index" in operator.name()
     for x in given:

@@ -12,7 +12,7 @@ from snn_deploy.profiler.live.fused import FUSED
 from snn_deploy.profiler.live.rules import arithmetic, layers
 from snn_deploy.profiler.live.rules.arithmetic import ARITHMETIC_RULES, COMPARISONS
 from snn_deploy.profiler.live.rules.moves import MOVE_RULES
-from snn_deploy.profiler.live.rules.weights import BROADCAST_RULES, WEIGHT_RULES
+from snn_deploy.profiler.live.rules.weights import BROADCAST_RULES, WEIGHT_RULES, bias_initial_gates
 from snn_deploy.profiler.live.tagged_call import TaggedCall
 from snn_deploy.profiler.live.tags import Lineage, TaggedTensor, TensorTag, opaque
 from snn_deploy.profiler.live.tracker import TagTracker
@@ -129,6 +129,7 @@ class TaggingMode(FollowingMode):
         if not has_storage(call.result):
             layers.unpriced(call)
         elif call.name in FUSED:
+            bias_initial_gates(call)
             named = arguments_by_name(call.func, call.args, call.kwargs)
             with self:
                 twins = tree_leaves(FUSED[call.name](named))

@@ -47,6 +47,8 @@ class ModelHooks:
     def on(self, model: nn.Module) -> Iterator[None]:
         self._model, self._thread = model, threading.get_ident()
         self._weights = len(parameters_of(model))
+        if self._private:
+            self.tracker.find_parameters(model, unchanged=True)
         self._paths = {id(module): path for path, module in modules_as_shown(model)}
         if not self.tracker.state and any(map(is_scripted, modules_of(model).values())):
             self.tracker.follow_state()
@@ -103,8 +105,8 @@ class ModelHooks:
             self._held.forget_if_reset()
         tracker.call, tracker.outermost = ModelCall(tracker.call.number + 1), sys._getframe(2)
         tracker.call.carried = tracker.state.begin_call() if tracker.state else None
-        if not (self._private and tracker.parameters):
-            tracker.find_parameters(module)
+        if not self._private:
+            tracker.find_parameters(module, unchanged=False)
         self._inputs = InputTagger(tracker, self._spec)
         self._inputs.tag(args)
         self._mode.paused = False

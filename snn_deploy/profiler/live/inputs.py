@@ -91,7 +91,7 @@ class InputTagger:
             return None
         low, high = map(float, x.float().aminmax())
         if self._spec.signal is not Signal.SPIKES and (low < 0 or high > 1):
-            values = Values.of(x.double().cpu().numpy())
+            values = Values.of(x.cpu().double().numpy())
             if values.signal is Signal.ANALOG:
                 return None
             if values.signal is None and x.ndim > 1:  # not lengths

@@ -81,14 +81,15 @@ def spike_input(values: Tensor, addends: Tensor, batch: BatchDim, fan_out: Tenso
 
 def sums(x: Tensor, batch: BatchDim) -> np.ndarray:
     """The sum of each sample's whole numbers."""
-    return by_sample(x, batch).sum((0, 2), dtype=torch.float64).round().long().cpu().numpy()
+    return by_sample(x, batch).cpu().sum((0, 2), dtype=torch.float64).round().long().numpy()
 
 
 def _census(x: Tensor, batch: BatchDim, fan_out: Tensor | None) -> np.ndarray:
     """[field, sample], from one pass over `x`."""
     if fan_out is not None and fan_out.ndim > 1:
         counts = _census(x, batch, None)
-        counts[REACHED], counts[WEIGHTED] = sums((x != 0) * fan_out, batch), sums(x.abs() * fan_out, batch)
+        counts[REACHED] = sums((x != 0) * fan_out, batch)
+        counts[WEIGHTED] = sums(x.abs().float() * fan_out, batch)
         return counts
     rows = by_sample(x.detach().float(), batch)
     if fan_out is None:

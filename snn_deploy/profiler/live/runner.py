@@ -10,6 +10,7 @@ from snn_deploy.profiler.live.inputs import InputSpec
 from snn_deploy.profiler.live.records import ModelCall
 from snn_deploy.profiler.live.timing import TimedRun
 from snn_deploy.watch.batch_size import FixedBatch
+from snn_deploy.watch.devices import CPU
 from snn_deploy.watch.feeding import Way
 from snn_deploy.watch.harness import Harness
 
@@ -30,10 +31,10 @@ class LiveRunner:
         )
         self._hooks = ModelHooks(self._spec, self._calls.append, private=True)
 
-    def run(self, batch: np.ndarray, device: str | torch.device = "cpu") -> tuple[TimedRun, Tensor]:
+    def run(self, batch: np.ndarray, device: torch.device = CPU) -> tuple[TimedRun, Tensor]:
         harness, feeding = self._harness, self._feeding
         self._calls.clear()
-        model, x = harness.fresh(len(batch)), feeding.tensor(batch).to(device)
+        model, x = harness.fresh(len(batch), device), feeding.tensor(batch).to(device)
         with harness.isolated(), self._hooks.on(model):
             output = harness.call(model, x, feeding)
         return TimedRun(list(self._calls), self._spec), output

@@ -34,9 +34,10 @@ class TagTracker:
         self.call = ModelCall(0)
         self.paths: list[str] = []  # of the running modules, the innermost last
         self.outermost: FrameType | None = None  # the frame that called the model
-        self.parameters: set[int] = set()  # the addresses of the model's parameters and constant buffers
+        # Those of the model, and its constant buffers, by address. Holding one keeps that address its own.
+        self.parameters: dict[int, torch.UntypedStorage] = {}
         self.casts = WeakKeyDictionary[torch.UntypedStorage, int]()  # of those, by autocast
-        self._derived: dict[Hashable, Any] = {}
+        self._derived: dict[int, dict[Hashable, Any]] = {}
         self._positions = SourcePositions(leaves_out=_is_ours)
 
     def follow_state(self) -> None:
@@ -49,12 +50,14 @@ class TagTracker:
     def _where(self) -> Site:
         return Site(tuple(self.paths), tuple(self._positions.chain(sys._getframe(1), self.outermost)))
 
-    def find_parameters(self, model: nn.Module) -> None:
-        """This also forgets all that was derived from their values."""
+    def find_parameters(self, model: nn.Module, unchanged: bool) -> None:
+        """What was derived from their values is kept only for those that are still there, `unchanged`."""
         tensors = (x for x in chain(parameters_of(model), buffers_of(model)) if not nn.parameter.is_lazy(x))
         constants = (x for x in tensors if has_storage(x) and not self.tags.read(x))
-        self.parameters = {x.untyped_storage().data_ptr() for x in constants}
-        self._derived.clear()
+        self.parameters = {x.untyped_storage().data_ptr(): x.untyped_storage() for x in constants}
+        self._derived = {
+            at: each for at, each in self._derived.items() if unchanged and at in self.parameters
+        }
 
     def is_parameter(self, x: Tensor) -> bool:
         return has_storage(x) and x.untyped_storage().data_ptr() in self.parameters
@@ -71,9 +74,10 @@ class TagTracker:
         if not self.is_parameter(x):
             return compute()
         key = x.data_ptr(), x.shape, x.stride(), purpose
-        if key not in self._derived:
-            self._derived[key] = compute()
-        return self._derived[key]
+        known = self._derived.setdefault(x.untyped_storage().data_ptr(), {})
+        if key not in known:
+            known[key] = compute()
+        return known[key]
 
     def site(self, kind: str, weights: Tensor | None = None) -> LayerSite:
         """The layer that is running."""

@@ -262,6 +262,13 @@ def _record_constant_input(call: TaggedCall, site: LayerSite, x: Tensor, may_be_
     return call.tracker.add(LayerRecord(site, untraced=x.numel() if may_be_data and x.any() else 0))
 
 
+def bias_initial_gates(call: TaggedCall) -> None:
+    """A fused cell adds the bias of the weights that have just read its state, even if that is constant."""
+    gates, bias = call.argument("hidden_gates"), call.argument("hidden_bias")
+    if bias is not None and not call.value(gates) and (records := call.tracker.call.records):
+        records[-1].linear_bias, records[-1].bias_adds = len(bias), len(gates) * _nonzero_biases(call, bias)
+
+
 def _tag_if_dependent(call: TaggedCall) -> None:
     """With a constant input, the result still depends on the data if the bias or the kernel does."""
     if call.values:
@@ -327,7 +334,7 @@ def add_up(call: TaggedCall) -> None:
     sums_inputs = any(given[dim + 1] == used.shape[dim + 1] > 1 for dim in dims)
     if not (keeps_outputs and sums_inputs):
         return layers.reduce(call)
-    fan_out = used.sum([dim + 1 for dim in spread], keepdim=True).double()
+    fan_out = used.sum([dim + 1 for dim in spread], keepdim=True)
     own = shifted(value.batch_dims, len(given) - value.tensor.ndim)
     site = call.tracker.site("linear")
     record = WeightedInput(call, site, value, own, FanOut(fan_out, 0), arranged).record
