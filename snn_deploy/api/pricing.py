@@ -15,6 +15,7 @@ from snn_deploy.data.events.binning import bin_microseconds
 from snn_deploy.deployment.model_check import Verify
 from snn_deploy.deployment.request import Request
 from snn_deploy.ir.validity import MAX_ELEMENTS
+from snn_deploy.engine.kernels.extremes import extremes_of
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.messages.progress import track
 from snn_deploy.messages.validation import described
@@ -132,15 +133,18 @@ class ProfileRequest:
         return _checked_counts(track(batches, "Profiling", total), signal)
 
 
+def _holds_counts(x: np.ndarray) -> bool:
+    low, high, _, fraction = extremes_of(x)
+    return not fraction.any() and bool(max(high.max(), -low.min()) <= MAX_EVENT_COUNT)
+
+
 def _checked_counts(batches: Iterable[Batch], signal: ir.Signal) -> Iterator[Batch]:
     """Every rank checks every batch, so that all stop with the same error."""
     done = 0
     for batch in batches:
         x = batch.x
-        if (
-            signal is not ir.Signal.ANALOG
-            and (wrong := (x != np.rint(x)) | (np.abs(x) > MAX_EVENT_COUNT)).any()
-        ):
+        if signal is not ir.Signal.ANALOG and not _holds_counts(x):
+            wrong = (x != np.rint(x)) | (np.abs(x) > MAX_EVENT_COUNT)
             raise DeployError(
                 f"the input is taken as spikes, but sample {done + np.argwhere(wrong)[0, 0]} holds "
                 f"{x[wrong][0]:g}, which is not a whole number up to {MAX_EVENT_COUNT:,}; "

@@ -8,6 +8,7 @@ from zlib import crc32
 import numpy as np
 
 from snn_deploy.data import distributed
+from snn_deploy.engine.kernels.extremes import extremes_of
 
 # The largest value, the least, the largest sum, the most spikes and the least sum. The last key is a
 # checksum: it breaks ties, and draws a sample that depends on neither batch size nor rank.
@@ -31,8 +32,7 @@ class SamplePicker:
     def see(self, x: np.ndarray, activity: np.ndarray | None = None) -> None:
         """`activity` is the number of spikes that each sample caused."""
         flat = x.reshape(len(x), -1)
-        low, high = flat.min(1), flat.max(1)
-        total = (np.abs(flat) if low.min() < 0 else flat).sum(1)
+        low, high, total, _ = extremes_of(x)
         digests = np.column_stack([total, flat[:, :: ceil(flat.shape[1] / VALUES_IN_CHECKSUM)]])
         columns = [high, -low, total, total if activity is None else activity, -total]
         checksums = [crc32(row.tobytes()) for row in digests]

@@ -27,20 +27,33 @@ def _units(parameters: Parameters) -> dict[str, Tensor]:
     return {name: (value != 0).float() if name in weights else value for name, value in parameters.items()}
 
 
+class _Magnitudes(dict[str, Tensor]):
+    """A spike of -1 is one addend. Taking signs off costs a copy, so it waits until a value is read."""
+
+    def __init__(self, signed: set[str]) -> None:
+        self._signed = signed
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name in self._signed:
+            self._signed.remove(name)
+            self[name] = super().__getitem__(name).abs()
+        return super().__getitem__(name)
+
+
 class Addends:
     """The addends of the spike-carrying nodes of one batch, each held until its last reader is done."""
 
     def __init__(self, unit_engine: SequenceEngine, signals: Mapping[str, ir.Signal]) -> None:
         self._engine, self._signals = unit_engine, signals
-        self.held: dict[str, Tensor] = {}
+        bounds = unit_engine.graph.bounds
+        self.held = _Magnitudes({n for n in bounds if signals[n] is ir.Signal.SPIKES and bounds[n].low < 0})
         self._reads_left = Counter(name for node in unit_engine.graph.nodes for name in node.inputs)
 
     def follow(self, stage: Sequence[ir.Node], values: Mapping[str, Tensor]) -> None:
-        signals, bounds = self._signals, self._engine.graph.bounds
+        signals = self._signals
         for node in stage:
             if signals[node.name] is ir.Signal.SPIKES:
-                spikes = values[node.name]
-                self.held[node.name] = spikes.abs() if bounds[node.name].low < 0 else spikes
+                self.held[node.name] = values[node.name]
         sums = [node for node in stage if signals[node.name] is ir.Signal.SPIKE_SUM]
         if len(stage) > 1:
             self._settle(sums, values)
@@ -60,7 +73,7 @@ class Addends:
         """In a loop a delay reads a later node. Each round makes at least one more step right."""
         self.held |= {node.name: torch.zeros_like(values[node.name]) for node in sums}
         for _ in range(self._engine.duration):
-            before = dict(self.held)
+            before = {node.name: self.held[node.name] for node in sums}
             for node in sums:
                 self.held[node.name] = self._compute(node)
             if all(torch.equal(before[node.name], self.held[node.name]) for node in sums):

@@ -32,6 +32,8 @@ class Meter:
         self.tally = _empty_tally(structure)
         self.structure, self._engine, self._graph = structure, engine, structure.folded
         self._census = compiled_census if isinstance(engine, KernelEngine) else torch_census
+        if isinstance(engine, KernelEngine):
+            engine.ignores = _mere_currents(structure)
         self._unit_engine = with_unit_weights(engine)
         self._stage_ending_at = {stage[-1].name: stage for stage in engine.stages}
         self._first_step = (np.arange(structure.duration) == 0)[:, None]
@@ -93,7 +95,7 @@ class Meter:
                 values.clear()
 
         with torch.inference_mode():
-            steps = self._engine.run(torch.tensor(batch), observe=observe)
+            steps = self._engine.run(torch.from_numpy(np.require(batch, None, "CW")), observe=observe)
         for node in self._operands:
             self._record(node, self._at_firing_rates(node))
         if self._head:
@@ -245,6 +247,8 @@ class Meter:
         return by_frame
 
     def _look(self, x: Tensor, fan_out: Tensor | None = None) -> Census:
+        if 0 < x.stride(0) < x.stride(1):  # sample-first, which saves a copy
+            return Census(*(each.T for each in self._look(x.transpose(0, 1), fan_out)))
         flat = channels_last(x)
         return self._census(
             flat, flat.new_zeros(flat.shape[2], dtype=torch.int32) if fan_out is None else fan_out
@@ -254,6 +258,18 @@ class Meter:
         return torch.tensor(
             as_row(values, values.shape, channels_last=True), dtype=torch.int32, device=self._engine.device
         )
+
+
+def _mere_currents(structure: Structure) -> set[str]:
+    """The analog sums that only flow on into other sums and into neurons. No rule looks at their values."""
+    graph = structure.folded
+    return {
+        node.name
+        for node in graph.nodes
+        if isinstance(node, ir.Linear | ir.Add)
+        and structure.signals[node.name] is ir.Signal.ANALOG
+        and all(isinstance(reader, ir.Add | ir.Stateful) for reader in graph.readers[node.name])
+    }
 
 
 def _pairs(left: Tensor, right: Tensor) -> np.ndarray:

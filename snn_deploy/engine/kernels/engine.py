@@ -1,6 +1,6 @@
 """The sequence engine on the compiled kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from math import prod
 
@@ -12,7 +12,7 @@ from snn_deploy import ir
 from snn_deploy.engine.cells import Fire, heaviside
 from snn_deploy.engine.kernels import loops
 from snn_deploy.engine.kernels.buffers import BufferPool
-from snn_deploy.engine.kernels.formulas import CompiledFormula, SpikeCounts
+from snn_deploy.engine.kernels.formulas import CompiledFormula, FormulaNode, SpikeCounts
 from snn_deploy.engine.kernels.layout import (
     FLOAT32,
     SPIKE_DTYPE,
@@ -26,6 +26,7 @@ from snn_deploy.engine.kernels.layout import (
 from snn_deploy.engine.kernels.pools import pool_spikes
 from snn_deploy.engine.kernels.shifts import sum_taps
 from snn_deploy.engine.kernels.synapses import PackedWeights
+from snn_deploy.engine.kernels.whole_loop import WholeLoop, fits_one_kernel
 from snn_deploy.engine.sequence import Observe, SequenceEngine
 from snn_deploy.ir.nodes.base import at_steps
 
@@ -36,12 +37,15 @@ class KernelEngine(SequenceEngine):
     Between layers, binary spikes may be int8, and `observe` is shown them so. All else is float32.
 
     `spike_counts` has the last batch's counts for the layers whose kernel takes them in passing: those that
-    give binary spikes, outside a recurrent loop. Neurons are in channels-last order.
+    give binary spikes. Neurons are in channels-last order. Inside a recurrent loop, the values of the nodes
+    that an observer `ignores` may not be kept, and it is shown NaN for them.
     """
 
     def __init__(self, graph: ir.Graph) -> None:
         super().__init__(graph)
         self.spike_counts: dict[str, SpikeCounts] = {}
+        self.ignores: Collection[str] = ()
+        self._observed = False
         self._buffers = BufferPool()
         self._formulas: dict[tuple[str, bool], CompiledFormula] = {}
         self._packed: dict[str, PackedWeights] = {}
@@ -55,6 +59,7 @@ class KernelEngine(SequenceEngine):
     ) -> Tensor:
         if fire is not heaviside:
             raise ValueError("the kernels have their own firing function; use SequenceEngine")
+        self._observed = observe is not None
         return super().run(batch.float(), fire, observe, forced).float()
 
     def compute(self, node: ir.Node, inputs: Sequence[Tensor], fire: Fire) -> Tensor:
@@ -68,10 +73,7 @@ class KernelEngine(SequenceEngine):
         if out.dtype == SPIKE_DTYPE:
             by_frame = np.zeros(out.shape[:2], np.int64)
             by_frame[node.lag :] = counts.by_frame
-            by_neuron = counts.by_neuron
-            if not last:
-                by_neuron = as_row(by_neuron.reshape(node.shape), node.shape, channels_last=True)
-            self.spike_counts[node.name] = SpikeCounts(by_frame, by_neuron)
+            self._note_spikes(node, SpikeCounts(by_frame, counts.by_neuron), last)
         return as_tensor(out, node.shape, last)
 
     def apply(self, node: ir.Node, inputs: Sequence[Tensor], first_step: int = 0) -> Tensor:
@@ -95,6 +97,12 @@ class KernelEngine(SequenceEngine):
                 # In float32, torch's order of summation can depend on the batch.
                 return node.evaluate(parameters, [value.double() for value in inputs], first_step).float()
         return node.evaluate(parameters, [value.float() for value in inputs], first_step)
+
+    def _note_spikes(self, node: ir.Node, counts: SpikeCounts, channels_last: bool) -> None:
+        if not channels_last:
+            by_neuron = as_row(counts.by_neuron.reshape(node.shape), node.shape, channels_last=True)
+            counts = counts._replace(by_neuron=by_neuron)
+        self.spike_counts[node.name] = counts
 
     def _weighted(self, node: ir.Conv | ir.Linear, x: Tensor) -> Tensor:
         out = self._buffers.array((*x.shape[:2], prod(node.shape)), FLOAT32)
@@ -133,6 +141,27 @@ class KernelEngine(SequenceEngine):
     def _step_through(
         self, stage: Sequence[ir.Node], known: dict[str, Tensor], samples: int, fire: Fire
     ) -> dict[str, Tensor]:
+        run = self._in_one_kernel if fits_one_kernel(self.graph, stage) else self._in_many_calls
+        return run(stage, known, samples)
+
+    def _in_one_kernel(self, stage: Sequence[ir.Node], known: dict[str, Tensor], samples: int) -> dict[str, Tensor]:
+        graph, own = self.graph, {node.name for node in stage}
+        given = {name: as_frames(known[name], False) for node in stage for name in node.inputs if name not in own}
+        passed_on = {name for name in own if any(reader.name not in own for reader in graph.readers[name])}
+        wanted = {graph.output, *passed_on, *(own.difference(self.ignores) if self._observed else ())}
+        loop = WholeLoop(graph, stage, partial(self._formula, channels_last=False), self._synapses)
+        values, counts = loop.run(given, samples, wanted, self._buffers)
+        for name, each in counts.items():
+            self._note_spikes(graph[name], each, channels_last=False)
+        missing = torch.tensor(torch.nan)
+        return {
+            node.name: as_tensor(values[node.name], node.shape, False)
+            if node.name in values
+            else missing.expand(self.duration, samples, *node.shape)
+            for node in stage
+        }
+
+    def _in_many_calls(self, stage: Sequence[ir.Node], known: dict[str, Tensor], samples: int) -> dict[str, Tensor]:
         values = {
             node.name: self._buffers.array((self.duration, samples, *node.shape), FLOAT32) for node in stage
         }
@@ -171,9 +200,7 @@ class KernelEngine(SequenceEngine):
                 self._packed[node.name] = PackedWeights(node.weight, node.bias)
         return self._packed[node.name]
 
-    def _formula(self, node: ir.Stateful | ir.Elementwise | ir.Add, channels_last: bool) -> CompiledFormula:
+    def _formula(self, node: FormulaNode, channels_last: bool) -> CompiledFormula:
         if (node.name, channels_last) not in self._formulas:
-            if isinstance(node, ir.Dynamics):
-                node = node.cell
             self._formulas[node.name, channels_last] = CompiledFormula(node, channels_last)
         return self._formulas[node.name, channels_last]

@@ -3,7 +3,7 @@
 A formula's names become numbers and its constants stay data, so no text of the user's reaches the code.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import count
 from math import ceil, prod
 from typing import Any, Generic, NamedTuple
@@ -19,6 +19,8 @@ from snn_deploy.engine.kernels.layout import FLOAT32, SPIKE_DTYPE, as_row
 from snn_deploy.engine.kernels.native import Memory, Size
 
 STRIP = 2048  # elements of one job, whose constants and states stay in the first-level cache over all steps
+
+FormulaNode = ir.Dynamics | ir.Cell | ir.Elementwise | ir.Add | ir.Affine | ir.Product
 
 
 class NumberedFormula(NamedTuple):
@@ -60,20 +62,22 @@ class CompiledFormula:
     It computes in float32. `dtype` is the smallest that holds the result.
     """
 
-    def __init__(self, node: ir.Cell | ir.Elementwise | ir.Add, channels_last: bool) -> None:
+    def __init__(self, node: FormulaNode, channels_last: bool) -> None:
+        if isinstance(node, ir.Dynamics):
+            node = node.cell
         initial, updates = (node.initial, node.updates) if isinstance(node, ir.Cell) else ({}, {})
-        self._formula = _numbered(node.formula, updates)
+        self.numbered = _numbered(node.formula, updates)
         functions = {each.result: each.function for each in node.formula.instructions}
         self.dtype = SPIKE_DTYPE if functions.get(node.formula.result) in ir.COMPARISONS else FLOAT32
         constants, tables = [np.zeros(0)], []
-        for values, uniform in zip(node.formula.constants.values(), self._formula.uniform, strict=True):
+        for values, uniform in zip(node.formula.constants.values(), self.numbered.uniform, strict=True):
             tables.append((sum(map(len, constants)), len(values) - 1))
             constants += [
                 row.ravel() if uniform else as_row(row, node.shape, channels_last) for row in values
             ]
-        self._constants, self._tables = np.concatenate(constants, dtype=FLOAT32), np.array(tables, np.int64)
+        self.constants, self.tables = np.concatenate(constants, dtype=FLOAT32), np.array(tables, np.int64)
         rows = [as_row(initial[state], node.shape, channels_last) for state in updates]
-        self._initial = np.array(rows, FLOAT32).reshape(1, len(rows), prod(node.shape))
+        self.initial = np.array(rows, FLOAT32).reshape(1, len(rows), prod(node.shape))
 
     def __call__(self, inputs: Sequence[np.ndarray], out: np.ndarray, first: int = 0) -> SpikeCounts:
         """Fill `out` with its own steps from `first` on. A static input has one step.
@@ -86,7 +90,7 @@ class CompiledFormula:
 
     def stepper(self, inputs: Sequence[np.ndarray], out: np.ndarray) -> Callable[[int], None]:
         """A function that fills the step of `out` that it is given, and keeps the states for the next."""
-        call, _ = self._call(inputs, out, 1, 0, self._initial.repeat(out.shape[1], axis=0))
+        call, _ = self._call(inputs, out, 1, 0, self.initial.repeat(out.shape[1], axis=0))
         return call.run_with
 
     def _call(
@@ -107,10 +111,10 @@ class CompiledFormula:
             size=size,
             shares=shares,
             first_row=first,
-            constants=self._constants,
-            tables=self._tables,
+            constants=self.constants,
+            tables=self.tables,
             strides=np.array(strides, np.int64),
-            states=self._initial if states is None else states,
+            states=self.initial if states is None else states,
             keeps_states=int(states is not None),
             out=out,
             by_frame=counts.by_frame,
@@ -118,7 +122,7 @@ class CompiledFormula:
         )
         work = steps * samples * size
         return native.Call(
-            _advance, (self._formula,), strips * shares, *arguments, *inputs, work=work
+            _advance, (self.numbered,), strips * shares, *arguments, *inputs, work=work
         ), counts
 
 
@@ -161,18 +165,24 @@ def _advance(code: Code, formula: NumberedFormula, job: Value, *arguments: Any) 
                 known.append(
                     x + step * given.strides[2 * index] + sample * given.strides[2 * index + 1] + start
                 )
-            for index, uniform in enumerate(formula.uniform):
-                table = given.constants + given.tables[2 * index]
-                row = (given.first_row + step).at_most(given.tables[2 * index + 1]).at_least(0)
-                known.append(table[row] if uniform else table + row * size + start)
+            known += constants_at(formula, given.constants, given.tables, given.first_row + step, size, start)
             out = given.out + (step * samples + sample) * size + start
-            spikes = _step(code, formula, known, states, out, by_neuron, length)
+            spikes = write_step(code, formula, known, states, out, by_neuron, length)
             given.by_frame[(strip * given.steps + step - given.begin) * samples + sample] = spikes
         with code.when(given.keeps_states > 0):
             _copy(code, states, stored, length)
 
 
-def _step(
+def constants_at(
+    formula: NumberedFormula, constants: Array, tables: Array, step: Value, size: Value, start: Value | int
+) -> Iterator[Array | Value]:
+    """Each one at the node's own `step`, from element `start` on. Beyond either end the nearest row serves."""
+    for index, uniform in enumerate(formula.uniform):
+        table, row = constants + tables[2 * index], step.at_most(tables[2 * index + 1]).at_least(0)
+        yield table[row] if uniform else table + row * size + start
+
+
+def write_step(
     code: Code,
     formula: NumberedFormula,
     known: Sequence[Array | Value],

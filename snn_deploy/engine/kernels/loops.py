@@ -1,4 +1,4 @@
-"""A recurrent loop, one step at a time. Each step is short, so all that can be is prepared beforehand."""
+"""A recurrent loop that does not fit one kernel, a step at a time. All that can be is prepared beforehand."""
 
 from collections.abc import Callable, Sequence
 

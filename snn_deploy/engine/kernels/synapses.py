@@ -44,10 +44,10 @@ class PackedWeights:
         self._features = len(weight)
         self._sources = np.zeros((1, 1), np.int64) if sources is None else sources
         widest = 128 if native.has_wide_registers() else 64  # eight registers
-        self._tile = next(tile for tile in TILES if tile >= min(self._features // groups, widest))
-        self._weights, self._spans = _packed(weight.reshape(*weight.shape[:2], -1), groups, self._tile)
-        self._bias = np.zeros(len(self._weights) * self._tile, weight.dtype)
-        self._bias[: self._features] = 0 if bias is None else bias
+        self.tile = next(tile for tile in TILES if tile >= min(self._features // groups, widest))
+        self.weights, self._spans = _packed(weight.reshape(*weight.shape[:2], -1), groups, self.tile)
+        self.bias = np.zeros(len(self.weights) * self.tile, weight.dtype)
+        self.bias[: self._features] = 0 if bias is None else bias
         self._links: dict[tuple[int, int], tuple[np.ndarray, np.ndarray]] = {}
 
     def __call__(self, x: np.ndarray, dense: bool | None = None, out: np.ndarray | None = None) -> np.ndarray:
@@ -57,7 +57,7 @@ class PackedWeights:
         """
         x = np.ascontiguousarray(x)
         frames, inputs, channels = x.shape
-        tiles, taps, rows, tile = self._weights.shape
+        tiles, taps, rows, tile = self.weights.shape
         positions = self._sources.shape[1]
         masks = masks_of(x)
         if dense is None:
@@ -69,7 +69,7 @@ class PackedWeights:
         else:
             method = Method.EVENTS
         if out is None:
-            out = aligned((frames, positions, self._features), self._weights.dtype)
+            out = aligned((frames, positions, self._features), self.weights.dtype)
         if (inputs, channels) not in self._links:
             self._links[inputs, channels] = _links(self._sources, inputs, channels, tile)
         links, link_counts = self._links[inputs, channels]
@@ -83,9 +83,9 @@ class PackedWeights:
             masks=masks.words,
             links=links,
             link_counts=link_counts,
-            weights=self._weights,
+            weights=self.weights,
             spans=self._spans,
-            bias=self._bias,
+            bias=self.bias,
             out=out,
             frames=frames,
             shares=shares,
@@ -103,7 +103,7 @@ class PackedWeights:
     def _streams(self, out: np.ndarray) -> bool:
         if out.nbytes <= STREAM_ABOVE:
             return False
-        return self._features % self._tile == 0 and out.ctypes.data % CACHE_LINE == 0
+        return self._features % self.tile == 0 and out.ctypes.data % CACHE_LINE == 0
 
 
 def _packed(weight: np.ndarray, groups: int, width: int) -> tuple[np.ndarray, np.ndarray]:
