@@ -149,7 +149,9 @@ class StepBuilder:
             node, given, [node.formula.result, *(node.updates[name] for name in ports)]
         )
         for state, value in zip(ports.values(), following, strict=True):
-            self._op("Identity", value, name=state.next_name)
+            # As for a delay line, a state must not be a mere view of an input.
+            copy = ("Max", value, value) if value in given.values() else ("Identity", value)
+            self._op(*copy, name=state.next_name)
         return y
 
     def _formula(self, node: Pointwise, given: dict[str, str], wanted: Sequence[str]) -> list[str]:

@@ -78,9 +78,13 @@ def test_behind_many_shifts_no_scan_runs_through_the_whole_latency(path, run, ev
     assert len(scans) > 2 and 2 <= min(scans) <= max(scans) <= 5
 
 
-def test_a_delay_of_the_input_by_one_step_in_openvino(path):
+@pytest.mark.parametrize("held_by", ["line", "cell"])
+def test_a_state_that_is_just_the_last_input_in_openvino(path, held_by):
     net = Builder(events=True)
-    late = net.node(ir.Delay, [net.input], (2, 6, 6), steps=1)
+    if held_by == "line":
+        late = net.node(ir.Delay, [net.input], steps=1)
+    else:
+        late = cells.cell(net, [net.input], "y = last > 0; last = x", {"last": 0})
     check(net.graph(net.neuron(net.conv(net.add(net.input, late), 4), threshold=0.5)), path, run=in_openvino)
 
 
