@@ -14,8 +14,8 @@ from snn_deploy.data import Batch, Samples, open_samples
 from snn_deploy.data.events.binning import bin_microseconds
 from snn_deploy.deployment.model_check import Verify
 from snn_deploy.deployment.request import Request
-from snn_deploy.ir.validity import MAX_ELEMENTS
 from snn_deploy.engine.kernels.extremes import extremes_of
+from snn_deploy.ir.validity import MAX_ELEMENTS
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.messages.progress import track
 from snn_deploy.messages.validation import described

@@ -160,7 +160,8 @@ def _cause(failure: DeployError) -> str:
 
 def _count_graph(graph: ir.Graph, request: ProfileRequest) -> Profile:
     """Falls back on the model where the graph would count otherwise."""
-    model_check, audit = ModelCheck(graph, request.verify), _audit(graph, request.samples)
+    model_check = ModelCheck(graph, request.verify, count=request.samples.count)
+    audit = _audit(graph, request.samples)
     if audit and not request.integers and (why := audit.reason_to_count_live()):
         return _count_source(graph, request, why)
     unlike_model = None if audit or request.integers else graph.hints.unlike_model

@@ -9,6 +9,7 @@ from math import isfinite, prod
 from typing import Any
 
 import numpy as np
+import torch
 
 from snn_deploy.data import shapes
 from snn_deploy.data.classes import TEXT, Classes, ClassNames, Numbering, parsed_classes
@@ -17,6 +18,7 @@ from snn_deploy.data.preprocessing import EventBins, Preprocessing
 from snn_deploy.data.scoring import Predict, predict_function
 from snn_deploy.data.store import Chunk, Sound, Store, check_paired, picked, rebatched, remembered
 from snn_deploy.data.values import BYTE, Values
+from snn_deploy.engine.kernels.buffers import BufferPool
 from snn_deploy.ir import Shape, Signal
 from snn_deploy.ir.validity import check_steps
 from snn_deploy.messages.diagnostics import warn
@@ -93,9 +95,10 @@ class Samples:
         typed = float_targets if are_targets else self._as_classes
         for text in self._store.warnings:
             warn(text)
+        buffers = BufferPool()
         for index, (stored, y) in enumerate(rebatched(self._chunks(batch_size), batch_size)):
-            x = _preprocessed(stored, preprocessing)
-            if not np.isfinite(x).all():
+            x = _preprocessed(stored, preprocessing, buffers)
+            if not _is_finite(x):
                 sample = index * batch_size + np.argwhere(~np.isfinite(x))[0, 0]
                 raise DeployError(f"sample {sample} of {self._store.name} holds NaN or infinite values")
             yield Batch(x.reshape(len(x), *wanted), None if y is None else typed(y, self._store.name))
@@ -329,7 +332,12 @@ class Samples:
                     return
 
 
-def _preprocessed(stored: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
+def _is_finite(x: np.ndarray) -> bool:
+    """A sum is the quickest look, but it may overflow."""
+    return bool(torch.from_numpy(x).sum().isfinite() or np.isfinite(x).all())
+
+
+def _preprocessed(stored: np.ndarray, preprocessing: Preprocessing, buffers: BufferPool) -> np.ndarray:
     if preprocessing.time_axis != 1:
         stored = np.moveaxis(stored, preprocessing.time_axis, 1)
     if preprocessing.channels_moved_first:
@@ -337,7 +345,10 @@ def _preprocessed(stored: np.ndarray, preprocessing: Preprocessing) -> np.ndarra
     has_mean = preprocessing.mean is not None
     with np.errstate(over="ignore", invalid="ignore"):  # the caller names the sample that is not finite
         # float32 would lose the digits that are left once a large mean is taken off.
-        x = stored.astype(np.promote_types(stored.dtype, np.float32) if has_mean else np.float32, "C")
+        x = buffers.array(
+            stored.shape, np.promote_types(stored.dtype if has_mean else np.float32, np.float32)
+        )
+        x[...] = stored
         if preprocessing.divisor != 1:
             x /= preprocessing.divisor
         if preprocessing.mean is not None:

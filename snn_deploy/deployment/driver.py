@@ -200,7 +200,7 @@ class _Sweep:
         verify = "all" if request.verify is None and one_batch_of_a_target else request.verify
         # The integers' engine is what others are judged by. The float kernels are a form of their own.
         self._judged = not (is_reference and job.fixed)
-        self._prepared, self._model_check = prepared, ModelCheck(graph, verify)
+        self._prepared, self._model_check = prepared, ModelCheck(graph, verify, count=count)
         self._driver = Driver(
             prepared, self._model_check, f"{request.backend} run" if self._judged else None, path
         )

@@ -51,14 +51,18 @@ class ModelCheck:
     """Is shown every batch of a run, and compares the graph with the model on the samples that it picks.
 
     `verify` is their number, or "all". By default it is `fewest`, and grows with a long run.
+    Knowing the `count` of samples to come saves holding more than can be chosen.
     """
 
-    def __init__(self, graph: ir.Graph, verify: Verify = None, fewest: int = FEWEST) -> None:
+    def __init__(
+        self, graph: ir.Graph, verify: Verify = None, fewest: int = FEWEST, count: int | None = None
+    ) -> None:
         check_verify(verify)
         self.checks_all = verify == "all"
         self._graph, self._engine = graph, SequenceEngine(graph)
         self._fewest = verify if isinstance(verify, int) else fewest
         room = min(MOST, VALUES_HELD // prod(graph.sample_shape)) if verify is None else 0
+        room = room if count is None else min(room, count // ONE_IN)
         self._most = max(self._fewest, room)
         self._picker = SamplePicker(self._most)
         self._samples, self._failure = 0, ""

@@ -70,9 +70,7 @@ def prepare(
     """Only a run that is `scored` asks how. Otherwise labels in doubt are left out of the loss."""
     target, precision = request.target, request.precision
     kept = samples_to_keep(graph, CALIBRATION_SAMPLES)
-    examples = (
-        spread_batch(graph, samples, kept) if target else next(checked_batches(graph, samples, kept))
-    ).x
+    examples = (spread_batch(graph, samples, kept) if target else next(checked_batches(graph, samples, 1))).x
     scoring = for_calibration = scoring_of(graph, samples, needed=scored)
     if calibration:
         calibration = calibration.scored_by(calibration.classes or samples.classes, samples.predict)

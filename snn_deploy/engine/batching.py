@@ -3,10 +3,11 @@
 from math import prod
 
 from snn_deploy import ir
+from snn_deploy.engine.kernels.whole_loop import fits_one_kernel
 
 LARGEST_BATCH = 256
 VALUES_AT_ONCE = 2**22  # in the widest layer; more leaves the processor's cache
-KERNEL_VALUES_AT_ONCE = 2**24
+KERNEL_VALUES_AT_ONCE = 2**23
 VALUES_KEPT = 2**27  # where every layer's values are held at once
 
 
@@ -16,8 +17,10 @@ def default_batch_size(graph: ir.Graph) -> int:
 
 
 def kernel_batch_size(graph: ir.Graph) -> int:
-    """For the compiled kernels. They keep to the cache at any size, and each batch costs time in Python."""
-    return max(default_batch_size(graph), _samples_in(graph, KERNEL_VALUES_AT_ONCE))
+    """For the compiled kernels. Each batch costs time in Python, and so does each step of a large loop."""
+    size = _samples_in(graph, KERNEL_VALUES_AT_ONCE)
+    stepped = any(len(stage) > 1 and not fits_one_kernel(graph, stage) for stage in graph.stages)
+    return max(default_batch_size(graph), size) if stepped else size
 
 
 def samples_to_keep(graph: ir.Graph, most: int) -> int:

@@ -6,9 +6,10 @@ import torch
 
 from snn_deploy import ir
 from snn_deploy.engine.fastest import fastest_engine
-from snn_deploy.engine.kernels import native
+from snn_deploy.engine.kernels import native, whole_loop
 from snn_deploy.engine.kernels.census import compiled_census, torch_census
 from snn_deploy.engine.kernels.engine import KernelEngine
+from snn_deploy.engine.kernels.extremes import extremes_of
 from snn_deploy.engine.sequence import SequenceEngine
 from snn_deploy.engine.verify import find_mismatch
 from snn_deploy.ir.functions import FUNCTIONS
@@ -46,6 +47,45 @@ def test_cells_in_a_late_loop_and_on_a_static_input(name):
     assert_equals_the_reference(lower_shifts(cell_network(block, late=True)))
     net = Builder((3, 41, 37), steps=5)  # several runs of elements, and a rest
     assert_equals_the_reference(net.graph(CELLS[name](net, net.input), readout=ir.Readout.STEPS), samples=7)
+
+
+def tangled_loop(events):
+    """Two layers of tokens in one loop, with every kind of node that its kernel takes, and odd sizes."""
+    net = Builder((2, 67), steps=7, events=events)
+    first, second = (net.node(ir.Delay, [name], (2, 131), steps=n) for name, n in (("a", 1), ("b", 2)))
+    index = np.hstack([np.arange(134).reshape(2, 67), 134 + np.arange(262).reshape(2, 131), [[-1], [5]]])
+    joined = net.node(ir.Gather, [net.input, first], index.shape, index=index.astype(np.int32))
+    window = net.node(ir.Window, [second], start=3, stop=6)
+    per_step = net.node(ir.Affine, [window], scale=net.eighths(7, 1, 131), offset=net.eighths(1, 2, 1))
+    a = cells.adaptive(net, net.add(net.linear(joined, 131), per_step), name="a")
+    flat = net.node(ir.Reshape, [net.node(ir.Product, [net.linear(a, 131), first])], (262,))
+    mixed = net.node(ir.Gather, [flat, a], (2, 131), index=np.arange(0, 524, 2, np.int32).reshape(2, 131))
+    return net.graph(net.neuron(mixed, name="b", threshold=0.5), readout=ir.Readout.STEPS)
+
+
+@pytest.mark.parametrize("events", [False, True])
+@pytest.mark.parametrize("one_kernel", [False, True])
+def test_a_loop_in_one_kernel_or_in_many_calls(monkeypatch, events, one_kernel):
+    graph = tangled_loop(events)
+    assert whole_loop.fits_one_kernel(graph, graph.stages[-1]) and len(graph.stages) == 2
+    if not one_kernel:
+        monkeypatch.setattr(whole_loop, "MOST_WEIGHTS", 0)
+    assert_equals_the_reference(graph, samples=5)
+    engine, x = KernelEngine(graph), batch_for(graph, 5)
+    expected = SequenceEngine(graph).trace(x, record=True)
+    np.testing.assert_array_equal(engine.trace(x).output, expected.output)
+    assert engine.spike_counts.keys() == ({"a", "b"} if one_kernel else set())
+    for name, counts in engine.spike_counts.items():
+        np.testing.assert_array_equal(counts.by_frame, expected.spikes[name].sum((2, 3)))
+        np.testing.assert_array_equal(counts.by_neuron, expected.spikes[name].sum((0, 1)).T.ravel())
+
+
+@pytest.mark.parametrize("size", [1, 16, 53])
+def test_the_extremes_of_each_sample(size):
+    x = np.random.default_rng(0).integers(-9, 9, (4, size)).astype(np.float32)
+    x[1, -1], x[2, 0] = 20.25, -30.5
+    expected = x.min(1), x.max(1), abs(x).sum(1), [0, 0.25, 0.5, 0]
+    np.testing.assert_array_equal(extremes_of(x), expected)
 
 
 @pytest.mark.parametrize("name", [*MAPS, *ENDS])

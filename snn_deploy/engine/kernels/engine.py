@@ -144,9 +144,13 @@ class KernelEngine(SequenceEngine):
         run = self._in_one_kernel if fits_one_kernel(self.graph, stage) else self._in_many_calls
         return run(stage, known, samples)
 
-    def _in_one_kernel(self, stage: Sequence[ir.Node], known: dict[str, Tensor], samples: int) -> dict[str, Tensor]:
+    def _in_one_kernel(
+        self, stage: Sequence[ir.Node], known: dict[str, Tensor], samples: int
+    ) -> dict[str, Tensor]:
         graph, own = self.graph, {node.name for node in stage}
-        given = {name: as_frames(known[name], False) for node in stage for name in node.inputs if name not in own}
+        given = {
+            name: as_frames(known[name], False) for node in stage for name in node.inputs if name not in own
+        }
         passed_on = {name for name in own if any(reader.name not in own for reader in graph.readers[name])}
         wanted = {graph.output, *passed_on, *(own.difference(self.ignores) if self._observed else ())}
         loop = WholeLoop(graph, stage, partial(self._formula, channels_last=False), self._synapses)
@@ -161,7 +165,9 @@ class KernelEngine(SequenceEngine):
             for node in stage
         }
 
-    def _in_many_calls(self, stage: Sequence[ir.Node], known: dict[str, Tensor], samples: int) -> dict[str, Tensor]:
+    def _in_many_calls(
+        self, stage: Sequence[ir.Node], known: dict[str, Tensor], samples: int
+    ) -> dict[str, Tensor]:
         values = {
             node.name: self._buffers.array((self.duration, samples, *node.shape), FLOAT32) for node in stage
         }

@@ -28,7 +28,9 @@ def extremes_of(x: np.ndarray) -> SampleExtremes:
 
 def _look(code: Code, sample: Value, x: Array, size: Value, lanes: Array) -> None:
     row, zero = x + sample * size, code.number(0, FLOAT)
-    low, high, total, fraction = found = [Variable(each.spread(LANES)) for each in (row[0], row[0], zero, zero)]
+    low, high, total, fraction = found = [
+        Variable(each.spread(LANES)) for each in (row[0], row[0], zero, zero)
+    ]
     for at, width in code.in_lanes(size):
         value = row.load(at, width).spread(LANES // width)
         low.value, high.value = low.value.at_most(value), high.value.at_least(value)

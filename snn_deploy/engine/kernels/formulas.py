@@ -176,7 +176,7 @@ def _advance(code: Code, formula: NumberedFormula, job: Value, *arguments: Any) 
 def constants_at(
     formula: NumberedFormula, constants: Array, tables: Array, step: Value, size: Value, start: Value | int
 ) -> Iterator[Array | Value]:
-    """Each one at the node's own `step`, from element `start` on. Beyond either end the nearest row serves."""
+    """Each one at the node's own `step`, from element `start` on. Beyond the ends the nearest row serves."""
     for index, uniform in enumerate(formula.uniform):
         table, row = constants + tables[2 * index], step.at_most(tables[2 * index + 1]).at_least(0)
         yield table[row] if uniform else table + row * size + start

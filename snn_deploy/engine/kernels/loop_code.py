@@ -69,7 +69,9 @@ def run_samples(
     *memory: Array,
 ) -> None:
     """`memory` is so many `arrays` of values, and then what each action takes."""
-    passing = {n.number: code.scratch(BYTE if n.in_bytes else FLOAT, n.size) for n in nodes if n.number >= arrays}
+    passing = {
+        n.number: code.scratch(BYTE if n.in_bytes else FLOAT, n.size) for n in nodes if n.number >= arrays
+    }
     with code.loop(share * samples // shares, (share + 1) * samples // shares) as sample:
 
         def row(number: int, step: Value) -> Array:
@@ -120,7 +122,9 @@ class _SampleWriter:
             with code.when(step >= action.first_step):
                 inputs = [self.row(number, step) for number, _ in node.sources]
                 known = *inputs, *constants_at(action.formula, constants, tables, step - action.lag, size, 0)
-                spikes = write_step(code, action.formula, known, states, out, by_neuron + self.share * size, size)
+                spikes = write_step(
+                    code, action.formula, known, states, out, by_neuron + self.share * size, size
+                )
                 if node.in_bytes:
                     by_frame[self.first_frame + step] = spikes
 
