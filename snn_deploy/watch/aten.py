@@ -30,6 +30,7 @@ MOVES = frozenset(
 )
 """They only copy elements, so they can be run again on whatever is known of each element."""
 
+_PLAIN = frozenset({int, float, bool, str, type(None), torch.dtype})
 _FILLS = ("zero", "new_zeros", "new_ones", "new_full", "new_empty", "new_empty_strided")
 _UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 
@@ -96,6 +97,13 @@ def can_open(func: Any, args: Sequence[Any], kwargs: Arguments) -> bool:
 
 
 def tensors_in(values: object) -> list[Tensor]:
+    """It is asked at every call, and torch's own search is slow on the usual containers."""
+    if isinstance(values, Tensor):
+        return [values]
+    if type(values) is dict:
+        values = list(values.values())
+    if isinstance(values, list | tuple):
+        return [x for each in values if type(each) not in _PLAIN for x in tensors_in(each)]
     return [x for x in tree_leaves(values) if isinstance(x, Tensor)]
 
 
@@ -110,10 +118,16 @@ def written_by_numpy(x: Tensor) -> bool:
 
 def arguments_by_name(func: Any, args: Sequence[Any], kwargs: Arguments) -> Arguments:
     """In the order of the schema, with its defaults filled in."""
+    names, defaults = _schema_of(func)
+    given = defaults | dict(zip(names, args, strict=False)) | kwargs
+    return {name: given[name] for name in names if name in given}
+
+
+@cache
+def _schema_of(func: Any) -> tuple[list[str], Arguments]:
     schema = func._schema.arguments
-    defaults = {argument.name: argument.default_value for argument in schema if argument.has_default_value()}
-    given = defaults | {argument.name: value for argument, value in zip(schema, args, strict=False)} | kwargs
-    return {argument.name: given[argument.name] for argument in schema if argument.name in given}
+    defaults = {each.name: each.default_value for each in schema if each.has_default_value()}
+    return [each.name for each in schema], defaults
 
 
 def each_axis(values: Sequence[int], rank: int) -> tuple[int, ...]:

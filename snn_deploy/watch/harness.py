@@ -20,6 +20,7 @@ from snn_deploy.watch.compiled import is_scripted, uncompiled, unwrapped
 from snn_deploy.watch.copying import Copier
 from snn_deploy.watch.devices import CPU, OnCpu
 from snn_deploy.watch.feeding import Feeding, Stepper, first_step_flag
+from snn_deploy.watch.garbage import few_collections
 from snn_deploy.watch.outputs import OutputPicker
 from snn_deploy.watch.settings import set_attributes
 from snn_deploy.watch.sites import modules_as_shown, modules_of, parameters_of
@@ -187,6 +188,7 @@ class Harness:
             stack.enter_context(batch.device)  # the model may rely on a default device
             stack.enter_context(full_precision())
         stack.enter_context(uncompiled())
+        stack.enter_context(few_collections())
         if self.fixed_batch and self.fixed_batch.size != len(batch):
             steps = 1 if layout is ir.Layout.BATCH else batch.shape[1]
             stack.enter_context(self.fixed_batch.resized(model, len(batch), steps))

@@ -59,9 +59,9 @@ def same(left: Weight, right: Weight) -> bool:
     return left is right or is_zero(plus(left, -right))
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class LinearSum:
-    """constant + the sum of weight * elements over the terms."""
+    """constant + the sum of weight * elements over the terms. It is shared, and so never changed."""
 
     terms: dict[Elements, Weight] = field(default_factory=dict)
     constant: Weight = 0.0
@@ -69,12 +69,16 @@ class LinearSum:
     def __add__(self, other: "LinearSum") -> "LinearSum":
         terms = dict(self.terms)
         for elements, weight in other.terms.items():
-            terms[elements] = plus(terms.get(elements, 0.0), weight)
-            if is_zero(terms[elements]):
-                del terms[elements]
+            weight = weight if (own := terms.get(elements)) is None else plus(own, weight)
+            if is_zero(weight):
+                terms.pop(elements, None)
+            else:
+                terms[elements] = weight
         return LinearSum(terms, plus(self.constant, other.constant))
 
     def __mul__(self, factor: Weight) -> "LinearSum":
+        if isinstance(factor, float) and factor in (0, 1):
+            return self if factor else LinearSum()
         scaled = ((elements, times(weight, factor)) for elements, weight in self.terms.items())
         return LinearSum(
             {elements: weight for elements, weight in scaled if not is_zero(weight)},
@@ -90,7 +94,8 @@ class LinearSum:
 
 
 def total(values: Iterable[LinearSum]) -> LinearSum:
-    return sum(values, LinearSum())
+    first, *others = list(values) or [LinearSum()]
+    return sum(others, first)
 
 
 class LinearExpander:
@@ -104,15 +109,14 @@ class LinearExpander:
         return None
 
     def expand(self, elements: Elements) -> LinearSum:
-        if elements not in self._expansions:
+        if (found := self._expansions.get(elements)) is None:
             op = elements.op
             if op.value is not None and op.kind not in ARITHMETIC and self.program.is_constant(op):
-                self._expansions[elements] = LinearSum(
-                    constant=values_at(op.value, op.shape, elements.positions)
-                )
+                found = LinearSum(constant=values_at(op.value, op.shape, elements.positions))
             else:
-                self._expansions[elements] = self.shortcut(elements) or self.expand_once(elements)
-        return self._expansions[elements]
+                found = self.shortcut(elements) or self.expand_once(elements)
+            self._expansions[elements] = found
+        return found
 
     def expand_once(self, elements: Elements) -> LinearSum:
         """The elements in terms of the operands, if they are linear in them; otherwise themselves."""
@@ -140,6 +144,8 @@ class LinearExpander:
         if operand.labels is None:
             assert operand.value is not None
             return LinearSum(constant=values_at(operand.value, shape, positions))
+        if operand.shape == shape and (source := self.program.producer(operand)):  # the usual case
+            return self.expand(Elements(source, positions))
         labels = operand.labels.take(positions.before_broadcast(operand.shape, shape))
         return total(
             self.expand(elements) if mask is None else self.expand(elements) * mask.astype(float)

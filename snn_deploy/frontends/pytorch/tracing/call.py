@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -16,7 +17,6 @@ from snn_deploy.frontends.pytorch.tracing.identities import (
     is_minus_infinity,
     is_scalar,
     left_by_cancelling,
-    producer,
 )
 from snn_deploy.frontends.pytorch.tracing.labels import LabelStore, constant
 from snn_deploy.frontends.pytorch.tracing.positions import Positions
@@ -34,6 +34,7 @@ from snn_deploy.ir import Shape
 from snn_deploy.ir.functions import FUNCTIONS
 
 ONE = constant(1.0)
+_broadcast = lru_cache(maxsize=256)(np.broadcast_shapes)
 
 # On constants these leave no operation. A threshold or a norm does, as it may be step 0 of a layer.
 _FOLDED = frozenset({OpKind.SUM, OpKind.PRODUCT, OpKind.FUNCTION})
@@ -80,7 +81,7 @@ class AtenCall:
     ) -> TracedTensor:
         """Add an operation. `evaluate` gives its result from the operands' values, if none holds data."""
         if shape is None:
-            shape = np.broadcast_shapes(*(operand.shape for operand in operands))
+            shape = _broadcast(*(operand.shape for operand in operands))
         self._emitted += 1
         known = None
         if not any(operand.holds_data for operand in operands):
@@ -90,8 +91,9 @@ class AtenCall:
                 return TracedTensor(shape, value=known)
         site = self.site._replace(function=f"{self.site.function}/{self._emitted}")
         result = self.program.add(kind, shape, operands, site, known, attributes).result
-        if kind in ELEMENTWISE and kind is not OpKind.THRESHOLD:
-            return replace(result, last_move=latest_move(operand.last_move for operand in operands))
+        moved = latest_move([operand.last_move for operand in operands])
+        if moved and kind in ELEMENTWISE and kind is not OpKind.THRESHOLD:
+            return replace(result, last_move=moved)
         return result
 
     def layer(
@@ -171,7 +173,7 @@ class AtenCall:
 
     def gives(self, result: TracedTensor, inverted: bool = False) -> TracedTensor:
         """This call gives `result`, or 1 - `result`. If those are spikes, the check reads them here."""
-        op = producer(self.program, result)
+        op = self.program.producer(result)
         # Whether torch makes a clone depends on the batch size.
         if op and self.number and self.number.name != "clone" and op.size == self.result.numel():
             self.program.results.setdefault(op, CallResult(self.number, tuple(self.result.shape), inverted))

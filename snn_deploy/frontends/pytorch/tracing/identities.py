@@ -1,5 +1,7 @@
 """Calls that are something simpler for every input: a straight-through estimator, or a test of a spike."""
 
+from math import prod
+
 import numpy as np
 
 from snn_deploy import ir
@@ -9,20 +11,11 @@ from snn_deploy.frontends.pytorch.tracing.program import ELEMENTWISE, Op, OpKind
 DEPTH = 8  # how many operations back a proof may look
 
 
-def producer(program: TracedProgram, operand: TracedTensor) -> Op | None:
-    """The operation whose whole result `operand` is."""
-    labels = operand.labels
-    if labels is None or labels.scattered is not None or not labels.start:
-        return None
-    op = program.owner(labels.start)
-    return op if (op.first_label, op.size) == (labels.start, labels.count) else None
-
-
 def applied(
     program: TracedProgram, operand: TracedTensor, function: str, *scalars: float
 ) -> TracedTensor | None:
     """x, if `operand` is function(x, *scalars)."""
-    op = producer(program, operand)
+    op = program.producer(operand)
     if op is None or op.kind is not OpKind.FUNCTION or op.attributes.function != function:
         return None
     x, *others = op.operands
@@ -42,7 +35,7 @@ def is_binary(program: TracedProgram, operand: TracedTensor, depth: int = DEPTH)
 
 def is_count(program: TracedProgram, operand: TracedTensor, depth: int = DEPTH) -> bool:
     """Whether it is a sum of spikes."""
-    op = producer(program, operand)
+    op = program.producer(operand)
     if op and depth and op.kind is OpKind.SUM and set(op.attributes.weights) == {1}:
         return all(is_count(program, x, depth - 1) for x in op.operands)
     return is_binary(program, operand)
@@ -60,7 +53,7 @@ def _gives_binary(program: TracedProgram, op: Op, depth: int) -> bool:
 
 def is_minus_infinity(program: TracedProgram, operand: TracedTensor, depth: int = 2) -> bool:
     """True of a potential minus an infinite threshold, which is how some models make a readout."""
-    op = producer(program, operand)
+    op = program.producer(operand)
     if op is None or op.kind is not OpKind.SUM or not depth:
         return False
     terms = zip(op.attributes.weights, op.operands, strict=True)
@@ -75,10 +68,10 @@ def left_by_cancelling(
 ) -> TracedTensor | None:
     """What the sum comes to, if that is one earlier result or zero: (spike - soft) + soft is the spike."""
     shape, weights = terms[0][1].shape, dict[Op, float]()
-    size = int(np.prod(shape))
+    size = prod(shape)
     for _ in range(3):  # each round opens the latest sum among the terms
         for weight, operand in terms:
-            op = producer(program, operand)
+            op = program.producer(operand)
             if op is None or not operand.holds_data:
                 return None
             is_broadcast = operand.shape != terms[0][1].shape or op.size != size

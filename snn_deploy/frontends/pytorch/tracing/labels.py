@@ -32,6 +32,8 @@ class _StorageLabels:
 
 def constant(value: Tensor | np.ndarray | float) -> TracedTensor:
     """If all elements are equal, only one is kept."""
+    if isinstance(value, int | float):
+        return TracedTensor((), value=np.array(value, float))
     array = (
         value.detach().to(torch.float64).numpy().copy()
         if isinstance(value, Tensor)

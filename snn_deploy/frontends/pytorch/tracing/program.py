@@ -9,7 +9,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import IntEnum, auto
 from functools import cached_property
 from math import prod
 from typing import Literal, NamedTuple, TypedDict
@@ -38,7 +38,7 @@ UNNAMED = _NodeIdentity(name="", path="", shape=())
 """For a node that so far holds only its parameters. Assembly gives it its name, shape and inputs."""
 
 
-class OpKind(Enum):
+class OpKind(IntEnum):  # an integer is quicker to look up in a set
     INPUT = auto()
     CONSTANT = auto()
     SUM = auto()  # of the operands, each times its weight
@@ -184,6 +184,7 @@ class TracedProgram:
         self._by_site: dict[Hashable, list[Op]] = defaultdict(list)
         self._data_sites: set[Hashable] = set()
         self.results: dict[Op, CallResult] = {}  # for the check of spikes against the model
+        self._starting_at: dict[int, Op] = {}
         self._parents: dict[Op, list[Op]] = {}
 
     def add(
@@ -203,6 +204,7 @@ class TracedProgram:
         op = Op(kind, len(self.ops), first_label, shape, tuple(operands), site, attributes, value)
         self.ops.append(op)
         self._first_labels.append(first_label)
+        self._starting_at[first_label] = op
         for key in _site_keys(op):
             self._by_site[key].append(op)
             if op.holds_data:
@@ -233,6 +235,14 @@ class TracedProgram:
     def owner(self, label: int) -> Op:
         return self.ops[bisect_right(self._first_labels, label) - 1]
 
+    def producer(self, operand: TracedTensor) -> Op | None:
+        """The operation whose whole result `operand` is."""
+        labels = operand.labels
+        if labels is None or labels.scattered is not None:
+            return None
+        op = self._starting_at.get(labels.start)
+        return op if op and op.size == labels.count else None
+
     def parts(self, labels: Positions) -> Iterator[tuple[Elements, np.ndarray | None]]:
         """Each operation that `labels` draw on, with the mask of its elements unless it has them all."""
         low, high = labels.bounds()
@@ -254,6 +264,8 @@ class TracedProgram:
         """The operations that gave its elements."""
         if operand.labels is None:
             return []
+        if op := self.producer(operand):
+            return [op]
         low, high = operand.labels.bounds()
         if low > 0 and self.owner(low) is self.owner(high):
             return [self.owner(low)]

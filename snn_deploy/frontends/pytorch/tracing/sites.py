@@ -3,6 +3,7 @@
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Hashable
+from functools import cache
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
@@ -18,6 +19,11 @@ from snn_deploy.watch.sites import SourcePositions, every_path
 
 _DECOMPOSITIONS = str(Path(__file__).parent / "aten" / "decompositions.py")
 _NOT_THE_MODEL = (*torch.__path__, *frontends.__path__, *watch.__path__)
+
+
+@cache
+def _only_watches(file: str) -> bool:
+    return file != _DECOMPOSITIONS and file.startswith((*frontends.__path__, *watch.__path__))
 
 
 class OpSite(NamedTuple):
@@ -52,6 +58,9 @@ class SiteFinder:
         line, nearest = "", 0
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and (code := frame.f_code) is not Harness.call.__code__:
+            if _only_watches(code.co_filename):
+                frame = frame.f_back
+                continue
             nearness = nearness_to_user(code.co_filename)
             if nearness > nearest:
                 line, nearest = f"{code.co_filename}:{frame.f_lineno}", nearness

@@ -34,7 +34,14 @@ from snn_deploy.frontends.pytorch.tracing.program import Attributes, Move, OpKin
 from snn_deploy.frontends.pytorch.tracing.sites import CallCounter, CallNumber, OpSite, SiteFinder
 from snn_deploy.ir import Shape
 from snn_deploy.messages.errors import Blocker
-from snn_deploy.watch.aten import Arguments, WatchingMode, arguments_by_name, can_open, operator_of
+from snn_deploy.watch.aten import (
+    Arguments,
+    WatchingMode,
+    arguments_by_name,
+    can_open,
+    operator_of,
+    tensors_in,
+)
 from snn_deploy.watch.hidden import hidden_results
 from snn_deploy.watch.storage import is_slice
 
@@ -142,7 +149,7 @@ class Tracer(WatchingMode):
         """Views and calls on constants leave no operation."""
         operator = operator_of(func)
         self._calls += 1
-        given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        given = tensors_in((args, kwargs))
         labelled = any(map(self.label_store.labelled, given))
         picked = bool(self._masks) and any(map(self._masks.of, given))
         if operator.view:
@@ -207,7 +214,7 @@ class Tracer(WatchingMode):
     def _trace_result(
         self, outputs: Any, call: AtenCall, translate: Translator, selection: Selection | None
     ) -> Any:
-        tensors = [leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)]
+        tensors = tensors_in(outputs)
         if not all(map(_is_plain, tensors)):
             return self._refuse_exotic(outputs, call)
         for tensor in tensors:
@@ -296,7 +303,7 @@ class Tracer(WatchingMode):
                 traced = replace(traced, labels=Positions.of(labels))
             if is_slice(tensor):  # as in `out[t] = spikes`
                 traced = replace(traced, last_move=Move(self._calls, call.site.path))
-            self.label_store.write(tensor, replace(traced, shape=tuple(tensor.shape)))
+            self.label_store.write(tensor, traced)
         elif self.label_store.labelled(tensor):
             self.label_store.write(tensor, constant(tensor))
 

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from snn_deploy.frontends.pytorch.tracing.call import AtenCall, Unsupported
-from snn_deploy.frontends.pytorch.tracing.identities import producer
 from snn_deploy.frontends.pytorch.tracing.labels import constant
 from snn_deploy.frontends.pytorch.tracing.program import OpKind, TracedTensor
 
@@ -123,7 +122,7 @@ def _shift_left(x: Symbol, bits: Symbol) -> Symbol:
 
 
 def _factors(call: AtenCall, x: TracedTensor) -> tuple[TracedTensor, ...]:
-    op = producer(call.program, x)
+    op = call.program.producer(x)
     return op.operands if op and op.holds_data and op.kind is OpKind.PRODUCT and op.shape == x.shape else (x,)
 
 
