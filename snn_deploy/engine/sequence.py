@@ -1,7 +1,7 @@
 """The reference engine: one layer at a time over all steps, and a recurrent loop one step at a time."""
 
 import os
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
@@ -39,13 +39,17 @@ def _is_loop(stage: Sequence[ir.Node]) -> bool:
 
 
 class SequenceEngine:
-    """Runs any graph, lowered or not. It is differentiable wherever `fire` is."""
+    """Runs any graph, lowered or not. It is differentiable wherever `fire` is.
+
+    The values of the nodes that an observer `ignores` may not be kept, and it is then shown NaN for them.
+    """
 
     def __init__(self, graph: ir.Graph, device: str | torch.device = "cpu") -> None:
         self.graph = graph
         self.device = choose_device(device)
         self.parameters = {node.name: node.tensors(self.device) for node in graph.nodes}
         self.stages = graph.stages
+        self.ignores: Collection[str] = ()
         self.duration = graph.steps + graph.latency
 
     def run(
@@ -64,9 +68,12 @@ class SequenceEngine:
         skipped = set(values) if observe or not values else self._not_needed(values.keys())
         reads_left = Counter([graph.output, *(name for node in graph.nodes for name in node.inputs)])
         with full_precision():
-            for stage in self.stages:
+            for stage in self.stages if observe else self._stages_for(len(batch)):
                 if computed := [node for node in stage if node.name not in skipped]:
-                    values |= self._stage(computed, _is_loop(stage), values, batch, fire)
+                    if _is_loop(stage):
+                        values |= self._loop(computed, values, len(batch), fire, observed=bool(observe))
+                    else:
+                        values[stage[0].name] = self._alone(stage[0], values, batch, fire)
                 if observe:
                     for node in stage:
                         observe(node, [values[name] for name in node.inputs], values[node.name])
@@ -111,15 +118,24 @@ class SequenceEngine:
     def every_step(self, x: Tensor) -> Tensor:
         return x.expand(self.duration, *x.shape[1:])
 
-    def _stage(
-        self, nodes: Sequence[ir.Node], loops: bool, known: dict[str, Tensor], batch: Tensor, fire: Fire
-    ) -> dict[str, Tensor]:
-        if loops:
-            return self._step_through(nodes, known, len(batch), fire)
-        [node] = nodes
+    def _stages_for(self, samples: int) -> Sequence[Sequence[ir.Node]]:
+        """Of a run that is not observed. A stage of several nodes goes a step at a time."""
+        return self.stages
+
+    def _alone(self, node: ir.Node, known: dict[str, Tensor], batch: Tensor, fire: Fire) -> Tensor:
         if not node.inputs:
-            return {node.name: self._source(node, batch.to(self.device))}
-        return {node.name: self.compute(node, [known[name] for name in node.inputs], fire)}
+            return self._source(node, batch.to(self.device))
+        return self.compute(node, [known[name] for name in node.inputs], fire)
+
+    def _loop(
+        self, stage: Sequence[ir.Node], known: dict[str, Tensor], samples: int, fire: Fire, observed: bool
+    ) -> dict[str, Tensor]:
+        graph, own = self.graph, {node.name for node in stage}
+        wanted = {name for name in own if any(reader.name not in own for reader in graph.readers[name])}
+        wanted |= own.difference(self.ignores) if observed else set()
+        missing = torch.tensor(torch.nan, device=self.device)
+        unkept = {node.name: missing.expand(self.duration, samples, *node.shape) for node in stage}
+        return unkept | self._step_through(stage, known, samples, fire, wanted | (own & {graph.output}))
 
     def _not_needed(self, forced: Collection[str]) -> set[str]:
         """The `forced` nodes, and those that reach the output only through them."""
@@ -147,22 +163,27 @@ class SequenceEngine:
         return torch.cat([before, x.expand(steps, *x.shape[1:]), after])
 
     def _step_through(
-        self, stage: Sequence[ir.Node], known: dict[str, Tensor], samples: int, fire: Fire
+        self, stage: Sequence[ir.Node], known: dict[str, Tensor], samples: int, fire: Fire, wanted: set[str]
     ) -> dict[str, Tensor]:
-        history: dict[str, list[Tensor]] = {node.name: [] for node in stage}
-        outside = {name for node in stage for name in node.inputs} - history.keys()
-        past = history | {name: list(self.every_step(known[name])) for name in outside}
+        """Gives at least the `wanted` nodes."""
+        outside = {name for node in stage for name in node.inputs} - {node.name for node in stage}
+        given = {name: self.every_step(known[name]).unbind() for name in outside}
+        history: dict[str, list[Tensor]] = {name: [] for name in wanted}
+        lines = {node.name: deque[Tensor](maxlen=node.steps) for node in stage if isinstance(node, ir.Delay)}
         runs = {node.name: self.start(node, fire) for node in stage if isinstance(node, ir.Stateful)}
         for step in range(self.duration):
+            now = {name: steps[step] for name, steps in given.items()}
             for node in stage:
                 if isinstance(node, ir.Delay) and step < node.steps:
-                    value = torch.zeros(samples, *node.shape, device=self.device)
+                    now[node.name] = torch.zeros(samples, *node.shape, device=self.device)
                 elif isinstance(node, ir.Delay):
-                    value = past[node.inputs[0]][step - node.steps]
+                    now[node.name] = lines[node.name][0]
                 elif node.name in runs:
-                    value = runs[node.name].step(step, [past[name][step] for name in node.inputs])
+                    now[node.name] = runs[node.name].step(step, [now[name] for name in node.inputs])
                 else:
-                    inputs = [past[name][step][None] for name in node.inputs]
-                    value = self.apply(node, inputs, step)[0]
-                history[node.name].append(value)
+                    now[node.name] = self.apply(node, [now[name][None] for name in node.inputs], step)[0]
+            for name, line in lines.items():
+                line.append(now[self.graph[name].inputs[0]])
+            for name, values in history.items():
+                values.append(now[name])
         return {name: torch.stack(values) for name, values in history.items()}

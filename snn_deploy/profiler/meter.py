@@ -32,8 +32,7 @@ class Meter:
         self.tally = _empty_tally(structure)
         self.structure, self._engine, self._graph = structure, engine, structure.folded
         self._census = compiled_census if isinstance(engine, KernelEngine) else torch_census
-        if isinstance(engine, KernelEngine):
-            engine.ignores = _mere_currents(structure)
+        engine.ignores = _mere_currents(structure)
         self._unit_engine = with_unit_weights(engine)
         self._stage_ending_at = {stage[-1].name: stage for stage in engine.stages}
         self._first_step = (np.arange(structure.duration) == 0)[:, None]

@@ -8,10 +8,12 @@ import pytest
 from snn_deploy import ir
 from snn_deploy.deployment.chain import _excess
 from snn_deploy.engine.sequence import SequenceEngine
-from snn_deploy.engine.verify import find_mismatch
+from snn_deploy.engine.verify import find_mismatch, forcing
 from snn_deploy.integers import Rounding
 from snn_deploy.messages.diagnostics import collecting
-from tests.support.graphs import Builder
+from snn_deploy.passes.lower_shifts import lower_shifts
+from tests.exporters.networks import ENDS, MAPS, stack
+from tests.support.graphs import Builder, batch_for
 
 
 def judge(potentials, spikes, as_cell):
@@ -90,6 +92,19 @@ def test_a_real_valued_cell():
     for error, passes in ((3e-5, True), (3e-4, False)):
         found = ir.Trace(x + error, {cell.name: x[None] + error})
         assert (find_mismatch(SequenceEngine(net.graph(cell)), x, found) is None) == passes
+
+
+@pytest.mark.parametrize("events", [False, True])
+@pytest.mark.parametrize("end", ["recurrent", "joined"])
+def test_large_layers_are_checked_a_step_at_a_time(monkeypatch, events, end):
+    monkeypatch.setattr(forcing, "VALUES_AT_ONCE", 0)
+    for graph in (g := stack(MAPS["shift"], ENDS[end], events=events), lower_shifts(g)):
+        engine, x = SequenceEngine(graph), batch_for(graph)
+        assert len(forcing.CheckingEngine(engine, {})._stages_for(len(x))) < len(graph.stages) - 2
+        recorded, last = engine.trace(x, record=True), graph.spiking[-1]
+        assert recorded.spikes[last.name].any() and find_mismatch(engine, x, recorded) is None
+        recorded.spikes[last.name][2, 0] ^= True
+        assert "step 2" in str(find_mismatch(engine, x, recorded))
 
 
 def test_the_integer_link():

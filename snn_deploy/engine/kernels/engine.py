@@ -1,6 +1,6 @@
 """The sequence engine on the compiled kernels."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import partial
 from math import prod
 
@@ -37,15 +37,12 @@ class KernelEngine(SequenceEngine):
     Between layers, binary spikes may be int8, and `observe` is shown them so. All else is float32.
 
     `spike_counts` has the last batch's counts for the layers whose kernel takes them in passing: those that
-    give binary spikes. Neurons are in channels-last order. Inside a recurrent loop, the values of the nodes
-    that an observer `ignores` may not be kept, and it is shown NaN for them.
+    give binary spikes. Neurons are in channels-last order.
     """
 
     def __init__(self, graph: ir.Graph) -> None:
         super().__init__(graph)
         self.spike_counts: dict[str, SpikeCounts] = {}
-        self.ignores: Collection[str] = ()
-        self._observed = False
         self._buffers = BufferPool()
         self._formulas: dict[tuple[str, bool], CompiledFormula] = {}
         self._packed: dict[str, PackedWeights] = {}
@@ -59,7 +56,6 @@ class KernelEngine(SequenceEngine):
     ) -> Tensor:
         if fire is not heaviside:
             raise ValueError("the kernels have their own firing function; use SequenceEngine")
-        self._observed = observe is not None
         return super().run(batch.float(), fire, observe, forced).float()
 
     def compute(self, node: ir.Node, inputs: Sequence[Tensor], fire: Fire) -> Tensor:
@@ -139,31 +135,19 @@ class KernelEngine(SequenceEngine):
         return as_tensor(out, node.shape, channels_last=True)
 
     def _step_through(
-        self, stage: Sequence[ir.Node], known: dict[str, Tensor], samples: int, fire: Fire
-    ) -> dict[str, Tensor]:
-        run = self._in_one_kernel if fits_one_kernel(self.graph, stage) else self._in_many_calls
-        return run(stage, known, samples)
-
-    def _in_one_kernel(
-        self, stage: Sequence[ir.Node], known: dict[str, Tensor], samples: int
+        self, stage: Sequence[ir.Node], known: dict[str, Tensor], samples: int, fire: Fire, wanted: set[str]
     ) -> dict[str, Tensor]:
         graph, own = self.graph, {node.name for node in stage}
+        if not fits_one_kernel(graph, stage):
+            return self._in_many_calls(stage, known, samples)
         given = {
             name: as_frames(known[name], False) for node in stage for name in node.inputs if name not in own
         }
-        passed_on = {name for name in own if any(reader.name not in own for reader in graph.readers[name])}
-        wanted = {graph.output, *passed_on, *(own.difference(self.ignores) if self._observed else ())}
         loop = WholeLoop(graph, stage, partial(self._formula, channels_last=False), self._synapses)
         values, counts = loop.run(given, samples, wanted, self._buffers)
         for name, each in counts.items():
             self._note_spikes(graph[name], each, channels_last=False)
-        missing = torch.tensor(torch.nan)
-        return {
-            node.name: as_tensor(values[node.name], node.shape, False)
-            if node.name in values
-            else missing.expand(self.duration, samples, *node.shape)
-            for node in stage
-        }
+        return {name: as_tensor(frames, graph[name].shape, False) for name, frames in values.items()}
 
     def _in_many_calls(
         self, stage: Sequence[ir.Node], known: dict[str, Tensor], samples: int

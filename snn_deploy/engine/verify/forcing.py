@@ -2,12 +2,15 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+from math import prod
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from snn_deploy import ir
+from snn_deploy.engine.batching import VALUES_AT_ONCE
 from snn_deploy.engine.cells import CellRun, Fire, States, heaviside
 from snn_deploy.engine.sequence import Observe, SequenceEngine
 from snn_deploy.engine.verify.mismatch import Mismatch, layer_of, spikes_differ
@@ -42,6 +45,23 @@ class CheckingEngine(SequenceEngine):
     ) -> Tensor:
         self._forced = forced or {}
         return super().run(batch, fire, observe)
+
+    def _stages_for(self, samples: int) -> Sequence[Sequence[ir.Node]]:
+        """Large layers go a step at a time together, so that none of them is held for all steps."""
+        graph = self.graph
+
+        def is_large(stage: Sequence[ir.Node]) -> bool:
+            node = stage[0]
+            if not node.inputs or node.name in graph.static or isinstance(node, ir.Shift):
+                return False
+            sizes = (prod(shape) for each in stage for shape in (each.shape, *graph.given_shapes(each)))
+            return max(sizes) * self.duration * samples > VALUES_AT_ONCE
+
+        stages: list[Sequence[ir.Node]] = []
+        for large, group in groupby(self.stages, is_large):
+            run = list(group)
+            stages += [[node for stage in run for node in stage]] if large else run
+        return stages
 
     def start(self, node: ir.Stateful, fire: Fire) -> CellRun:
         if node.name not in self._forced:

@@ -186,7 +186,7 @@ def _loud_enough(
 def _responding(trace: ir.Trace) -> int:
     """How many layers of neurons tell the samples apart. The output stands in if none is recorded."""
     layers = [spikes.swapaxes(0, 1) for spikes in trace.spikes.values()] or [trace.output]
-    return sum(bool((values != values[0]).any()) for values in layers)
+    return sum(any((sample != values[0]).any() for sample in values[1:]) for values in layers)
 
 
 def _like_the_examples(examples: np.ndarray, size: int) -> np.ndarray:

@@ -1,8 +1,9 @@
 """Values as weighted sums of earlier values, element by element."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from math import prod
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -19,6 +20,8 @@ from snn_deploy.ir import Shape
 Weight = float | np.ndarray  # one for all elements, or one each
 
 CANCELS = 1e-9  # far above the rounding of float64, and far below that of float32
+
+_spread = WeakValueDictionary[Hashable, np.ndarray]()
 
 
 def plus(left: Weight, right: Weight) -> Weight:
@@ -160,6 +163,18 @@ class LinearExpander:
 def values_at(values: np.ndarray, shape: Shape, positions: Positions) -> Weight:
     if values.size == 1:
         return float(values.flat[0])
+    if positions.count != prod(shape) or positions.scattered is not None or values.size == positions.count:
+        return _picked(values, shape, positions)
+    # A batch norm's scale, spread over a whole map, would take that memory again at every step.
+    key = values.tobytes(), values.shape, shape
+    if (shared := _spread.get(key)) is not None:
+        return shared
+    if isinstance(found := _picked(values, shape, positions), np.ndarray):
+        _spread[key] = found
+    return found
+
+
+def _picked(values: np.ndarray, shape: Shape, positions: Positions) -> Weight:
     if positions.scattered is None:
         # A run that covers whole trailing axes is a slice of the broadcast: no index is needed.
         for axis in range(len(shape)):
