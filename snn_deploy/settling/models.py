@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from snn_deploy.data import Batch, Samples
-from snn_deploy.ir import Layout, Shape
+from snn_deploy.ir import Layout, Shape, Signal
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.reading import Ambiguous, Choice, Evidence, Part, Reading
 from snn_deploy.settling.batch_sizes import fixed_batches, holds_at_its_own_size
@@ -176,7 +176,11 @@ class _Found:
     def settled(self, source: Evidence) -> Settled:
         trial, said, feeding, samples = self._trial, self._said, self._feeding, self._samples
         _refuse_doubtful_state(trial)
-        divisor = divisor_of(samples, self.rival, bool(said.temporal), trial.takes_raw_values)
+        # Bytes that the model steps through may be the rows of an image, unless they are few events a bin.
+        holds_events = (
+            feeding.temporal and samples.dtype == np.uint8 and samples.values.signal is Signal.SPIKES
+        )
+        divisor = divisor_of(samples, self.rival, bool(said.temporal or holds_events), trial.takes_raw_values)
         samples = samples.divided_by(divisor.value).with_time_on(self._stored_axis)
         has_time = not feeding.whole and (
             feeding.temporal or (trial.time_axis is not None and feeding.sliced)

@@ -1,6 +1,7 @@
 """Search for the layer and the step that each operation is, and line up what the layers read."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -31,6 +32,7 @@ Guess = tuple[Sequence[Op], Callable[[], Placements]]
 """Operations that may be one layer, and what places them or raises `NotRepeated`."""
 
 NEARBY = 16  # operations
+MOST_WAITS = 32  # of one operation, beyond one a step; loops that fit no guess would wait exponentially often
 NOT_EVERY_STEP = (
     "does not do the same at every time step; a graph holds one step, repeated. If the data has a time "
     "axis, store it as axis 1 and give --temporal. If time was misread, give --steps and --layout."
@@ -62,6 +64,7 @@ class Placer(LinearExpander, ABC):
         self.blockers: list[Blocker] = []
         self._placed: dict[Op, Placement | Blocked] = dict(given)
         self._busy: set[Op] = set()
+        self._waits = Counter[Op]()
         self._unwired: list[tuple[RolledLayer, Callable[[], object]]] = []
 
     @abstractmethod
@@ -100,7 +103,8 @@ class Placer(LinearExpander, ABC):
                     self._busy.difference_update(members)
         except Blocked as blocked:
             cause, outer = blocked, None
-        if outer:
+        if outer and self._waits[op] < MOST_WAITS + self.steps:
+            self._waits[op] += 1
             raise outer
         # No longer a NotRepeated: no other guess by a reader can mend it.
         blocker = cause.blocker if cause else Blocker(op.site.path, NOT_EVERY_STEP)
