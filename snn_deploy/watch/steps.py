@@ -63,11 +63,13 @@ def time_of(calls: Sequence[Carried]) -> Time:
     across = [_Steps(each.potential.across, ()) for each in firings if each.potential]
     loops = [_chain_of(each) for each in layers if potentials or len(each) <= slices]
     loops += [_Steps(count, ()) for count in _stateless_firings(firings)]
+    # The gates of an LSTM are slices too, but they are overwritten, and so are no walk over the data.
+    filters = list(_neurons([each for call in calls for each in call.frame_reads])) if slices > 1 else []
     for carrier, chains in (
         (Carrier.POTENTIALS, [*_neurons(firings), *(_both_written_out(firings) if slices == 2 else ())]),
         (Carrier.WEIGHTS, recurrent),
         (Carrier.AXIS, across),
-        (Carrier.FILTER, list(_neurons([each for call in calls for each in call.frame_reads]))),
+        (Carrier.FILTER, filters),
         (Carrier.LOOP, loops),
         (Carrier.COPIES, [_Steps(each.copies, ()) for each in potentials or rounded]),
     ):
