@@ -1,4 +1,4 @@
-"""Time the settling of the reading on small jobs, in CPU seconds. The first also pays for torch's lazy imports.
+"""Time the settling of the reading on small jobs, in CPU seconds. The first also pays for imports.
 
 python benchmarks/reading_speed.py
 """

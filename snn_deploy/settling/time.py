@@ -99,8 +99,9 @@ class TimeSearch:
         if first := self._first_confirmed(stored):
             # Bytes on two axes are first tried as a grey image. A series needs no axis for its channel.
             unchanged = [way for way in stored if way.example.sample_shape == self._samples.sample_shape]
-            if first.time_axis and unchanged and first.way is not unchanged[0]:
-                first = self._first_confirmed(unchanged) or first
+            is_reshaped = unchanged and first.way is not unchanged[0]
+            if is_reshaped and (as_is := self._first_confirmed(unchanged)):
+                first = as_is if first.time_axis or as_is.time_axis else first
             return self._beside_stored(first, series)
         if self._mixing and self._mixing[0].harness.draw is not None:  # noise explains it
             return self._mixing[:1]

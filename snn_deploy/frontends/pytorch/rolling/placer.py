@@ -32,7 +32,7 @@ Guess = tuple[Sequence[Op], Callable[[], Placements]]
 """Operations that may be one layer, and what places them or raises `NotRepeated`."""
 
 NEARBY = 16  # operations
-MOST_WAITS = 32  # of one operation, beyond one a step; loops that fit no guess would wait exponentially often
+MOST_WAITS = 32  # of one operation, beyond one a step; a loop that fits no guess waits exponentially often
 NOT_EVERY_STEP = (
     "does not do the same at every time step; a graph holds one step, repeated. If the data has a time "
     "axis, store it as axis 1 and give --temporal. If time was misread, give --steps and --layout."
