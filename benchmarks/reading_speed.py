@@ -42,9 +42,8 @@ def main() -> None:
     for name, (model, x, steps) in jobs.items():
         start = time.process_time()
         reading = settle(model, open_samples((x, labels)), Said(steps=steps)).reading
-        print(
-            f"{name}: {time.process_time() - start:.2f} s, layout {reading.layout.value}, T={reading.steps.value}"
-        )
+        seconds = time.process_time() - start
+        print(f"{name}: {seconds:.2f} s, layout {reading.layout.value}, T={reading.steps.value}")
 
 
 if __name__ == "__main__":
