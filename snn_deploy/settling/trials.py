@@ -191,8 +191,12 @@ class Trial(Watcher):
         # All steps are worked out at once, so only their number shows where they lie.
         if time.steps % self.samples == 0 and self.samples > 1 and self._steps_change(self.samples + 1):
             return SAMPLES
-        fitting = (axis for axis in axes if axis != SAMPLES and self._x.shape[axis] == time.steps)
-        return next(fitting, None) if time.steps_over_data else None
+        fitting = [axis for axis in axes if axis != SAMPLES and self._x.shape[axis] == time.steps]
+        if not (fitting and time.steps_over_data):
+            return None
+        # Of axes that are equally long, time is the one that gives fewer steps when it is cut.
+        cut = (axis for axis in fitting if self._steps_change(self.samples, time.steps - 1, axis))
+        return next(cut, fitting[0]) if fitting[1:] else fitting[0]
 
     def _is_stepped_through(self, axis: int) -> bool:
         length, steps = self._x.shape[axis], len(self.time.moments)
@@ -222,10 +226,10 @@ class Trial(Watcher):
             return None
         return None
 
-    def _steps_change(self, samples: int, frames: int | None = None) -> bool:
+    def _steps_change(self, samples: int, frames: int | None = None, axis: int = 1) -> bool:
         run, x = _Following({}), self.way.feeding.tensor(self._batch(samples))
         with suppress(DeployError):
-            self._watch(self.harness.fresh(samples), x[:, :frames] if frames else x, run)
+            self._watch(self.harness.fresh(samples), x.narrow(axis, 0, frames) if frames else x, run)
             return time_of(run.seen).steps != self.time.steps
         return False
 

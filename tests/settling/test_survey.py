@@ -7,7 +7,10 @@ from tests.settling.survey import judge
 
 @pytest.mark.parametrize(
     "seeds",
-    [[*range(8), 14, 70, 1064], pytest.param([*range(15, 60), 2026, 2040, 3030], marks=pytest.mark.slow)],
+    [
+        [*range(8), 14, 70, 1064],
+        pytest.param([*range(15, 60), 2026, 2040, 3030, 3083], marks=pytest.mark.slow),
+    ],
     ids=["few", "many"],
 )
 def test_never_wrong(seeds):
