@@ -128,6 +128,7 @@ class Profiler:
         self._hooks: ModelHooks | None = None
         self._doubt: DeployError | None = None
         self._reading: Reading | None = None
+        self._saw_series = False
         self._called_in_parts, self._size_before = False, ModelSize.of_model(model)
 
     def __enter__(self) -> Self:
@@ -159,7 +160,8 @@ class Profiler:
 
     def _close_run(self) -> None:
         if self._calls:
-            run = TimedRun(self._calls, self._spec)
+            run = TimedRun(self._calls, self._spec, self._saw_series)
+            self._saw_series |= run.temporal
             self._totals.add(run)
             self._doubt = self._doubt or open_question(run)
             self._reading = self._reading or reading_of(run)

@@ -15,10 +15,14 @@ SAME_FRAME = 1e-5  # equal rows of a batch may be rounded differently
 
 
 class TimedRun(BatchRun):
-    """What `spec` states holds, and the rest is inferred."""
+    """What `spec` states holds, and the rest is inferred.
 
-    def __init__(self, calls: list[ModelCall], spec: InputSpec) -> None:
+    `after_series` if an earlier batch differed from step to step. Equal frames are then a coincidence.
+    """
+
+    def __init__(self, calls: list[ModelCall], spec: InputSpec, after_series: bool = False) -> None:
         super().__init__(calls, spec)
+        self._after_series = after_series
         self.time = time_of([call.carried for call in calls if call.carried])
         self.steps = spec.steps or max(self.time.steps, len(calls))
         # Axis 0 of [T * B, ...] and [B * T, ...] was cut into frames, and so is no batch axis.
@@ -86,7 +90,7 @@ class TimedRun(BatchRun):
             return self.spec.temporal
         if not self._given_time or self.steps == 1:
             return False
-        return not (self._first_layer and self.repeats_frames(self._first_layer))
+        return self._after_series or not (self._first_layer and self.repeats_frames(self._first_layer))
 
     def is_temporal(self, records: Records) -> bool:
         """The same for the data that one layer meets: of several inputs, only some may be static."""
