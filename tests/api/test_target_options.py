@@ -147,7 +147,7 @@ def test_the_chosen_target_gives_a_shared_name_its_type(command):
 def test_help_has_every_targets_options(cli):
     text = " ".join(cli("export", "--help").stdout.split())
     assert "--weight-bits N The bits of a weight. By default 12. For broken, chip," in text
-    assert "identifiers begin with. By default snn. For c." in text
+    assert "identifiers begin with. By default snn. For c, verilog." in text
     assert "The bank to load. By default a. For" in text
     assert "--streaming One time step a call" in text
 

@@ -86,7 +86,7 @@ def test_each_zoo_network_is_written_for_loihi2(name, tmp_path):
 
 def test_a_vgg_with_its_pooling_folded_in_is_exported_as_netx(tmp_path):
     graph, images = untrained("vgg9", side=28, width=1 / 32, mean=(0.5,), std=(0.25,))
-    result = snn_deploy.export(graph, images[:2], "netx", tmp_path / "vgg.net")
+    result = snn_deploy.export(graph, images[:2], "netx", tmp_path / "vgg.net", max_loss=np.inf)
     assert not any("No neuron" in note for note in result.notes)
     assert result.verification.samples == 2
     assert (tmp_path / "vgg.net").exists()

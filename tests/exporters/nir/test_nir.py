@@ -226,7 +226,8 @@ def test_event_counts_up_to_those_in_the_data(path, name, levels):
 @pytest.mark.parametrize("command", [snn_deploy.simulate, snn_deploy.profile])
 def test_a_file_that_is_read_back_refuses_counts_that_its_nodes_get_wrong(path, command, value):
     graph = on_the_input(MAPS["max pool"], levels=(0, 2))
-    x = np.full((2, *graph.sample_shape), value, np.float32)
+    x = np.zeros((2, *graph.sample_shape), np.float32)
+    x.flat[:3] = 1, 1, value
     TARGET.write(Job(graph=graph, examples=np.ones_like(x)), path)
     with pytest.raises(snn_deploy.DeployError, match=f"0 to 2 events a bin, but a sample has {value}"):
         command(snn_deploy.load(path, x), x)
