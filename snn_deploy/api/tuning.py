@@ -18,6 +18,7 @@ from snn_deploy.data.classes import Classes
 from snn_deploy.data.scoring import Predict
 from snn_deploy.deployment.request import Request, target_request
 from snn_deploy.engine.sequence import choose_device
+from snn_deploy.engine.torch_settings import torch_defaults
 from snn_deploy.files import atomic_output, check_output
 from snn_deploy.frontends.checkpoint import load_checkpoint, save_checkpoint
 from snn_deploy.messages.diagnostics import warn
@@ -47,9 +48,8 @@ FIRMWARE = "c"  # whose flash and instructions are meant where no target is give
 SAFETENSORS, SUFFIXES = ".safetensors", (".safetensors", ".pt", ".pth")
 
 
-@torch.inference_mode(False)
-@torch.enable_grad()
 @public
+@torch_defaults()
 @type_checked
 def tune(
     model: nn.Module | str | Path,

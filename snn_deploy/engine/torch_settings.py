@@ -12,7 +12,7 @@ _HAS_FP32_PRECISION = hasattr(_backends, "fp32_precision")  # from torch 2.9, be
 
 @contextmanager
 def torch_defaults() -> Iterator[None]:
-    """Tensors are ordinary ones, in float32 on the CPU, and are computed so. Also a decorator."""
+    """Tensors are made and computed in float32 on the CPU, and gradients are on. Also a decorator."""
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch._C._DisableAutocast())

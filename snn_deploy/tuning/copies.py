@@ -22,6 +22,7 @@ from snn_deploy.settling.said import Said
 from snn_deploy.settling.scores import Output, Runnable, scoring_of
 from snn_deploy.tuning.runner import Runner
 from snn_deploy.watch.settings import parse_settings
+from snn_deploy.watch.sites import parameters_of
 
 NAMES_OF_STEPS = ("T", "steps")
 
@@ -53,7 +54,10 @@ class Copies:
         return settled
 
     def for_the_user(self) -> nn.Module:
-        model = self._own.harness(self._model).pristine
+        """On the device of their own, since `Module.to` would not move all of it back."""
+        harness = self._own.harness(self._model)
+        harness.move_to(parameters_of(self._model)[0].device)
+        model = harness.pristine
         is_double = any(each.dtype is torch.float64 for each in nn.Module.parameters(self._model))
         return nn.Module.double(model) if is_double else model
 

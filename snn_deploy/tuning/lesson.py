@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from snn_deploy.data import distributed
+from snn_deploy.engine.sequence import widest_float
 from snn_deploy.messages.progress import log as logger
 from snn_deploy.training.loop import Lesson
 from snn_deploy.training.recipe import Recipe
@@ -248,8 +249,10 @@ class TuningLesson(Lesson):
     def _estimate_harm(self) -> None:
         """Within a layer, the squared gradient that Adam keeps stands for the curvature."""
         for weight in self._weights:
-            curvature = self.optimiser.state[weight.latent]["exp_avg_sq"].double()
-            curvature = (curvature + 1e-3 * curvature.mean() + 1e-60) / weight.unit.double().square()
+            curvature = self.optimiser.state[weight.latent]["exp_avg_sq"]
+            curvature = curvature.to(widest_float(curvature.device))
+            floor = 1e-3 * curvature.mean() + (1e-60 if curvature.dtype is torch.float64 else 1e-30)
+            curvature = (curvature + floor) / weight.unit.to(curvature.dtype).square()
             weight.harm = (
                 weight.sensitivity * curvature / (curvature * weight.exact().square()).sum()
             ).float()

@@ -79,7 +79,7 @@ class Tuner:
         self._judge = copies.changed_on()
         self._own_scoring = with_other_steps(self._scoring, teacher, self._judge)
         trained = copies.changed_on()
-        trained.harness.pristine.to(wishes.device)
+        trained.harness.move_to(wishes.device)
         self._student = Student(trained, self._spread(self._recipe.batch_size), self._before.profile)
         self._refuse_the_impossible()
 
@@ -198,7 +198,7 @@ class Tuner:
 
     def _lesson(self) -> TuningLesson:
         wishes, recipe, student, teacher = self._wishes, self._recipe, self._student, self._copies.teacher
-        teacher.harness.pristine.to(wishes.device)
+        teacher.harness.move_to(wishes.device)
         parts = self._spread(SCALE_SAMPLES).split(recipe.batch_size)
         with torch.no_grad():
             taught, learnt = (torch.cat([run(x) for x in parts]) for run in (Runner(teacher), student.run))

@@ -55,9 +55,9 @@ class Copier(TorchFunctionMode):
                 copied = _copied(model, self._shared | weights)
         return _scripts_on(CPU, copied)
 
-    def sharing_weights(self, model: nn.Module) -> nn.Module:
+    def sharing_weights(self, model: nn.Module, device: torch.device) -> nn.Module:
         weights = {id(weight): weight for weight in _python_weights(model)}
-        return _scripts_on(CPU, _copied(model, self._shared | weights))
+        return _scripts_on(device, _copied(model, self._shared | weights))
 
     def onto(self, device: torch.device, model: nn.Module) -> nn.Module:
         """`model` shares its weights with all others that are given, so those are moved once."""

@@ -3,7 +3,7 @@
 import inspect
 import random
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from copy import copy
 from typing import Any, Self
 
@@ -55,7 +55,7 @@ class Harness:
         self._squeezed: dict[object, list[Axes]] = {}  # by several samples, for each layout and shape
         self._weights = self._weight_versions()
         self._was_on_a_device = not all(each.is_cpu for each in parameters_of(model))
-        self._copier = Copier()
+        self._copier, self._device = Copier(), CPU
         model = unwrapped(model)
         wrapped = isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel)
         with running("copy the model"):
@@ -97,6 +97,13 @@ class Harness:
         with running(f"move the model to {device}"):
             return self._copier.onto(device, model)
 
+    def move_to(self, device: torch.device) -> None:
+        """For good, to be trained there."""
+        if device != CPU:
+            with running(f"move the model to {device}"):
+                self.pristine = self._copier.onto(device, self.pristine)
+            self._device = device
+
     def _weight_versions(self) -> list[int]:
         """Torch counts the changes that an optimiser or `load_state_dict` makes in place."""
         weights = (weight for module in self._users_modules for weight in module._parameters.values())
@@ -108,7 +115,7 @@ class Harness:
 
     def _copy(self) -> nn.Module:
         with running("copy the model"):
-            return self._copier.sharing_weights(self.pristine)
+            return self._copier.sharing_weights(self.pristine, self._device)
 
     @contextmanager
     def isolated(self) -> Iterator[None]:
@@ -176,8 +183,8 @@ class Harness:
         self.flags_first_step = has_flag and not self.flags_first_step
         return self.flags_first_step
 
-    def _on_cpu(self) -> OnCpu:
-        return OnCpu(fetches=self._was_on_a_device)
+    def _on_cpu(self) -> AbstractContextManager[object]:
+        return OnCpu(fetches=self._was_on_a_device) if self._device == CPU else nullcontext()
 
     def _surroundings(self, model: nn.Module, batch: Tensor, layout: ir.Layout) -> ExitStack:
         stack = ExitStack()

@@ -194,3 +194,19 @@ def test_training(method, tmp_path):
     )
     assert np.isfinite(result.losses).all()
     assert snn_deploy.simulate(snn_deploy.load(result.checkpoint, data), data).accuracy == result.accuracy
+
+
+def test_tuning(tmp_path):
+    model, x = chain(lambda: Scattered(DEVICE)).to(DEVICE), events(STEPS, 8, samples=96)
+    options = {
+        "energy": "0.8x",
+        "bits": 4,
+        "epochs": 4,
+        "batch_size": 24,
+        "max_loss": np.inf,
+        "temporal": True,
+    }
+    result = snn_deploy.tune(model, x, tmp_path / "small.safetensors", device=DEVICE, **options)
+    assert result.model(x.to(DEVICE)).device == DEVICE
+    before, after = (snn_deploy.profile(each, x, temporal=True) for each in (model, result.model))
+    assert after.per_sample.energy_j < 0.85 * before.per_sample.energy_j

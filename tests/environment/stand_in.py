@@ -126,3 +126,15 @@ for name, kernel in {
     "_thnn_fused_gru_cell": _gru_cell,
 }.items():
     _aten.impl(name, kernel, "PrivateUse1")
+
+
+def _cloned(storage, clone=torch.UntypedStorage.clone):
+    """For `deepcopy`: the card has no allocator."""
+    if storage.device != DEVICE:
+        return clone(storage)
+    there = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), CPU, storage.nbytes())
+    _memory.append(copy := clone(there))
+    return torch._C._construct_storage_from_data_pointer(copy.data_ptr(), DEVICE, copy.nbytes())
+
+
+torch.UntypedStorage.clone = _cloned
