@@ -32,6 +32,7 @@ MOVES = frozenset(
 
 _PLAIN = frozenset({int, float, bool, str, type(None), torch.dtype})
 _FILLS = ("zero", "new_zeros", "new_ones", "new_full", "new_empty", "new_empty_strided")
+_CPU_KEYS = ("CPU", "CompositeExplicitAutograd")
 _UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 
 
@@ -42,7 +43,7 @@ class Operator(NamedTuple):
     view: bool
     composite: bool  # it is defined by other operators
     custom: bool  # a library has defined it, by kernels
-    has_cpu_kernel: bool
+    cpu_kernel: str | None  # the key that it is registered under; a call by any other crashes torch
     in_place: bool  # it writes to its first argument, or to `out`
     pointwise: bool
     random: bool
@@ -64,7 +65,7 @@ def operator_of(func: Any) -> Operator:
         view=view,
         composite=composite,
         custom=custom,
-        has_cpu_kernel=dispatched and (has_kernel("CPU") or has_kernel("CompositeExplicitAutograd")),
+        cpu_kernel=next(filter(has_kernel, _CPU_KEYS), None) if custom else None,
         in_place=writes and not view,
         pointwise=torch.Tag.pointwise in func.tags,
         random=torch.Tag.nondeterministic_seeded in func.tags,
@@ -89,11 +90,11 @@ class WatchingMode(TorchDispatchMode):
         if not can_open(func, args, kwargs):
             return func(*args, **kwargs)
         with self:
-            return func._op_dk(torch.DispatchKey.CPU, *args, **kwargs)
+            return func._op_dk(getattr(torch.DispatchKey, str(operator_of(func).cpu_kernel)), *args, **kwargs)
 
 
 def can_open(func: Any, args: Sequence[Any], kwargs: Arguments) -> bool:
-    return operator_of(func).has_cpu_kernel and all(map(is_dense, tensors_in((args, kwargs))))
+    return bool(operator_of(func).cpu_kernel) and all(map(is_dense, tensors_in((args, kwargs))))
 
 
 def tensors_in(values: object) -> list[Tensor]:

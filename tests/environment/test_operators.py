@@ -65,6 +65,14 @@ for schema, kernel in {
 OPERATORS = torch.ops.test_neurons
 
 
+@torch.library.custom_op("test_decorated::neurons", mutates_args=())
+def decorated(x: Tensor) -> Tensor:
+    return Neurons().forward(x)
+
+
+decorated.register_autograd(lambda context, gradient: gradient)
+
+
 def with_neurons(function):
     return chain(lambda: Apply(function))
 
@@ -74,9 +82,17 @@ def into_its_argument(x):
     return spikes
 
 
-@pytest.mark.parametrize("neurons", [lambda x: OPERATORS.plain(x), into_its_argument])
+@pytest.mark.parametrize("neurons", [lambda x: OPERATORS.plain(x), lambda x: decorated(x), into_its_argument])
 def test_an_operator_is_opened(neurons):
     assert_taken_everywhere(with_neurons(neurons), frames(), brute_force(chain(), frames()))
+
+
+def test_an_opened_operator_keeps_its_gradient():
+    model = with_neurons(decorated)
+    with snn_deploy.Profiler(model):
+        watched = model(frames()).sum()
+    first, second = (torch.autograd.grad(y, model[0].weight)[0] for y in (watched, model(frames()).sum()))
+    assert first.any() and torch.equal(first, second)
 
 
 HIDDEN = {
