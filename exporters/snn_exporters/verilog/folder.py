@@ -12,7 +12,7 @@ from snn_deploy.integers import IntegerProgram
 from snn_deploy.targets import Job
 from snn_exporters.verilog import bench, simulator
 from snn_exporters.verilog.emit.design import Design
-from snn_exporters.verilog.emit.layers import INPUT_BITS, OUTPUT_BITS, Printed
+from snn_exporters.verilog.emit.layers import INPUT_BITS, INPUT_ENDS, OUTPUT_BITS, Printed
 from snn_exporters.verilog.emit.text import commented, declared
 
 FORMAT = 1
@@ -83,6 +83,8 @@ def _other_files(design: Design, job: Job, network: IntegerProgram, count: int) 
         "graph": job.graph,
         "program": program,
         "input_scales": np.unique(network.scales.input),
+        "takes_counts": network.record.formats[program.input.name].whole,
+        "input_ends": INPUT_ENDS,
         "output_scale": network.scales.output,
         "preprocessing": job.preprocessing.instructions() if job.preprocessing else [],
     }

@@ -16,15 +16,9 @@ from snn_exporters.verilog.emit.layers import INPUT_BITS
 # The test bench mixes widths freely. `make lint` holds the design to every warning.
 FLAGS = (
     *("--cc", "--exe", "--build", "-j", "2", "-O3", "--Mdir", "build", "--prefix", "Vbench"),
-    *(
-        "--default-language",
-        "1364-2005",
-        "-Wno-lint",
-        "-MAKEFLAGS",
-        "OPT_FAST=-O2",
-        "-MAKEFLAGS",
-        "OPT_GLOBAL=-O0",
-    ),
+    *("--default-language", "1364-2005", "-Wno-lint"),
+    *("-MAKEFLAGS", "OPT_FAST=-O2", "-MAKEFLAGS", "OPT_GLOBAL=-O0"),
+    *("-MAKEFLAGS", "CURDIR=."),  # Verilator's makefile refuses a space in it, though all paths are relative
 )
 SHOWN_CHARACTERS = 2000  # of a tool's output
 SLOWEST = 10_000  # cycles a second; a run that takes longer has hung where the test bench cannot see it
@@ -46,7 +40,7 @@ def last_words(result: subprocess.CompletedProcess[str]) -> str:
 
 
 class Simulator:
-    """It works on a copy of the folder, since Verilator's makefiles take no space in a path."""
+    """It works on a copy of the folder, so that an export holds no build."""
 
     def __init__(self, folder: Path, design: Design, program: Program) -> None:
         self.folder, self._design, self._program = folder, design, program

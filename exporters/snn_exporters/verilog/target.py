@@ -79,7 +79,10 @@ class VerilogTarget(VerilogOptions, ProgramTarget):
             yield network.decode(run.results, run.spikes)
 
     def measure(self, job: Job, path: Path) -> Written:
-        run = self._built(job, path).run(_network(job).encode(job.examples[:MEASURED_SAMPLES]))
+        # The examples are in the data's order, which may be by class.
+        stretches = np.array_split(job.examples, min(len(job.examples), MEASURED_SAMPLES))
+        rng = np.random.default_rng(0)
+        run = self._built(job, path).run(_network(job).encode(np.stack([*map(rng.choice, stretches)])))
         fit = synthesis.fitted(path, self.name, self.part) if self.part else None
         return report.measured(self.design(job), run, self.part, fit)
 

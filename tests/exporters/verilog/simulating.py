@@ -38,11 +38,14 @@ def assert_equals_the_program(job, design, path, batch=None, stalls=1):
     network, batch = job.fixed, job.examples if batch is None else batch
     lint = make(path, "lint")
     assert (lint.returncode, lint.stderr) == (0, ""), lint.stderr
-    run = Icarus(path, design, network.program).run(network.encode(batch), spikes=True, stalls=stalls)
+    samples = network.encode(batch)
+    run = Icarus(path, design, network.program).run(samples, spikes=True, stalls=stalls)
     results, spikes = network.integers(batch)
     assert run.spikes.keys() == spikes.keys()
     for name, values in spikes.items():
         np.testing.assert_array_equal(run.spikes[name], values, name)
     np.testing.assert_array_equal(run.results, results)
-    assert run.saturated.tolist() == [bool(network.saturations(sample[None])) for sample in batch]
+    clipped = np.isin(samples, (-32768, 32767)).reshape(len(batch), -1).any(1)
+    saturated = [bool(network.saturations(sample[None])) for sample in batch]
+    np.testing.assert_array_equal(run.saturated, clipped | saturated)
     return run

@@ -109,6 +109,19 @@ def test_only_a_sample_that_saturates_is_marked(tmp_path):
     assert assert_equals_the_program(job, design, tmp_path, batch).saturated.tolist() == [False, True, False]
 
 
+@pytest.mark.parametrize("static", [False, True])
+def test_a_sample_with_a_clipped_input_is_marked(static, tmp_path):
+    net = Builder((3,), steps=2)
+    graph = net.graph(net.neuron(net.linear(net.input, 4))).with_input(static=static)
+    job, design = written(graph, tmp_path)
+    network, batch = job.fixed, job.examples[[0] * 5].copy()
+    values = batch.reshape(5, -1)
+    values[0, 0], values[2, -1], values[4, 0] = np.array([-40000, 40000, 32766]) / network.scales.input
+    assert not network.saturations(batch)
+    run = assert_equals_the_program(job, design, tmp_path, batch)
+    assert run.saturated.tolist() == [True, False, True, False, False]
+
+
 def test_a_shift_is_a_line_of_one_bit_a_neuron_and_small_memories_share_blocks(tmp_path):
     _, design = written(
         small(BLOCKS["shift"], BLOCKS["lif"], ENDS["pooled"], readout=ir.Readout.MEAN), tmp_path

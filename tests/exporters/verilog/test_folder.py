@@ -13,7 +13,8 @@ from torch import nn
 
 import snn_deploy
 from snn_deploy import ir
-from snn_exporters.verilog import limits
+from snn_deploy.engine.fastest import fastest_engine
+from snn_exporters.verilog import VerilogTarget, limits
 from tests.exporters.verilog.simulating import Icarus, make, needs_simulators, written
 from tests.exporters.verilog.test_designs import BLOCKS, ENDS, recurrent_on_events, small
 from tests.support import cells
@@ -47,6 +48,43 @@ def test_an_export_reports_its_costs_and_its_own_bench_passes(tmp_path):
     assert failed.returncode and "FAIL: a value differs" in failed.stdout
 
 
+@pytest.mark.parametrize(
+    ("events", "largest", "empty_steps"), [(False, 2, 0), (True, 3, 0), (True, 90_000, 0), (False, 2, 1)]
+)
+def test_the_readme_alone_leads_to_the_models_output(events, largest, empty_steps, tmp_path):
+    net = Builder((4,), steps=3, events=events)
+    graph = net.graph(net.linear(net.input, 3)).with_input(static=False, empty_steps=empty_steps)
+    data = np.random.default_rng(0).uniform(0, largest, (2, 3 - empty_steps, 4))
+    data = (np.rint(data) if events else data).astype(np.float32)
+    x = np.pad(data, ((0, 0), (0, empty_steps), (0, 0)))
+    job, design = written(graph, tmp_path, x)
+
+    def stated(pattern, otherwise=None):
+        found = re.search(pattern.replace("N", r"([\d.e+-]+)"), (tmp_path / "README.md").read_text())
+        return float(found[1]) if found else otherwise
+
+    padded = np.pad(data, ((0, 0), (0, int(stated("add N frames? of zeros", 0))), (0, 0)))
+    assert padded[0].size == stated("A sample is N values")
+    sent = np.rint(padded * stated("Multiply each value by N", 1)).clip(
+        stated("from N to"), stated("to N. A")
+    )
+    results = Icarus(tmp_path, design, job.fixed.program).run(sent.astype(int)).results
+    wanted = fastest_engine(graph).trace(x).output
+    np.testing.assert_allclose(results / stated("Divide each by N"), wanted, atol=0.02 * np.abs(wanted).max())
+
+
+def test_cycles_are_measured_across_data_that_is_sorted(tmp_path, monkeypatch):
+    monkeypatch.setattr("snn_exporters.verilog.simulator.Simulator", Icarus)
+    net = Builder((2,), steps=1, events=True)
+    counts = np.repeat(np.float32([0, 50]), 2 * 16).reshape(-1, 1, 2)
+    job, _ = written(net.graph(net.linear(net.input, 2)), tmp_path, counts)
+    silent, mixed = (
+        VerilogTarget().measure(replace(job, examples=examples), tmp_path).details["cycles"]
+        for examples in (counts[:1], counts)
+    )
+    assert mixed - silent == pytest.approx(counts.sum() / len(counts), abs=3)
+
+
 @pytest.mark.slow
 def test_a_simulation_gives_the_bits_of_c():
     graph = recurrent_on_events()
@@ -58,15 +96,15 @@ def test_a_simulation_gives_the_bits_of_c():
 
 @pytest.mark.slow
 def test_make_runs_the_bench_in_verilator(tmp_path):
-    written(recurrent_on_events(), tmp_path)
-    done = make(tmp_path)
+    written(recurrent_on_events(), tmp_path / "a folder")
+    done = make(tmp_path / "a folder")
     assert done.returncode == 0 and "PASS: 2 samples" in done.stdout, done.stdout + done.stderr
 
 
 def test_a_layer_that_hangs_is_named(tmp_path):
     job, design = written(small(BLOCKS["lif"]), tmp_path)
     edit(tmp_path / "snn_neuron2.v", ".go(has_sums)", ".go(has_sums && step != 2'd1)")
-    with pytest.raises(snn_deploy.VerificationError, match="hung.* layer neuron#2 stalled in step 1"):
+    with pytest.raises(snn_deploy.VerificationError, match=r"hung.* layer neuron#2 stalled in step 1"):
         Icarus(tmp_path, design, job.fixed.program).run(job.fixed.encode(job.examples))
 
 

@@ -94,9 +94,7 @@ class _Top:
             self._instance(place, each)
         flags = [_net(each.name, "saturated") for each in design.layers if "saturated" in each.module.pins]
         begins_sample = f"rst || (start[0] && step == {number(0, self._step.bits)})"
-        module.update(
-            self._has_saturated, (begins_sample, "1'b0"), *[(" || ".join(flags), "1'b1")] * bool(flags)
-        )
+        module.update(self._has_saturated, (begins_sample, "1'b0"), (" || ".join(flags), "1'b1"))
         for place, bank in enumerate(design.banks):
             self._bank(f"bank{place}", bank)
 

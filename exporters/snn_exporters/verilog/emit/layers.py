@@ -19,6 +19,7 @@ from snn_exporters.verilog.plan.frames import Frame
 from snn_exporters.verilog.plan.layers import LayerPlan
 
 INPUT_BITS, OUTPUT_BITS = 16, 32
+INPUT_ENDS = -(1 << INPUT_BITS - 1), (1 << INPUT_BITS - 1) - 1
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,9 @@ def receiver(name: str, frame: Frame, setting: Setting) -> Printed:
     (address, data, valid), cycle, _ = module.aligned(MOST_DELAY, address, data, walk.ends_element)
     access = Access(module, setting.frames)
     access.write(memory, valid.name, address.part(memory.address_bits), data.part(memory.width), cycle)
+    module.comment(cycle, "A value at an end of its range counts as clipped.")
+    at_an_end = " || ".join(f"{data.name} == {number(end, INPUT_BITS)}" for end in INPUT_ENDS)
+    module.output("saturated", 1, f"{valid.name} && ({at_an_end})", cycle)
     module.output("done", 1, module.at(walk.ends_walk, cycle).name, cycle)
     walk.finish()
     return Printed(name, frame.path, frame.steps, None, module, [memory])
