@@ -16,7 +16,6 @@ def measured(design: Design, run: BenchRun, part: str | None, fit: Fit | None) -
         f"A sample takes {totals['cycles']:,} cycles in Verilator, as the mean of {len(run.results)} from "
         f"the data. The design holds {totals['memory_bits']:,} bits, and has "
         f"{counted(totals['multipliers'], 'multiplier')}. Nothing has run on a board.",
-        *map(_in_words, layers),
     ]
     details = totals | {"layers": layers, "streams": False}
     if fit is None:
@@ -46,11 +45,3 @@ def _layer(design: Design, printed: Printed, cycles: float, rows_added: float) -
         "lanes": scan.lanes if scan else 0,
         "lanes_busy": float(filled * rows_added / cycles) if scan and cycles else None,
     }
-
-
-def _in_words(layer: dict[str, Any]) -> str:
-    text = f"{layer['module']}: {layer['cycles']:,} cycles, {layer['memory_bits']:,} bits"
-    text += f", {counted(layer['multipliers'], 'multiplier')}" if layer["multipliers"] else ""
-    if layer["lanes_busy"] is not None:
-        text += f", {counted(layer['lanes'], 'lane')} {layer['lanes_busy']:.0%} busy"
-    return f"{text}."
