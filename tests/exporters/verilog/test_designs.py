@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from snn_deploy import ir
-from snn_exporters.verilog import VerilogTarget
+from snn_exporters.verilog import VerilogTarget, limits
 from tests.exporters import networks
 from tests.exporters.c.building import catalogue, off_the_grid
 from tests.exporters.verilog.simulating import assert_equals_the_program, needs_simulators, written
@@ -59,6 +59,17 @@ def test_drawn_networks_lanes_and_stalls(seed, tmp_path):
         graph, tmp_path, lanes=int(rng.choice([1, 2, 5, 8, 64])), bits=int(rng.integers(2, 9))
     )
     assert fires(assert_equals_the_program(job, design, tmp_path, stalls=int(rng.integers(2**31))))
+
+
+def test_every_function_that_is_not_refused_has_a_circuit(tmp_path):
+    unary = " + ".join(f"{name}(x)" for name in ("abs", "floor", "ceil", "trunc", "round", "sign"))
+    others = "min(x, 1) * max(-x, 0) + where(x > 0, x / 3, x >= -1) - (round(x) == 1)"
+    net = Builder((9,), steps=1)
+    cell = cells.cell(net, [net.input], f"y = {unary} + {others} + v; v = x", {"v": 0})
+    assert {each.function for each in cell.formula.instructions} >= limits.PIECEWISE_LINEAR
+    x = np.float32([[-2.5, -1.5, -1, -0.25, 0, 0.25, 0.5, 1, 2.75]])
+    job, design = written(net.graph(cell), tmp_path, x)
+    assert np.unique(assert_equals_the_program(job, design, tmp_path).results).size > 5
 
 
 def wide(net, x):

@@ -30,6 +30,7 @@ class Datapath:
             "sub": lambda: self._operated(label, "-", ADDER, within, a, b),
             "neg": lambda: self._negated(label, a),
             "abs": lambda: self.extreme(label, "max", a, self._negated("negated", a)),
+            "sign": lambda: self._sign(label, a),
             "mul": lambda: self._multiplied(label, a, b),
             "and": lambda: self._operated(label, "&", GATE, within, a, b),
             "shift": lambda: self._shifted(label, a, b),
@@ -125,6 +126,10 @@ class Datapath:
 
     def _negated(self, label: str, x: Net) -> Net:
         return self._operated(label, "-", ADDER, (-x.high, -x.low), ZERO, x)
+
+    def _sign(self, label: str, x: Net) -> Net:
+        if_not_positive = self.chosen(label, self.compared("negative", ZERO, ">", x), constant(-1), ZERO)
+        return self.chosen(label, self.compared("positive", x, ">", ZERO), ONE, if_not_positive)
 
     def _multiplied(self, label: str, a: Net, b: Net) -> Net:
         """A spike only gates, and a constant with one or two bits only shifts and adds."""
