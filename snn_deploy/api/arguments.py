@@ -61,6 +61,11 @@ def integer_request(
     return target_request(name, options, precision, runs=False)
 
 
+def refuse_idle_calibration(calibration: Any, has_integers: bool) -> None:
+    if calibration is not None and not has_integers:
+        raise DeployError("--calibration scales integers; add --precision fixed, or leave it out")
+
+
 def refuse_hidden_options(target: str, function: Callable[..., Any]) -> None:
     """A keyword that is `function`'s own would never reach the target."""
     parameters = inspect.signature(function).parameters.values()

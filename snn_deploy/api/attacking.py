@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from snn_deploy import ir
-from snn_deploy.api.arguments import graph_of, integer_request
+from snn_deploy.api.arguments import graph_of, integer_request, refuse_idle_calibration
 from snn_deploy.api.pricing import Pricing
 from snn_deploy.data import Samples, distributed, open_samples
 from snn_deploy.data.classes import Classes
@@ -67,6 +67,7 @@ def attack(
     seed: int = 0,
     device: str | torch.device = "cpu",
     target: str | None = None,
+    calibration: Any = None,
     transfer_metric: Literal["kl", "l2"] = "kl",
     classes: Classes = None,
     predict: Predict | str | None = None,
@@ -78,10 +79,12 @@ def attack(
     carries its own `iterations`. `eps` and `valid_range` ([0, 1] for images, 0 and up for event frames) are
     in the data's units; `mean` and `std` then normalise it for the graph.
     `transfer` asks for the transferability matrix; by default, up to 16 steps get one.
-    With `precision` "fixed", the integers of `target` are judged: Loihi's by default. `options` are that
-    target's, as for `export`. `classes` and `predict` are as for `simulate`.
+    With `precision` "fixed", the integers of `target` are judged: Loihi's by default. `calibration` and
+    the target's `options` are as for `export`. `classes` and `predict` are as for `simulate`.
     """
     integers, device = integer_request(precision, target, options, attack), choose_device(device)
+    refuse_idle_calibration(calibration, bool(integers))
+    for_scales = None if calibration is None else open_samples(calibration, mean=mean, std=std)
     raw = open_samples(data, classes=classes, predict=predict)
     normalised = raw if mean is None and std is None else raw.normalised(mean, std)
     graph = _with_real_valued_input(graph_of(graph, normalised))
@@ -116,7 +119,7 @@ def attack(
         model_check.finish()
 
         structure = Structure(graph)
-        judge, meter = _deployed(graph, structure, integers, normalised, device)
+        judge, meter = _deployed(graph, structure, integers, normalised, for_scales, device)
         attacker = Attacker(graph, scoring, judge, prepare, settings, device)
         attacker.check_gradients(*next(batches()))
         clean, attacked = meter(), meter()
@@ -165,13 +168,18 @@ def _require_classes(scoring: Scoring) -> None:
 
 
 def _deployed(
-    graph: ir.Graph, structure: Structure, integers: Request | None, samples: Samples, device: torch.device
+    graph: ir.Graph,
+    structure: Structure,
+    integers: Request | None,
+    samples: Samples,
+    calibration: Samples | None,
+    device: torch.device,
 ) -> tuple[Predict, Callable[[], Meter]]:
     """What judges the attacks, and what counts their energy. The integers are those that export writes."""
     if integers is None:
         engine = fastest_engine(structure.folded, device)
         return fastest_engine(graph, device).run, partial(Meter, structure, engine)
-    job = job_for_counting(graph, integers, samples)
+    job = job_for_counting(graph, integers, samples, calibration)
     assert job.fixed
     return partial(fixed_output, job.fixed), partial(TargetMeter, structure, integers, job, device)
 

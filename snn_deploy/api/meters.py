@@ -19,11 +19,12 @@ def meter_for(graph: ir.Graph, structure: Structure, request: ProfileRequest) ->
     wanted, chip = request.integers, request.pricing.table.target
     if wanted is None and chip and not request.pricing.rates:
         target = load_target(chip)
-        wanted = Request(chip, target, chip, target, "float")
+        # As it is exported: rounding may leave a relay with no synapses, which is then dropped.
+        wanted = Request(chip, target, chip, target, target.precisions[0])
     try:
         if wanted:
-            job = job_for_counting(graph, wanted, request.samples)
-            return TargetMeter(structure, wanted, job, request.device)
+            job = job_for_counting(graph, wanted, request.samples, request.calibration)
+            return TargetMeter(structure, wanted, job, request.device, in_float=request.integers is None)
     except Refusal as refusal:
         if request.integers:
             raise

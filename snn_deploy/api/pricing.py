@@ -126,6 +126,7 @@ class ProfileRequest:
     device: torch.device
     verify: Verify
     integers: Request | None = None  # the target whose integers are counted
+    calibration: Samples | None = None
 
     def tracked(self, batches: Iterable[Batch], size: int, signal: ir.Signal) -> Iterator[Batch]:
         """`batches` of `size` samples, under a progress bar."""

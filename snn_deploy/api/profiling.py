@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from snn_deploy import ir
-from snn_deploy.api.arguments import integer_request
+from snn_deploy.api.arguments import integer_request, refuse_idle_calibration
 from snn_deploy.api.capturing import captured
 from snn_deploy.api.live_profiling import count_live
 from snn_deploy.api.meters import meter_for
@@ -67,6 +67,7 @@ def profile(
     input_shape: Sequence[int] | None = None,
     precision: str | None = None,
     target: str | None = None,
+    calibration: Any = None,
     steps: int | None = None,
     layout: str | None = None,
     temporal: bool | None = None,
@@ -90,7 +91,8 @@ def profile(
 
     Before training, give a `firing_rate` and the `input_shape` of one sample in place of `data`: one rate, a
     mapping from layers to rates, or a file of them. With `precision` "fixed", the integers of `target` are
-    counted: Loihi's by default. That is the default for a .net file. `target_options` are as for `export`.
+    counted: Loihi's by default. That is the default for a .net file. `calibration` and `target_options` are
+    as for `export`.
     """
     if not isinstance(graph, ir.Graph | nn.Module):
         raise DeployError(f"give a torch.nn.Module or a graph, not {described(graph)}; load() opens a file")
@@ -105,11 +107,15 @@ def profile(
             "--precision fixed runs the target's integers on data, on the CPU; "
             "leave out --live, --firing-rate and --device, or give --precision float"
         )
+    refuse_idle_calibration(calibration, bool(integers or pricing.table.target))
     given = (
         None if data is None else open_samples(data, divide_by=divide_by, classes=classes, predict=predict)
     )
     samples = samples_to_count(graph, given, pricing, input_shape, temporal, input_kind)
-    request = ProfileRequest(samples, pricing, batch_size, choose_device(device), verify, integers)
+    for_scales = None if calibration is None else open_samples(calibration, divide_by=divide_by)
+    request = ProfileRequest(
+        samples, pricing, batch_size, choose_device(device), verify, integers, for_scales
+    )
     # At assumed rates the model runs only to show its layers, so it does not matter whether they fire.
     quiet = apart() if pricing.rates else nullcontext()
     with collecting(graph.warnings if isinstance(graph, ir.Graph) else ()) as warnings:

@@ -83,6 +83,8 @@ def sweep(model: nn.Module, data: Any, over: Over, **options: Any) -> SweepResul
     variants, own = variants_of(over), options_among_attributes(model)
     settings = parse_settings(options.pop("settings", ()))
     samples = None if data is None else open_samples(data).in_memory()
+    if options.get("calibration") is not None:
+        options["calibration"] = open_samples(options["calibration"]).in_memory()
 
     def count(variant: Variant) -> Profile:
         changed: dict[str, Any] = options | variant.options | {"settings": settings | variant.settings(own)}

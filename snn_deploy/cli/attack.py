@@ -8,7 +8,7 @@ import typer
 
 from snn_deploy.cli.data_options import DataOptions
 from snn_deploy.cli.model_options import ModelOptions, load
-from snn_deploy.cli.options import BatchSize, Device, Force, Json, number, one_of, option
+from snn_deploy.cli.options import BatchSize, Device, Force, Json, ScalingData, number, one_of, option
 from snn_deploy.cli.output import refuse_overwriting, show
 from snn_deploy.plugins.options import files_among
 
@@ -39,6 +39,7 @@ def attack(
             "NAME", "With --precision fixed, whose integers: loihi2 (the default) or c.", callback=one_of()
         ),
     ] = None,
+    calibration: ScalingData = None,
     iterations: Annotated[int, option("N", "The steps of pgd, apgd-ce and apgd-dlr.", min=1)] = 50,
     queries: Annotated[int, option("N", "The inputs that square may try for each sample.", min=1)] = 1000,
     transfer: Annotated[
@@ -70,7 +71,7 @@ def attack(
     \b
       snn-deploy attack model.py:Net --weights best.pth --data test.npz --limit 1000 --eps 8/255
     """
-    refuse_overwriting([html], [*model.files, *data.files, *files_among(options)], force)
+    refuse_overwriting([html], [*model.files, *data.files, calibration, *files_among(options)], force)
     radius = number(eps, "--eps")
     mean, std = data.normalisation()
 
@@ -97,6 +98,7 @@ def attack(
         seed=model.seed,
         device=device,
         target=target,
+        calibration=data.unnormalised().open(model.steps, calibration) if calibration else None,
         transfer_metric=transfer_metric,
         **options,
     )

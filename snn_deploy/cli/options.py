@@ -102,6 +102,9 @@ MaxLoss = Annotated[
         min=0,
     ),
 ]
+ScalingData = Annotated[
+    str | None, option("DATA", "Data on which to scale the integers, as for export. By default --data.")
+]
 Calibration = Annotated[
     str | None,
     option("DATA", "Data on which to scale the integers and measure the loss. By default --data.", CHECKS),

@@ -16,6 +16,7 @@ from snn_deploy.cli.options import (
     Device,
     Force,
     Json,
+    ScalingData,
     StaticLayers,
     Tech,
     Verify,
@@ -65,12 +66,13 @@ class CountOptions:
             "NAME", "With --precision fixed, whose integers: loihi2 (the default) or c.", callback=one_of()
         ),
     ] = None
+    calibration: ScalingData = None
     batch_size: BatchSize = None
     device: Device = "cpu"
 
     @property
     def files(self) -> tuple[str | Path | None, ...]:
-        return self.tech, self.firing_rate
+        return self.tech, self.firing_rate, self.calibration
 
     def check(self) -> None:
         """A bad request stops before any work."""
@@ -83,14 +85,24 @@ class CountOptions:
         assumes = self.firing_rate is not None or self.input_shape is not None
         return None if assumes and data.data is None else data.open(steps)
 
+    def calibration_samples(self, data: DataOptions, steps: int | None) -> "Samples | None":
+        return data.open(steps, self.calibration) if self.calibration else None
+
     def count(
-        self, model: ModelOptions, data: DataOptions, samples: "Samples | None", **target_options: Any
+        self,
+        model: ModelOptions,
+        data: DataOptions,
+        samples: "Samples | None",
+        calibration: "Samples | None",
+        **target_options: Any,
     ) -> "Profile":
         from snn_deploy.api import profiling
         from snn_deploy.files.user_code import is_spec
 
         sizes = None if self.input_shape is None else shape(self.input_shape, "--input-shape")
-        keywords: dict[str, Any] = asdict(self) | {"input_shape": sizes} | target_options
+        keywords: dict[str, Any] = (
+            asdict(self) | {"input_shape": sizes, "calibration": calibration} | target_options
+        )
         count: Callable[..., Profile] = partial(profiling.profile, **keywords)
         if self.firing_rate is not None or sizes:
             model = replace(model, untrained=True)
@@ -148,7 +160,11 @@ def profile(
 
     counting.check()
     earlier = comparison.read_earlier(compare) if compare else None
-    result = counting.count(model, data, counting.samples(data, model.steps), **options)
+    samples, calibration = (
+        counting.samples(data, model.steps),
+        counting.calibration_samples(data, model.steps),
+    )
+    result = counting.count(model, data, samples, calibration, **options)
     change = comparison.compare(earlier, result) if earlier else None
     write_page = partial(write_profile_page, change=change)
     for path, write in ((csv, write_profile_csv), (html, write_page), (figures, write_figures)):

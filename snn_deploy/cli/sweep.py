@@ -19,6 +19,7 @@ from snn_deploy.files import write_text
 from snn_deploy.messages import diagnostics
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.messages.progress import log
+from snn_deploy.plugins.options import files_among
 
 if TYPE_CHECKING:
     from snn_deploy.api.sweeping import SweepResult, Variant
@@ -70,15 +71,17 @@ def sweep(
     variants = sweeping.variants_of(over)
     files = _files(folder, (variant.name for variant in variants))
     others = [folder / name for name in ("table.md", "table.tex", "table.csv", *(f"{n}.pdf" for n in NAMES))]
-    refuse_overwriting([*files.values(), *others], [*model.files, *data.files, *counting.files], force)
+    refuse_overwriting(
+        [*files.values(), *others], [*model.files, *data.files, *counting.files, *files_among(options)], force
+    )
     counting.check()
     may_set_options = variants[0].options and is_spec(model.model)
     own = sweeping.options_among_attributes(replace(model, untrained=True).build()) if may_set_options else []
 
     @lru_cache(maxsize=1)
-    def opened(bins: int | None) -> "Samples | None":
-        samples = counting.samples(data, bins)
-        return None if samples is None else samples.in_memory()
+    def opened(bins: int | None) -> "tuple[Samples | None, Samples | None]":
+        samples, calibration = counting.samples(data, bins), counting.calibration_samples(data, bins)
+        return samples and samples.in_memory(), calibration and calibration.in_memory()
 
     if not data.sensor:
         opened(None)  # data that cannot be read is no failure of a run
@@ -86,7 +89,7 @@ def sweep(
     def count(variant: "Variant") -> "Profile":
         settings = [f"{path}={value!r}" for path, value in variant.settings(own).items()]
         changed = replace(model, set=[*(model.set or ()), *settings], **variant.options)
-        return counting.count(changed, data, opened(changed.steps if data.sensor else None), **options)
+        return counting.count(changed, data, *opened(changed.steps if data.sensor else None), **options)
 
     def keep(name: str, run: "Profile") -> None:
         if rank() == 0:

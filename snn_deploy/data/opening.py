@@ -52,9 +52,14 @@ def open_samples(
     as for `simulate`. The values are divided by `divide_by`, and then normalised by `mean` and `std`.
     """
     if isinstance(source, Samples):
-        return source.scored_by(classes, predict).divided_by(divide_by)
-    store = open_labelled(source, labels, classes, _open_store)
-    return Samples(store, limit, mean, std).scored_by(classes, predict).divided_by(divide_by)
+        if labels is not None:  # they pair with files in an order that is settled as those are opened
+            raise DeployError("these samples are open already; give labels to the call that opened them")
+        samples = source.limited(limit)
+        if mean is not None or std is not None:
+            samples = samples.normalised(mean, std)
+    else:
+        samples = Samples(open_labelled(source, labels, classes, _open_store), limit, mean, std)
+    return samples.scored_by(classes, predict).divided_by(divide_by)
 
 
 def open_labelled(

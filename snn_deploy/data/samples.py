@@ -58,8 +58,7 @@ class Samples:
     def __init__(
         self, store: Store, limit: int | None = None, mean: Numbers | None = None, std: Numbers | None = None
     ) -> None:
-        if limit is not None and limit < 1:
-            raise DeployError(f"the limit must be at least 1, not {limit}")
+        _check_limit(limit)
         self._store, self._limit = store, limit
         self._set_statistics(mean, std)
         x, y = next(store.chunks(1), (np.empty(0), None))
@@ -201,6 +200,16 @@ class Samples:
         other._store = remembered(self._store, self._chunks(self._scan_size))
         return other
 
+    def limited(self, limit: int | None) -> "Samples":
+        """Its first `limit` samples."""
+        if limit is None:
+            return self
+        _check_limit(limit)
+        other = copy(self)
+        other._limit = min(limit, self._limit or limit)
+        other.count = self.count and min(self.count, limit)
+        return other
+
     def unlimited(self) -> "Samples":
         """The same data without its limit. A loader may then never end."""
         return self._over(self._store)
@@ -330,6 +339,11 @@ class Samples:
                 left -= len(x)
                 if left <= 0:
                     return
+
+
+def _check_limit(limit: int | None) -> None:
+    if limit is not None and limit < 1:
+        raise DeployError(f"the limit must be at least 1, not {limit}")
 
 
 def _is_finite(x: np.ndarray) -> bool:

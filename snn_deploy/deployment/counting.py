@@ -25,17 +25,21 @@ class TargetMeter(Meter):
     """The neurons that the target adds are further rows of the tally.
 
     In integers, any `SynapticWork` of the target takes the place of the graph's under `events`.
+    `in_float`, the job's integers show only which neurons are added, and the spikes are the graph's.
     """
 
-    def __init__(self, structure: Structure, request: Request, job: Job, device: torch.device) -> None:
+    def __init__(
+        self, structure: Structure, request: Request, job: Job, device: torch.device, in_float: bool = False
+    ) -> None:
+        fixed = None if in_float else job.fixed
         name, self._work, self._trains = (
             request.target_name,
             request.runner.work(job),
             dict[str, np.ndarray](),
         )
         trial = list(self._work(job.examples[:1], {})) if self._work else []
-        self._own_synapses = bool(job.fixed) and any(isinstance(each, SynapticWork) for each in trial)
-        if job.fixed and (used := job.fixed.weights_in_use()):
+        self._own_synapses = bool(fixed) and any(isinstance(each, SynapticWork) for each in trial)
+        if fixed and (used := fixed.weights_in_use()):
             structure = Structure(_pruned(structure.captured, used)).with_hints(structure.hints)
         outline, added = structure.outline, [each for each in trial if isinstance(each, AddedNeurons)]
         kinds, names = dict.fromkeys(each[:2] for each in added), ir.Names(structure.rows)
@@ -43,7 +47,7 @@ class TargetMeter(Meter):
         rows = [
             LayerOutline(name=names.fresh(f"{path}.{kind}"), path=path, kind=kind) for path, kind in kinds
         ]
-        notes = [f"The spikes and the zero weights are those of {name}'s integers."] if job.fixed else []
+        notes = [f"The spikes and the zero weights are those of {name}'s integers."] if fixed else []
         if added:
             notes.append(
                 f"Under events, the {sum(each.neurons for each in added):,} neurons that an export to {name} "
@@ -56,7 +60,7 @@ class TargetMeter(Meter):
             )
         )
         folded = structure.folded
-        engine = FixedSpikes(folded, job.fixed) if job.fixed else fastest_engine(folded, device)
+        engine = FixedSpikes(folded, fixed) if fixed else fastest_engine(folded, device)
         super().__init__(structure, engine)
         self._between = cache(self._weights_between)
 

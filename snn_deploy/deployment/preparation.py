@@ -96,14 +96,17 @@ def prepare(
     )
 
 
-def job_for_counting(graph: ir.Graph, request: Request, samples: Samples) -> Job:
+def job_for_counting(graph: ir.Graph, request: Request, samples: Samples, calibration: Samples | None) -> Job:
     """What an export to the request's target holds, calibrated as that is."""
     assert request.target
-    given = _admitted(graph, request.target_name, request.target, samples)
+    given = _admitted(graph, request.target_name, request.target, *filter(None, (samples, calibration)))
     examples = next(checked_batches(graph, samples, 1)).x
     if request.precision == "float":
         return Job(graph=given, examples=examples)
-    network = request.target.quantise(given, calibration_batch(graph, samples).x, request.precision)
+    if calibration:
+        calibration = calibration.scored_by(calibration.classes or samples.classes)
+    batch = calibration_batch(graph, calibration or samples)
+    network = request.target.quantise(given, batch.x, request.precision)
     return Job(graph=given, examples=examples, fixed=network)
 
 

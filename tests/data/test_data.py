@@ -293,3 +293,15 @@ def test_the_stated_preprocessing_is_what_the_batches_had():
     [batch] = samples.batches(7, temporal=False, shape=(3, 32, 32))
     assert np.array_equal(batch.x, (SCALED - np.float32(stated.mean)) / np.float32(stated.std))
     assert np.array_equal(batch.x, (SCALED - np.float32([0.5, 0.25, 0])[:, None, None]) / 2)
+
+
+def test_samples_that_are_open_take_the_keywords_too():
+    x = np.arange(12, dtype=np.float32).reshape(6, 2)
+    opened = open_samples(x, limit=4)
+    again = open_samples(opened, limit=3, mean=1, std=2)
+    assert (again.count, opened.count, open_samples(opened, limit=5).count) == (3, 4, 4)
+    np.testing.assert_array_equal(next(again.batches(9, temporal=False)).x, (x[:3] - 1) / 2)
+    with pytest.raises(DeployError, match="normalised already"):
+        open_samples(again, mean=1)
+    with pytest.raises(DeployError, match="open already"):
+        open_samples(opened, labels=np.arange(6))

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from snn_deploy import DeployError, capture, export, profile, simulate
+from snn_deploy import DeployError, attack, capture, export, profile, simulate, sweep
 from snn_deploy.nn import TemporalShift
 from tests.support.models import Apply, Classifier, EachStep, Lif, conv_block, events, exact, images
 
@@ -42,6 +42,31 @@ def test_integers_have_their_own_spikes_and_zeros(target, backend):
     assert (result.precision, result.target) == ("fixed", target or "loihi2")
 
 
+def test_integers_are_scaled_on_the_calibration_data():
+    model, x = uneven_network(), images(8, samples=60) + 0.01
+    data, graph, wider = (x, torch.arange(60) % 3), capture(model, x), x * 3000
+    shipped = simulate(graph, data, precision="fixed", calibration=wider, spikes=60)
+    spikes, asked = sum(map(np.sum, shipped.spikes.values())), {"precision": "fixed", "calibration": wider}
+    result = profile(graph, data, **asked)
+    assert 0 < spikes == result.total["spikes"] != profile(graph, data, precision="fixed").total["spikes"]
+    assert sweep(model, data, {"seed": [0]}, **asked).runs["seed=0"].total == result.total
+    attacked = attack(graph, data, attacks=["fgsm"], valid_range=(-9, 9), transfer=False, **asked)
+    assert attacked.energy_j["clean"] == pytest.approx(result.per_sample.energy_j, abs=1e-15)
+
+
+@pytest.mark.slow
+def test_the_commands_read_calibration_data_as_they_read_the_data(cli, tmp_path):
+    np.save(tmp_path / "dim.npy", np.load(DEMO / "images.npz")["x"][:8] // 8)
+    given = [DEMO / "demo.safetensors", "--data", DEMO / "images.npz", "--limit", "2", "--json"]
+    given += ["--mean", "0.1", "--precision", "fixed", "--calibration", tmp_path / "dim.npy"]
+    assert cli("simulate", *given, "--spikes", "2", "--save", tmp_path / "run.npz").returncode == 0
+    spikes = sum(train.sum() for name, train in np.load(tmp_path / "run.npz").items() if "spikes/" in name)
+    counted = json.loads(cli("profile", *given).stdout)
+    assert sum(each["total"]["spikes"] for each in counted["layers"] if each["neurons"]) == spikes > 0
+    attacked = json.loads(cli("attack", *given, "--attacks", "fgsm", "--no-transfer").stdout)
+    assert attacked["energy_j"]["clean"] == pytest.approx(counted["per_sample"]["energy_j"])
+
+
 def test_fewer_bits_round_more_weights_of_a_shifted_network_to_zero(cli):
     def counted(*flags):
         run = cli("profile", DEMO / "demo.safetensors", "--data", DEMO / "images.npz", "--limit", "4", *flags)
@@ -60,6 +85,11 @@ def test_fewer_bits_round_more_weights_of_a_shifted_network_to_zero(cli):
 NETWORKS = {
     "shift": lambda: [TemporalShift(4, split=(1, 2)), conv_block(4, 4)],
     "max pool": lambda: [EachStep(nn.MaxPool2d(3, 1, 1)), conv_block(4, 4)],
+    "steps that round to nothing": lambda: [
+        EachStep(nn.Conv2d(4, 4, 3, padding=1)),
+        Apply(lambda x: x * torch.tensor([1, 1e-5, 1, 1e-5]).view(4, 1, 1, 1, 1)),
+        Lif(),
+    ],
     "plain": lambda: [conv_block(4, 4)],
 }
 
@@ -76,7 +106,8 @@ def test_loihis_tables_price_every_exported_neuron(name, precision, tmp_path):
     assert result.firing_rate == pytest.approx(plain.firing_rate, rel=0.1) and plain.firing_rate > 0.05
     assert result.sample_energy_j.mean() == pytest.approx(result.per_sample.energy_j)
     own = [layer for layer in result.layers if layer.kind not in ("relay", "logic")]
-    assert sum(layer.ac for layer in own) == pytest.approx(plain.per_sample.ac, rel=0.1)
+    if precision == "float" or name != "steps that round to nothing":
+        assert sum(layer.ac for layer in own) == pytest.approx(plain.per_sample.ac, rel=0.1)
 
 
 def test_a_relay_hears_every_spike_and_passes_on_those_within_the_sample():
@@ -103,6 +134,7 @@ def test_a_network_without_an_export_says_so():
         ({"precision": "fixed", "target": "onnx"}, "has no integers"),
         ({"precision": "fixed", "live": True}, "leave out"),
         ({"precision": "fixed", "convention": "neurobench"}, "no count under neurobench"),
+        ({"calibration": images(8)}, "scales integers"),
         ({"convension": "sop"}, "no option 'convension'"),
     ],
 )
