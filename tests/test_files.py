@@ -128,6 +128,18 @@ def test_only_weights_replace_a_checkpoint(tmp_path, name):
     assert list(load_file(path)) == ["w"]
 
 
+def test_not_even_force_replaces_the_code_of_a_module_or_of_predict(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "nets").mkdir()
+    for file, spec in {"nets/small.py": "nets.small:Net", "nets/__init__.py": "nets:Net"}.items():
+        (tmp_path / file).write_text("def scores(x): return x")
+        with pytest.raises(DeployError, match="also reads it"):
+            check_output(file, [spec], force=True)
+    x, code = images(2, 6, 6, samples=3), "nets/small.py"
+    with pytest.raises(DeployError, match="also reads it"):
+        snn_deploy.export(shift_classifier(), x, "onnx", code, predict=f"{code}:scores", force=True)
+
+
 def test_other_peoples_files_in_our_formats_are_kept(tmp_path):
     torch.save({"w": torch.ones(2)}, tmp_path / "best.pth")
     save_file({"w": np.ones(2)}, tmp_path / "best.safetensors")

@@ -91,7 +91,7 @@ def export(
     )
     if max_loss is None:
         request = replace(request, max_loss=USUAL_LIMIT, limited_by_default=True)
-    check_output(path, [data, calibration, *files_among(vars(request.runner))], force=force)
+    check_output(path, [data, calibration, predict, *files_among(vars(request.runner))], force=force)
     with collecting() as warnings:
         samples = open_samples(data, classes=classes, predict=predict)
         prepared = prepared_for(request, graph, samples, calibration, scored=False)

@@ -100,7 +100,7 @@ def tune(
     `classes` and `predict` are as for `simulate`, and the options from `steps` on as for `capture`.
     """
     said = Said.among(locals())
-    inputs, record = [model, data, test_data, tech, *files_among(options)], None
+    inputs, record = [model, data, test_data, tech, predict, *files_among(options)], None
     if isinstance(model, str | Path) and Path(model).suffix.lower() == SAFETENSORS:
         checkpoint = load_checkpoint(model)
         model, record = checkpoint.model, checkpoint.preprocessing

@@ -19,9 +19,9 @@ def check_output(
 ) -> None:
     """Refuse, before the work is done, a name that cannot or may not be written.
 
-    `inputs` are the call's arguments that may name a file, a folder, a pattern or `file.py:name`, with any
-    `:key=value` behind it; any other object is passed over. Trained weights are replaced only by an output
-    that holds `weights` too. What a folder holds is judged when the new one is there to compare it with.
+    `inputs` are the call's arguments that may name a file, a folder, a pattern, `file.py:name` or `module:name`,
+    with any `:key=value` behind it; any other object is passed over. Trained weights are replaced only by an
+    output that holds `weights` too. What a folder holds is judged when the new one is there to compare.
     """
     with write_errors(destination):
         path = Path(os.path.realpath(destination))
@@ -59,7 +59,9 @@ def _named(inputs: Iterable[object]) -> Iterator[Path]:
     for name in (os.fspath(each) for each in inputs if isinstance(each, str | os.PathLike)):
         bare = re.sub(r"(:\w+=[^:]*)+$", "", name)
         code = bare.rpartition(":")[0]
-        literal = [each for each in (name, bare, code) if os.path.exists(each)]  # noqa: PTH110 (never raises)
+        module = code.replace(".", "/")
+        spellings = (name, bare, code, f"{module}.py", f"{module}/__init__.py") if code else (name, bare)
+        literal = [each for each in spellings if os.path.exists(each)]  # noqa: PTH110 (never raises)
         yield from map(Path, literal or iglob(bare, recursive=True))  # noqa: PTH207
 
 
