@@ -133,10 +133,10 @@ def test_not_even_force_replaces_the_code_of_a_module_or_of_predict(tmp_path, mo
     (tmp_path / "nets").mkdir()
     for file, spec in {"nets/small.py": "nets.small:Net", "nets/__init__.py": "nets:Net"}.items():
         (tmp_path / file).write_text("def scores(x): return x")
-        with pytest.raises(DeployError, match="also reads it"):
+        with pytest.raises(DeployError, match="also reads"):
             check_output(file, [spec], force=True)
     x, code = images(2, 6, 6, samples=3), "nets/small.py"
-    with pytest.raises(DeployError, match="also reads it"):
+    with pytest.raises(DeployError, match="also reads"):
         snn_deploy.export(shift_classifier(), x, "onnx", code, predict=f"{code}:scores", force=True)
 
 

@@ -1,6 +1,7 @@
 """`snn-deploy profile`."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -104,11 +105,14 @@ class CountOptions:
             asdict(self) | {"input_shape": sizes, "calibration": calibration} | target_options
         )
         count: Callable[..., Profile] = partial(profiling.profile, **keywords)
-        if self.firing_rate is not None or sizes:
+        assumes = self.firing_rate is not None or bool(sizes)
+        if assumes:
             model = replace(model, untrained=True)
         if is_spec(model.model):
+            with diagnostics.apart() if assumes else nullcontext():  # the weights then play no part
+                built = model.build()
             result = count(
-                model.build(),
+                built,
                 samples,
                 steps=model.steps,
                 layout=model.layout,

@@ -19,9 +19,9 @@ def check_output(
 ) -> None:
     """Refuse, before the work is done, a name that cannot or may not be written.
 
-    `inputs` are the call's arguments that may name a file, a folder, a pattern, `file.py:name` or `module:name`,
-    with any `:key=value` behind it; any other object is passed over. Trained weights are replaced only by an
-    output that holds `weights` too. What a folder holds is judged when the new one is there to compare.
+    `inputs` are the call's arguments that may name a file, a folder, a pattern or code, with any
+    `:key=value` behind it; any other object is passed over. Trained weights are replaced only by an output
+    that holds `weights` too. What a folder holds is judged when the new one is there to compare it with.
     """
     with write_errors(destination):
         path = Path(os.path.realpath(destination))

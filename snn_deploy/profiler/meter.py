@@ -55,7 +55,7 @@ class Meter:
         self._windows = {node.inputs[0] for node in pools if structure.given_to(node) != node.inputs[0]}
         self._pooled_whole: dict[str, Tensor] = {}  # what each of those was gathered from
         self._operands = {
-            node: [structure.sources.shares(name) for name in names]
+            node: [structure.measured_sources(node, name) for name in names]
             for node in structure.captured.nodes
             if (names := structure.spiking_operands(node))
         }
@@ -134,6 +134,8 @@ class Meter:
             sum((share * self._rates(name) for name, share in shares.items()), silent)
             for shares in self._operands[node]
         ]
+        if structure.reads_last_spikes(node):
+            operands = [each * structure.steps_of(node)[:, None] * structure.duration for each in operands]
         rates, ac = conventions.sop(operands, structure.outline.layers[row].spiking_operations)
         self.tally.input_rates[-1][row] = rates
         at_the_end = node.name in structure.hints.after_readout

@@ -18,7 +18,7 @@ from snn_deploy.passes.lower_shifts import buffer_bits
 from snn_deploy.passes.pipeline import TO_STREAM, each_form
 from snn_deploy.profiler.fan_outs import full_fan_out, sliding_fan_out
 from snn_deploy.profiler.sources import SpikeSources
-from snn_deploy.profiler.tally import LayerOutline, Outline, Words
+from snn_deploy.profiler.tally import LayerOutline, Outline, Shares, Words
 
 Weighted = ir.Conv | ir.Linear
 Summing = ir.Add | ir.AvgPool | ir.Affine | ir.Shift | ir.Reduce
@@ -148,6 +148,24 @@ class Structure:
             filter(self.carries_spikes, node.inputs if isinstance(node, Weighted | ir.MatMul) else ())
         )
 
+    def measured_sources(self, node: ir.Node, operand: str) -> Shares:
+        """At whose rates `sop` charges an operand. A slice of binary spikes has a rate of its own."""
+        graph, shares = self.captured, self.sources.shares(operand)
+        given = self.given_to(node) if isinstance(node, Weighted) else operand
+        if given not in self.runs or not graph.bounds[given].binary:
+            return shares
+        if node.name in self.hints.after_readout:  # a sum over time is not binary
+            return {given: 1} if self.reads_last_spikes(node) else shares
+        fewer = prod(graph[given].shape) < sum(prod(graph[source].shape) for source in shares)
+        return {given: 1} if fewer else shares
+
+    def reads_last_spikes(self, node: ir.Node) -> bool:
+        """Whether the model gives this layer only the last step of binary spikes."""
+        return self._reads_last_step(node) and self.captured.bounds[node.inputs[0]].binary
+
+    def _reads_last_step(self, node: ir.Node) -> bool:
+        return node.name in self.hints.after_readout and self.captured.readout is ir.Readout.LAST
+
     def _operations(self, node: ir.Node) -> int:
         if isinstance(node, ir.Conv):
             return prod(node.shape) * int(node.weight[0].size)
@@ -155,8 +173,7 @@ class Structure:
 
     def _spiking_operations(self, node: ir.Node) -> int:
         """A sum or a mean over time brings a layer the spikes of all steps, though it runs once."""
-        reads_last_step = node.name in self.hints.after_readout and self.captured.readout is ir.Readout.LAST
-        steps = 1 if reads_last_step else self.duration
+        steps = 1 if self._reads_last_step(node) else self.duration
         return self._operations(node) * steps if self.spiking_operands(node) else 0
 
     def _words(self, node: Weighted) -> Words:

@@ -132,3 +132,35 @@ def test_lemaire_equals_spikingjellys(kind, live):
         assert result.non_spiking.energy_j == pytest.approx(result.per_sample.energy_j)
     else:
         assert 0.05 < result.firing_rate < 0.95
+
+
+class Parts(nn.Module):
+    """One layer of neurons, of which the first third seldom fires, read in parts."""
+
+    def __init__(self, parts, width):
+        super().__init__()
+        self.parts, self.first, self.lif, self.last = parts, nn.Linear(8, 12), Lif(), nn.Linear(width, 3)
+
+    def forward(self, x):
+        drive = self.first(x) * torch.tensor([0.25] * 4 + [2.0] * 8)
+        scores = self.last(self.parts(self.lif(drive.expand(4, -1, -1))))
+        return scores.mean(0) if scores.ndim == 3 else scores
+
+
+PARTS = {
+    "slice": (lambda s: s[..., :4], 4),
+    "stride": (lambda s: s[..., 1::5], 3),
+    "last step": (lambda s: s[-1], 12),
+    "joined": (lambda s: torch.cat([s[..., :4], s[..., 10:]], -1), 6),
+}
+
+
+@pytest.mark.parametrize("live", [False, True])
+@pytest.mark.parametrize("name", PARTS)
+def test_a_slice_counts_at_its_own_rate(name, live):
+    model, x, given = exact(Parts(*PARTS[name])), images(8), {}
+    hooked(model, x, lambda module, inputs, _: given.update({module: inputs[0]}))
+    result, spikes = profile(model, x, convention="sop", live=live), given[model.last]
+    assert result.counted_on == ("model" if live else "graph")
+    assert result.total["ac"] == 3 * spikes.sum() > 0
+    assert spikes.mean() != pytest.approx(result.firing_rate, rel=0.01)

@@ -267,12 +267,21 @@ class _LayerCounter:
         sums_time = any(run.steps in facts.summed_lengths for facts in self._facts)
         at_rate = operations * share * (run.steps if sums_time and self._steps == 1 else 1)
         sources = [steady([facts.sources for facts in each]) for each in operands]
-        rates, ac = conventions.sop(
-            [self._rates.of(each)[None] for each in sources], at_rate / _told_apart(run)
-        )
+        by_operand = [self._rates.of(each) for each in sources]
+        for index, position in enumerate(() if self._parts else spiking):
+            if self._is_slice(position, sources[index]):
+                by_operand[index] = (
+                    self._inputs[position].seen.nonzero.sum(0) / self._inputs[position].elements
+                )
+        rates, ac = conventions.sop([each[None] for each in by_operand], at_rate / _told_apart(run))
         columns[COLUMNS.index("sop_ac")] = ac[0]
         origins = tuple(map(self._rates.origins, sources))
         return replace(counts, spiking_operations=at_rate, input_rates=rates, operands=origins)
+
+    def _is_slice(self, position: int, sources: Sources) -> bool:
+        """Whether an input is binary spikes, and over all steps has fewer elements than its sources."""
+        binary = all(record.inputs[position].binary for record in self._measured)
+        return binary and self._inputs[position].elements < sum(map(self._rates.chances, sources))
 
     def _words(self) -> Words | None:
         first, frames = self._measured[0], self._run.samples * self._steps / self._times

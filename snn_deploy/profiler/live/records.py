@@ -56,6 +56,7 @@ class InputFacts(NamedTuple):
     summed_lengths: frozenset[int]  # of the axes, or the runs of tensors, that its spikes were summed over
     rounded_by: frozenset[LayerSite]  # `before_neurons` holds only if these are quantisers
     padded: bool
+    binary: bool
 
 
 class RowHashes(NamedTuple):

@@ -47,16 +47,18 @@ class FiringRates:
         counts = measured.under(None if run.samples == 1 else run.axis)
         return measured.any_split.sum(2, keepdims=True) / run.samples if counts is None else counts
 
+    def chances(self, site: LayerSite) -> float:
+        """A source's elements over all steps, for each of the samples that are told apart."""
+        run, trains = self._run, self._trains.get(site, ())
+        total = neuron_updates(run, site) if site in run.layers else sum(each.dense for each in trains)
+        return total / (1 if run.axis is None else run.samples)
+
     def _measured_rate(self, site: LayerSite) -> np.ndarray:
-        run = self._run
-        if site in run.layers:
-            records, chances = run.layers[site], neuron_updates(run, site)
-        elif site in self._trains:
-            records, chances = self._trains[site], sum(record.dense for record in self._trains[site])
-        else:  # spikes that were left over from other samples
+        records = self._run.layers.get(site) or self._trains.get(site)
+        if not records:  # spikes that were left over from other samples
             return np.zeros(1)
         spikes = sum(self.own(record.measured)[0, WEIGHTED] for record in records if record.measured)
-        return np.asarray(spikes) / (chances / (1 if run.axis is None else run.samples))
+        return np.asarray(spikes) / self.chances(site)
 
 
 def steady(each_step: Sequence[Sources]) -> Sources:

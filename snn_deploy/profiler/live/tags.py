@@ -311,4 +311,5 @@ class TaggedTensor:
             summed_lengths=spikes.summed_lengths | {spikes.addends} if spikes else frozenset(),
             rounded_by=lineage.rounded_by,
             padded=lineage.padded,
+            binary=tag.binary,
         )
