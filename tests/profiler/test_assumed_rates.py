@@ -127,6 +127,7 @@ def test_on_the_command_line_without_weights(cli, tmp_path):
     files = "--html", tmp_path / "r.html", "--csv", tmp_path / "r.csv", "--figures", tmp_path / "figures"
     run = cli("profile", *model, "--firing-rate", "0.15", "--tech", "lemaire", "--details", *files)
     assert run.returncode == 0 and "at assumed firing rates" in run.stdout, run.stderr
+    assert "checkpoint" not in run.stderr
     assert "assumed" in (tmp_path / "r.html").read_text(encoding="utf-8")
     run = cli(
         "sweep", *model, "--firing-rate", tmp_path / "r.csv", "--over", "seed=0,1", "-o", tmp_path / "runs"

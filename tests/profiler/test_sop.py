@@ -164,3 +164,39 @@ def test_a_slice_counts_at_its_own_rate(name, live):
     assert result.counted_on == ("model" if live else "graph")
     assert result.total["ac"] == 3 * spikes.sum() > 0
     assert spikes.mean() != pytest.approx(result.firing_rate, rel=0.01)
+
+
+class OneLine(nn.Module):
+    """SEW blocks in a loop, so that one line fires for them all."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(8, 8), nn.Linear(8, 3)
+        self.blocks = nn.ModuleList(nn.Linear(8, 8) for _ in range(3))
+
+    def forward(self, x):
+        potentials, scores = [0] * 4, 0
+        for _ in range(3):
+            total = 0
+            for index, layer in enumerate((self.first, *self.blocks)):
+                v = 0.5 * potentials[index] + layer(total if index else x)
+                spikes = (v > (0.3, 2.1, 0.1, 1.1)[index]).float()
+                potentials[index], total = v * (1 - spikes), total + spikes
+            scores = scores + self.last(total)
+        return scores
+
+
+@pytest.mark.parametrize("live", [False, True])
+def test_layers_that_fire_on_one_line_have_a_rate_each(live):
+    model, x, counts = exact(OneLine()), images(8), []
+
+    def count(module, given, _):
+        if isinstance(module, nn.Linear) and module is not model.first:
+            counts.append(given[0].sum().item() * module.out_features)
+
+    hooked(model, x, count)
+    result = profile(model, x, convention="sop", live=live)
+    assert result.counted_on == ("model" if live else "graph")
+    assert result.total["ac"] == sum(counts) and min(counts) > 0
+    assumed = profile(model, x, firing_rate=0.25, live=live)
+    assert assumed.per_sample.ac == 3 * 0.25 * (64 * (1 + 2 + 3) + 24 * 4)

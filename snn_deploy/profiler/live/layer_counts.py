@@ -13,7 +13,7 @@ from snn_deploy.ir.nodes.base import widest
 from snn_deploy.profiler import conventions
 from snn_deploy.profiler.live.batch_run import Records
 from snn_deploy.profiler.live.records import WEIGHTED, InputFacts, LayerRecord, LayerSite, Sources
-from snn_deploy.profiler.live.sources import FiringRates, neuron_updates, steady
+from snn_deploy.profiler.live.sources import FiringRates, neuron_updates
 from snn_deploy.profiler.live.timing import TimedRun
 from snn_deploy.profiler.tally import COLUMNS, INPUT, LayerOutline, Words
 
@@ -266,7 +266,7 @@ class _LayerCounter:
         # A sum or a mean over time brings it the spikes of all steps, though it runs once.
         sums_time = any(run.steps in facts.summed_lengths for facts in self._facts)
         at_rate = operations * share * (run.steps if sums_time and self._steps == 1 else 1)
-        sources = [steady([facts.sources for facts in each]) for each in operands]
+        sources = [self._rates.steady([facts.sources for facts in each]) for each in operands]
         by_operand = [self._rates.of(each) for each in sources]
         for index, position in enumerate(() if self._parts else spiking):
             if self._is_slice(position, sources[index]):

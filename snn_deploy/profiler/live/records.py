@@ -1,7 +1,7 @@
 """What one call of the model leaves behind: measurements, before any convention is applied to them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -23,10 +23,24 @@ class LayerSite(NamedTuple):
     path: str
     kind: str
     call_stack: tuple[int, ...]  # its weights' address or its callers, then each caller's place in its source
+    fed_by: int = 0  # for a source of spikes, the weights that ran last, since one line may serve many layers
+
+    @property
+    def line(self) -> "LayerSite":
+        """The same site, whatever feeds it."""
+        return self._replace(fed_by=0)
 
 
 Sources = Mapping[LayerSite, float]
 """Whose spikes a tensor holds, each with the share of the elements that it reaches."""
+
+
+def by_line(sources: Sources, kept_apart: Collection[LayerSite] = ()) -> Sources:
+    """The sources of one line count as one, unless they are `kept_apart`."""
+    joined = defaultdict[LayerSite, float](float)
+    for site, share in sources.items():
+        joined[site if site in kept_apart else site.line] += share
+    return {site: min(share, 1) for site, share in joined.items()}
 
 
 def mean_shares(parts: Sequence[Sources], sizes: Sequence[int] = ()) -> Sources:
@@ -116,6 +130,7 @@ class LayerRecord:
     elementwise: int = 0
     reduced_length: int = 0  # of the one axis that a reduction runs over, which may be time
     potential: Hashable = None  # what a threshold looked at; two thresholds of one neuron share it
+    fed_by: int = 0  # as in `LayerSite`
     below_threshold: bool = False  # it is true below the threshold, so its complement may be the spikes
     rounding: LayerSite | None = None  # where it rounded, if that may be a quantiser's work and no neuron's
     used: bool = True  # spikes that nothing reads count as activations, but not as spikes

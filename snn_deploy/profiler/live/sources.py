@@ -8,7 +8,7 @@ import numpy as np
 
 from snn_deploy.profiler.live.batch_run import Records
 from snn_deploy.profiler.live.measuring import WEIGHTED
-from snn_deploy.profiler.live.records import LayerSite, Measurement, Sources, mean_shares
+from snn_deploy.profiler.live.records import LayerSite, Measurement, Sources, by_line, mean_shares
 from snn_deploy.profiler.live.timing import TimedRun
 
 
@@ -21,6 +21,14 @@ class FiringRates:
             self._made_from |= call.made_from
             for record in call.trains:
                 self._trains[record.site].append(record)
+        self._apart = {site: each for line in run.layers for site, each in _layers_of(run, line).items()}
+        self._trains.update(self._apart)
+
+    def steady(self, each_step: Sequence[Sources]) -> Sources:
+        """Those of a layer's input. The first steps may lack a source that reaches it through a delay."""
+        each_step = [by_line(sources, self._apart) for sources in each_step]
+        seen = {frozenset(sources) for sources in each_step}
+        return mean_shares([each for each in each_step if not any(each.keys() < other for other in seen)])
 
     def of(self, sources: Sources) -> np.ndarray:
         """[sample]: each source counts once, in its share."""
@@ -30,10 +38,10 @@ class FiringRates:
     def origins(self, sources: Sources, seen: frozenset[LayerSite] = frozenset()) -> Sources:
         """Traced back to neurons and the input. A max pool or a product stands for its inputs."""
         found = defaultdict[LayerSite, float](float)
-        for site, share in sources.items():
+        for site, share in by_line(sources, self._apart).items():
             derived = site in self._made_from and site not in seen
             for origin, part in (
-                self.origins(self._made_from[site], seen | {site}) if derived else {site: 1}
+                self.origins(self._made_from[site], seen | {site}) if derived else {site.line: 1}
             ).items():
                 found[origin] += share * part
         return dict(found)
@@ -61,10 +69,12 @@ class FiringRates:
         return np.asarray(spikes) / self.chances(site)
 
 
-def steady(each_step: Sequence[Sources]) -> Sources:
-    """Those of a layer's input. The first steps may lack a source that reaches it through a delay."""
-    seen = {frozenset(sources) for sources in each_step}
-    return mean_shares([each for each in each_step if not any(each.keys() < other for other in seen)])
+def _layers_of(run: TimedRun, line: LayerSite) -> dict[LayerSite, Records]:
+    """The layers of neurons that share a line, as in a loop over layers. Each runs all the steps."""
+    fed = defaultdict[LayerSite, Records](list)
+    for record in run.layers[line]:
+        fed[line._replace(fed_by=record.fed_by)].append(record)
+    return fed if len(fed) > 1 and all(len(each) % run.steps == 0 for each in fed.values()) else {}
 
 
 def neuron_updates(run: TimedRun, site: LayerSite) -> int:

@@ -144,7 +144,8 @@ class TaggedCall:
         record.potential = self.values[0].potential()
         self.tracker.call.comparisons.append((len(self.tracker.call.records), record))
         spikes.origins = frozenset([SpikeCandidate(record, is_sign=self.name in ("sign", "sgn"))])
-        spikes.sources = {record.site: 1}
+        record.fed_by = self.tracker.last_weights
+        spikes.sources = {record.site._replace(fed_by=record.fed_by): 1}
         return record
 
     def own_train(self, made_from: Sequence[Spikes] = (), batch_dims: BatchDims | None = None) -> Sources:

@@ -33,6 +33,7 @@ class TagTracker:
         self.tags = TagTable()
         self.call = ModelCall(0)
         self.paths: list[str] = []  # of the running modules, the innermost last
+        self.last_weights = 0  # the hash of their site
         self.outermost: FrameType | None = None  # the frame that called the model
         # Those of the model, and its constant buffers, by address. Holding one keeps that address its own.
         self.parameters: dict[int, torch.UntypedStorage] = {}
@@ -87,7 +88,10 @@ class TagTracker:
         if lines := script_lines():
             stack.append(hash((lines, self._feeder() if kind == "neuron" else None)))
         stack += self._positions.chain(sys._getframe(2), self.outermost)
-        return LayerSite(self.paths[-1], kind, tuple(stack))
+        site = LayerSite(self.paths[-1], kind, tuple(stack))
+        if weights is not None:
+            self.last_weights = hash(site)
+        return site
 
     def _feeder(self) -> int | None:
         """The weights in front of the last threshold. TorchScript does not say which module is running."""

@@ -13,7 +13,7 @@ from torch import Tensor
 from snn_deploy.ir.signals import ROUNDINGS
 from snn_deploy.profiler.live import measuring, spike_sums
 from snn_deploy.profiler.live.batch_axis import BatchDim, shifted
-from snn_deploy.profiler.live.records import LayerRecord
+from snn_deploy.profiler.live.records import LayerRecord, by_line
 from snn_deploy.profiler.live.rules import joins
 from snn_deploy.profiler.live.tagged_call import TaggedCall
 from snn_deploy.profiler.live.tags import (
@@ -193,9 +193,8 @@ def _sum(call: TaggedCall, left: TaggedTensor, right: TaggedTensor, factor: floa
         return None
     first, second, total = left.terms(), right.terms(), Spikes.mixed(parts)
     total.is_sum, total.binary, total.decays = True, False, Decays(path, decays)
-    total.addends = (
-        sum(part.addends for part in parts) if parts[0].sources == parts[1].sources else total.addends
-    )
+    if by_line(parts[0].sources) == by_line(parts[1].sources):
+        total.addends = sum(part.addends for part in parts)
     total.whole &= float(factor).is_integer()
     total.counts_itself &= factor == 1 and all(a.trains.isdisjoint(b.trains) for a in first for b in second)
     tag = TensorTag(Lineage.of([left.tag, right.tag]), total)
