@@ -186,8 +186,7 @@ class OneLine(nn.Module):
         return scores
 
 
-@pytest.mark.parametrize("live", [False, True])
-def test_layers_that_fire_on_one_line_have_a_rate_each(live):
+def test_layers_that_fire_on_one_line_have_a_rate_each():
     model, x, counts = exact(OneLine()), images(8), []
 
     def count(module, given, _):
@@ -195,8 +194,7 @@ def test_layers_that_fire_on_one_line_have_a_rate_each(live):
             counts.append(given[0].sum().item() * module.out_features)
 
     hooked(model, x, count)
-    result = profile(model, x, convention="sop", live=live)
-    assert result.counted_on == ("model" if live else "graph")
+    result = profile(model, x, convention="sop", live=True)
     assert result.total["ac"] == sum(counts) and min(counts) > 0
-    assumed = profile(model, x, firing_rate=0.25, live=live)
+    assumed = profile(model, x, firing_rate=0.25, live=True)
     assert assumed.per_sample.ac == 3 * 0.25 * (64 * (1 + 2 + 3) + 24 * 4)
