@@ -94,7 +94,7 @@ class Meter:
                 values.clear()
 
         with torch.inference_mode():
-            steps = self._engine.run(torch.from_numpy(np.require(batch, None, "CW")), observe=observe)
+            steps = self._engine.run(torch.from_numpy(np.require(batch, None, ["C", "W"])), observe=observe)
         for node in self._operands:
             self._record(node, self._at_firing_rates(node))
         if self._head:
