@@ -90,8 +90,8 @@ def test_a_simulation_gives_the_bits_of_c():
     graph = recurrent_on_events()
     x = batch_for(graph, 70)
     in_c, in_verilog = (snn_deploy.simulate(graph, x, name, precision="fixed") for name in ("c", "verilog"))
-    np.testing.assert_array_equal(in_verilog.outputs, in_c.outputs)
-    assert in_c.outputs.std(0).all()
+    np.testing.assert_array_equal(in_verilog.output, in_c.output)
+    assert in_c.output.std(0).all()
 
 
 @pytest.mark.slow
