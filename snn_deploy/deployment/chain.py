@@ -1,6 +1,7 @@
 """The links from the graph to an artefact. Each form is run, and must repeat the one before it."""
 
 from collections.abc import Iterator
+from dataclasses import fields
 from functools import cached_property
 
 import numpy as np
@@ -14,8 +15,9 @@ from snn_deploy.engine.verify import Mismatch, find_mismatch, layer_of, require_
 from snn_deploy.integers import IntegerNetwork, Rounding
 from snn_deploy.messages.diagnostics import warn
 from snn_deploy.messages.words import counted
-from snn_deploy.passes.pipeline import DROP_IDENTITIES, TO_STREAM, each_form
+from snn_deploy.passes.pipeline import DROP_IDENTITIES, each_form
 from snn_deploy.program import FloatProgram, lower
+from snn_deploy.targets import ProgramTarget
 
 FLOAT_ROUNDING = 1e-5  # of the float side of an integer link, which is itself a float32 sum
 
@@ -28,20 +30,19 @@ class Chain:
         job = prepared.job
         self._graph, self._network = job.graph, job.fixed
         self._reference = SequenceEngine(prepared.exact if job.graph.head else prepared.exact.without_head())
-        self._forms: dict[str, ir.Source] = {}
+        self._forms: dict[str, ir.Source | None] = {}  # None for one that is the form before it
         before = "graph"
 
-        def add(name: str, form: ir.Source) -> None:
+        def add(name: str, form: ir.Source | None) -> None:
             nonlocal before
             self._forms[f"{before} -> {name}"], before = form, name
 
         if not _same_work(job.graph, prepared.exact):
             add(DROP_IDENTITIES.name, _Recorded(job.graph))
-        passes = prepared.request.runner.passes
-        for each, form in each_form(job.graph, passes):
-            # The engine runs every layer through the whole latency; a program runs each in its own steps.
-            mostly_waits = passes == TO_STREAM and form.latency > form.steps
-            add(each.name, FloatProgram(form, lower(form)) if mostly_waits else _Recorded(form))
+        last = job.graph
+        for each, form in each_form(job.graph, prepared.request.runner.passes):
+            add(each.name, None if _is_unchanged(form, last) else _source_of(form))
+            last = form
         if own := _float_form(prepared):
             add("float form", own)
         self._integer_link = f"{before} -> integers" if job.fixed else ""
@@ -58,7 +59,8 @@ class Chain:
     def check_forms(self, batch: np.ndarray) -> None:
         """Every link but the last."""
         for link, form in self._forms.items():
-            _require(link, find_mismatch(self._reference, batch, form.trace(batch)))
+            if form:
+                _require(link, find_mismatch(self._reference, batch, form.trace(batch)))
         if self._network:
             spikes = self._float_engine.trace(batch, record=True).spikes
             _require(self._integer_link, next(_past_rounding(self._network, batch, spikes), None))
@@ -81,6 +83,19 @@ class _Recorded:
 
     def trace(self, batch: np.ndarray) -> ir.Trace:
         return self._engine.trace(batch, record=True)
+
+
+def _source_of(form: ir.Graph) -> ir.Source:
+    """The engine runs every layer through the whole latency; a program runs each only in its own steps."""
+    if form.latency > form.steps and all(isinstance(node, ProgramTarget.operations) for node in form.nodes):
+        return FloatProgram(form, lower(form))
+    return _Recorded(form)
+
+
+def _is_unchanged(form: ir.Graph, before: ir.Graph) -> bool:
+    """Nodes are equal only to themselves."""
+    others = (each.name for each in fields(ir.Graph) if each.name != "nodes")
+    return all(getattr(form, name) is getattr(before, name) for name in others) and form.nodes == before.nodes
 
 
 def _float_form(prepared: Prepared) -> ir.Source | None:
