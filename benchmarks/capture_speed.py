@@ -1,10 +1,15 @@
-"""Capture's CPU time on one thread: against a forward pass of ResNet-34, and against T on event models."""
+"""Capture's CPU time on one thread: against a forward pass of ResNet-34, and against T on event models.
+
+First comes the memory that it takes for a DVS network (Linux only).
+"""
 
 import resource
 import time
+from pathlib import Path
 
 import numpy as np
 import torch
+from scaling import megabytes
 from torch import nn
 
 import snn_deploy
@@ -57,8 +62,49 @@ def event_model(name, steps):
     print(f"{name} event model, T={steps}: {capture:.1f} s, {1000 * capture / steps:.1f} ms a step")
 
 
+class Loop(nn.Module):
+    """Layers of LIF neurons in one Python loop over time. `between` follows each."""
+
+    def __init__(self, layers, between, out):
+        super().__init__()
+        self.layers, self.between, self.out = nn.ModuleList(layers), between, out
+
+    def forward(self, x):
+        v, total = [0] * len(self.layers), 0
+        for z in x.unbind(1):
+            for k, layer in enumerate(self.layers):
+                u = 0.8 * v[k] + layer(z)
+                z = (u > 1).float()
+                v[k], z = u * (1 - z), self.between(z)
+            total = total + self.out(z.flatten(1))
+        return total
+
+
+def long_loop(steps):
+    model = Loop([nn.Linear(16, 16) for _ in range(3)], lambda z: z, nn.Linear(16, 4))
+    x = (torch.rand(4, steps, 16) < 0.2).float()
+    capture = seconds(lambda: snn_deploy.capture(model, x, temporal=True), repeats=1)
+    print(f"A loop of three layers, T={steps}: {capture:.1f} s")
+
+
+def dvs_memory():
+    layers = [
+        nn.Sequential(nn.Conv2d(n, 64, 3, padding=1), nn.BatchNorm2d(64, momentum=1)) for n in (2, 64, 64, 64)
+    ]
+    model, x = Loop(layers, nn.MaxPool2d(2), nn.Linear(64 * 8 * 8, 11)), torch.rand(4, 20, 2, 128, 128) < 0.1
+    with torch.no_grad():
+        model(x[:1, :2].float())  # fits batch norm
+    Path("/proc/self/clear_refs").write_text("5")  # restarts the peak
+    before = megabytes("VmRSS")
+    snn_deploy.capture(model.eval(), x, temporal=True)
+    print(f"DVS network, 128x128, 64 channels, T=20: {megabytes('VmHWM') - before:.0f} MB")
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    dvs_memory()
+    for steps in (196, 784):
+        long_loop(steps)
     for shift in ("none", "paper"):
         resnet34(shift)
     print(f"peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GB")

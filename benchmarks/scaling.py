@@ -2,8 +2,8 @@
 
 python benchmarks/scaling.py
 
-Each figure comes from a process of its own, after a warm-up on a tiny case. Memory is the peak of the
-resident set over its size before the job (Linux only).
+Each figure comes from a process of its own, after a warm-up on a tiny case. Times are CPU seconds on one
+thread. Memory is the peak of the resident set over its size before the job (Linux only).
 """
 
 import multiprocessing
@@ -19,7 +19,7 @@ import snn_deploy
 from snn_deploy.nn import LIF, TemporalShift
 
 USUAL = {"samples": 100, "steps": 4, "blocks": 8}
-CHANNELS, SIDE = 32, 16
+CHANNELS, SIDE = 32, 8
 JOBS = {
     "capture": lambda model, graph, x, path: snn_deploy.capture(model, x, model.steps),
     "export nir": lambda model, graph, x, path: snn_deploy.export(graph, x, "nir", path),
@@ -70,18 +70,19 @@ def megabytes(field):
 
 
 def measure(job, size):
+    torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         JOBS[job](*prepared(2, 4, 1), Path(folder, "warm-up"))
         given = prepared(**size)
         Path("/proc/self/clear_refs").write_text("5")  # restarts the peak
-        before, started = megabytes("VmRSS"), time.perf_counter()
+        before, started = megabytes("VmRSS"), time.process_time()
         JOBS[job](*given, Path(folder, "network"))
-        return time.perf_counter() - started, megabytes("VmHWM") - before
+        return time.process_time() - started, megabytes("VmHWM") - before
 
 
 if __name__ == "__main__":
     print("| Job | Usual |", " | ".join(f"10 x {name}" for name in USUAL), "|\n|---|---|---|---|---|")
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+    with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
         for job in JOBS:
             seconds, memory = pool.apply(measure, (job, USUAL))
             larger = [pool.apply(measure, (job, USUAL | {name: 10 * n})) for name, n in USUAL.items()]
