@@ -72,7 +72,7 @@ class WholeLoop:
         arrays = [x if x.shape[2] == 1 or x.strides[2] == x.itemsize else x.copy() for x in given.values()]
         arrays += values.values()
         strides = [(x.strides[0] // x.itemsize * (len(x) > 1), x.strides[1] // x.itemsize) for x in arrays]
-        numbers = {name: number for number, name in enumerate(given | values | dtypes)}
+        numbers = {name: number for number, name in enumerate(dict.fromkeys([*given, *values, *dtypes]))}
         shares, nodes, tables, counts = min(samples, 4 * torch.get_num_threads()), [], [], {}
         for node in stage:
             size, fires = prod(node.shape), dtypes[node.name] == SPIKE_DTYPE
@@ -85,15 +85,23 @@ class WholeLoop:
             sources = tuple((numbers[name], prod(self._graph[name].shape)) for name in node.inputs)
             nodes.append(LoopNode(action, numbers[node.name], size, fires, sources))
             tables += own
-        arguments = samples, shares, steps, np.array(strides, np.int64), *arrays, *tables
+        arguments: list[np.ndarray | int] = [
+            samples,
+            shares,
+            steps,
+            np.array(strides, np.int64),
+            *arrays,
+            *tables,
+        ]
         work = samples * steps * sum(node.size for node in nodes)
         native.Call(run_samples, (tuple(nodes), len(arrays)), shares, *arguments, work=work).run()
         return values, {name: SpikeCounts(frames.T, each.sum(0)) for name, (frames, each) in counts.items()}
 
     def _dtypes(self, given: Mapping[str, np.ndarray]) -> dict[str, np.dtype]:
         """Spikes stay bytes where they are only moved."""
-        dtypes = {node.name: FLOAT32 for node in self._stage}
-        dtypes |= {name: each.dtype for name, each in (*self._formulas.items(), *given.items())}
+        dtypes: dict[str, np.dtype] = {node.name: FLOAT32 for node in self._stage}
+        dtypes |= {name: formula.dtype for name, formula in self._formulas.items()}
+        dtypes |= {name: x.dtype for name, x in given.items()}
         moving = [node for node in self._stage if isinstance(node, _Moving)]
         for node in moving * len(moving):  # a delay reads a later node
             dtypes[node.name] = dtypes[node.inputs[0]]
@@ -112,8 +120,8 @@ class WholeLoop:
                 index = node.index.astype(np.int64).ravel()
                 return Rearrange(np.array_equal(index, np.arange(len(index)))), [index]
             case ir.Linear():
-                packed = self._weights[node.name]
-                return Weigh(*node.weight.shape, packed.tile), [packed.weights, packed.bias]
+                packed, (features, channels) = self._weights[node.name], node.weight.shape
+                return Weigh(features, channels, packed.tile), [packed.weights, packed.bias]
         formula = self._formulas[node.name]
         action = Calculate(formula.numbered, node.lag, node.lag if isinstance(node, ir.Stateful) else 0)
         return action, [formula.constants, formula.tables, formula.initial]
