@@ -171,6 +171,8 @@ class SequenceEngine:
         history: dict[str, list[Tensor]] = {name: [] for name in wanted}
         lines = {node.name: deque[Tensor](maxlen=node.steps) for node in stage if isinstance(node, ir.Delay)}
         runs = {node.name: self.start(node, fire) for node in stage if isinstance(node, ir.Stateful)}
+        held = {*wanted, *(self.graph[name].inputs[0] for name in lines)}  # to the end of a step
+        last_reader = {name: node for node in stage for name in node.inputs if name not in held}
         for step in range(self.duration):
             now = {name: steps[step] for name, steps in given.items()}
             for node in stage:
@@ -182,6 +184,9 @@ class SequenceEngine:
                     now[node.name] = runs[node.name].step(step, [now[name] for name in node.inputs])
                 else:
                     now[node.name] = self.apply(node, [now[name][None] for name in node.inputs], step)[0]
+                for name in set(node.inputs):
+                    if last_reader.get(name) is node:
+                        del now[name]
             for name, line in lines.items():
                 line.append(now[self.graph[name].inputs[0]])
             for name, values in history.items():

@@ -1,8 +1,11 @@
-"""Keeps Python's garbage collector from slowing a long watched run."""
+"""What a long watched run leaves behind: objects for Python's garbage collector, and holes in the heap."""
 
+import ctypes
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+import torch
 
 OBJECTS_BETWEEN_COLLECTIONS = 50_000  # Python's own is 700
 
@@ -16,3 +19,9 @@ def few_collections() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(youngest, *others)
+
+
+def release_freed_memory() -> None:
+    """glibc keeps the pages of freed tensors that lie between the notes of a run, and seldom reuses them."""
+    if trim := getattr(ctypes.CDLL(torch._C.__file__), "malloc_trim", None):
+        trim(0)

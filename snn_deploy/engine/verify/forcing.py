@@ -131,8 +131,9 @@ class _ForcedRun(CellRun):
         return torch.tensor(self._recorded[step - self.node.lag], device=like.device).to(like.dtype)
 
     def _running_maximum(self, name: str, magnitude: Tensor) -> Tensor:
-        self._largest[name] = torch.maximum(self._largest.get(name, magnitude), magnitude)
-        return self._largest[name]
+        if name not in self._largest:
+            self._largest[name] = magnitude.clone(memory_format=torch.contiguous_format)
+        return self._largest[name].clamp_(min=magnitude)
 
     def _note_wrong_spikes(self, step: int, wrong: Tensor) -> None:
         if self._first_wrong is None and wrong.any():

@@ -21,7 +21,7 @@ from snn_deploy.messages.errors import Blocker, DeployError, Refusal
 from snn_deploy.messages.words import counted
 from snn_deploy.settling.models import Settled
 from snn_deploy.watch.feeding import first_step_flag
-from snn_deploy.watch.garbage import few_collections
+from snn_deploy.watch.garbage import few_collections, release_freed_memory
 from snn_deploy.watch.sites import every_path
 
 MAX_RECURSION = 20_000  # Python frames; a chain of shortcuts takes about 20 for each block
@@ -31,6 +31,7 @@ def capture_graph(settled: Settled) -> ir.Graph:
     if half := settled.harness.half_precision:
         reason = "is in half precision, and a graph's float32 gives other spikes; model.float() takes those."
         raise Uncaptured([Blocker(half, reason)])
+    release_freed_memory()
     with _deep_recursion(), few_collections():
         return _Capture(settled).graph()
 

@@ -18,6 +18,7 @@ from snn_deploy.frontends.pytorch.tracing.run import WEIGHTS_CHANGE
 from snn_deploy.ir import Layout
 from snn_deploy.messages.errors import Blocker, DeployError, Refusal
 from snn_deploy.watch.feeding import ASK_FOR_STEPS, Example, Way
+from snn_deploy.watch.garbage import release_freed_memory
 from snn_deploy.watch.harness import Harness
 from snn_deploy.watch.sites import modules_as_shown
 
@@ -66,11 +67,13 @@ class GraphCheck:
         mismatches: list[Mismatch] = []
         for graph, source in candidates:
             judge = InBatches(source, self._size) if self._size else source
+            release_freed_memory()
             trace = judge.trace(self._batch)
             if not mismatches:
                 self._batch, trace = _loud_enough(judge, self._batch, trace)
             padding = [(0, graph.input.empty_steps if axis == 1 else 0) for axis in range(self._batch.ndim)]
             batch = np.pad(self._batch, padding)
+            release_freed_memory()
             if (mismatch := find_mismatch(engine, batch, trace)) is None:
                 self._refuse_mixing()
                 return replace(graph, source=judge)
