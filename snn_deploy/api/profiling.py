@@ -254,6 +254,14 @@ def _count_source(graph: ir.Graph, request: ProfileRequest, why: str | None = No
     """Count the model that `graph` was captured from."""
     if (settled := _model_on(graph, request.samples)) is None:
         raise DeployError("only a PyTorch model can be counted live, and this network came from a file")
+    pricing = request.pricing
+    prices_an_export = pricing.table.target and pricing.convention == "events" and not pricing.rates
+    if why and prices_an_export:
+        raise DeployError(
+            f"{pricing.table.name} prices the neurons that an export adds, but in float only the running "
+            f"model can be counted, since {why}; add --precision fixed to count the export, "
+            "or --live for the model's own neurons alone"
+        )
     return count_live(settled, request, why)
 
 

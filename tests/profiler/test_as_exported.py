@@ -119,6 +119,16 @@ def test_a_relay_hears_every_spike_and_passes_on_those_within_the_sample():
     assert relay.total["ac"] == 2 * spikes.sum() > relay.total["spikes"] == spikes.sum() + spikes[1:].sum()
 
 
+def test_relays_are_not_dropped_because_the_count_must_be_live():
+    layers = [Apply(lambda x: x.transpose(0, 1)), nn.Linear(5, 6), Lif(), Apply(lambda s: s.amax(0))]
+    model, x = exact(nn.Sequential(*layers, nn.Linear(6, 3))), events(4, 5)
+    assert profile(model, x).live_because
+    with pytest.raises(DeployError, match="or live=True"):
+        profile(model, x, tech="loihi1")
+    for way_out in ({"live": True}, {"precision": "fixed"}):
+        assert profile(model, x, tech="loihi1", **way_out).firing_rate > 0.05
+
+
 def test_a_network_without_an_export_says_so():
     model, x = exact(Classifier(nn.Linear(8, 6), Lif(), nn.Linear(6, 6), nn.Tanh(), Lif())), images(8)
     for live in (False, True):
