@@ -98,7 +98,7 @@ class Meter:
         for node in self._operands:
             self._record(node, self._at_firing_rates(node))
         if self._head:
-            self._count_head(self._head, self._headless.read_out(steps).cpu().numpy())
+            self._count_head(self._head, self._headless.read_out(steps).float().cpu().numpy())
         return steps
 
     def _count_head(self, head: "Meter", readout: np.ndarray) -> None:
