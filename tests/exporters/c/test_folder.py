@@ -214,3 +214,12 @@ def test_instructions_by_layer_and_in_the_worst_step_come_from_across_the_data(t
     assert 1 < by_layer["linear"] / operations < 6 and by_layer["linear"] > by_layer["neuron"]
     assert 200 * 64 < details["worst_step_instructions_from_events"] < details["worst_step_instructions"]
     assert details["emulated_instructions_from_events"] < details["emulated_instructions"]
+
+
+def test_the_header_tells_of_the_frames_that_the_model_appends(tmp_path):
+    net = Builder((4,), steps=3, events=True)
+    graph = net.graph(net.linear(net.input, 3)).with_input(empty_steps=2)
+    x = np.ones((2, 1, 4), np.float32)
+    snn_deploy.export(graph, x, "c", tmp_path / "net")
+    header = (tmp_path / "net/snn.h").read_text()
+    assert "add 2 frames of zeros" in header and "SNN_SAMPLE_SIZE 12 " in header
