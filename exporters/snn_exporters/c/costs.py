@@ -59,7 +59,8 @@ _SIGNED_BYTES, _PLAIN, _FEW = _Loop(14, 20), _Loop(40, 40), _Loop(64, 20)
 _PACKED = {InputKind.SPIKES: _Loop(22, 45), InputKind.COUNTS: _Loop(28, 100)}
 _VALUES = _Loop(42, 130)
 _LONGEST_LIST = 64
-_BLOCK_LOOKUP, _SINGLE_ROW, _SINGLE_WEIGHT, _DEPTHWISE_WEIGHT = 7, 13, 7, 7
+_BLOCK_LOOKUP = _Loop(7, 50)  # each block makes a list of its own
+_SINGLE_ROW, _SINGLE_WEIGHT, _DEPTHWISE_WEIGHT = 13, 7, 7
 _WINDOW_VALUE, _WINDOW_WEIGHT = 6, 1.65
 _SPARSE_CODE_BYTES = 100
 
@@ -100,7 +101,7 @@ def cheapest(
     whole = _whole_rows(matrices, bits, inputs, events)
     costs = [whole]
     if weight.any():
-        costs += _without_zeros(matrices, whole, item_bytes)
+        costs += _without_zeros(matrices, whole, item_bytes, events)
     if bits == 8:
         costs.append(LayoutCost(WeightLayout.FEW, weight.size, _FEW.of_rows(outputs, events)))
     if inputs is InputKind.ANALOG and bits != FLOAT_BITS and groups == 1 and count * rows <= LONGEST_WINDOW:
@@ -123,7 +124,9 @@ def _whole_rows(matrices: np.ndarray, bits: int, inputs: InputKind, events: floa
     return LayoutCost(WeightLayout.ROWS, flash, loop.of_rows(outputs, events))
 
 
-def _without_zeros(matrices: np.ndarray, whole: LayoutCost, item_bytes: int) -> list[LayoutCost]:
+def _without_zeros(
+    matrices: np.ndarray, whole: LayoutCost, item_bytes: int, events: float
+) -> list[LayoutCost]:
     count, rows, outputs = matrices.shape
     kept, single = kept_blocks(matrices), int(np.count_nonzero(matrices))
     slots = kept.size * _bytes_to_count(rows)
@@ -132,7 +135,7 @@ def _without_zeros(matrices: np.ndarray, whole: LayoutCost, item_bytes: int) -> 
         LayoutCost(
             WeightLayout.BLOCKS,
             ceil(whole.flash_bytes * kept.mean()) + slots + _SPARSE_CODE_BYTES,
-            whole.instructions * kept.mean() + _BLOCK_LOOKUP * kept.shape[2],
+            whole.instructions * kept.mean() + _BLOCK_LOOKUP.of_rows(BLOCK * kept.shape[2], events),
         ),
         LayoutCost(
             WeightLayout.SINGLE,
