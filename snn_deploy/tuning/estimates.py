@@ -32,21 +32,18 @@ class Estimate:
     spiking: list[bool] = field(default_factory=list)
 
     def of(self, index: int, weight: Weight, values: Tensor) -> float:
-        """With these `values`, which for flash and instructions must be the integers."""
+        """With these `values` as its levels."""
         return self.factors[index] * self._own(weight, values)
 
-    def values_of(self, weight: Weight) -> Tensor:
-        return weight.value() if self.resource is Resource.ENERGY else weight.integers()
-
     def each(self, weights: list[Weight]) -> list[float]:
-        return [self.of(index, weight, self.values_of(weight)) for index, weight in enumerate(weights)]
+        return [self.of(index, weight, weight.levels()) for index, weight in enumerate(weights)]
 
     def total(self, weights: list[Weight]) -> float:
         return self.rest + sum(self.each(weights))
 
     def calibrate(self, weights: list[Weight], measured: Measured) -> None:
         """A module's cost is shared out among its weights, as their own figures are."""
-        profile, own = measured.profile, [self._own(each, self.values_of(each)) for each in weights]
+        profile, own = measured.profile, [self._own(each, each.levels()) for each in weights]
         if self.resource is Resource.FLASH:
             self.factors, self.spiking = [1.0] * len(weights), [False] * len(weights)
         else:
@@ -73,9 +70,7 @@ class Estimate:
 
     def _own(self, weight: Weight, values: Tensor) -> float:
         if self.resource is Resource.ENERGY:
-            return float(
-                weight.traffic.sum() if self.counts_zeros else (weight.traffic * (values != 0)).sum()
-            )
+            return float((weight.traffic * (values != 0) if self.skips_each_zero else weight.traffic).sum())
         assert self.savings.estimate
         layer = WeightedLayer(weight.as_layer(values), weight.groups, weight.takes_spikes, weight.density)
         cost = self.savings.estimate(layer)
@@ -83,6 +78,21 @@ class Estimate:
             return float(cost.flash_bytes)
         events = float(weight.traffic.sum()) * weight.groups / len(layer.integers)
         return float(cost.instructions) * events
+
+    @property
+    def skips_each_zero(self) -> bool:
+        """Otherwise a spike has its cost even where its weights are zero."""
+        return self.resource is Resource.ENERGY and not self.counts_zeros
+
+    @property
+    def falls_in_steps(self) -> bool:
+        """A target's sparse layout pays only past some share of zeros. For energy, each zero does."""
+        return self.resource is not Resource.ENERGY
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """The numbers of bits that can save it."""
+        return self.savings.bits if self.resource is Resource.FLASH else ()
 
     @property
     def block_sizes(self) -> tuple[int, ...]:

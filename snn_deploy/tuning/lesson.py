@@ -24,7 +24,7 @@ from snn_deploy.tuning.estimates import Estimate
 from snn_deploy.tuning.measuring import Measured
 from snn_deploy.tuning.objective import Objective
 from snn_deploy.tuning.products import Products
-from snn_deploy.tuning.pruning import choose_bits, prune
+from snn_deploy.tuning.pruning import gradually, prune
 from snn_deploy.tuning.result import Point
 from snn_deploy.tuning.student import Student
 
@@ -36,8 +36,9 @@ MOST_TRIMS = 4
 # Other samples cost a little more or less, and instructions are counted on few.
 MARGINS = {Resource.FLASH: 0.01, Resource.INSTRUCTIONS: 0.05, Resource.ENERGY: 0.03}
 FIRST_PRICE, LEAST_PRICE, MOST_PRICE = 0.02, 1e-4, 20.0
-HEALING = 4  # training undoes most of what pruning harms at first
+KEPT_AN_ADJUSTMENT = 0.88  # of a layer's weights, on the way to a large cut
 NOISE = 0.25  # of each weight's size, by which a layer's sensitivity is measured
+CHANCE = 30  # points, over the root of the samples: the spread where two networks differ on one in eleven
 MEMORY = 0.9  # of the traffic, from one batch to the next
 
 Check = Callable[[list[Tensor]], tuple[Measured, dict[str, Any]]]
@@ -53,6 +54,7 @@ class Course:
     target_grids: bool
     updates: int
     held_out: int
+    max_loss: float
 
 
 class Progress(nn.Module):
@@ -161,22 +163,29 @@ class TuningLesson(Lesson):
         if not self._plan.estimates:
             return 0.0
         present = [(weight.parameter.detach() != 0).float().requires_grad_() for weight in self._weights]
-        operations = [0 * each.sum() for each in present]
-        places = {id(weight.parameter): index for index, weight in enumerate(self._weights)}
-        for use in products.uses.values():
-            if (place := places.get(id(use.parameter))) is not None:
-                operations[place] += use.operations(self._weights[place].activity, present[place]) / samples
-        traffics = torch.autograd.grad(torch.stack(operations).sum(), present, retain_graph=True)
+        sparse = self._operations(products, present, samples)
+        traffics = torch.autograd.grad(torch.stack(sparse).sum(), present, retain_graph=True)
         for weight, traffic in zip(self._weights, traffics, strict=True):
             weight.traffic.lerp_(traffic, 1 - memory)
         penalty: Tensor | float = 0.0
         for estimate in (each for each in self._plan.estimates if any(each.spiking)):
             costs = estimate.each(self._weights)
             total = max(estimate.rest + sum(costs), estimate.limit)
+            counted = present if estimate.skips_each_zero else [torch.ones_like(each) for each in present]
+            operations = sparse if estimate.skips_each_zero else self._operations(products, counted, samples)
             for index in np.flatnonzero(estimate.spiking):
-                usual = (self._weights[index].traffic * present[index].detach()).sum().clamp(min=1e-9)
+                usual = (self._weights[index].traffic * counted[index].detach()).sum().clamp(min=1e-9)
                 penalty += estimate.price * costs[index] / total * operations[index] / usual
         return penalty
+
+    def _operations(self, products: Products, counted: list[Tensor], samples: int) -> list[Tensor]:
+        """Of each weight, a sample, on the elements that are `counted`."""
+        operations = [0 * each.sum() for each in counted]
+        places = {id(weight.parameter): index for index, weight in enumerate(self._weights)}
+        for use in products.uses.values():
+            if (place := places.get(id(use.parameter))) is not None:
+                operations[place] += use.operations(self._weights[place].activity, counted[place]) / samples
+        return operations
 
     def _adjust(self, done: int) -> None:
         share, is_first = done / self._plan.updates, not any(each.sensitivity for each in self._weights)
@@ -186,30 +195,35 @@ class TuningLesson(Lesson):
             if self._plan.estimates:
                 self._measure_sensitivities(is_first)
         self._estimate_harm()
-        for estimate in self._plan.estimates:
-            aim = _aim(estimate)
-            if estimate.resource is Resource.FLASH and is_first:
-                choose_bits(self._weights, estimate, aim)
-            left = 1 - min(max(share - WARM_UNTIL, 0) / (TIGHT_FROM - WARM_UNTIL), 1)
-            self._steer(estimate, aim * max(estimate.start / aim, 1) ** left**2, share)
+        left = 1 - min(max(share - WARM_UNTIL, 0) / (TIGHT_FROM - WARM_UNTIL), 1)
+        is_gradual = share < FORCED_FROM and any(each.falls_in_steps for each in self._plan.estimates)
+        most = 1 - KEPT_AN_ADJUSTMENT ** (MOST_ADJUSTMENTS / len(self._adjustments)) if is_gradual else 1
+        with gradually(self._weights, most):
+            for estimate in self._plan.estimates:
+                aim = _aim(estimate)
+                self._steer(estimate, aim * max(estimate.start / aim, 1) ** left**2, share)
 
     def _steer(self, estimate: Estimate, goal: float, share: float) -> None:
         if not any(estimate.spiking):  # only pruning can save it
-            prune(self._weights, estimate, goal)
+            self._prune(estimate, goal)
             return
-        prune(self._weights, estimate, goal, HEALING * estimate.price)
+        self._prune(estimate, goal, estimate.price)
         behind = log(max(estimate.total(self._weights), 1e-3 * goal) / goal)
         change = min(0.15 + 4 * behind, 0.5) if behind > 0 else max(-0.08 + 4 * behind, -0.4)
         pace = sqrt(MOST_ADJUSTMENTS / len(self._adjustments))
         estimate.price = min(max(estimate.price * exp(pace * change), LEAST_PRICE), MOST_PRICE)
         if share >= FORCED_FROM:
-            prune(self._weights, estimate, (goal + estimate.limit) / 2)
+            self._prune(estimate, (goal + estimate.limit) / 2)
+
+    def _prune(self, estimate: Estimate, goal: float, price: float = inf) -> None:
+        others = [each for each in self._plan.estimates if each is not estimate and any(each.spiking)]
+        prune(self._weights, estimate, goal, price, others)
 
     def _trimmed(self) -> bool:
         """Prune what the last measurement shows to be too much. False if nothing could be."""
         before = sum(int(weight.kept.sum()) for weight in self._weights)
         for estimate in self._plan.estimates:
-            prune(self._weights, estimate, _aim(estimate))
+            self._prune(estimate, _aim(estimate))
         return sum(int(weight.kept.sum()) for weight in self._weights) < before
 
     def _refit_grids(self) -> None:
@@ -282,8 +296,9 @@ class TuningLesson(Lesson):
         """A later one has had more training, so it is taken unless it is worse by more than chance."""
         if point.within_budget != chosen.within_budget:
             return point.within_budget
-        chance = 0 if chosen.update == 0 else 15 / sqrt(self._plan.held_out)
-        return not point.within_budget or point.points <= chosen.points + chance
+        chance = 0 if chosen.update == 0 else CHANCE / sqrt(self._plan.held_out)
+        passes_the_limit = chosen.points <= self._plan.max_loss < point.points
+        return not point.within_budget or (point.points <= chosen.points + chance and not passes_the_limit)
 
 
 def _aim(estimate: Estimate) -> float:

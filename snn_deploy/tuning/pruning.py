@@ -1,6 +1,7 @@
 """Find how much each layer gives: of all ways to save, take the one that harms least for what it saves."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from math import ceil, inf
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ from snn_deploy.tuning.weights import Weight
 
 # Of a layer's remaining weights. The large ones are there since a sparse layout pays only past some share.
 SHARES = (0.02, 0.06, 0.15, 0.3, 0.5, 0.7, 0.85, 0.95)
+LEAST_LEFT = 0.01
+HEALING = 4  # training undoes most of what a cut harms at first
 
 
 class Cut(NamedTuple):
@@ -26,31 +29,26 @@ class Cut(NamedTuple):
     bits: int | None = None
 
 
-def prune(weights: list[Weight], estimate: Estimate, goal: float, price: float = inf) -> None:
-    """Down to `goal`, as far as that costs less than `price`."""
-    _descend(weights, estimate, goal, price, ())
-
-
-def choose_bits(weights: list[Weight], estimate: Estimate, goal: float) -> None:
-    """The widths that it would take to reach `goal` at once. The pruning that goes with them is undone."""
-    before = [weight.kept.clone() for weight in weights]
-    _descend(weights, estimate, goal, inf, estimate.savings.bits)
-    for weight, kept in zip(weights, before, strict=True):
-        weight.kept.copy_(kept)
-        weight.round_to(int(weight.bits))
-
-
-def _descend(
-    weights: list[Weight], estimate: Estimate, goal: float, price: float, bits: tuple[int, ...]
+def prune(
+    weights: list[Weight],
+    estimate: Estimate,
+    goal: float,
+    price: float = inf,
+    others: Sequence[Estimate] = (),
 ) -> None:
+    """Down to `goal`, as far as that costs less than `price`.
+
+    What a cut adds to the `others` counts as harm, at their prices: narrow weights take longer to unpack.
+    """
     total = estimate.total(weights)
     if total <= goal:
         return
-    moves = [list(_moves(index, weight, estimate, bits)) for index, weight in enumerate(weights)]
-    while total > goal and any(moves):
-        # What a move saves beyond the final budget is worth nothing.
+    rates = [(other, other.price / other.total(weights)) for other in others]
+    cuts = [list(_cuts(place, weight, estimate, rates)) for place, weight in enumerate(weights)]
+    while total > goal and any(cuts):
+        # What a cut saves beyond the final budget is worth nothing.
         wanted = total - min(goal, estimate.limit)
-        best = min((move for each in moves for move in each), key=lambda m: m.harm / min(m.saving, wanted))
+        best = min((cut for each in cuts for cut in each), key=lambda cut: cut.harm / min(cut.saving, wanted))
         if best.harm / (best.saving / total) > price:
             return
         weight = weights[best.place]
@@ -58,25 +56,59 @@ def _descend(
         if best.bits:
             weight.round_to(best.bits)
         total -= best.saving
-        moves[best.place] = list(_moves(best.place, weight, estimate, bits))
+        cuts[best.place] = list(_cuts(best.place, weight, estimate, rates))
 
 
-def _moves(index: int, weight: Weight, estimate: Estimate, widths: tuple[int, ...]) -> Iterator[Cut]:
+@contextmanager
+def gradually(weights: list[Weight], share: float) -> Iterator[None]:
+    """Of what is pruned in the block, each weight loses only the least useful, up to `share` of its own.
+
+    A large cut at once shifts the mean current, and a neuron that is far from its threshold cannot learn.
+    """
+    earlier = [weight.kept.clone() for weight in weights]
+    yield
+    for weight, before in zip(weights, earlier, strict=True):
+        doomed = before & ~weight.kept
+        weight.kept.copy_(before)
+        harms = (weight.harm * weight.exact().square())[doomed]
+        spared = torch.ones_like(harms, dtype=torch.bool)
+        spared[harms.argsort(stable=True)[: ceil(share * int(before.sum()))]] = False
+        weight.kept[doomed] = spared
+
+
+def _cuts(
+    place: int, weight: Weight, estimate: Estimate, rates: list[tuple[Estimate, float]]
+) -> Iterator[Cut]:
     """Those that save anything."""
-    values = estimate.values_of(weight)
-    now = estimate.of(index, weight, values)
+    values = weight.levels()
+    now = estimate.of(place, weight, values)
     if now <= 0:
         return
+
+    def elsewhere(changed: Tensor) -> float:
+        return sum(rate * other.of(place, weight, changed) for other, rate in rates)
+
+    usual = elsewhere(values)
+    for harm, changed, kept, bits in _changes(weight, estimate, values):
+        if (saving := now - estimate.of(place, weight, changed)) > 0:
+            yield Cut(place, harm / HEALING + max(elsewhere(changed) - usual, 0), saving, kept, bits)
+
+
+def _changes(
+    weight: Weight, estimate: Estimate, values: Tensor
+) -> Iterator[tuple[float, Tensor, Tensor, int | None]]:
+    """The harm of each, the values after it, what is kept, and any new width."""
+    whole = float(weight.sensitivity)  # the harm of losing every weight, were they independent
     for block in estimate.block_sizes if weight.can_be_pruned else ():
         for harm, kept in _prunings(weight, block, by_traffic=estimate.resource is not Resource.FLASH):
-            if (saving := now - estimate.of(index, weight, values * kept)) > 0:
-                yield Cut(index, harm, saving, kept)
+            left = max(1 - harm / whole, LEAST_LEFT) if estimate.falls_in_steps else 1
+            yield harm / left, values * kept, kept, None  # the less is left, the less can make up for it
     exact, harms = weight.rows(weight.exact()).cpu(), weight.rows(weight.harm).cpu()
-    for bits in (each for each in widths if each < weight.bits):
+    for bits in (each for each in estimate.widths if each < weight.bits):
         integers, steps, _ = levels_of(exact, bits, bits)
         errors = (integers * steps - exact).square() - (weight.rows(weight.value()).cpu() - exact).square()
-        if (saving := now - estimate.of(index, weight, weight.from_rows(integers))) > 0:
-            yield Cut(index, max(float((harms * errors).sum()), 0), saving, weight.kept.clone(), bits)
+        narrow = weight.from_rows(integers).to(values)
+        yield max(float((harms * errors).sum()), 0), narrow, weight.kept.clone(), bits
 
 
 def _prunings(weight: Weight, size: int, by_traffic: bool) -> Iterator[tuple[float, Tensor]]:

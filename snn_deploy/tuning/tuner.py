@@ -216,6 +216,7 @@ class Tuner:
             target_grids=not wishes.bits,
             updates=recipe.epochs * batches_an_epoch(recipe, len(self._held.rest)),
             held_out=len(self._held),
+            max_loss=inf if wishes.max_loss is None else wishes.max_loss,
         )
         objective = Objective(Runner(teacher), student, imitation, recipe, blends, adversary)
         lesson = TuningLesson(student, objective, plan, recipe, self._check, parts[0], self._before)

@@ -106,11 +106,12 @@ class Weight(Trained):
     def exact(self) -> Tensor:
         return super().value() * self.kept
 
-    def integers(self) -> Tensor:
-        return (self.exact() / self.steps).round().clamp(-self.most, self.most)
+    def levels(self) -> Tensor:
+        """Its integers or, if it is not rounded, its values."""
+        return (self.exact() / self.steps).round().clamp(-self.most, self.most) if self.most else self.exact()
 
     def value(self) -> Tensor:
-        return self.integers() * self.steps if self.most else self.exact()
+        return self.levels() * self.steps if self.most else self.exact()
 
     def take_gradient(self) -> None:
         super().take_gradient()
