@@ -8,7 +8,6 @@ for instructions arm-none-eabi-gcc and qemu-system-arm. The tuned weights stay i
 """
 
 import argparse
-import copy
 import json
 import logging
 import os
@@ -24,11 +23,11 @@ import snn_deploy
 RUNS = {
     "energy": (networks.demo, {"energy": "0.2x"}),
     "firmware": (networks.demo, {"flash": "16KB", "instructions": "1.2M"}),
-    "energy-rte": (networks.demo, {"energy": "0.2x", "method": "rte"}),
-    "two-steps": (networks.demo, {"settings": {"T": 2}}),
+    "energy-rte": (networks.demo, {"energy": "0.2x", "method": "rte", "epochs": 1}),
     "snntorch": (networks.tutorial, {"energy": "0.5x", "bits": 4}),
     "spikingjelly": (networks.spikingjelly, {"energy": "0.5x", "bits": 4}),
     "braille": (networks.braille, {"energy": "0.5x", "bits": 4}),
+    "braille-float": (networks.braille, {"energy": "0.5x"}),
 }
 
 
@@ -39,9 +38,8 @@ def cpu_seconds():
 
 def weight_error_in_c(case, path):
     """Of the weights in the file, loaded as their user would."""
-    model = copy.deepcopy(case.model)
-    model.load_state_dict(load_file(path), strict=True)
-    graph = snn_deploy.capture(model, x := case.test[0][:64], **case.keywords)
+    case.model.load_state_dict(load_file(path), strict=True)
+    graph = snn_deploy.capture(case.model, x := case.test[0][:64], **case.keywords)
     return max(
         each.weight_error for each in snn_deploy.simulate(graph, x, "c", precision="fixed").quantisation
     )

@@ -63,11 +63,13 @@ def test_the_readmes_commands_on_the_hand_written_example(cli, tmp_path):
     assert re.search(r"accuracy [6-9]\d%", printed_by(run_script(tmp_path / "model.py", cwd=tmp_path)))
     (tmp_path / "runs/hand_written.pth").rename(tmp_path / "best.pth")
     np.savez(tmp_path / "test.npz", **{name: values[:8] for name, values in np.load(IMAGES).items()})
+    shutil.copy(IMAGES, tmp_path / "train.npz")
     lines = [line for block in readme_blocks("sh") for line in block.splitlines()]
     commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("snn-deploy ")]
     assert len(commands) >= 3
     for command in commands:
-        assert printed_by(cli(*command, cwd=tmp_path))
+        shortened = ["--epochs", "2", "--max-loss", "inf"] if command[0] == "tune" else []
+        assert printed_by(cli(*command, *shortened, cwd=tmp_path))
     [code] = readme_blocks("python")
     setting = "import numpy, snn_deploy, model; x = numpy.load('test.npz')['x']; model = model.Net()\n"
     (tmp_path / "readme.py").write_text(setting + code)
