@@ -93,6 +93,8 @@ def attack(
         raw = normalised.unnormalised(for_good=True)
     size = samples_to_keep(graph, default_batch_size(graph)) if batch_size is None else batch_size
     with collecting(graph.warnings) as warnings:
+        for warning in graph.float_warnings:
+            warn(warning)
         scoring = scoring_of(graph, normalised)
         _require_classes(scoring)
         asked = {

@@ -139,7 +139,7 @@ def check(
         notes=graph.notes,
         head=graph.head_words,
         reading=scoring.within(graph.reading),
-        warnings=tuple(dict.fromkeys((*graph.warnings, *warnings))),
+        warnings=tuple(dict.fromkeys((*graph.warnings, *graph.float_warnings, *warnings))),
     )
 
 

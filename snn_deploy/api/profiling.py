@@ -129,6 +129,8 @@ def profile(
                     "a graph has its own"
                 )
             else:
+                for warning in () if integers else graph.float_warnings:
+                    warn(warning)
                 graph = with_reading(graph, samples)
                 result = _count_source(graph, request) if live else _count_graph(graph, request)
         for each in result.unpriced if pricing.rates else ():

@@ -59,8 +59,15 @@ def on_whole_run(prepared: Prepared, whole: Loss, calibration_loss: Loss | None)
 
 def _verdict(prepared: Prepared, batch: Batch, scoring: Scoring, where: str) -> Verdict:
     graph, network, most = prepared.model, prepared.job.fixed, prepared.request.max_loss
-    expected = outputs(graph, (graph.source or fastest_engine(graph)).trace, batch.x)
+    stored = graph.stored_integers(batch.x)
+    if not (stored or prepared.changes or network):
+        return Verdict()
+    expected = outputs(graph, (stored or graph.source or fastest_engine(graph)).trace, batch.x)
     approximation, causes = None, []
+    if stored:
+        floats = outputs(graph, fastest_engine(graph).trace, batch.x)
+        loss = loss_between(graph, scoring, expected, floats, batch.y)
+        causes.append("the float graph")
     if prepared.changes:
         changed = outputs(graph, fastest_engine(prepared.exact).trace, batch.x)
         loss = loss_between(graph, scoring, expected, changed, batch.y)
@@ -70,9 +77,9 @@ def _verdict(prepared: Prepared, batch: Batch, scoring: Scoring, where: str) -> 
         rounded = prepared.finished(outputs(graph, network.trace, batch.x))
         loss = loss_between(graph, scoring, expected, rounded, batch.y)
         causes.append("fixed point")
-    if loss.is_past(most):
+    if loss.is_past(most) and (prepared.changes or network):
         loss = replace(loss, at_fault=blame(graph, prepared.changes, network, batch.x))
-    judge = "the model" if graph.source else "the graph"
+    judge = "the model" if graph.source else "the file's integers" if stored else "the graph"
     report_loss(
         loss, f"Against {judge}, {' with '.join(causes)}", where, most, prepared.request.limited_by_default
     )

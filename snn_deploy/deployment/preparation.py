@@ -14,7 +14,8 @@ from snn_deploy.deployment.blockers import as_given_to, blockers_of
 from snn_deploy.deployment.calibration import CALIBRATION_SAMPLES, calibration_batch, event_levels
 from snn_deploy.deployment.request import Request
 from snn_deploy.engine.batching import samples_to_keep
-from snn_deploy.integers import QuantisedLayer
+from snn_deploy.integers import IntegerNetwork, QuantisedLayer
+from snn_deploy.messages.diagnostics import warn
 from snn_deploy.messages.errors import DeployError, Refusal
 from snn_deploy.messages.progress import log
 from snn_deploy.messages.words import counted
@@ -79,11 +80,13 @@ def prepare(
     given = exact = reduce(lambda changed, change: change.applied(changed), changes, graph)
     if target:
         given = _admitted(exact, request.target_name, target, *filter(None, (samples, calibration)))
-    batch = calibration_batch(graph, calibration or samples) if changes or precision != "float" else None
+    may_lose = changes or precision != "float" or graph.stores_integers
+    batch = calibration_batch(graph, calibration or samples) if may_lose else None
     network = None
     if target and batch and precision != "float":
         log.info("Calibrating on %s", counted(len(batch.x), "sample"))
         network = target.quantise(given, batch.x, precision)
+    _warn_of_floats(graph, network)
     job = Job(
         graph=given,
         examples=examples,
@@ -107,7 +110,13 @@ def job_for_counting(graph: ir.Graph, request: Request, samples: Samples, calibr
         calibration = calibration.scored_by(calibration.classes or samples.classes)
     batch = calibration_batch(graph, calibration or samples)
     network = request.target.quantise(given, batch.x, request.precision)
+    _warn_of_floats(graph, network)
     return Job(graph=given, examples=examples, fixed=network)
+
+
+def _warn_of_floats(graph: ir.Graph, network: IntegerNetwork | None) -> None:
+    for warning in () if network and network.original else graph.float_warnings:
+        warn(warning)
 
 
 def _admitted(graph: ir.Graph, name: str, target: Target, *data: Samples) -> ir.Graph:

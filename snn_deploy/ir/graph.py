@@ -101,7 +101,7 @@ class Graph:
     """A spiking network. Each node comes after its inputs, but for a `Delay` that closes a loop.
 
     `output_layout` matters only for the readout STEPS. `notes` are facts that the user must be told,
-    and `warnings` make every result doubtful.
+    and `warnings` make every result doubtful. `float_warnings` spare those from a file's own integers.
 
     `head`, if given, is a graph of one step and no state that takes the readout of a sample and gives what
     the model returns: a maximum over the steps, a final softmax, votes.
@@ -116,6 +116,7 @@ class Graph:
     head: "Graph | None" = None
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    float_warnings: tuple[str, ...] = ()
     source: Source | None = field(default=None, repr=False)
     hints: CountingHints = field(default_factory=CountingHints, repr=False)
     reading: Reading | None = field(default=None, repr=False)
@@ -162,6 +163,10 @@ class Graph:
     def stores_integers(self) -> bool:
         """Whether it stands for a file whose own integers are the network."""
         return False
+
+    def stored_integers(self, samples: np.ndarray) -> Source | None:
+        """Those integers, if they take such samples."""
+        return None
 
     @property
     def readout_shape(self) -> Shape:

@@ -163,7 +163,7 @@ def _with_difference(graph: StoredGraph, samples: Samples | None) -> StoredGraph
         network = stored_network(graph, batch)
     except DeployError as error:
         reason = f"The float graph could not be compared with the file's integers: {error}"
-        return replace(graph, warnings=(*graph.warnings, reason))
+        return replace(graph, float_warnings=(reason,))
     exact, floats = network.trace(batch).output, SequenceEngine(graph).trace(batch).output
     error_share = np.linalg.norm(floats - exact) / (np.linalg.norm(exact) or 1)
     differing = {
@@ -181,4 +181,4 @@ def _with_difference(graph: StoredGraph, samples: Samples | None) -> StoredGraph
         f"Spikes that only one of them gives, {where}: {shares}. The outputs differ by {error_share:.1%} "
         f"(root mean square). {WHERE_EXACT} Everything else starts from the float graph."
     )
-    return replace(graph, warnings=(*graph.warnings, warning))
+    return replace(graph, float_warnings=(warning,))

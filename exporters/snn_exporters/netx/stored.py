@@ -1,6 +1,7 @@
 """A graph that remembers the integers that it was read from, and those integers as its circuit."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -35,6 +36,11 @@ class StoredGraph(ir.Graph):
     @property
     def stores_integers(self) -> bool:
         return True
+
+    def stored_integers(self, samples: np.ndarray) -> "StoredNetwork | None":
+        with suppress(DeployError):
+            return stored_network(self, samples)
+        return None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

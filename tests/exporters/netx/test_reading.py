@@ -97,7 +97,7 @@ def test_oxford(test_data):
         x, expected = stored["x"], stored["expected"]
     graph = snn_deploy.load(test_data / "lava-dl/oxford.net", x)
     np.testing.assert_array_equal(snn_deploy.simulate(graph, x).output, expected)
-    assert "layer1 15%" in graph.warnings[0]
+    assert "layer1 15%" in graph.float_warnings[0]
     assert snn_deploy.profile(graph, x).layers[-1].spikes == expected.sum()
 
 
@@ -160,10 +160,22 @@ def test_other_targets_take_the_float_graph_and_say_so(target, tmp_path):
     assert any("float graph" in text for text in (*result.warnings, *graph.notes))
 
 
+def test_the_float_graph_is_held_to_the_files_integers(tmp_path):
+    """Truncation takes 1 a step off each current, so only the float graph's neurons keep firing."""
+    layers = [dense(4, 4, weight=2 * np.eye(4), bias=48 * np.eye(4)[0], **neuron(2, 0, 3))]
+    x = np.tile(np.eye(4, dtype=np.float32), (4, 1))[:, None] * (np.arange(200) == 0)[:, None]
+    graph = snn_deploy.load(write(tmp_path / "a.net", layers), x)
+    with pytest.raises(snn_deploy.VerificationError, match="Against the file's integers, the float graph"):
+        snn_deploy.export(graph, x, "nir", tmp_path / "a.nir")
+    for run in (snn_deploy.simulate, snn_deploy.profile):
+        assert not run(graph, x).warnings
+        assert set(graph.float_warnings) & set(run(graph, x, precision="float").warnings)
+
+
 def test_without_decays_the_float_graph_is_exact_and_is_counted(tmp_path):
     layers, x = [dense(8, 9, bias=weights(8) // 4, **neuron(0, 4096, 300))], spike_trains(2, 6, 9)
     graph = snn_deploy.load(write(tmp_path / "a.net", layers), x)
-    assert not graph.warnings and "every spike" in graph.notes[0]
+    assert not graph.warnings + graph.float_warnings and "every spike" in graph.notes[0]
     expected = (x @ (layers[0]["weight"] != 0).T).sum()
     assert snn_deploy.profile(graph, x).to_dict()["total"]["ac"] == expected
 
