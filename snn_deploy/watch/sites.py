@@ -1,6 +1,7 @@
 """Where in a model something happens: the path of its module, and the place in the source."""
 
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from types import CodeType, FrameType
 
 from torch import Tensor, nn
@@ -71,8 +72,13 @@ class SourcePositions:
         return chain
 
     def _read(self, frame: FrameType) -> tuple[CodeType, list[int]]:
-        """For each instruction, the first that has the same lines and columns."""
-        code, first = frame.f_code, dict[object, int]()
-        places = () if self._leaves_out(frame) else code.co_positions()
-        self._known[id(code)] = code, [first.setdefault(place, i) for i, place in enumerate(places)]
+        code = frame.f_code
+        self._known[id(code)] = code, [] if self._leaves_out(frame) else _positions_in(code)
         return self._known[id(code)]
+
+
+@lru_cache(maxsize=1024)
+def _positions_in(code: CodeType) -> list[int]:
+    """For each instruction, the first that has the same lines and columns."""
+    first = dict[object, int]()
+    return [first.setdefault(place, i) for i, place in enumerate(code.co_positions())]
