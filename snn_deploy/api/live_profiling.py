@@ -21,14 +21,12 @@ from snn_deploy.messages.progress import log
 from snn_deploy.messages.validation import described, type_checked
 from snn_deploy.profiler.live.hooks import ModelHooks
 from snn_deploy.profiler.live.inputs import InputSpec
-from snn_deploy.profiler.live.own_loop import open_question, reading_of
+from snn_deploy.profiler.live.own_loop import OwnLoop
 from snn_deploy.profiler.live.records import ModelCall
 from snn_deploy.profiler.live.runner import LiveRunner, batch_size_for
-from snn_deploy.profiler.live.timing import TimedRun
 from snn_deploy.profiler.live.totals import LiveTotals
 from snn_deploy.profiler.model_size import ModelSize
 from snn_deploy.profiler.result import Profile
-from snn_deploy.reading import Reading
 from snn_deploy.settling.models import Settled
 from snn_deploy.settling.said import Said
 from snn_deploy.settling.scores import Output, Runnable, scoring_of
@@ -121,14 +119,12 @@ class Profiler:
         if not isinstance(model, nn.Module):
             raise DeployError(f"the model must be a torch.nn.Module, not {described(model)}")
         said = Said(steps=steps, layout=layout, input_kind=input_kind)
-        self._model, self._totals, self._calls = unwrapped(model), LiveTotals(), list[ModelCall]()
+        self._model, self._calls = unwrapped(model), list[ModelCall]()
         self._spec = InputSpec(layout=said.given_layout, steps=steps, signal=said.signal)
         if self._spec.layout in (ir.Layout.MERGED, ir.Layout.BATCH_MERGED) and steps is None:
             raise DeployError(f"with layout {layout}, give steps")
         self._hooks: ModelHooks | None = None
-        self._doubt: DeployError | None = None
-        self._reading: Reading | None = None
-        self._saw_series = False
+        self._loop = OwnLoop(self._spec)
         self._called_in_parts, self._size_before = False, ModelSize.of_model(model)
 
     def __enter__(self) -> Self:
@@ -160,11 +156,7 @@ class Profiler:
 
     def _close_run(self) -> None:
         if self._calls:
-            run = TimedRun(self._calls, self._spec, self._saw_series)
-            self._saw_series |= run.temporal
-            self._totals.add(run)
-            self._doubt = self._doubt or open_question(run)
-            self._reading = self._reading or reading_of(run)
+            self._loop.add(self._calls)
         self._calls = []
 
     @public
@@ -189,15 +181,16 @@ class Profiler:
                 "model(x), not model.forward(x); for another method, give Profiler a module whose forward "
                 "calls it"
             )
-        if self._doubt:
-            raise self._doubt
+        counted = self._loop.counted
+        if counted.doubt:
+            raise counted.doubt
         with collecting() as warnings:
             notes = ["Counted on the running model, in the caller's loop.", _NOT_BY_STEP]
-            outline, tally = self._totals.outline_and_tally(samples and int(samples), notes)
+            outline, tally = counted.totals.outline_and_tally(samples and int(samples), notes)
         size = ModelSize.of_model(self._model)
         if size.parameters == self._size_before.parameters:  # buffers of state grow with the batch
             size = replace(size, footprint_bytes=self._size_before.footprint_bytes)
         result = pricing.profile(outline, tally, size)
-        assert self._reading
-        reading = replace(self._reading, steps=replace(self._reading.steps, value=outline.steps))
+        assert counted.reading
+        reading = replace(counted.reading, steps=replace(counted.reading.steps, value=outline.steps))
         return replace(result, model=type(self._model).__name__, warnings=warnings, reading=reading)

@@ -77,8 +77,8 @@ class Pricing:
             (outline, tally), structure = self.rates.applied(outline, tally), None
         if self.convention not in outline.conventions:
             raise DeployError(
-                f"this target merges layers, so its integers have no count under {self.convention}; "
-                f"choose from {', '.join(outline.conventions)}, or give --precision float"
+                f"there is no count under {self.convention}, since {outline.why_no_others}, "
+                f"or choose from {', '.join(outline.conventions)}"
             )
         if "neurobench" not in outline.conventions:  # these are not the weights that it would see
             size = replace(size, connection_sparsity=None)

@@ -70,6 +70,7 @@ class Outline:
     counted_on: Literal["graph", "model"]
     spiking_input: bool
     conventions: tuple[str, ...] = CONVENTIONS  # those that were counted
+    why_no_others: str = "this target merges layers; give --precision float"
     latency: int = 0
     buffer_bits: int = 0
     notes: tuple[str, ...] = ()

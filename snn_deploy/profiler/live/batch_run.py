@@ -85,12 +85,13 @@ class BatchRun:
 
 
 def _with_unread_steps(calls: list[ModelCall]) -> Records:
-    """Neurons fire at every step, though a model may read only their last."""
-    read, found = {record.site for call in calls for record in call.records if record.used}, []
+    """Neurons fire at every step, though a model may read only their last, or the first sees no data."""
+    used = [record for call in calls for record in call.records if record.used]
+    read, sizes, found = {each.site for each in used}, {(each.site, each.dense) for each in used}, []
     for call in calls:
         records, known = list(call.records), set(map(id, call.records))
         for place, record in reversed(call.comparisons):
-            record.used |= record.site in read
+            record.used |= record.site in read if record.measured else (record.site, record.dense) in sizes
             if record.used and id(record) not in known:
                 records.insert(place, record)
         found += records

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from snn_deploy.profiler.live.batch_axis import LOST
 from snn_deploy.profiler.live.fused import FUSED
+from snn_deploy.profiler.live.records import LayerRecord
 from snn_deploy.profiler.live.rules import arithmetic, layers
 from snn_deploy.profiler.live.rules.arithmetic import ARITHMETIC_RULES, COMPARISONS
 from snn_deploy.profiler.live.rules.moves import MOVE_RULES
@@ -160,8 +161,12 @@ class TaggingMode(FollowingMode):
         """What a view, or a call on constants, says about the model."""
         tracker, name = self._tracker, handling.name
         tracker.call.drew_noise |= name in _NOISE
-        if name in COMPARISONS:
+        if name in COMPARISONS and isinstance(result, Tensor):
             tracker.call.idle_thresholds.add(tracker.paths[-1])
+            idle = LayerRecord(
+                tracker.site("neuron"), dense=result.numel(), fed_by=tracker.last_weights, used=False
+            )
+            tracker.call.comparisons.append((len(tracker.call.records), idle))
         leaves_only_constants = handling.rule is None or name in _OVERWRITES  # v.zero_(), v.copy_(v0)
         if handling.in_place and leaves_only_constants:
             tracker.tags.overwritten_by_constants(result)

@@ -44,6 +44,7 @@ class LayerCounts:
     takes_spikes: bool = False
     takes_events: bool = False
     whole_as_analog: bool = False  # its input is whole numbers that showed no time steps
+    partly_binary: bool = False  # its input is not binary, though that of a single sample may be
 
     def add(self, other: "LayerCounts") -> None:
         """Take in the same layer's counts for further samples. `columns` then has one sum for all."""
@@ -92,6 +93,10 @@ class LayerCounts:
             words=self.words,
             without_spikes={action: count / samples for action, count in self.without_spikes.items()},
         )
+
+
+def _is_partly_binary(given: conventions.LayerInput) -> bool:
+    return given.made_of_spikes and bool((given.seen.graded + given.seen.negative).any())
 
 
 def count_layers(run: TimedRun) -> Iterator[LayerCounts]:
@@ -241,6 +246,7 @@ class _LayerCounter:
             takes_spikes=bool(self._parts) or any(each.spiking for each in self._inputs),
             takes_events=any(facts.holds_events for facts in self._facts),
             whole_as_analog=whole_data and run.spec.signal is None and not run.may_be_events(self._temporal),
+            partly_binary=any(map(_is_partly_binary, self._inputs)),
         )
         if self._static:
             paper, bias = columns[COLUMNS.index("paper_mac")], self._measured[0].linear_bias

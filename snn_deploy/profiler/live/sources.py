@@ -74,7 +74,9 @@ def _layers_of(run: TimedRun, line: LayerSite) -> dict[LayerSite, Records]:
     fed = defaultdict[LayerSite, Records](list)
     for record in run.layers[line]:
         fed[line._replace(fed_by=record.fed_by)].append(record)
-    return fed if len(fed) > 1 and all(len(each) % run.steps == 0 for each in fed.values()) else {}
+    loops_all_but_one = run.steps > 2 and all(len(each) == run.steps - 1 for each in fed.values())
+    run_all_steps = loops_all_but_one or all(len(each) % run.steps == 0 for each in fed.values())
+    return fed if len(fed) > 1 and run_all_steps else {}
 
 
 def neuron_updates(run: TimedRun, site: LayerSite) -> int:

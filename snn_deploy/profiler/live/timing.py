@@ -17,12 +17,12 @@ SAME_FRAME = 1e-5  # equal rows of a batch may be rounded differently
 class TimedRun(BatchRun):
     """What `spec` states holds, and the rest is inferred.
 
-    `after_series` if an earlier batch differed from step to step. Equal frames are then a coincidence.
+    `beside_series` if another batch differs from step to step. Equal frames are then a coincidence.
     """
 
-    def __init__(self, calls: list[ModelCall], spec: InputSpec, after_series: bool = False) -> None:
+    def __init__(self, calls: list[ModelCall], spec: InputSpec, beside_series: bool = False) -> None:
         super().__init__(calls, spec)
-        self._after_series = after_series
+        self._beside_series = beside_series
         self.time = time_of([call.carried for call in calls if call.carried])
         self.steps = spec.steps or max(self.time.steps, len(calls))
         # Axis 0 of [T * B, ...] and [B * T, ...] was cut into frames, and so is no batch axis.
@@ -69,7 +69,20 @@ class TimedRun(BatchRun):
         """Whether the steps read the slices of an axis of the input, one or several steps to each."""
         time, shape = self.time, self.calls[0].input_shape
         several_a_frame = time.slices in shape and time.steps % time.slices == 0
-        return several_a_frame or (self.steps_over_data and self.steps in shape)
+        if several_a_frame or not self.steps_over_data:
+            return several_a_frame
+        # The model may have cut or padded its input before the first weights.
+        is_resized = bool(self._first_layer) and self._has_rows_for_each_step(self._first_layer)
+        return self.steps in shape or is_resized
+
+    @property
+    def may_hide_a_series(self) -> bool:
+        """Whether the steps read different parts of the data, though no axis of the input explains them."""
+        if self.steps == 1 or self.spec.layout is not None or self._given_time:
+            return False
+        first = self._first_layer
+        runs_each_step = bool(first) and (len(first) > 1 or self._has_rows_for_each_step(first))
+        return self.steps_over_data or (runs_each_step and not self.repeats_frames(first))
 
     @cached_property
     def _first_layer(self) -> Records:
@@ -90,7 +103,7 @@ class TimedRun(BatchRun):
             return self.spec.temporal
         if not self._given_time or self.steps == 1:
             return False
-        return self._after_series or not (self._first_layer and self.repeats_frames(self._first_layer))
+        return self._beside_series or not (self._first_layer and self.repeats_frames(self._first_layer))
 
     def is_temporal(self, records: Records) -> bool:
         """The same for the data that one layer meets: of several inputs, only some may be static."""

@@ -17,6 +17,9 @@ from snn_deploy.profiler.live.timing import TimedRun
 from snn_deploy.profiler.result import Unpriced
 from snn_deploy.profiler.tally import COLUMNS, Outline, Tally
 
+NOT_TOLD_APART = "the samples of a batch could not be told apart in every layer"
+TO_TELL_APART = "the layout and steps, or a batch size of 1"
+
 LayerKey = tuple[str, str, int]
 """A module, a kind of layer, and which of the module's layers of that kind it is."""
 
@@ -36,6 +39,7 @@ class LiveTotals:
     active: int = 0
     spiking_input: bool = False
     mixed_samples: bool = False  # those of some batch could not be told apart
+    judged_together: bool = False  # and so a count that depends on which samples are binary is not known
     carried_state: bool = False  # some batch took several calls
 
     def add(self, run: TimedRun) -> None:
@@ -43,6 +47,7 @@ class LiveTotals:
         self.input_rates.append({})
         for layer in count_layers(run):
             by_sample = by_sample + layer.columns
+            self.judged_together |= layer.partly_binary and run.axis is None and run.samples > 1
             self._add_layer(key := (layer.path, layer.kind, earlier[layer.path, layer.kind]), layer)
             if layer.input_rates is not None:
                 self.input_rates[-1][key] = np.broadcast_to(layer.input_rates, run.samples)
@@ -91,6 +96,7 @@ class LiveTotals:
             merged.active += shard.active
             merged.spiking_input |= shard.spiking_input
             merged.mixed_samples |= shard.mixed_samples
+            merged.judged_together |= shard.judged_together
             merged.carried_state |= shard.carried_state
         return merged
 
@@ -118,6 +124,10 @@ class LiveTotals:
                 for (path, operation), elements in (self.unpriced + self.untraced).items()
             ],
         )
+        if self.judged_together:
+            why = f"{NOT_TOLD_APART}; give {TO_TELL_APART}"
+            note = f"There is no count under paper or neurobench, which judge each sample, since {why}."
+            outline = replace(outline, conventions=("events", "sop"), why_no_others=why, notes=(*notes, note))
         columns = np.array([layer.columns[:, 0] for layer in layers], np.int64).reshape(-1, len(COLUMNS))
         tally = Tally(
             by_step=columns.T[:, :, None],
@@ -174,11 +184,7 @@ class LiveTotals:
         elif len(lengths) > 1:
             warn(f"The batches ran {min(lengths)} to {max(lengths)} steps; T is their mean.")
         if self.mixed_samples:
-            warn(
-                "The samples of a batch could not be told apart in every layer, so there is no spread, "
-                "and paper and neurobench judge each batch as a whole. "
-                "Give the layout and steps, or a batch size of 1."
-            )
+            warn(f"There is no spread, since {NOT_TOLD_APART}. Give {TO_TELL_APART}.")
 
     def _warn_of_layers(self, outline: Outline) -> None:
         layers = self.layers.values()
