@@ -40,12 +40,12 @@ def main() -> int:
             if log:
                 with log.open("a") as file:
                     print(json.dumps(row), file=file)
-        counts.update({row["outcome"]: 1, "firing": row["fires"]})
+        counts.update({row["outcome"]: 1, "firing": row["fires"], "graph": row["on_graph"]})
         seconds += row["seconds"]
         if row["outcome"] in OUTCOMES[2:]:
             print(row["outcome"], row["detail"], flush=True)
     print(
-        f"{len(seeds)} models, of which {counts['firing']} fire: "
+        f"{len(seeds)} models, of which {counts['firing']} fire and {counts['graph']} count on a graph: "
         f"{', '.join(f'{counts[each]} {each}' for each in OUTCOMES)}\n"
         f"{seconds / max(len(seeds), 1):.3f} s of CPU a model"
     )

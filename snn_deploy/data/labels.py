@@ -20,6 +20,7 @@ def check_labels(y: np.ndarray, classes: int) -> None:
         cure = f"labels must be from 0 to {classes - 1}"
         if classes == 1:
             cure += ". Store a regression's targets as floats, or make class scores with --predict"
+            cure += ". If the model returns more than this, --output picks another part"
         raise DeployError(f"the data has label {outside[0]}, but the model has {classes} classes; {cure}")
 
 

@@ -273,8 +273,10 @@ class Samples:
     def holds_counts(self, if_open: bool | None = None) -> bool:
         """Whether a series of these values is events. If they may be, `if_open` says, or it asks."""
         shifted = self._mean is not None and self._mean.any()
-        if shifted or (self._std is not None and (self._std != 1).any()) or self.divide_by not in (None, 1):
+        if shifted or (self._std is not None and (self._std != 1).any()):
             return False
+        if (divisor := self.divide_by) not in (None, 1):  # spikes may be stored as black and white pictures
+            return all(((x == 0) | (x == divisor)).all() for x, _ in self._chunks(self._scan_size))
         if self.event_bins:
             return True
         if self.sound or self.values.signal is Signal.ANALOG:

@@ -12,6 +12,7 @@ from snn_deploy.messages.errors import DeployError
 
 AT_A_TIME, MOST_SAMPLES = 16, 128
 CLEAR = 3  # standard deviations
+SCORES_WELL = 0.75
 
 
 class Rival(NamedTuple):
@@ -31,6 +32,7 @@ def best_by_labels(samples: Samples, rivals: Sequence[Rival], first_is_usual: bo
     few = samples.spread(MOST_SAMPLES) if samples.count else samples
     rounds = zip(*(rival.batches(few, AT_A_TIME) for rival in rivals), strict=True)
     hits, same = np.zeros((len(rivals), 0), bool), True
+    labels = list[int]()
     try:
         for batches in islice(rounds, MOST_SAMPLES // AT_A_TIME):
             outputs = [rival.output(batch.x) for rival, batch in zip(rivals, batches, strict=True)]
@@ -42,15 +44,14 @@ def best_by_labels(samples: Samples, rivals: Sequence[Rival], first_is_usual: bo
             if any(each is None for each in right):
                 break
             hits = np.concatenate([hits, np.array(right)], axis=1)
-            counts = hits.sum(1)
-            best = int(counts.argmax())
-            if all(is_clearly_better(hits[best], other) for place, other in enumerate(hits) if place != best):
+            labels.extend(np.asarray(batches[0].y))
+            best = int(hits.sum(1).argmax())
+            scores_well = hits[best].mean() > SCORES_WELL
+            wins = all(is_clearly_better(hits[best], other) for other in np.delete(hits, best, 0))
+            # Chance is clearly better than none right, and yet no evidence.
+            if wins and (scores_well or beats_commonest(hits[best], np.array(labels))):
                 return best
-            if (
-                first_is_usual
-                and best == 0
-                and (counts[0] > 0.75 * hits.shape[1] or hits.shape[1] > AT_A_TIME)
-            ):
+            if first_is_usual and best == 0 and (scores_well or hits.shape[1] > AT_A_TIME):
                 return None
     except DeployError:  # the run itself will report it
         return None
@@ -69,6 +70,12 @@ def _right(output: np.ndarray, y: np.ndarray | None) -> np.ndarray | None:
         for axis in axes[::-1]
     )
     return max(right, key=np.sum)
+
+
+def beats_commonest(right: np.ndarray, wanted: np.ndarray) -> bool:
+    """A reading that only hits on the commonest label is no evidence."""
+    labels, counts = np.unique(wanted, return_counts=True)
+    return is_clearly_better(right, wanted == labels[counts.argmax()])
 
 
 def is_clearly_better(right: np.ndarray, other: np.ndarray) -> bool:

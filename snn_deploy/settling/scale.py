@@ -11,6 +11,7 @@ from snn_deploy.ir import Signal
 from snn_deploy.reading import Ambiguous, Choice, Evidence, Part
 from snn_deploy.settling.labels import Rival, best_by_labels
 
+WORD = 2**16 - 1
 RAW_STATISTIC = 2  # a mean or a deviation above this is not that of pixels from 0 to 1
 
 
@@ -20,6 +21,8 @@ def divisor_of(samples: Samples, network: Rival, said_temporal: bool, takes_raw_
         return Part(samples.divide_by, Evidence.GIVEN)
     if samples.sound and samples.sound.full_scale > 1:
         return _divisor_of_sound(samples, samples.sound.full_scale, network, takes_raw_values)
+    if samples.dtype == np.uint16 and samples.values.high > BYTE and not takes_raw_values:
+        return _divisor_of_words(samples, network)
     is_byte = samples.dtype == np.uint8 and not samples.temporal
     if not is_byte and (samples.temporal or said_temporal or not samples.values.fills_a_byte):
         return Part(1, Evidence.CONVENTION)
@@ -53,6 +56,14 @@ def _divisor_of_sound(
     if best_by_labels(samples, rivals, first_is_usual=True) == 1:
         return Part(1, Evidence.LABELS, f"dividing by {full_scale} scores no better")
     return Part(full_scale, Evidence.CONVENTION, "sound lies from -1 to 1")
+
+
+def _divisor_of_words(samples: Samples, network: Rival) -> Part[float]:
+    """They may be a sensor's readings, ids, or the pixels of a 16-bit image."""
+    rivals = [Rival(partial(_divided, network.batches, each), network.output) for each in (1, WORD)]
+    if best_by_labels(samples, rivals, first_is_usual=True) == 1:
+        return Part(WORD, Evidence.LABELS, "dividing by 1 scores no better")
+    return Part(1, Evidence.CONVENTION)
 
 
 def _has_raw_statistics(samples: Samples) -> bool:

@@ -22,12 +22,11 @@ from snn_deploy.engine.fastest import fastest_engine
 from snn_deploy.messages.diagnostics import warn
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.reading import Ambiguous, Choice, Evidence
-from snn_deploy.settling.labels import CLEAR, is_clearly_better
+from snn_deploy.settling.labels import CLEAR, SCORES_WELL, beats_commonest, is_clearly_better
 
 FEWEST_SAMPLES, USUAL_SAMPLES, MOST_SAMPLES, VALUES_HELD = 8, 128, 1024, 2**26
 SAMPLES_A_NAME = 8  # to show whether the model has its classes in another order
 UNLIKELY = 1e-3
-SCORES_WELL = 0.75
 WAYS_OUT = "--output picks another of the model's outputs, and --predict turns this one into class scores"
 
 
@@ -181,7 +180,7 @@ class _LabelTrial:
         return np.asarray(scoring.predictions(self._output).ravel() == scoring.wanted(self._y))
 
     def _beats_guessing(self, scoring: Scoring) -> bool:
-        return _beats_commonest(self._right(scoring), scoring.wanted(self._y))
+        return beats_commonest(self._right(scoring), scoring.wanted(self._y))
 
     def _as_targets(self, view: Scoring) -> Iterator[Scoring]:
         """They may lie as the output does, have their steps first, or be one row for the steps' mean."""
@@ -219,6 +218,9 @@ class _LabelTrial:
             if not candidates:
                 views[0].wanted(self._y)  # it names the label that has no class
         chosen = candidates[0]
+        if self._smallest_is_the_class(chosen):
+            why = "the smallest of the model's values is the label, as the earliest of spike times is"
+            return replace(self.usual, labels=Labels.UNFIT, evidence=Evidence.LABELS, why=why)
         if len(candidates) > 1:
             best = max(candidates, key=lambda each: self._right(each).sum())
             usual = max(_same_view(candidates, chosen), key=lambda each: self._right(each).sum())
@@ -230,6 +232,20 @@ class _LabelTrial:
         if reason := self._why_no_scores(chosen, is_usual=chosen.step_axes == views[0].step_axes):
             return replace(self.usual, labels=Labels.UNFIT, evidence=Evidence.LABELS, why=reason)
         return chosen
+
+    def _smallest_is_the_class(self, scoring: Scoring) -> bool:
+        """Of two classes, a model that is merely wrong looks the same. A few samples rule out most others."""
+        if scoring.classes < 3 or scoring.predict or scoring.over_steps is OverSteps.EACH:
+            return False
+
+        def hits(output: np.ndarray) -> np.ndarray:
+            return np.asarray(scoring.scores(output).argmin(1) == scoring.wanted(self._y[: len(output)]))
+
+        if hits(self._network.run(self._batch.x[:FEWEST_SAMPLES])).mean() < 0.5:
+            return False
+        right = hits(self._output)
+        scores_well = right.mean() >= SCORES_WELL and beats_commonest(right, scoring.wanted(self._y))
+        return scores_well and _halves_errors(right, self._right(scoring))
 
     def _numbered(self, chosen: Scoring, rivals: list[Scoring], names: ClassNames) -> Scoring:
         """`chosen`, if it scores clearly better than any other numbering of the names."""
@@ -254,7 +270,7 @@ class _LabelTrial:
         for half in (odd, ~odd):
             for each in np.unique(found[half]):
                 meant[~half & (found == each)] = np.bincount(wanted[half & (found == each)]).argmax()
-        return _halves_errors(meant == wanted, found == wanted) and _beats_commonest(meant == wanted, wanted)
+        return _halves_errors(meant == wanted, found == wanted) and beats_commonest(meant == wanted, wanted)
 
     def _why_no_scores(self, scoring: Scoring, is_usual: bool) -> str | None:
         """An output may have more values than the labels have classes, if the data only lacks some."""
@@ -309,11 +325,6 @@ def _long(shape: ir.Shape) -> ir.Shape:
 def _falls_short(labels: np.ndarray, classes: int) -> bool:
     """Whether so many labels of so many classes would hardly all lie so low."""
     return bool(min(max(labels.max() + 1, 0) / classes, 1) ** len(labels) < UNLIKELY)
-
-
-def _beats_commonest(right: np.ndarray, wanted: np.ndarray) -> bool:
-    """A reading that only hits on the commonest label is no evidence."""
-    return is_clearly_better(right, wanted == np.bincount(wanted).argmax())
 
 
 def _halves_errors(right: np.ndarray, other: np.ndarray) -> bool:

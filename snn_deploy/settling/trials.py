@@ -180,7 +180,10 @@ class Trial(Watcher):
 
     @cached_property
     def time_axis(self) -> int | None:
-        """The axis of the data, sample-first, whose later entries reach the state only at later steps."""
+        """The axis of the data, sample-first, whose later entries reach the state only at later steps.
+
+        Or only at earlier ones, if the model reads its frames backwards.
+        """
         rank, time = self._x.ndim, self.time
         axes = [axis for axis in dict.fromkeys([SAMPLES, 1, rank - 1, *range(rank)]) if axis < rank]
         axes = [axis for axis in axes if self._x.shape[axis] > 1]
@@ -207,9 +210,19 @@ class Trial(Watcher):
                 a_step_a_row = self.time.steps == self.samples * (self.way.feeding.steps or 0)
                 if axis == SAMPLES and (late or a_step_a_row) and self._steps_change(self.samples + 1):
                     return True
-                early = self._first_change(axis, slice(cut)) if late >= lead else None
-                return early is not None and late >= early + lead
+                backwards = axis != SAMPLES and late < lead and length in (self.time.steps, self.time.slices)
+                early = self._first_change(axis, slice(cut)) if late >= lead or backwards else None
+                if early is not None and (early - late if backwards else late - early) >= lead:
+                    return True
+                return axis != SAMPLES and self._reads_last_frames(axis)
         return False
+
+    def _reads_last_frames(self, axis: int) -> bool:
+        """The model may leave out the earlier half of its data, too."""
+        if not (self.time.steps_over_data and self.time.steps < self._x.shape[axis]):
+            return False
+        last = self._first_change(axis, slice(-1, None))
+        return bool(last) and self._first_change(axis, slice(-1)) == 0
 
     def _first_change(self, axis: int, part: slice) -> int | None:
         """The first step that notices if each value in this part of the data goes to the other extreme."""

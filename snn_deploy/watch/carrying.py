@@ -19,6 +19,7 @@ from snn_deploy.watch.storage import has_storage, storage_size
 
 PIXEL_SCALES = (127, 256)  # a model that divides its input by a number in this range takes raw bytes
 SOUND_SCALES = (2**15 - 1, 2**15, 2**31 - 1, 2**31)
+LARGEST_GAIN = 2  # of a model that takes raw bytes, as in (2 * x - 255) / 255
 
 _ROUNDINGS = ("sign", "sgn", "floor", "ceil", "round", "trunc", "floor_divide")
 _SCANS = ("cumsum", "cumprod", "cummax", "logcumsumexp")
@@ -76,6 +77,7 @@ class Flow:
     feeder: WeightCall | None = None  # the last weights in front of it
     copies: int = 0  # how often the model has repeated it; 1 if along an axis that is not time
     across: int = 0  # the length of an axis along which all steps were integrated at once
+    enlarged: bool = False  # the data was scaled up, as by a quantiser, so it is not as it was given
     joined: bool = False  # it was put together from parts, so its slices may be those again
 
 
@@ -264,9 +266,11 @@ class StateFollower:
             flow.across = x.shape[args[1]]
         if not flow.behind_neurons and flow.copies < 2:
             flow.copies = self._copies(name, read, result) or flow.copies
-        if _is_raw(first):
+        if _is_raw(first) and not first.enlarged:
+            divisor = _divisor(name, args)
             to_indices = x.is_floating_point() and result.dtype in (torch.int64, torch.int32)
-            self.seen.takes_raw_values |= to_indices or _rescales_integers(name, args)
+            self.seen.takes_raw_values |= to_indices or _is_full_scale(divisor)
+            flow.enlarged |= 0 < divisor < 1 / LARGEST_GAIN
         return flow
 
     def _copies(self, name: str, read: list[tuple[Tensor, Flow]], result: Tensor) -> int:
@@ -305,16 +309,21 @@ def _is_raw(flow: Flow) -> bool:
     return flow.of_data and not flow.feeder and not flow.behind_neurons
 
 
-def _rescales_integers(name: str, args: Sequence[Any]) -> bool:
+def _divisor(name: str, args: Sequence[Any]) -> float:
+    """The one number by which a call divides, or 1."""
     if name not in ("div", "mul"):
-        return False
+        return 1
     factor = args[1]
     if isinstance(factor, Tensor):
         factor = factor.item() if factor.numel() == 1 else 0
     if not isinstance(factor, int | float) or not factor:
-        return False
-    divisor = round(factor if name == "div" else 1 / factor)
-    return PIXEL_SCALES[0] <= divisor <= PIXEL_SCALES[1] or divisor in SOUND_SCALES
+        return 1
+    return factor if name == "div" else 1 / factor
+
+
+def _is_full_scale(divisor: float) -> bool:
+    whole = round(divisor, 0)
+    return PIXEL_SCALES[0] <= whole <= PIXEL_SCALES[1] or whole in SOUND_SCALES
 
 
 def _element_wise(read: list[tuple[Tensor, Flow]], result: Tensor) -> Flow:
@@ -336,6 +345,7 @@ def _merged(flows: list[Flow], strand: Strand) -> Flow:
     for flow in flows:
         merged.of_data |= flow.of_data
         merged.behind_neurons |= flow.behind_neurons
+        merged.enlarged |= flow.enlarged
         merged.weights_passed |= flow.weights_passed
         merged.copies, merged.across = max(merged.copies, flow.copies), max(merged.across, flow.across)
         if flow.feeder and (merged.feeder is None or flow.feeder.order > merged.feeder.order):

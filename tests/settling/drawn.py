@@ -20,7 +20,7 @@ class Drawn(nn.Module):
 
     def __init__(self, seed):
         super().__init__()
-        draw = self.draw = random.Random(seed)
+        draw = random.Random(seed)
         self.series, self.frames = draw.random() < 0.6, draw.randint(2, 8)
         self.storage = draw.choice(SERIES if self.series else STATIC)
         self.layout = draw.choice(LAYOUTS if self.series else (*LAYOUTS, "b", "b", "b", "b"))
@@ -46,23 +46,24 @@ class Drawn(nn.Module):
             layer.weight *= 3
             layer.bias += 0.3
         shape = (SAMPLES, self.frames, inputs) if self.series else (SAMPLES, inputs)
-        self._store(np.random.default_rng(seed), shape)
+        self._store(draw, np.random.default_rng(seed), shape)
+        self.steps_said, self.time_said = draw.random() < 0.2, draw.random() < 0.4
 
     def __str__(self):
         time = f"{self.frames} frames" if self.series else "static"
         words = time, self.storage, self.layout, self.neuron, self.pace, self.output, self.stored.shape
         return ", ".join(map(str, [*words, f"T={self.steps}", self.stored.dtype, f"labels={self.labelled}"]))
 
-    def _store(self, rng, shape):
+    def _store(self, draw, rng, shape):
         self.divisor, self.own_divisor, self.statistics = 1, 1, {}
         if self.storage == "floats":
-            x = rng.standard_normal(shape).astype(self.draw.choice(("f4", "f8")))
+            x = rng.standard_normal(shape).astype(draw.choice(("f4", "f8")))
         elif self.storage == "large mean":
             x, self.statistics = 48.137 + 1e-5 * rng.standard_normal(shape), {"mean": 48.137, "std": 1e-5}
         elif self.storage in ("spikes", "marks"):
-            x = (rng.random(shape) < 0.4).astype(self.draw.choice(("u1", "?", "f4", "i8")))
+            x = (rng.random(shape) < 0.4).astype(draw.choice(("u1", "?", "f4", "i8")))
         elif self.storage == "counts":
-            x = rng.poisson(0.4, shape).astype(self.draw.choice(("u1", "i2", "f4")))
+            x = rng.poisson(0.4, shape).astype(draw.choice(("u1", "i2", "f4")))
         elif self.storage == "audio":
             x, self.own_divisor = (3000 * rng.standard_normal(shape)).astype("i2"), 3000
         else:
@@ -103,7 +104,7 @@ class Drawn(nn.Module):
     def truth(self):
         """The labels that the model gets all right, and its operations and spikes under `events`."""
         self.out.bias -= self.as_user(self.given).mean(0)
-        self.counts = Counter(ac=0, mac=0, spikes=0)
+        self.counts = Counter(ac=0, mac=0, spikes=0, neuron_updates=0)
         scores, counts, self.counts = self.as_user(self.given), self.counts, None
         if not self.series:  # a static layer counts once
             counts["mac"] = int((self.given != 0).sum()) * self.layers[0].out_features
@@ -185,6 +186,7 @@ class Drawn(nn.Module):
         spikes = (potential > threshold).float()
         if self.counts:
             self.counts["spikes"] += int(spikes.sum())
+            self.counts["neuron_updates"] += spikes.numel()
         return spikes
 
     def _weigh(self, index, x):

@@ -17,6 +17,7 @@ class Verdict(NamedTuple):
     outcome: str
     detail: str
     fires: bool
+    on_graph: bool = False  # `profile` counts some models live by itself
 
 
 def judge(seed):
@@ -25,10 +26,11 @@ def judge(seed):
     data = snn_deploy.open_samples(
         (model.stored, labels) if model.labelled else model.stored, **model.statistics
     )
-    flags, asked = _flags(model), []
+    flags, asked, results = _flags(model), [], {}
 
     def verdict(outcome, detail=""):
-        return Verdict(outcome, f"seed {seed} ({model}) {flags}: {detail}", counts["spikes"] > 0)
+        on_graph = bool(results) and results["graph"].live_because is None
+        return Verdict(outcome, f"seed {seed} ({model}) {flags}: {detail}", counts["spikes"] > 0, on_graph)
 
     def answered(count, said):
         while True:
@@ -58,20 +60,33 @@ def judge(seed):
             return verdict("wrong", f"{name}: {found}, not {wanted}")
         if model.labelled and name != "Profiler" and (result.accuracy or 0) < 1 - (ties + 1) / SAMPLES - 1e-9:
             return verdict("wrong", f"{name}: accuracy {result.accuracy}")
+        sop = result.conventions["sop"].ac * SAMPLES  # of linear layers, and so as many as the events
+        rate_has_unread_frame = model.storage == "counts" and model.pace == "T - 1"  # as `sop` defines it
+        if abs(sop - counts["ac"]) > FLIPS * counts["ac"] and not rate_has_unread_frame:
+            return verdict("wrong", f"{name}: {sop} ACs under sop, not {counts['ac']}")
+        if other := _other_conventions(result, results["live"]):
+            return verdict("wrong", f"{name} is not as live under {other}")
     if asked:
         return verdict("asked" if _is_open(model) else "asked needlessly", asked[0].question)
     return verdict("right")
 
 
+def _other_conventions(result, live):
+    energies = {
+        name: (each.energy_j, live.conventions[name].energy_j) for name, each in result.conventions.items()
+    }
+    return {name: pair for name, pair in energies.items() if abs(pair[0] - pair[1]) > FLIPS * pair[1]}
+
+
 def _flags(model):
     """What only the user can know, and at times what is true but not needed."""
     flags = {} if model.series or model.layout == "b" else {"steps": model.steps}
-    if model.draw.random() < 0.2:
+    if model.steps_said:
         flags["steps"] = model.steps
     square = model.stored.shape[1] == model.stored.shape[-1]
     # A model that takes square data as it is stored gets it so, unless it is told otherwise.
     must_be_told = model.layout == "last" and square
-    if model.series and not model.stored_last and (must_be_told or model.draw.random() < 0.4):
+    if model.series and not model.stored_last and (must_be_told or model.time_said):
         flags["temporal"] = True
     return flags
 

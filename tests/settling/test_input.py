@@ -31,6 +31,7 @@ def own_labels(model, x):
         (PIXELS // 64, 1, "labels"),
         (PIXELS.astype("i8"), 255, "labels"),
         (PIXELS.astype("f4"), 255, "labels"),
+        (PIXELS.astype("u2") * 257, 65535, "labels"),
     ],
 )
 def test_the_divisor(stored, divisor, source):
@@ -45,6 +46,26 @@ def test_the_divisor(stored, divisor, source):
 def test_labels_refute_the_convention():
     model = classifier(Apply(lambda x: x / 64 - 2))
     assert simulate(model, (PIXELS, own_labels(model, PIXELS))).accuracy == 1
+
+
+def test_a_quantiser_of_the_input_does_not_take_raw_bytes():
+    model = classifier(Apply(lambda x: (x * 255).round() / 255))
+    assert profile(model, PIXELS).reading.divide_by.value == 255
+
+
+def test_spikes_that_are_stored_as_black_and_white_pictures():
+    model = exact(nn.Sequential(Apply(lambda x: x.transpose(0, 1)), nn.Linear(8, 4), Lif()))
+    x = RANDOM.integers(0, 2, (6, 5, 8)).astype("u1")
+    result = profile(model, 255 * x)
+    assert result.total == profile(model, x).total and result.total["mac"] == 0 < result.total["spikes"]
+
+
+def test_times_of_first_spikes_are_no_class_scores():
+    model = classifier(Apply(lambda x: 16 * x - 8))
+    data = PIXELS, own_labels(model, PIXELS / 255)
+    result = simulate(nn.Sequential(model, Apply(torch.neg)), data)
+    assert result.accuracy is None and "smallest" in result.warnings[0]
+    assert simulate(nn.Sequential(model, Apply(torch.neg)), data, predict=torch.neg).accuracy == 1
 
 
 def test_a_model_that_divides_by_itself_needs_no_labels_to_show_it():

@@ -8,7 +8,7 @@ from tests.settling.survey import judge
 @pytest.mark.parametrize(
     "seeds",
     [
-        [*range(8), 14, 70, 1064],
+        [*range(8), 14, 70, 1064, 20012, 20063],
         pytest.param([*range(15, 60), 2026, 2040, 3030, 3083, 5005], marks=pytest.mark.slow),
     ],
     ids=["few", "many"],
@@ -20,3 +20,4 @@ def test_never_wrong(seeds):
     needless = [each.detail for each in verdicts if each.outcome == "asked needlessly"]
     assert len(needless) <= max(0.02 * len(seeds), 1), needless
     assert all(each.fires for each in verdicts)
+    assert sum(each.on_graph for each in verdicts) > len(seeds) / 2

@@ -171,6 +171,58 @@ def test_chunks_with_kept_state_in_the_users_loop():
     ) and result.firing_rate > 0
 
 
+def over_frames(layers, frames):
+    return layers[1](Lif(threshold=0.25)(layers[0](frames).transpose(0, 1))).mean(0)
+
+
+@pytest.mark.parametrize(
+    "prepared",
+    [
+        lambda x: x.flip(1),
+        lambda x: x[:, :4],
+        lambda x: x[:, -4:],
+        lambda x: nn.functional.pad(x, (0, 0, 0, 3)),
+    ],
+    ids=["backwards", "cut", "last", "padded"],
+)
+def test_events_stay_events_however_their_frames_are_read(prepared):
+    model, x = exact(Calls(lambda layers, x: over_frames(layers, prepared(x)))), events(10, 8)
+    wanted = (prepared(x) @ (model.layers[0].weight != 0).float().T).sum()
+    for result in (profile(model, x), in_own_loop(model, x)):
+        [first] = [each for each in result.layers if each.path == "layers.0"]
+        assert (result.timesteps, result.total["mac"]) == (prepared(x).shape[1], 0)
+        assert first.total["ac"] == wanted and result.firing_rate > 0
+
+
+def test_profiler_asks_of_events_whose_frames_the_model_repeats():
+    model = exact(Calls(lambda layers, x: over_frames(layers, x.repeat_interleave(2, 1))))
+    with pytest.raises(Ambiguous, match="none of its axes has the 10 steps"):
+        in_own_loop(model, events(5, 8))
+    assert in_own_loop(model, events(5, 8), input_kind="spikes").total == profile(model, events(5, 8)).total
+
+
+def test_a_first_batch_of_equal_frames_does_not_make_a_series_static():
+    model, x = exact(Calls(over_frames)), events(5, 8)
+    x[0] = x[0, 0]
+    assert in_own_loop(model, *x.split(1)).total == in_own_loop(model, x).total
+    assert in_own_loop(model, x[:1]).input_kind == "analog"
+
+
+def test_samples_that_are_not_told_apart_are_not_judged_together():
+    def sums_of_spikes(layers, x):
+        spikes = Lif(threshold=0.25)(layers[0](x.unflatten(0, (-1, 5)).transpose(0, 1)))
+        return layers[2](spikes + Lif(threshold=0.25)(layers[1](spikes))).mean(0)
+
+    model, x = exact(Calls(sums_of_spikes)), events(5, 8)
+    with Profiler(model) as profiler:
+        model(x.flatten(0, 1))
+    assert profiler.result().conventions.keys() == {"events", "sop"}
+    with pytest.raises(DeployError, match="no count under paper, since the samples"):
+        profiler.result(convention="paper")
+    told = in_own_loop(model, x.flatten(0, 1), layout="batch_merged", steps=5)
+    assert told.conventions == profile(model, x).conventions
+
+
 class Remembers(nn.Module):
     """It has no method that resets it."""
 
