@@ -20,6 +20,7 @@ from snn_deploy.nn.zoo.network import Network
 from snn_deploy.settling.models import Settled, settle
 from snn_deploy.settling.said import Said
 from snn_deploy.settling.scores import Output, Runnable, scoring_of
+from snn_deploy.tuning.aliases import Aliases
 from snn_deploy.tuning.runner import Runner
 from snn_deploy.watch.settings import parse_settings
 from snn_deploy.watch.sites import parameters_of
@@ -37,6 +38,7 @@ class Copies:
         self._record = record
         self._original, self._said = model, replace(said, settings=())
         self.teacher = self.original_on(samples)
+        self.aliases = Aliases(model)
         self._samples = samples.divided_by(self.teacher.reading.divide_by.value)
         self._model, self.settings = model, parse_settings(said.settings)
         self._own = self._with_settings(dict(self.settings))
@@ -51,6 +53,7 @@ class Copies:
         settled = self._settled(self._model, samples or self._samples, self._own)
         if not samples and settled.way.example.sample_shape != self.teacher.way.example.sample_shape:
             raise DeployError("with --set, the model takes its samples in another shape than the original")
+        self.aliases.tie(settled.harness.pristine)
         return settled
 
     def for_the_user(self) -> nn.Module:
@@ -59,7 +62,8 @@ class Copies:
         harness.move_to(parameters_of(self._model)[0].device)
         model = harness.pristine
         is_double = any(each.dtype is torch.float64 for each in nn.Module.parameters(self._model))
-        return nn.Module.double(model) if is_double else model
+        self.aliases.tie(nn.Module.double(model) if is_double else model)
+        return model
 
     @property
     def preprocessing(self) -> Any:

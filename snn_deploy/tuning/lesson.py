@@ -276,7 +276,8 @@ class TuningLesson(Lesson):
         self._write()
         values, progress = self._student.values(), self.model
         measured, fields = self._check(values)
-        point = Point(update=done, within_budget=self._overshoot(measured) <= 1, **fields)
+        is_within = self._overshoot(measured) <= 1 and self._keeps_its_bits(measured)
+        point = Point(update=done, within_budget=is_within, **fields)
         for estimate in self._plan.estimates:
             estimate.calibrate(self._weights, measured)
         progress.way.append(point)
@@ -291,6 +292,11 @@ class TuningLesson(Lesson):
     def _overshoot(self, measured: Measured) -> float:
         estimates = self._plan.estimates
         return max(((measured.total(each.resource) or 0) / each.limit for each in estimates), default=-inf)
+
+    def _keeps_its_bits(self, measured: Measured) -> bool:
+        """A model may change its weights as it runs, as by a clamp."""
+        most = inf if self._plan.target_grids else self._plan.bits or inf
+        return all(needed <= most for needed in measured.bits.values())
 
     def _is_better(self, point: Point, chosen: Point) -> bool:
         """A later one has had more training, so it is taken unless it is worse by more than chance."""

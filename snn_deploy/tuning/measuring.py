@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from snn_deploy import ir
 from snn_deploy.data import Samples
@@ -27,6 +28,7 @@ from snn_deploy.profiler.result import Profile
 from snn_deploy.settling.graphs import with_reading
 from snn_deploy.settling.models import Settled
 from snn_deploy.tuning.budgets import Resource
+from snn_deploy.tuning.student import weights_in_use
 from snn_deploy.tuning.weights import bits_needed
 
 Count = Callable[[ir.Graph | Settled, Samples], Profile]
@@ -40,12 +42,13 @@ _IN_DETAILS = {
 
 @dataclass(frozen=True)
 class Measured:
-    """`details` are those of an export."""
+    """`details` are those of an export. `in_use` are the weights, by path, of a model with no graph."""
 
     profile: Profile
     graph: ir.Graph | None
     prepared: Prepared | None = None
     details: dict[str, Any] = field(default_factory=dict)
+    in_use: Sequence[tuple[str, Tensor]] = ()
 
     def total(self, resource: Resource) -> float | None:
         if resource is Resource.ENERGY:
@@ -68,18 +71,27 @@ class Measured:
         return [node for graph in graphs for node in graph.nodes if isinstance(node, ir.Conv | ir.Linear)]
 
     @cached_property
+    def _weights(self) -> Sequence[tuple[str, Tensor]]:
+        return self.in_use or [(node.path, torch.tensor(node.weight)) for node in self.weighted]
+
+    @cached_property
     def bits(self) -> dict[str, int]:
         """By path, what its weights need."""
         found: dict[str, int] = {}
-        for node in self.weighted:
-            found[node.path] = max(found.get(node.path, 0), bits_needed(torch.tensor(node.weight)))
+        for path, weight in self._weights:
+            found[path] = max(found.get(path, 0), bits_needed(weight))
         return found
 
+    @property
+    def unread(self) -> list[str]:
+        """The layers that the profile counts, but whose weights are not known."""
+        paths = (layer.path for layer in self.profile.layers if layer.kind in ("conv", "linear"))
+        return [path for path in dict.fromkeys(paths) if path not in self.bits]
+
     def zeros(self, path: str | None = None) -> float | None:
-        weights = [node.weight for node in self.weighted if path in (None, node.path)]
-        return (
-            1 - int(sum(map(np.count_nonzero, weights))) / sum(x.size for x in weights) if weights else None
-        )
+        weights = [weight for own, weight in self._weights if path in (None, own)]
+        size = sum(weight.numel() for weight in weights)
+        return 1 - sum(int(weight.count_nonzero()) for weight in weights) / size if size else None
 
     def in_integers(self) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
         """The target's output for each batch of the data, with its labels."""
@@ -114,7 +126,7 @@ class Gauge:
         """Unless it is to be `exported`, flash and instructions are left out: they take seconds."""
         samples = settled.samples
         if not (graph := self.graph_of(settled)):
-            return Measured(self.count(settled, samples), None)
+            return Measured(self.count(settled, samples), None, in_use=weights_in_use(settled))
         for doubt in graph.warnings:
             diagnostics.warn(doubt)
         profile = self.count(graph, samples)

@@ -1,6 +1,7 @@
 """What stands in the way of a budget: before training, and after it."""
 
 from collections.abc import Iterable, Mapping
+from math import inf
 
 from snn_deploy.messages.diagnostics import warn
 from snn_deploy.messages.errors import Blocker, DeployError, Refusal
@@ -10,37 +11,47 @@ from snn_deploy.tuning.measuring import Measured
 from snn_deploy.tuning.result import Costs, Tuning
 
 LAYERS_NAMED = 3
+FLASH_SLACK = 0.02  # compiled code differs by a few bytes with its constants
 Limits = Mapping[Resource, float]
 
 
-def refuse_below_floor(limits: Limits, today: Measured, emptiest: Measured) -> None:
-    """`emptiest` is the same network with next to no weights. Only if it is silent is it the cheapest."""
+def refuse_below_floor(limits: Limits, today: Measured, emptiest: Measured, *rivals: Measured) -> None:
+    """`emptiest` is the same network with next to no weights. Only if it is silent is it the cheapest.
+
+    `rivals` are other networks of its shape, which may show that it is not.
+    """
     if emptiest.profile.firing_rate:
         return
     for resource, limit in limits.items():
-        if limit < (floor := emptiest.total(resource) or 0):
+        costs = {each.total(resource) or 0: each for each in (today, *rivals, emptiest)}
+        cheapest = costs[floor := min(costs)]
+        if limit < floor * (1 - FLASH_SLACK * (resource is Resource.FLASH)):
+            how = "With no spike and next to no weight" if cheapest is emptiest else "At its cheapest"
             cure = "Fewer steps (--set T=2) or a smaller network would lower that"
             if resource is Resource.FLASH:
                 cure = "That is its code and its neurons' constants, so only a smaller network would lower it"
             raise DeployError(
                 f"no network of this shape meets --{resource}, which is {resource.words(limit)}. "
-                f"With no spike and next to no weight it still takes {resource.words(floor)}, or "
+                f"{how} it still takes {resource.words(floor)}, or "
                 f"{floor / (today.total(resource) or 1):.2g}x of today's, most of it in "
-                f"{_dearest(emptiest.by_path(resource).items())}. {cure}."
+                f"{_dearest(cheapest.by_path(resource).items())}. {cure}."
             )
 
 
 def refuse_off_grid(bits: int, rounded: Measured, tuned_paths: set[str]) -> None:
     """`rounded` is the model with each of its parameters on a grid of so many `bits`."""
-    off_grid = [path for path, needed in rounded.bits.items() if needed > bits]
-    reason = (
+    computed = (
         "computes its weights from its parameters in a way that leaves no grid, so no checkpoint can "
         "hold them rounded. Store the weights themselves as parameters."
     )
-    if blockers := [Blocker(path, reason) for path in off_grid if path in tuned_paths]:
+    untuned = (
+        "has weights that tuning cannot reach. Make them an nn.Parameter that multiplies the signal "
+        "through a linear layer, a convolution or `@`, or leave out --bits."
+    )
+    off_grid = [path for path, needed in rounded.bits.items() if needed > bits]
+    off_grid += [path for path in rounded.unread if path not in tuned_paths]
+    if blockers := [Blocker(path, computed if path in tuned_paths else untuned) for path in off_grid]:
         raise Refusal(f"be tuned to {bits} bits", blockers)
-    if off_grid:
-        warn(f"The weights of {', '.join(off_grid)} are no parameters, so they were not rounded.")
 
 
 def why_missed(result: Tuning, limits: Limits) -> str:
@@ -52,6 +63,13 @@ def why_missed(result: Tuning, limits: Limits) -> str:
 
     held = counted(result.samples["held_out"], "held-out sample")
     lost = f"{chosen.points:.1f} points on {held}"
+    bits = result.budget.get("bits", inf)
+    if off_grid := [layer.path for layer in result.layers if (layer.after.bits or 0) > bits]:
+        return (
+            f"the weights of {', '.join(off_grid)} did not stay on a grid of {bits} bits, as the model "
+            "changes them when it runs. Store them as they are used, or leave out --bits. "
+            "No weights were written."
+        )
     if not chosen.within_budget:
         wanted = " and ".join(resource.words(limit) for resource, limit in limits.items())
         lines = [f"the budget of {wanted} was not met. Tuning reached {costs(chosen)}, and lost {lost}."]
@@ -81,10 +99,9 @@ def warn_of_test_data(result: Tuning, budgets: Mapping[Resource, Budget]) -> Non
     if result.measured_on != "test":
         return
     for resource, budget in budgets.items():
-        if (cost := after.of(resource) or 0) > budget.limit(before.of(resource) or 0):
-            warn(
-                f"The budget is met on the held-out samples, but the test data takes {resource.words(cost)}."
-            )
+        if (cost := after.of(resource) or 0) > budget.limit(today := before.of(resource) or 0):
+            taken = f"{resource.words(cost)} ({cost / (today or 1):.3g}x)"
+            warn(f"The budget is met on the held-out samples, but the test data takes {taken}.")
     deployed = after.in_integers or after
     for name in ("accuracy", "r2"):
         was, now = getattr(before, name), getattr(deployed, name)

@@ -15,6 +15,7 @@ _CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
 _TRANSPOSED = (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)
 _MATMULS = (torch.matmul, torch.mm, torch.bmm, Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.bmm)
 _CELLS = (torch.rnn_tanh_cell, torch.rnn_relu_cell, torch.lstm_cell, torch.gru_cell)
+_SEQUENCES = (torch.rnn_tanh, torch.rnn_relu, torch.lstm, torch.gru)
 _NORMS = (F.batch_norm, F.layer_norm, F.group_norm, F.instance_norm)
 
 
@@ -95,6 +96,8 @@ class Products(TorchFunctionMode):
         ]
         if found or func in _NORMS or func is F.linear or func in _CONVOLUTIONS:
             tensors = (each for each in (*args[1:], *kwargs.values()) if isinstance(each, Tensor))
+            if func in _SEQUENCES:
+                tensors = (each for each in args[2] if each.ndim == 1)
             operands = (args[0], *tensors) if func is torch.addmm else tensors
             sources = (id(source) for each in operands for source in self._sources(each))
             self.others |= dict.fromkeys(sources, found[0] if found else None)
@@ -133,7 +136,8 @@ class Products(TorchFunctionMode):
         return found
 
 
-_WATCHED = {F.linear, torch.addmm, torch.einsum, *_CONVOLUTIONS, *_TRANSPOSED, *_MATMULS, *_CELLS, *_NORMS}
+_WATCHED = {F.linear, torch.addmm, torch.einsum, torch.tensordot, *_MATMULS, *_NORMS}
+_WATCHED |= {*_CONVOLUTIONS, *_TRANSPOSED, *_CELLS, *_SEQUENCES}
 
 
 def _products(func: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Weighing]:
@@ -145,6 +149,11 @@ def _products(func: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Weighing
         x, state, from_input, from_state = args[:4]
         yield _linear(x, from_input)
         yield _linear(state if isinstance(state, Tensor) else state[0], from_state)
+    elif func in _SEQUENCES:
+        is_packed = not isinstance(args[3], bool)
+        yield from () if is_packed else _recurrent_layers(func, *args)
+    elif func is torch.tensordot:
+        yield from _tensordots(args[0], args[1], kwargs["dims"])
     elif func is torch.einsum:
         yield from _einsums(*args)
     elif func not in _NORMS and len(args) >= 2:
@@ -166,6 +175,35 @@ def _convolution(func: Any, x: Tensor, weight: Tensor, rest: Any, kwargs: dict[s
         return func(x, weight, None, *rest, **named)
 
     return Weighing(x, weight, again, int(transposed), int(batched), groups, f"{rest} {named}")
+
+
+def _recurrent_layers(func: Any, x: Tensor, state: Any, weights: Any, *options: Any) -> Iterator[Weighing]:
+    """Each layer is run again, to see what it gives. A diagonal matrix holds decays, and no weights."""
+    biased, layers, _, _, both_ways, batch_first = options
+    ways, count = 1 + both_ways, len(weights) // layers
+    for layer in range(layers):
+        own, rows = weights[layer * count : (layer + 1) * count], slice(layer * ways, (layer + 1) * ways)
+        start = state[rows] if isinstance(state, Tensor) else [each[rows] for each in state]
+        with torch.no_grad():
+            output = func(x, start, own, biased, 1, 0.0, False, both_ways, batch_first)[0]
+        for first, fed_back in zip(range(0, count, count // ways), output.chunk(ways, -1), strict=True):
+            from_input, from_state = own[first : first + 2]
+            yield _linear(x, from_input)
+            if from_state.triu(1).any() or from_state.tril(-1).any():
+                yield _linear(fed_back, from_state)
+        x = output
+
+
+def _tensordots(left: Tensor, right: Tensor, dims: Any) -> Iterator[Weighing]:
+    dims = dims.tolist() if isinstance(dims, Tensor) else dims
+    summed = (range(-dims, 0), range(dims)) if isinstance(dims, int) else dims
+    for own, (given, weight) in enumerate(((right, left), (left, right))):
+        kept = set(range(weight.ndim)) - {axis % weight.ndim for axis in summed[own]}
+
+        def again(x: Tensor, weight: Tensor, own: int = own) -> Tensor:
+            return torch.tensordot(*((x, weight) if own else (weight, x)), dims=dims)
+
+        yield Weighing(given, weight, again, min(kept, default=0), settings=f"{dims} {own}")
 
 
 def _einsums(equation: object, *operands: Any) -> Iterator[Weighing]:

@@ -137,8 +137,8 @@ def figures_of(measured: Measured, score: Score, in_integers: Score | None) -> N
         **asdict(score),
         in_integers=in_integers,
         firing_rate=measured.profile.firing_rate,
-        zeros=measured.zeros(),
-        bits=max(measured.bits.values(), default=None),
+        zeros=None if measured.unread else measured.zeros(),
+        bits=None if measured.unread else max(measured.bits.values(), default=None),
         timesteps=measured.profile.timesteps,
     )
 

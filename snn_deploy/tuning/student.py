@@ -1,7 +1,7 @@
 """Make the copy of the user's model trainable: find its weights, and see that a gradient reaches each."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from snn_deploy.messages.errors import Blocker, DeployError, Refusal
 from snn_deploy.profiler.result import Profile
 from snn_deploy.settling.models import Settled
+from snn_deploy.tuning.aliases import Aliases
 from snn_deploy.tuning.products import Products, WeightUse
 from snn_deploy.tuning.runner import Runner
 from snn_deploy.tuning.surrogates import OurSurrogates
@@ -29,8 +30,10 @@ class Student:
     `x` are a few samples, and `profile` is the model's own.
     """
 
-    def __init__(self, settled: Settled, x: Tensor, profile: Profile) -> None:
+    def __init__(self, settled: Settled, x: Tensor, profile: Profile, aliases: Aliases) -> None:
         self.run, self._x, self._calls = Runner(settled), x, _Calls()
+        aliases.tie(self.run.model)
+        self.run.for_gradients.append(aliases.with_gradients)
         self.notes: list[str] = []
         self._candidates = [each for each in _parameters(self.run.model) if each.is_floating_point()]
         for parameter in self._candidates:
@@ -50,10 +53,16 @@ class Student:
         for parameter in self._candidates:
             parameter.requires_grad_(id(parameter) in products.others or id(parameter) in known)
 
-    def values(self, factors: Mapping[int, Tensor] | None = None) -> list[Tensor]:
-        """Of all its parameters, each times any factor that is given for its id."""
-        factors = factors or {}
-        return [(each.detach() * factors.get(id(each), 1)).cpu() for each in _parameters(self.run.model)]
+    def values(self) -> list[Tensor]:
+        """Of all its parameters."""
+        return [each.detach().to("cpu", copy=True) for each in _parameters(self.run.model)]
+
+    def values_if(self, changed: Callable[[Trained], Tensor]) -> list[Tensor]:
+        """Those that it would have, if each that is trained were `changed`."""
+        with ExitStack() as changes:
+            for each in (*self.weights, *self.others):
+                changes.enter_context(_changed(each.parameter, changed(each)))
+            return self.values()
 
     def _watched(self) -> tuple[Tensor, Products]:
         products = Products(self._candidates, self._calls.current)
@@ -172,6 +181,22 @@ class Student:
         with _changed(parameter, parameter.detach() * kept):
             uses = [use for use in self._watched()[1].uses.values() if use.parameter is parameter]
             return not any(use.product.weight[use.laid_out(~kept)].any() for use in uses)
+
+
+def weights_in_use(settled: Settled) -> list[tuple[str, Tensor]]:
+    """For a model with no graph: each path with a weight as it is multiplied there, output channels first."""
+    run, calls = Runner(settled), _Calls()
+    trainable = [each for each in _parameters(run.model) if each.is_floating_point()]
+    for parameter in trainable:
+        parameter.requires_grad_(True)
+    products = Products(trainable, calls.current)
+    with torch.enable_grad():
+        run(torch.tensor(settled.way.example.batch[:1]), calls.of, lambda _: products)
+    found = {(use.path, id(use.parameter), use.product.weight.shape): use for use in products.uses.values()}
+    return [
+        (use.path, use.product.weight.detach().movedim(use.product.output_axis, 0).clone())
+        for use in found.values()
+    ]
 
 
 def _parameters(model: nn.Module) -> list[nn.Parameter]:

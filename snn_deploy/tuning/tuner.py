@@ -34,6 +34,7 @@ from snn_deploy.tuning.objective import Adversary, Objective
 from snn_deploy.tuning.result import NetworkFigures, Point, Tuning, costs_of, figures_of, layer_changes
 from snn_deploy.tuning.runner import Runner
 from snn_deploy.tuning.student import Student, load_values
+from snn_deploy.tuning.weights import Trained, Weight
 
 UPDATES, MOST_EPOCHS = 2000, 100  # where the user gives no epochs
 BATCH_SIZE, FEWEST_BATCHES, SMALLEST_BATCH = 64, 12, 8
@@ -80,7 +81,8 @@ class Tuner:
         self._own_scoring = with_other_steps(self._scoring, teacher, self._judge)
         trained = copies.changed_on()
         trained.harness.move_to(wishes.device)
-        self._student = Student(trained, self._spread(self._recipe.batch_size), self._before.profile)
+        x = self._spread(self._recipe.batch_size)
+        self._student = Student(trained, x, self._before.profile, copies.aliases)
         self._refuse_the_impossible()
 
     def run(self, state_file: Path | None, resume: bool, tests: Samples | None) -> Tuning:
@@ -160,13 +162,13 @@ class Tuner:
     def _refuse_the_impossible(self) -> None:
         student, bits = self._student, self._wishes.bits
         if any(limit < (self._before.total(resource) or 0) for resource, limit in self.limits.items()):
-            emptiest = {id(each.parameter): each.protected() * EMPTY for each in student.weights}
-            emptiest |= {id(each.parameter): torch.tensor(EMPTY) for each in student.others}
+            # A sparse layout takes code, so a small network may need less flash when it is narrow.
+            extremes = (_emptiest, _narrowest) if Resource.FLASH in self.limits else (_emptiest,)
             measured = None
-            with suppress(DeployError):  # so empty a network may be refused for reasons of its own
-                measured = self._measured(student.values(emptiest), self._needs_export)
+            with suppress(DeployError):  # such a network may be refused for reasons of its own
+                measured = [self._measured(student.values_if(each), self._needs_export) for each in extremes]
             if measured:
-                obstacles.refuse_below_floor(self.limits, self._before, measured)
+                obstacles.refuse_below_floor(self.limits, self._before, *measured)
         if bits:
             for weight in student.weights:
                 weight.round_to(bits)
@@ -301,3 +303,13 @@ class Tuner:
                 f"{', '.join(whole)} computes its weights in a way that loses zeros, so it is not pruned."
             )
         return notes
+
+
+def _emptiest(each: Trained) -> Tensor:
+    return EMPTY * each.parameter.detach() * (each.protected() if isinstance(each, Weight) else 1)
+
+
+def _narrowest(each: Trained) -> Tensor:
+    """With weights of two bits."""
+    values = each.parameter.detach()
+    return values.sign() * each.unit if isinstance(each, Weight) else values

@@ -3,6 +3,7 @@
 import copy
 import math
 import shutil
+import sys
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ import snn_deploy
 from snn_deploy import DeployError
 from snn_deploy.integers import rounded
 from snn_deploy.tuning.budgets import Budget, Resource, budget_of
-from tests.tuning.networks import Net, accuracy, blobs, trained
+from tests.tuning.networks import CLASSES, FEATURES, Net, accuracy, blobs, taught, trained
 
 TRAIN, TEST = blobs(), blobs(300, seed=1)
 needs_emulator = pytest.mark.skipif(
@@ -129,6 +130,23 @@ def test_an_impossible_budget_is_refused_before_training(monkeypatch, options, c
     monkeypatch.setattr(torch.optim.Adam, "step", lambda *_: pytest.fail("it trained"))
     with pytest.raises(DeployError, match=f"no network of this shape meets .*{cause}"):
         snn_deploy.tune(model, TRAIN, **options)
+
+
+@pytest.mark.slow
+@needs_emulator
+def test_no_flash_is_called_impossible_that_two_bits_reach(monkeypatch):
+    class Tiny(Net):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = torch.nn.Linear(FEATURES, 8), torch.nn.Identity()
+            self.out = torch.nn.Linear(8, CLASSES)
+
+    torch.manual_seed(0)
+    model, options = taught(Tiny(), *TRAIN), {"epochs": 1, "max_loss": 100}
+    reached = snn_deploy.tune(model, TRAIN, bits=2, target="c", **options).after.flash_bytes
+    monkeypatch.setattr(torch.optim.Adam, "step", lambda *_: sys.exit("it trains"))
+    with pytest.raises(SystemExit, match="it trains"):
+        snn_deploy.tune(model, TRAIN, flash=reached, **options)
 
 
 @pytest.mark.parametrize(
