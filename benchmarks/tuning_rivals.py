@@ -2,12 +2,11 @@
 
     python benchmarks/tuning_rivals.py [--cache FOLDER] [--only NAME ...]
 
-Run `tuning.py` first: this reads its weights, and how long it took.
+Run `tuning.py` first: this reads its weights.
 """
 
 import argparse
 import copy
-import json
 import tempfile
 import time
 from functools import partial
@@ -17,16 +16,14 @@ from pathlib import Path
 import torch
 import tuning_networks as networks
 from torch import nn
-from torch.utils.data import TensorDataset
 
 import snn_deploy
 from snn_deploy.frontends.checkpoint import load_checkpoint
 from snn_deploy.integers import rounded
 from snn_deploy.nn import zoo
-from snn_deploy.training.loop import fit
-from snn_deploy.training.recipe import Recipe
 
-CHOICE_SAMPLES, ATTACKED_SAMPLES, TIMED_SAMPLES = 1000, 500, 6400
+CHOICE_SAMPLES, ATTACKED_SAMPLES = 1000, 500
+WIDTH = 0.375
 HALVINGS = 6
 
 
@@ -40,24 +37,23 @@ def firmware(model, data):
     return details["flash_bytes"], details["emulated_instructions"]
 
 
-def cut(model, share, bits):
-    """Each layer that takes spikes loses its smallest weights."""
+def cut(model, share, bits, spared):
+    """Each layer loses its smallest weights, but for the first `spared`."""
     model = copy.deepcopy(model)
-    for index, layer in enumerate(
-        each for each in model.modules() if isinstance(each, nn.Conv2d | nn.Linear)
-    ):
+    layers = [each for each in model.modules() if isinstance(each, nn.Conv2d | nn.Linear)]
+    for index, layer in enumerate(layers):
         weight = layer.weight.data
-        kept = weight.abs() > weight.abs().quantile(share if index else 0)
+        kept = weight.abs() > weight.abs().quantile(0 if index < spared else share)
         layer.weight.data = rounded(weight * kept, bits)
     return model
 
 
-def least_cut(model, bits, fits):
+def least_cut(model, bits, fits, spared=0):
     too_few, enough = 0.0, 1.0
     for _ in range(HALVINGS):
         share = (too_few + enough) / 2
-        too_few, enough = (too_few, share) if fits(cut(model, share, bits)) else (share, enough)
-    return cut(model, enough, bits)
+        too_few, enough = (too_few, share) if fits(cut(model, share, bits, spared)) else (share, enough)
+    return cut(model, enough, bits, spared)
 
 
 def untuned_for_energy(demo, cache):
@@ -71,21 +67,17 @@ def untuned_for_firmware(demo, cache):
         flash, instructions = firmware(model, demo.train[0][:64])
         return flash <= 16_000 and instructions <= 1.2e6
 
-    return least_cut(demo.model, 4, fits)
+    return least_cut(demo.model, 4, fits, spared=1)  # zeros in the dense first layer save nothing
 
 
-def narrower(width, run, demo, cache):
-    """Trained from the start with TET, for the CPU time of that run of tuning."""
-    path = cache / f"narrower-{width}.safetensors"
+def narrower(demo, cache):
+    """Trained from the start with TET, as in the demo's own first stage."""
+    path = cache / f"narrower-{WIDTH}.safetensors"
     if not path.exists():
         torch.manual_seed(0)
-        few, start = TensorDataset(*(each[:TIMED_SAMPLES] for each in demo.train)), time.process_time()
-        fit(zoo.build("demo", width=width), few, Recipe(epochs=1))
-        an_epoch = (time.process_time() - start) * len(demo.train[0]) / TIMED_SAMPLES
-        seconds = json.loads((cache / f"tuned-{run}.json").read_text())["cpu_seconds"]
-        recipe = {"epochs": max(round(seconds / an_epoch), 1), "learning_rate": 5e-3, "weight_decay": 0.02}
-        snn_deploy.train(zoo.build("demo", width=width), demo.train, path, **recipe)
-        print(f"width {width}: {recipe['epochs']} epochs in {time.process_time() - start:.0f} s", flush=True)
+        model, start = zoo.build("demo", width=WIDTH), time.process_time()
+        snn_deploy.train(model, demo.train, path, epochs=7, learning_rate=5e-3, weight_decay=0.02)
+        print(f"The narrower network took {time.process_time() - start:.0f} CPU-seconds", flush=True)
     return load_checkpoint(path).model
 
 
@@ -98,7 +90,7 @@ NETWORKS = {
     "tuned-energy": partial(tuned, "energy"),
     "tuned-energy-rte": partial(tuned, "energy-rte"),
     "untuned-energy": untuned_for_energy,
-    "narrower": partial(narrower, 0.375, "energy"),
+    "narrower": narrower,
     "tuned-firmware": partial(tuned, "firmware"),
     "untuned-firmware": untuned_for_firmware,
 }
