@@ -53,7 +53,7 @@ def least_cut(model, bits, fits, spared=0):
     for _ in range(HALVINGS):
         share = (too_few + enough) / 2
         too_few, enough = (too_few, share) if fits(cut(model, share, bits, spared)) else (share, enough)
-    return cut(model, enough, bits, spared)
+    return cut(model, enough, bits, spared) if enough < 1 else None
 
 
 def untuned_for_energy(demo, cache):
@@ -97,6 +97,8 @@ NETWORKS = {
 
 
 def row(name, model, test):
+    if model is None:
+        return f"| {name} | No share of pruning that was tried meets the budget |"
     graph = snn_deploy.capture(model, test[0][:8])
     counted, (flash, instructions) = snn_deploy.profile(graph, test), firmware(graph, test)
     in_c = snn_deploy.simulate(graph, test, "c", precision="fixed", max_loss=inf)
