@@ -17,6 +17,7 @@ from snn_deploy.messages.errors import Blocker, Refusal
 from snn_deploy.passes.lower_shifts import buffer_bits
 from snn_deploy.passes.pipeline import TO_STREAM, each_form
 from snn_deploy.profiler.fan_outs import full_fan_out, sliding_fan_out
+from snn_deploy.profiler.neuron_states import states_of_neurons
 from snn_deploy.profiler.sources import SpikeSources
 from snn_deploy.profiler.tally import LayerOutline, Outline, Shares, Words
 
@@ -46,6 +47,7 @@ class Structure:
         steady = {name for name in self.quantisers if not vars(captured[name])["formula"].per_step}
         self.static = infer_static(captured.nodes, steady)
         self.firing = {node.name for node in self.folded.spiking if self.carries_spikes(node.name)}
+        self._neuron_states = states_of_neurons(captured, self.firing)
         self.hints, self._readout_steps = captured.hints, readout_steps
         self.head = None
         if captured.head:
@@ -278,7 +280,7 @@ class Structure:
         if isinstance(node, ir.Cell) and name in self.quantisers:
             return Counter(elementwise=prod(node.shape) * len(node.formula.instructions))
         if isinstance(node, ir.Stateful):
-            return Counter(neuron_updates=prod(node.shape))
+            return Counter() if name in self._neuron_states else Counter(neuron_updates=prod(node.shape))
         if isinstance(node, Weighted) and node.bias is not None:
             return Counter(bias_adds=int(np.count_nonzero(node.bias)) * prod(node.shape) // len(node.bias))
         return Counter() if name in self._absorbed else Counter(elementwise=self._elementwise(node))

@@ -50,13 +50,14 @@ class _Differs(BaseException):
 class _Following(FollowingMode):
     """One run. `digests` has a checksum of what each threshold and each weight layer read, by its call.
 
-    The run ends at the first that is not as `expected`.
+    The run ends at the first that is not as `expected`, which is then `differs_at`.
     """
 
     def __init__(self, expected: dict[int, int]) -> None:
         super().__init__()
         self.follower, self.digests, self._expected = StateFollower(self._site), dict[int, int](), expected
         self.seen: list[Carried] = []
+        self.differs_at: int | None = None
         self._running: list[int] = []
         self._positions = SourcePositions(lambda frame: frame.f_globals.get("__package__") in _OURS)
 
@@ -109,6 +110,7 @@ class _Following(FollowingMode):
             number = self.follower.calls
             digest = self.digests[number] = _digest(filter(self.follower.holds_data, args))
             if self._expected.get(number, digest) != digest:
+                self.differs_at = number
                 raise _Differs
         return outputs
 
@@ -188,7 +190,8 @@ class Trial(Watcher):
         axes = [axis for axis in dict.fromkeys([SAMPLES, 1, rank - 1, *range(rank)]) if axis < rank]
         axes = [axis for axis in axes if self._x.shape[axis] > 1]
         if time.moments:
-            return next(filter(self._is_stepped_through, axes), None)
+            found = next(filter(self._is_stepped_through, axes), None)
+            return next(filter(self._has_a_frame_a_step, axes), None) if found is None else found
         if time.steps == 1:
             return None
         # All steps are worked out at once, so only their number shows where they lie.
@@ -200,6 +203,16 @@ class Trial(Watcher):
         # Of axes that are equally long, time is the one that gives fewer steps when it is cut.
         cut = (axis for axis in fitting if self._steps_change(self.samples, time.steps - 1, axis))
         return next(cut, fitting[0]) if fitting[1:] else fitting[0]
+
+    def _has_a_frame_a_step(self, axis: int) -> bool:
+        """Behind a filter that looks ahead, even the first steps see the later half of the data."""
+        steps = self.time.steps
+        if axis == SAMPLES or self._x.shape[axis] != steps or not self.time.steps_over_data:
+            return False
+        if self._steps_change(self.samples, steps - 1, axis):
+            return True
+        last = self._first_change(axis, slice(-1, None))  # its number of steps is fixed
+        return bool(last) and self._first_change(axis, slice(1)) == 0
 
     def _is_stepped_through(self, axis: int) -> bool:
         length, steps = self._x.shape[axis], len(self.time.moments)
@@ -231,13 +244,10 @@ class Trial(Watcher):
         changed = x.movedim(axis, 0)[part]
         changed.copy_(torch.where(changed > (low + high) / 2, low, high + (high == low)))
         run = _Following({number: self._run.digests[number] for number in moments})
-        try:
+        # TorchScript turns what ends the run into its own error. A model may also reject such values.
+        with suppress(_Differs, DeployError):
             self._watch(self.harness.fresh(len(x)), x, run)
-        except _Differs:
-            return moments.index(run.follower.calls)
-        except DeployError:  # it may reject values that its data never has
-            return None
-        return None
+        return None if run.differs_at is None else moments.index(run.differs_at)
 
     def _steps_change(self, samples: int, frames: int | None = None, axis: int = 1) -> bool:
         run, x = _Following({}), self.way.feeding.tensor(self._batch(samples))

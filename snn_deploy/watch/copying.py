@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from pickle import PickleError
 from types import CellType, FunctionType
 from typing import Any, cast
 
@@ -18,6 +19,7 @@ from snn_deploy.watch.sites import modules_of
 
 Memo = dict[int, Any]  # as `copy.deepcopy` takes it: what stands for the object of each id
 
+_CANNOT_COPY = (TypeError, copy.Error, PickleError)
 _TABLES = (OrderedDict, set)  # each module has a dozen, mostly empty
 _HOLDERS = (FunctionType, partial, dict, list, tuple)  # in which closures are looked for
 _PRIVATE = (nn.Module, Tensor, list, dict, FunctionType)  # what a closure must not share with the original
@@ -50,7 +52,7 @@ class Copier(TorchFunctionMode):
         with self:
             try:
                 copied = _copied(model, dict(weights))
-            except (TypeError, copy.Error):  # it holds a lock, an open file or the like
+            except _CANNOT_COPY:  # it holds a lock, an open file, a scripted function or the like
                 self._shared = {id(value): value for value in _uncopyable(model)}
                 copied = _copied(model, self._shared | weights)
         return _scripts_on(CPU, copied)
@@ -94,7 +96,7 @@ def _uncopyable(model: nn.Module) -> Iterator[object]:
     for value in (value for module in modules if not is_scripted(module) for value in vars(module).values()):
         try:
             copy.deepcopy(value, {id(module): module for module in modules})
-        except (TypeError, copy.Error):
+        except _CANNOT_COPY:
             yield value
 
 
@@ -128,7 +130,7 @@ def _copied(model: nn.Module, memo: Memo) -> nn.Module:
 
     def private(value: object) -> object:
         if isinstance(value, _PRIVATE) or isinstance(getattr(value, "__self__", None), nn.Module):
-            with suppress(TypeError, copy.Error):
+            with suppress(*_CANNOT_COPY):
                 return copy.deepcopy(value, memo)
         return value
 

@@ -66,7 +66,7 @@ def time_of(calls: Sequence[Carried]) -> Time:
     # The gates of an LSTM are slices too, but they are overwritten, and so are no walk over the data.
     filters = list(_neurons([each for call in calls for each in call.frame_reads])) if slices > 1 else []
     for carrier, chains in (
-        (Carrier.POTENTIALS, [*_neurons(firings), *(_both_written_out(firings) if slices == 2 else ())]),
+        (Carrier.POTENTIALS, [*_neurons(firings), *_written_out(firings, slices)]),
         (Carrier.WEIGHTS, recurrent),
         (Carrier.AXIS, across),
         (Carrier.FILTER, filters),
@@ -129,14 +129,14 @@ def _neurons(firings: list[Firing]) -> Iterator[_Steps]:
                 yield _Steps(len(steps) + bool(before), tuple(moments))
 
 
-def _both_written_out(firings: list[Firing]) -> Iterator[_Steps]:
-    """Of two frames, with step 0 written apart, no line looks at a potential twice."""
+def _written_out(firings: list[Firing], frames: int) -> Iterator[_Steps]:
+    """No line looks at a potential twice where torch.fx has unrolled a loop, or step 0 of two is apart."""
     layers = defaultdict[Hashable, dict[object, int]](dict)
     for firing in firings:
         if (potential := firing.potential) and potential.strand and potential.of_data and firing.compares:
             key = potential.strand.root, firing.site.modules, potential.feeder and potential.feeder.weights
             layers[key].setdefault(potential.version, firing.order)
-    return (_Steps(2, tuple(orders.values())) for orders in layers.values() if len(orders) == 2)
+    return (_Steps(frames, tuple(orders.values())) for orders in layers.values() if len(orders) == frames)
 
 
 def _precedes(earlier: Firing, first: Firing) -> bool:

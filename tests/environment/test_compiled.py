@@ -17,6 +17,7 @@ from tests.environment.networks import (
     frames,
     in_own_loop,
 )
+from tests.support.models import Apply
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Using `torch.compile")
 
@@ -59,12 +60,26 @@ def subclassed(model):
     return nn.Sequential(*model[:2], Scripted(), model[4])
 
 
+def with_a_scripted_function(model):
+    def fire(x):
+        v, spikes = torch.zeros_like(x[:, 0]), []
+        for step in range(x.shape[1]):
+            v = 0.5 * v + x[:, step]
+            spikes.append((v > 1).float())
+            v = v * (1 - spikes[-1])
+        return torch.stack(spikes, 1)
+
+    model[1] = Apply(torch.jit.script(fire))
+    return model
+
+
 WAYS = {
     "compiled": lambda model: torch.compile(model, backend=fusing),
     "compiled in place": in_place,
     "compiled parts": lambda model: each_part(model, torch.compile(backend=fusing)),
     "scripted": torch.jit.script,
     "scripted parts": lambda model: each_part(model, torch.jit.script),
+    "a scripted function": with_a_scripted_function,
     "from a file": reloaded,
     "a subclass": subclassed,
     "traced parts": lambda model: nn.Sequential(
@@ -76,6 +91,12 @@ WAYS = {
 @pytest.mark.parametrize("way", WAYS)
 def test_it_is_the_same_network(way):
     assert_taken_everywhere(WAYS[way](chain()), frames(), brute_force(chain(), frames()))
+
+
+@pytest.mark.parametrize("way", ["scripted", "scripted parts", "a scripted function"])
+def test_the_time_axis_is_found(way):
+    result = snn_deploy.profile(WAYS[way](chain()), frames())
+    assert (result.counted_on, counted(result)) == ("graph", brute_force(chain(), frames()))
 
 
 def test_wrappers_are_in_no_name():
@@ -118,3 +139,22 @@ def test_a_scripted_cell_starts_from_a_clean_state():
     left = model[1].v.clone()
     assert counted(snn_deploy.profile(model, x, temporal=True)) == brute_force(chain(), x)
     assert torch.equal(model[1].v, left)
+
+
+def test_a_loop_that_torch_fx_has_unrolled():
+    class Stepped(nn.Sequential):
+        def forward(self, x):
+            potentials, total = {}, 0
+            for step in range(STEPS):
+                spikes = x[:, step]
+                for at in 0, 2:
+                    v = 0.5 * potentials.get(at, 0) + self[at](spikes)
+                    spikes = (v > 1).float()
+                    potentials[at] = v * (1 - spikes)
+                total = total + self[4](spikes)
+            return total
+
+    model, expected = torch.fx.symbolic_trace(Stepped(*chain())), brute_force(chain(), frames())
+    for result in in_own_loop(model, frames()), snn_deploy.profile(model, frames()):
+        additions, spikes = counted(result)
+        assert (additions, sum(spikes)) == (expected[0], sum(expected[1]))

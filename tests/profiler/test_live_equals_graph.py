@@ -3,6 +3,7 @@
 import os
 
 import pytest
+import torch
 from torch import nn
 
 import snn_deploy
@@ -73,3 +74,31 @@ def test_layers_behind_the_readout_count_once(readout, pooled):
     result = assert_equal_counts(model, images(2, 4, 4))
     assert result.dense_synaptic_operations == 4 * 100 * 2 * 4 + head[-1].weight.numel()
     assert 0 < result.firing_rate < 1 and not result.warnings
+
+
+class ReadsItsPotential(nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.first, self.step = nn.Linear(8, 10), step
+        self.of_spikes, self.of_potential = nn.Linear(10, 3), nn.Linear(10, 3)
+
+    def forward(self, x):
+        v, total = torch.zeros(len(x), 10), 0
+        for frame in x.unbind(1):
+            spikes, v = self.step(v, self.first(frame))
+            total = total + self.of_spikes(spikes) + self.of_potential(v)
+        return total
+
+
+STEPS_OF_A_NEURON = {
+    "reset": lambda v, x: (s := ((u := 0.5 * v + x) > 1).float(), u * (1 - s)),
+    "no reset": lambda v, x: (((u := 0.5 * v + x) > 1).float(), u),
+    "fires first": lambda v, x: (s := (v > 1).float(), 0.5 * v * (1 - s) + x),
+}
+
+
+@pytest.mark.parametrize("name", STEPS_OF_A_NEURON)
+def test_neurons_whose_potential_is_read_are_updated_once(name):
+    model, x = exact(ReadsItsPotential(STEPS_OF_A_NEURON[name])), events(6, 8)
+    result = assert_equal_counts(model, x)
+    assert result.total["spikes"] and result.per_sample.neuron_updates == 6 * 10

@@ -248,3 +248,25 @@ def test_state_that_one_sample_left_is_refused_only_where_it_is_read(live):
     assert result.total["spikes"] == spikes > 0 and result.warnings == []
     with pytest.raises(DeployError, match="starts from the values in v"):
         profile(reads, x, live=live)
+
+
+class LooksAhead(nn.Module):
+    """A filter over [B, T, 8] whose first step reads the later half of the frames."""
+
+    def __init__(self, steps):
+        super().__init__()
+        self.filter, self.lif, self.steps = nn.Conv1d(8, 10, 7, padding=3), Lif(), steps
+
+    def forward(self, x):
+        currents = self.filter(x.transpose(1, 2)).permute(2, 0, 1)
+        return self.lif([currents[step] for step in range(self.steps or len(currents))]).sum(0)
+
+
+@pytest.mark.parametrize("steps", [None, 6], ids=["any length", "fixed length"])
+def test_events_stay_a_series_behind_a_filter_that_looks_ahead(steps):
+    model, x = exact(LooksAhead(steps)), events(6, 8)
+    weights = (model.filter.weight != 0).float()
+    additions = nn.functional.conv1d(x.transpose(1, 2), weights, padding=3).sum()
+    result = profile(model, x)
+    assert result.total["spikes"] and result.reading.time_axis.value == 1
+    assert (result.total["ac"], result.total["mac"]) == (additions, 0)
