@@ -65,8 +65,12 @@ def time_of(calls: Sequence[Carried]) -> Time:
     loops += [_Steps(count, ()) for count in _stateless_firings(firings)]
     # The gates of an LSTM are slices too, but they are overwritten, and so are no walk over the data.
     filters = list(_neurons([each for call in calls for each in call.frame_reads])) if slices > 1 else []
+    # A cell may compare several times in a step, and use its weights twice. More uses are further steps.
+    uses = Counter(call.weights for call in weight_calls if call.behind_neurons)
+    unrolled = slices < 2 and all(len(each) == 1 for each in layers)
+    lengths = {count for count in uses.values() if count > 2} if unrolled else {slices}
     for carrier, chains in (
-        (Carrier.POTENTIALS, [*_neurons(firings), *_written_out(firings, slices)]),
+        (Carrier.POTENTIALS, [*_neurons(firings), *_written_out(firings, lengths)]),
         (Carrier.WEIGHTS, recurrent),
         (Carrier.AXIS, across),
         (Carrier.FILTER, filters),
@@ -129,14 +133,14 @@ def _neurons(firings: list[Firing]) -> Iterator[_Steps]:
                 yield _Steps(len(steps) + bool(before), tuple(moments))
 
 
-def _written_out(firings: list[Firing], frames: int) -> Iterator[_Steps]:
+def _written_out(firings: list[Firing], lengths: set[int]) -> Iterator[_Steps]:
     """No line looks at a potential twice where torch.fx has unrolled a loop, or step 0 of two is apart."""
     layers = defaultdict[Hashable, dict[object, int]](dict)
     for firing in firings:
         if (potential := firing.potential) and potential.strand and potential.of_data and firing.compares:
             key = potential.strand.root, firing.site.modules, potential.feeder and potential.feeder.weights
             layers[key].setdefault(potential.version, firing.order)
-    return (_Steps(frames, tuple(orders.values())) for orders in layers.values() if len(orders) == frames)
+    return (_Steps(len(each), tuple(each.values())) for each in layers.values() if len(each) in lengths)
 
 
 def _precedes(earlier: Firing, first: Firing) -> bool:

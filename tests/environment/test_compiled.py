@@ -141,20 +141,23 @@ def test_a_scripted_cell_starts_from_a_clean_state():
     assert torch.equal(model[1].v, left)
 
 
-def test_a_loop_that_torch_fx_has_unrolled():
+@pytest.mark.parametrize("static", [False, True])
+def test_a_loop_that_torch_fx_has_unrolled(static):
     class Stepped(nn.Sequential):
         def forward(self, x):
-            potentials, total = {}, 0
+            potentials, total, currents = {}, 0, self[0](x)
             for step in range(STEPS):
-                spikes = x[:, step]
-                for at in 0, 2:
-                    v = 0.5 * potentials.get(at, 0) + self[at](spikes)
+                current = currents if static else currents[:, step]
+                for at in 2, 4:
+                    v = 0.5 * potentials.get(at, 0) + current
                     spikes = (v > 1).float()
-                    potentials[at] = v * (1 - spikes)
-                total = total + self[4](spikes)
+                    potentials[at], current = v * (1 - spikes), self[at](spikes)
+                total = total + current
             return total
 
-    model, expected = torch.fx.symbolic_trace(Stepped(*chain())), brute_force(chain(), frames())
-    for result in in_own_loop(model, frames()), snn_deploy.profile(model, frames()):
-        additions, spikes = counted(result)
-        assert (additions, sum(spikes)) == (expected[0], sum(expected[1]))
+    model, x = Stepped(*chain()), frames()[:, 0] * 0.75 if static else frames()
+    expected, unrolled = snn_deploy.profile(model, x), torch.fx.symbolic_trace(model)
+    assert expected.total["spikes"]
+    for result in in_own_loop(unrolled, x), snn_deploy.profile(unrolled, x):
+        assert result.timesteps == STEPS
+        assert all(result.total[name] == expected.total[name] for name in ("ac", "mac", "spikes"))
