@@ -80,7 +80,11 @@ class HeldOut:
         if scoring.shape != self._scoring.shape:  # other steps: only the scores can be compared
             expected, found = self._scoring.scores(expected), scoring.scores(found)
             scoring = replace(scoring, shape=(scoring.classes,), step_axes=(), predict=None)
-        return loss_between(measured.graph, scoring, expected, found.reshape(expected.shape), self._y)
+        loss = loss_between(measured.graph, scoring, expected, found.reshape(expected.shape), self._y)
+        # Where one output is always the largest, nothing would keep tuning from ruining all the values.
+        if self._y is None and scoring.classifies and len(np.unique(scoring.predictions(expected))) == 1:
+            return replace(loss, points=max(loss.points, 100 * min(loss.output_error**2, 1)))
+        return loss
 
     @torch.no_grad()
     def _in_float(self, settled: Settled) -> np.ndarray:

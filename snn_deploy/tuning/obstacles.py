@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from math import inf
 
+from snn_deploy.deployment.loss import Loss
 from snn_deploy.messages.diagnostics import warn
 from snn_deploy.messages.errors import Blocker, DeployError, Refusal
 from snn_deploy.messages.words import counted
@@ -107,6 +108,16 @@ def warn_of_test_data(result: Tuning, budgets: Mapping[Resource, Budget]) -> Non
         was, now = getattr(before, name), getattr(deployed, name)
         if None not in (was, now, result.max_loss) and 100 * (was - now) > (result.max_loss or 0) + 1e-9:
             warn(f"On the test data it loses {100 * (was - now):.1f} points, which is past --max-loss.")
+
+
+def warn_if_values(loss: Loss) -> None:
+    """Without labels nothing tells class scores from values, of which the largest may never change."""
+    if loss.may_be_worse:
+        warn(
+            f"The loss of {loss.points:.1f} points takes the outputs as class scores. As values they are off "
+            f"by {loss.output_error:.0%} of their standard deviation; if they are values, give their targets "
+            "as labels."
+        )
 
 
 def _dearest(costs: Iterable[tuple[str, float]]) -> str:

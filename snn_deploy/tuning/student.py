@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from snn_deploy.files.user_code import running
 from snn_deploy.messages.errors import Blocker, DeployError, Refusal
 from snn_deploy.profiler.result import Profile
 from snn_deploy.settling.models import Settled
@@ -207,6 +208,8 @@ def load_values(model: nn.Module, values: list[Tensor]) -> None:
     """Those of `Student.values`, into another copy of the model."""
     for parameter, value in zip(_parameters(model), values, strict=True):
         parameter.data.copy_(value)
+    with running("load the tuned weights"):  # a class may derive something from its weights as they load
+        model.load_state_dict(model.state_dict())
 
 
 @contextmanager

@@ -98,6 +98,9 @@ class Tuner:
             load_values(each.harness.pristine, progress.best)
         load_values(model, progress.best)
         after = self._figures(self._judge, None, tested)
+        if not copies.teacher.samples.labelled:
+            measured = self._measured(progress.best, exported=False)
+            obstacles.warn_if_values(held.loss(self._judge, self._own_scoring, measured))
         budget = {str(resource): limit for resource, limit in self.limits.items()}
         return Tuning(
             model=model,

@@ -239,3 +239,16 @@ def test_loihi_wins_back_what_its_one_scale_a_layer_loses():
     )
     assert before.accuracy < result.before.accuracy - 0.1
     assert after.accuracy >= result.before.accuracy - 0.02
+
+
+def test_unlabelled_values_are_not_taken_for_class_scores_in_silence():
+    model, options = trained(), {"energy": "0.2x", "epochs": 2}
+    result = snn_deploy.tune(model, TRAIN[0], max_loss=100, **options)
+    with torch.no_grad():
+        wanted, found = model(TEST[0]), result.model(TEST[0])
+    assert 100 * (found - wanted).square().mean() / wanted.var(0).mean() > result.chosen.points + 5
+    assert any("if they are values" in warning for warning in result.warnings)
+
+    model.out.bias.data[0] += 100  # one output is always the largest, so no prediction can change
+    with pytest.raises(snn_deploy.DeployError, match="past max_loss=2"):
+        snn_deploy.tune(model, TRAIN[0], **options)

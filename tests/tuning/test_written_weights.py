@@ -49,6 +49,20 @@ class Noisy(Net):
         return super().forward((torch.rand_like(x) < x).float())
 
 
+class Derived(Net):
+    """It scales a layer by what it finds when its weights are loaded."""
+
+    def __init__(self):
+        super().__init__()
+        self.first.gain = 1.0
+        self.first.register_forward_hook(lambda layer, _, output: layer.gain * output)
+
+    def load_state_dict(self, *args, **kwargs):
+        loaded = super().load_state_dict(*args, **kwargs)
+        self.first.gain = 0.25 / float(self.first.weight.detach().abs().max())
+        return loaded
+
+
 class Parallel(nn.Module):
     def __init__(self):
         super().__init__()
@@ -68,7 +82,7 @@ class Gated(Net):
         return super().forward(x + self.gates(x[:, None])[0][:, 0])
 
 
-@pytest.mark.parametrize("kind", [Aliased, Viewed, Dotted, Noisy, Parallel, Gated])
+@pytest.mark.parametrize("kind", [Aliased, Viewed, Derived, Dotted, Noisy, Parallel, Gated])
 def test_a_fresh_instance_has_the_reported_energy_and_bits(kind, tmp_path):
     torch.manual_seed(0)
     train, test = (events(300), events(40, seed=1)) if kind is Parallel else (blobs(300), blobs(40, seed=1))
