@@ -191,7 +191,10 @@ class Trial(Watcher):
         axes = [axis for axis in axes if self._x.shape[axis] > 1]
         if time.moments:
             found = next(filter(self._is_stepped_through, axes), None)
-            return next(filter(self._has_a_frame_a_step, axes), None) if found is None else found
+            # That lesser evidence cannot tell [T*B, ...] from [B*T, ...], so it confirms no layout.
+            if found is None and self.way.feeding.layout is Layout.BATCH:
+                return next(filter(self._has_a_frame_a_step, axes), None)
+            return found
         if time.steps == 1:
             return None
         # All steps are worked out at once, so only their number shows where they lie.
