@@ -260,5 +260,6 @@ def test_two_ranks_give_what_one_process_does(torchrun):
     stored = np.load(DEMO / "images.npz")
     graph, data = snn_deploy.load(DEMO / "demo.safetensors"), (stored["x"][:20], stored["y"][:20])
     alone = snn_deploy.attack(graph, data, batch_size=8, iterations=2, queries=5, eps=16 / 255)
-    assert json.loads(run.stdout) == json.loads(json.dumps(alone.to_dict()))
+    names = dict.fromkeys(("model", "checkpoint", "data"))  # only the command knows its files
+    assert json.loads(run.stdout) | names == json.loads(json.dumps(alone.to_dict())) | names
     assert 0 < alone.worst_case < alone.clean
