@@ -51,10 +51,13 @@ def _amount(resource: Resource) -> Callable[[Any], str]:
     return joules if resource is Resource.ENERGY else count
 
 
+def _both(before: Any, after: Any, words: Callable[[Any], str]) -> str:
+    return "" if before is None or after is None else f"{words(before)}{ARROW}{words(after)}"
+
+
 def _change(before: Any, after: Any, words: Callable[[Any], str]) -> str:
-    if before is None or after is None:
-        return ""
-    return words(before) if words(before) == words(after) else f"{words(before)}{ARROW}{words(after)}"
+    """What stayed as it was is given once."""
+    return ARROW.join(dict.fromkeys(_both(before, after, words).split(ARROW)))
 
 
 def _measured(costs: Costs) -> list[Resource]:
@@ -87,9 +90,9 @@ def _headline(result: Tuning) -> list[tuple[str, str]]:
 
 
 def _scores(before: Any, after: Any, where: str) -> Iterator[tuple[str, str]]:
-    yield f"Accuracy{where}", _change(before.accuracy, after.accuracy, lambda x: percent(x, 2))
-    yield f"MSE{where}", _change(before.mse, after.mse, "{:.4g}".format)
-    yield f"R²{where}", _change(before.r2, after.r2, "{:.4f}".format)
+    yield f"Accuracy{where}", _both(before.accuracy, after.accuracy, lambda x: percent(x, 2))
+    yield f"MSE{where}", _both(before.mse, after.mse, "{:.4g}".format)
+    yield f"R²{where}", _both(before.r2, after.r2, "{:.4f}".format)
 
 
 def _layer_grid(result: Tuning) -> Grid:
