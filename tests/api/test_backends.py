@@ -79,6 +79,7 @@ class Gated(nn.Module):
         return self.connect(x, self.body(sliced_shift(x)))
 
 
+@pytest.mark.slow
 def test_logical_shortcuts_stay_spikes_on_every_back_end(tmp_path):
     gates = [Gated(lambda x, s: x * (1 - s)), Gated(lambda x, s: (1 - x) * s), Gated(torch.mul)]
     head = EachStep(nn.Flatten(), nn.Linear(4 * 6 * 6, 5))

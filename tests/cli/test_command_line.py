@@ -116,6 +116,7 @@ def test_no_output_replaces_an_input_or_another_output(cli, files, command):
     assert {path: path.read_bytes() for path in files.glob("*.*")} == before
 
 
+@pytest.mark.slow
 def test_two_ranks_simulate_like_one_and_save_the_models_output(files):
     launch = [
         sys.executable,
@@ -136,6 +137,7 @@ def test_two_ranks_simulate_like_one_and_save_the_models_output(files):
     assert (files / "spikes.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["nir", "onnx"])
 def test_a_full_disk_leaves_the_earlier_export_whole(cli_process, files, tmp_path, target):
     path = tmp_path / "model"
@@ -163,6 +165,7 @@ with atomic_output("out") as draft:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("blow", [signal.SIGINT, signal.SIGHUP])
 def test_an_interruption_is_one_line_and_leaves_no_draft(tmp_path, blow):
     def as_in_a_terminal():  # a job in the background, or under nohup, inherits the signal as ignored
@@ -179,6 +182,7 @@ def test_an_interruption_is_one_line_and_leaves_no_draft(tmp_path, blow):
     assert [path.name for path in tmp_path.iterdir()] == ["slow.py"]
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_is_one_error(files):
     reader, writer = os.pipe()
     os.close(reader)

@@ -2,7 +2,10 @@ import json
 import os
 import shutil
 
+import pytest
 
+
+@pytest.mark.slow
 def test_every_float_back_end_gives_pytorchs_predictions(cli, tmp_path):
     done = cli("demo", "-o", tmp_path, "--json")
     assert done.returncode == 0, done.stderr
@@ -19,6 +22,7 @@ def test_every_float_back_end_gives_pytorchs_predictions(cli, tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"demo.nir", "demo.onnx", "report.html"}
 
 
+@pytest.mark.slow
 def test_without_lava_the_rest_runs_and_the_error_says_how_to_install_it(cli, tmp_path):
     (tmp_path / "file").touch()
     settings = {

@@ -67,6 +67,7 @@ def test_its_export_is_verified_and_written(export, tmp_path):
     assert (tmp_path / "net.chip").stat().st_size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "code", "message"), [("wrong", 3, "differs in the output"), ("narrow", 1, "too many neurons")]
 )

@@ -36,6 +36,7 @@ def test_profile_prints_json_and_writes_its_files(folder):
     assert "Spike raster" in (folder / "report.html").read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_two_ranks_count_exactly_what_one_process_does(folder):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     options = ["--batch-size", "5", "--compare", str(folder / "profile.json")]
@@ -47,6 +48,7 @@ def test_two_ranks_count_exactly_what_one_process_does(folder):
     assert shared == json.loads((folder / "profile.json").read_text())
 
 
+@pytest.mark.slow
 def test_two_ranks_count_live_what_the_graph_does(folder, torchrun):
     run = torchrun(*ARGUMENTS, "--live", "--batch-size", "5")
     assert run.returncode == 0, run.stderr

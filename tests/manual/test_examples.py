@@ -58,6 +58,7 @@ def test_the_papers_tables_and_figures(tmp_path, part, row, figures):
     assert {path.stem for path in (tmp_path / part).glob("*.pdf")} == figures
 
 
+@pytest.mark.slow
 def test_the_readmes_commands_on_the_hand_written_example(cli, tmp_path):
     shutil.copy(ROOT / "examples/hand_written.py", tmp_path / "model.py")
     assert re.search(r"accuracy [6-9]\d%", printed_by(run_script(tmp_path / "model.py", cwd=tmp_path)))

@@ -1,5 +1,6 @@
 """Two ranks against one process."""
 
+import pytest
 import torch
 from torch import multiprocessing
 
@@ -28,6 +29,7 @@ def train_as_rank(rank, folder):
     torch.distributed.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_uneven_shares_of_a_batch_give_the_update_of_the_whole(tmp_path):
     multiprocessing.spawn(train_as_rank, (tmp_path,), nprocs=2)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))

@@ -101,6 +101,7 @@ def test_an_error_inside_lava_is_passed_on(change, message, network):
     assert psutil.Process().children() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("blow", "code"),
     slow_except([(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)], (signal.SIGKILL, -signal.SIGKILL)),

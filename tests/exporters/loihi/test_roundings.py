@@ -18,6 +18,7 @@ def broken(network, batch):
     return {(r.name, r.quantity) for r in roundings if not (abs(r.integer - r.exact) <= r.error).all()}
 
 
+@pytest.mark.slow
 def test_a_right_network_keeps_within_its_bounds_on_data_that_it_has_not_seen():
     for seed in range(12):
         graph = off_the_grid(random_graph(seed, any_reset=seed % 2), seed)

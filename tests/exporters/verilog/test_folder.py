@@ -29,6 +29,7 @@ def edit(path, old, new):
     path.write_text(path.read_text().replace(old, new))
 
 
+@pytest.mark.slow
 def test_an_export_reports_its_costs_and_its_own_bench_passes(tmp_path):
     graph = small(BLOCKS["shift"], ENDS["pooled"], readout=ir.Readout.MEAN)
     x, folder = batch_for(graph, 12), tmp_path / "a folder"
