@@ -85,7 +85,7 @@ class TimeSearch:
 
     def run(self, harness: Harness, whole: bool = False) -> list[Trial]:
         """The trial whose way holds. With `doubt`, the rivals that follow it are as likely."""
-        self._harness, self.doubt = harness, False
+        self._harness, self._whole, self.doubt = harness, whole, False
         self.crashes: list[Crash] = []
         self.across_samples = False  # in some way, its state went from one sample to the next
         self._timeless: list[Trial] = []
@@ -109,9 +109,22 @@ class TimeSearch:
             return self._timeless[:1]
         if first := self._first_confirmed(series):
             return self._beside_series(first, repeated)
-        if first := self._first_confirmed(repeated):
-            return [first]
-        return self._mixing[:1] or [self._without_state()]
+        first = self._first_confirmed(repeated)
+        has_the_given_steps = first and first.time.steps == self._steps
+        if not has_the_given_steps and (faster := self._with_several_steps_a_frame()):
+            return self._beside_series(faster, repeated)
+        return [first] if first else self._mixing[:1] or [self._without_state()]
+
+    def _with_several_steps_a_frame(self) -> Trial | None:
+        """The series, if the model takes just the given steps for it."""
+        steps, length = self._steps or 0, self._length
+        if self._temporal is None and 1 < length < steps and steps % length == 0:
+            with suppress(DeployError):
+                first, *_ = TimeSearch(self._samples, steps, self._layout, True, self._shape).run(
+                    self._harness, self._whole
+                )
+                return first if (first.time.steps, first.time_axis) == (steps, 1) else None
+        return None
 
     def _trials(self, ways: list[Way]) -> Iterator[Trial]:
         for way in ways:
