@@ -29,6 +29,11 @@ class Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> Any:
         commands = ctx.parent.command.commands
         configs = [read_config(Path(file), ctx.info_name, commands) for file in values_of(["--config"], args)]
+        data = [
+            *(each.values["data"] for each in configs if "data" in each.values),
+            *values_of(["--data"], args),
+        ]
+        configs = [each.under(data[-1]) for each in configs] if data else configs
         ctx.default_map = {
             key: value for each in configs for key, value in each.arguments(self.params).items()
         }

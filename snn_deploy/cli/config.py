@@ -37,6 +37,13 @@ class Config:
                 found[argument.name] = ",".join(texts) if argument.nargs == 1 else texts
         return found
 
+    def under(self, data: object) -> "Config":
+        """Without what belongs to its own data, or stands in for it, if other `data` overrides that."""
+        if data is None or data == self.values.get("data"):
+            return self
+        outdated = "labels" if "data" in self.values else "input-shape"
+        return Config(self.path, {key: value for key, value in self.values.items() if key != outdated})
+
     def _keys(self, parameter: Any) -> list[str]:
         return [key for key in keys_of(parameter) if key in self.values]
 
@@ -45,7 +52,8 @@ class Config:
         if option.is_flag:
             if not isinstance(value, bool):
                 raise DeployError(f"{key} in {self.path} must be true or false, without quotes")
-            return [flag] if value else option.secondary_opts[:1]
+            is_on = value != (f"--{key}" in option.secondary_opts)  # `static` is not `temporal`
+            return [flag] if is_on else option.secondary_opts[:1]
         if option.multiple:
             is_table = isinstance(value, Mapping)
             return [
@@ -72,7 +80,8 @@ class Config:
 
 
 def keys_of(parameter: Any) -> list[str]:
-    return [_key(flag.lstrip("-")) for flag in parameter.opts if flag != "--config"]
+    flags = (*parameter.opts, *parameter.secondary_opts)
+    return [_key(flag.lstrip("-")) for flag in flags if flag != "--config"]
 
 
 def values_of(flags: Collection[str], args: list[str]) -> list[str]:
@@ -92,7 +101,8 @@ def read_config(path: Path, command: str, commands: Mapping[str, Any]) -> Config
     _check_keys(values, set().union(*keys.values()), str(path))
     for name, table in tables.items():
         _check_keys(table, keys[name], f"[{name}] of {path}")
-    return Config(path, values | tables.get(command, {}))
+    own = tables.get(command, {})
+    return Config(path, {**Config(path, values).under(own.get("data")).values, **own})
 
 
 def as_toml(shared: Mapping[str, Any], tables: Mapping[str, Mapping[str, Any]]) -> str:

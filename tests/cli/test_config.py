@@ -98,3 +98,24 @@ def test_the_file_is_an_input_and_its_pick_is_no_path(run, tmp_path):
     assert (tmp_path / "flags.toml").read_text("utf-8-sig") == FILE
     for typed in ([], ["--output", "net.onnx"]):
         assert "-o PATH" in run(FILE + "output = 0", "export", "--target", "onnx", *typed).stderr
+
+
+def test_the_labels_of_a_file_stay_with_its_data(run, tmp_path):
+    stored = np.load(tmp_path / "data.npz")
+    np.save(tmp_path / "x.npy", stored["x"])
+    np.save(tmp_path / "y.npy", (stored["y"] + 1) % 2)
+    text = FILE.replace("data.npz", "x.npy") + "labels = 'y.npy'\nstatic = true\njson = true\n"
+    assert result(run(text, "simulate"))["accuracy"] < 1
+    assert result(run(text, "simulate", "--data", "data.npz"))["accuracy"] == 1
+    assert result(run(text + "[simulate]\ndata = 'data.npz'", "simulate"))["accuracy"] == 1
+    assert (
+        result(
+            run(
+                text.replace("data = 'x.npy'\nlabels = 'y.npy'", "input-shape = [2, 6, 6]"),
+                "profile",
+                "--data",
+                "data.npz",
+            )
+        )["samples"]
+        == 7
+    )
