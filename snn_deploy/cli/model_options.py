@@ -98,7 +98,8 @@ class ModelOptions:
         float | None, option("SECONDS", "The time step of a .nir file that is read or written.", MODEL)
     ] = None
     nir_reset: Annotated[
-        Literal["hard", "subtract", "subtract-next", "hard-next", "subtract-again", "subtract-all"] | None,
+        Literal["hard", "hard-at", "subtract", "subtract-next", "hard-next", "subtract-again", "subtract-all"]
+        | None,
         option(None, "The reset that another tool's .nir file was trained with; NIR cannot store it.", MODEL),
     ] = None
     seed: Annotated[int, option("N", "The seed of every random draw.", MODEL, min=0, max=2**32 - 1)] = 0

@@ -106,6 +106,28 @@ def test_spikingjellys_ties_and_first_potential(read):
     assert_equal_spikes(read(graph, x)[0], torch.stack([model(each) for each in x.unbind(1)], 1))
 
 
+def test_the_ties_of_spikingjellys_leaky_neuron(read):
+    exchange = pytest.importorskip("spikingjelly.activation_based.nir_exchange")
+    neurons = pytest.importorskip("spikingjelly.activation_based.neuron")
+    model, x = nn.Sequential(linear(), neurons.LIFNode(2.0, decay_input=False)), (X > 1.5).float()
+    for weights in model[0].parameters():
+        weights.data = (4 * weights.data).round() / 2
+    graph = exchange.export_to_nir(model, x[:, 0], dt=0.5)
+    expected = torch.stack([model(each) for each in x.unbind(1)], 1)
+    with pytest.raises(Ambiguous, match=r"SpikingJelly.*hard-at"):
+        read(graph, x)
+    assert_equal_spikes(read(graph, x, reset="hard-at")[0], expected)
+    assert (read(graph, x, reset="hard")[0] != expected.detach().numpy()).any()
+
+
+def test_a_file_of_norse_that_rests_away_from_zero_lacks_its_reset(read):
+    graph, x = chain(nir.LIF(1e-5 * ONE, ONE, -0.7 * ONE, -0.5 * ONE)), np.ones((1, 6, 1))
+    with pytest.raises(DeployError, match="does not write v_reset"):
+        read(graph, x, dt=1e-6)
+    graph.nodes["n0"].v_reset = -0.7 * ONE
+    assert read(graph, x, dt=1e-6)[0].ravel().tolist() == [0, 0, 1, 0, 0, 1]
+
+
 @pytest.mark.parametrize("dt", [1e-4, 5e-3])
 @pytest.mark.parametrize("kind", ["IF", "LIF", "LIF whose input decays"])
 def test_spikingjelly(read, kind, dt):

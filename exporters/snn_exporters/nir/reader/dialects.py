@@ -42,7 +42,7 @@ class Dialect:
 _SNNTORCH = Dialect(
     writer="snnTorch or SpikingJelly",
     step=lambda tau, r: np.where(r > 1, tau / r, np.nan),
-    resets=("subtract-next", "subtract-again", "hard-next"),
+    resets=("subtract-next", "subtract-again", "hard-next", "hard-at"),
 )
 _SPIKINGJELLY_IF = Dialect(
     writer="SpikingJelly",
@@ -129,6 +129,7 @@ def assumptions(net: Netlist, dt: float | None, reset: str | None) -> Assumption
     if dialect and dialect.departure:
         _run_by_nirs_equations(net, dialect, neurons, reset)
     elif firing and reset is None:
+        _refuse_unwritten_reset(net, firing if as_norse else {})
         _assume_hard_reset(net, firing, _SINABS_IF if counts_steps else dialect)
     if as_spikingjelly:
         net.notes.append("As in SpikingJelly, neurons fire at their threshold too, and IF starts at v_reset.")
@@ -136,8 +137,11 @@ def assumptions(net: Netlist, dt: float | None, reset: str | None) -> Assumption
         net.notes.append(
             "As in Norse, IF and CubaLIF take their input unscaled. Norse does not write v_reset."
         )
-    elif firing and reset != "subtract-all":
-        net.notes.append("Neurons fire above their threshold, as NIR says; SpikingJelly's fire at it too.")
+    elif firing and reset in (None, "hard"):
+        net.notes.append(
+            "Neurons fire above their threshold, as NIR says; for a file of SpikingJelly, whose neurons "
+            "fire at it too, give --nir-reset hard-at."
+        )
     if names := _listed(name for name, node in neurons.items() if _never_leaks(node)):
         net.notes.append(f"The infinite time constant of {names} is snnTorch's decay of 1.")
     return Assumptions(dt, reset or "hard", suggested, as_spikingjelly, as_norse)
@@ -155,6 +159,16 @@ def _shown_step(net: Netlist, dialect: Dialect | None, suggested: float | None) 
         f"The file does not give its time step, so {suggested:g} s is assumed{basis}; --dt sets another."
     )
     return suggested
+
+
+def _refuse_unwritten_reset(net: Netlist, of_norse: dict[str, Tree]) -> None:
+    """Norse's default of 0 goes with a rest at 0. Neurons that rest elsewhere may be reset anywhere."""
+    shifted = (name for name, node in of_norse.items() if _numbers(node, "v_leak").any())
+    if names := _listed(name for name in shifted if not _numbers(of_norse[name], "v_reset").any()):
+        raise DeployError(
+            f"{net.path} seems to come from Norse, which does not write v_reset, and v_leak of {names} is "
+            "not 0. Give the model itself, or set v_reset in the file; if it is 0, give --nir-reset hard"
+        )
 
 
 def _assume_hard_reset(net: Netlist, firing: dict[str, Tree], dialect: Dialect | None) -> None:

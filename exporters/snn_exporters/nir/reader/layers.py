@@ -254,7 +254,7 @@ def _dynamics(expansion: NodeExpansion, node: Tree) -> None:
     expansion.add(
         ir.Neuron,
         threshold=expansion.per_element(threshold - rest),
-        inclusive=assumed.as_spikingjelly,
+        inclusive=assumed.as_spikingjelly or rule.inclusive,
         reset=rule.reset,
         reset_value=expansion.per_element(reset_value),
         **fields,

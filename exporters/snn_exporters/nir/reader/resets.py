@@ -19,6 +19,7 @@ class ResetRule(NamedTuple):
     words: str
     reset: ir.Reset
     firing: SpikeRule | None = None
+    inclusive: bool = False  # it fires at the threshold too
 
 
 _HARD_NEXT = SpikeRule(
@@ -56,6 +57,11 @@ _SUBTRACT_ALL = SpikeRule(
 
 RESETS = {
     "hard": ResetRule("a spike sets the potential to v_reset", ir.Reset.TO_VALUE),
+    "hard-at": ResetRule(
+        "as in SpikingJelly, a neuron fires at its threshold too, and is set to v_reset",
+        ir.Reset.TO_VALUE,
+        inclusive=True,
+    ),
     "subtract": ResetRule("a spike takes the threshold off the potential", ir.Reset.SUBTRACT),
     "subtract-next": ResetRule(
         "the threshold is taken off at the next step, as by default in snnTorch", ir.Reset.SUBTRACT_NEXT
