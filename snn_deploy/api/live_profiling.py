@@ -104,6 +104,7 @@ class Profiler:
 
     Calls that read the state of an earlier one are further steps of the same samples. `steps`, `layout` and
     `input_kind` are as in `capture`, and are needed only where the run leaves them open: `result` asks.
+    Frames that are equal at every step are a static sample that was repeated, unless `temporal` is true.
     """
 
     @public
@@ -114,13 +115,14 @@ class Profiler:
         *,
         steps: int | None = None,
         layout: str | None = None,
+        temporal: bool | None = None,
         input_kind: str | None = None,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise DeployError(f"the model must be a torch.nn.Module, not {described(model)}")
         said = Said(steps=steps, layout=layout, input_kind=input_kind)
         self._model, self._calls = unwrapped(model), list[ModelCall]()
-        self._spec = InputSpec(layout=said.given_layout, steps=steps, signal=said.signal)
+        self._spec = InputSpec(layout=said.given_layout, steps=steps, temporal=temporal, signal=said.signal)
         if self._spec.layout in (ir.Layout.MERGED, ir.Layout.BATCH_MERGED) and steps is None:
             raise DeployError(f"with layout {layout}, give steps")
         self._hooks: ModelHooks | None = None

@@ -114,6 +114,47 @@ def test_the_spikes_of_a_hidden_kernel_are_followed(name):
     assert counted(snn_deploy.profile(model, x, temporal=True)) == expected
 
 
+class Beside(nn.Module):
+    """A `branch` of the spikes, beside a path that PyTorch shows."""
+
+    def __init__(self, branch):
+        super().__init__()
+        self.seen, self.branch, self.side = chain(), branch, nn.Linear(10, 3)
+
+    def forward(self, x):
+        spikes = self.seen[:2](x)
+        return self.seen[2:](spikes) + self.branch(self.side, spikes)
+
+
+def filtered(x):
+    trace = torch.empty_like(x)
+    with torch.utils._python_dispatch._disable_current_modes():
+        trace.copy_(0.3 * x.cumsum(1))
+    return trace
+
+
+@pytest.mark.parametrize(
+    ("branch", "message"),
+    [
+        (lambda side, z: side(filtered(z) + 0.5), "side read what a kernel"),
+        (lambda side, z: torch.tensor(z.numpy() @ np.ones((10, 3), "f4")), "weights with NumPy"),
+        (lambda side, z: torch.tensor(z.numpy() @ side.weight.detach().numpy().T), "weights with NumPy"),
+    ],
+)
+def test_weights_that_hidden_work_keeps_from_the_count_are_refused(branch, message):
+    with pytest.raises(snn_deploy.DeployError, match=message):
+        in_own_loop(Beside(branch), frames())
+
+
+def test_weights_on_a_constant_are_no_cause_for_doubt():
+    def on_a_table(side, spikes):
+        (table := torch.zeros(STEPS, 10))[:, ::2] = 0.5
+        return side(table)
+
+    result = in_own_loop(Beside(on_a_table), frames())
+    assert counted(result) == brute_force(chain(), frames()) and not result.warnings
+
+
 def test_a_hidden_kernel_is_named_by_capture():
     reasons = refusal(with_neurons(lambda x: OPERATORS.numpy(x)), frames(), temporal=True)
     assert "test_neurons::numpy, whose kernel" in reasons["3"]

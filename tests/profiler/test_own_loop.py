@@ -43,6 +43,13 @@ def test_time_first(static):
     same(profiler.result(), snn_deploy.profile(model, x, steps=4, temporal=not static))
 
 
+def test_equal_frames_that_are_said_to_be_a_series():
+    model, x = exact(nn.Sequential(conv_block(2, 4))), events(1, 2, 4, 4).repeat(1, 4, 1, 1, 1)
+    with Profiler(model, temporal=True) as profiler:
+        model(x.transpose(0, 1))
+    same(profiler.result(), snn_deploy.profile(model, x, temporal=True))
+
+
 @pytest.mark.parametrize("size", [1, 3])
 @pytest.mark.parametrize("static", [False, True])
 def test_one_call_for_each_step(static, size):

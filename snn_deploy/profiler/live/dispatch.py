@@ -17,7 +17,7 @@ from snn_deploy.profiler.live.rules.weights import BROADCAST_RULES, WEIGHT_RULES
 from snn_deploy.profiler.live.tagged_call import TaggedCall
 from snn_deploy.profiler.live.tags import Lineage, TaggedTensor, TensorTag, opaque
 from snn_deploy.profiler.live.tracker import TagTracker
-from snn_deploy.watch.aten import arguments_by_name, operator_of, written_by_numpy
+from snn_deploy.watch.aten import arguments_by_name, operator_of, tensors_in, written_by_numpy
 from snn_deploy.watch.hidden import FollowingMode
 from snn_deploy.watch.storage import has_storage
 
@@ -60,11 +60,12 @@ class TaggingMode(FollowingMode):
         self.paused = False
         self._tracker = tracker
         self._last_detached: tuple[Tensor, str] | None = None  # with the path of the module that did it
+        self._detached_weights: Tensor | None = None
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
         if not self._tracker.paths:
-            self._last_detached = None
+            self._last_detached = self._detached_weights = None
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -85,6 +86,9 @@ class TaggingMode(FollowingMode):
         if not values and name not in WEIGHT_RULES:  # weights are recorded even if they meet a constant
             outputs = func(*args, **kwargs)
             self._note(handling, args, outputs)
+            if not operator_of(func).view:
+                read = tensors_in(args) if handling.rule else []
+                tracker.unseen.see(name, read, tensors_in(outputs))
             tracker.follow(func, args, kwargs, outputs)
             return outputs
         call = TaggedCall(tracker, func, name, args, kwargs, values, handling.in_place)
@@ -172,17 +176,27 @@ class TaggingMode(FollowingMode):
             tracker.tags.overwritten_by_constants(result)
         elif name == "detach" and tracker.tags.read(args[0]):
             self._last_detached = args[0], tracker.paths[-1]
+        elif name == "detach" and args[0].ndim > 1 and tracker.is_parameter(args[0]):
+            self._detached_weights = args[0]
         elif name == "lift_fresh" and self._last_detached and result.ndim:
-            self._note_numpy(*self._last_detached)
+            self._note_numpy(*self._last_detached, result)
 
-    def _note_numpy(self, detached: Tensor, path: str) -> None:
-        """A tensor has just been made from an array or a list. Did data leave for NumPy before that?
+    def _note_numpy(self, detached: Tensor, path: str, made: Tensor) -> None:
+        """A tensor has just been `made` from an array or a list. Did data leave for NumPy before that?
 
         No ATen call says so, but `Tensor.numpy` detaches its tensor, and makes the storage unresizable.
         """
-        if written_by_numpy(detached):
-            self._tracker.call.unpriced[path, THROUGH_NUMPY] += detached.numel()
-            self._last_detached = None
+        if not written_by_numpy(detached):
+            return
+        call, weights = self._tracker.call, self._detached_weights
+        call.unpriced[path, THROUGH_NUMPY] += detached.numel()
+        self._last_detached = self._detached_weights = None
+        has_samples = made.ndim > 1 and any(size in call.samples for size in made.shape[:2])
+        # Neurons keep the shape, and a reduction some of its axes. Weights give an axis of their own.
+        has_new_axis = made.numel() != detached.numel() and not set(made.shape) <= {1, *detached.shape}
+        took_weights = weights is not None and written_by_numpy(weights)
+        if has_samples and (has_new_axis or took_weights) and made.any():
+            call.uncounted_weights.add((path, THROUGH_NUMPY))
 
 
 def _keep_target(call: TaggedCall) -> None:

@@ -18,6 +18,7 @@ from snn_deploy.profiler.live.records import ModelCall
 from snn_deploy.profiler.live.tag_table import HeldState
 from snn_deploy.profiler.live.tags import Lineage, TensorTag
 from snn_deploy.profiler.live.tracker import TagTracker
+from snn_deploy.profiler.live.unseen import UnseenWrites
 from snn_deploy.watch.aten import tensors_in
 from snn_deploy.watch.compiled import is_scripted, uncompiled
 from snn_deploy.watch.module_calls import following_calls
@@ -104,6 +105,7 @@ class ModelHooks:
         if self._held:
             self._held.forget_if_reset()
         tracker.call, tracker.outermost = ModelCall(tracker.call.number + 1), sys._getframe(2)
+        tracker.unseen = UnseenWrites()
         tracker.call.carried = tracker.state.begin_call() if tracker.state else None
         if not self._private:
             tracker.find_parameters(module, unchanged=False)
@@ -153,6 +155,8 @@ class ModelHooks:
         for x in (output,) if isinstance(output, Tensor) else tree_leaves(output):
             if (value := tracker.tags.read(x)) and value.tag.spikes and value.tag.spikes.origins:
                 tracker.confirm_spikes(value.tag, used=len(self._running) == 1)
+        if len(self._running) == 1 and (returned := tensors_in(output)):
+            tracker.call.returns_no_data = not any(map(self._mode.holds_data, returned))
         if isinstance(module, nn.Sigmoid) and output is not None:  # NeuroBench takes it as an activation
             tracker.call.activations += output.numel()
             tracker.call.active += int(torch.count_nonzero(output))

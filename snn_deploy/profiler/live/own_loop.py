@@ -78,9 +78,10 @@ def _reading_of(run: TimedRun) -> Reading:
     """The caller prepares the data, so nothing is done to it."""
     spec, nothing = run.spec, Part(None, Evidence.GIVEN)
     signal = Signal.SPIKES if run.spiking_input else Signal.ANALOG
+    static = run.steps > 1 and not run.temporal and spec.temporal is None
     return Reading(
         stored_as=nothing,
-        time_axis=nothing,
+        time_axis=Part(None, Evidence.LABELS, "each sample is the same at every step") if static else nothing,
         divide_by=Part(1, Evidence.GIVEN),
         mean=nothing,
         std=nothing,

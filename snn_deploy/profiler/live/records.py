@@ -154,7 +154,9 @@ class ModelCall:
     firing_roundings: set[LayerSite] = field(default_factory=set)  # those known to be neurons
     elementwise: Counter[str] = field(default_factory=Counter)  # by module
     unpriced: Counter[tuple[str, str]] = field(default_factory=Counter)  # by module and operation
-    uncounted_weights: set[tuple[str, str]] = field(default_factory=set)  # those of them that apply weights
+    behind_kernels: set[str] = field(default_factory=set)  # the modules whose weights read `UnseenWrites`
+    returns_no_data: bool = False  # no call that was seen made its output from the data
+    uncounted_weights: set[tuple[str, str]] = field(default_factory=set)  # the unpriced that apply weights
     self_weights: dict[str, np.ndarray] = field(default_factory=dict)  # as in `ir.CountingHints`
     activations: int = 0  # the outputs of ReLUs and sigmoids
     active: int = 0  # those that were not zero

@@ -35,6 +35,7 @@ class LiveTotals:
     unpriced: Counter[tuple[str, str]] = field(default_factory=Counter)  # as in `ModelCall`
     untraced: Counter[tuple[str, str]] = field(default_factory=Counter)  # as in `BatchRun`
     uncounted_weights: set[tuple[str, str]] = field(default_factory=set)  # as in `ModelCall`
+    behind_kernels: set[str] = field(default_factory=set)  # as in `ModelCall`
     activations: int = 0
     active: int = 0
     spiking_input: bool = False
@@ -55,12 +56,15 @@ class LiveTotals:
         self.by_sample.append(np.broadcast_to(by_sample, (len(COLUMNS), run.samples)))
         self.samples_by_steps[run.steps] += run.samples
         self.untraced += run.untraced
+        if all(call.returns_no_data for call in run.calls):
+            self.behind_kernels.update(path for path, _ in run.untraced)
         self.spiking_input |= run.spiking_input
         self.mixed_samples |= run.axis is None
         self.carried_state |= len(run.calls) > 1
         for call in run.calls:
             self.unpriced += call.unpriced
             self.uncounted_weights |= call.uncounted_weights
+            self.behind_kernels |= call.behind_kernels
             self.activations += call.activations
             self.active += call.active
         self._add_activations(run)
@@ -91,6 +95,7 @@ class LiveTotals:
             merged.samples_by_steps += shard.samples_by_steps
             merged.unpriced += shard.unpriced
             merged.uncounted_weights |= shard.uncounted_weights
+            merged.behind_kernels |= shard.behind_kernels
             merged.untraced += shard.untraced
             merged.activations += shard.activations
             merged.active += shard.active
@@ -107,6 +112,8 @@ class LiveTotals:
                 "the model was never called, so there is nothing to count; call model(x), not forward"
             )
         self._refuse_missing_synapses()
+        if paths := ", ".join(dict.fromkeys(path for path, _ in self.untraced)):
+            notes = [*notes, f"The weights of {paths} read only constants, and are in no total."]
         samples, layers = samples or seen, list(self.layers.values())
         names, in_module = ir.Names(), Counter(layer.path for layer in layers)
         wanted = [each.path if in_module[each.path] == 1 else f"{each.path}.{each.kind}" for each in layers]
@@ -160,17 +167,23 @@ class LiveTotals:
 
     def _refuse_missing_synapses(self) -> None:
         """Work without weights is free under every convention. Work with them would be missing from it."""
+        leaving = [path for path, operation in self.unpriced if operation == THROUGH_NUMPY]
+        if leaving and (paths := ", ".join(dict.fromkeys(path for path, _ in self.untraced))):
+            raise DeployError(
+                f"{leaving[0]} hands the data to NumPy, so the work of {paths} cannot be counted; "
+                "write that part in PyTorch, or apply it to the data beforehand"
+            )
         if self.uncounted_weights:
             path, operation = min(self.uncounted_weights)
             raise DeployError(
                 f"{path} applies weights with {operation}, which has no counting rule, so every total would "
                 "be too low; write it with linear layers, convolutions or matrix products"
             )
-        leaving = [path for path, operation in self.unpriced if operation == THROUGH_NUMPY]
-        if leaving and (paths := ", ".join(dict.fromkeys(path for path, _ in self.untraced))):
+        if self.behind_kernels:
             raise DeployError(
-                f"{leaving[0]} hands the data to NumPy, so the work of {paths} cannot be counted; "
-                "write that part in PyTorch, or apply it to the data beforehand"
+                f"the weights of {', '.join(sorted(self.behind_kernels))} read what a kernel outside PyTorch "
+                "made, so their work cannot be counted; use the layers' PyTorch backend, or register the "
+                "kernel with torch.library"
             )
 
     def _warn_of_samples(self, samples: int, steps: int) -> None:
@@ -191,7 +204,7 @@ class LiveTotals:
         if paths := _paths(layer for layer in layers if layer.whole_as_analog):
             warn(
                 f"The input of {paths} holds only whole numbers, but showed no time steps, and so counts "
-                "as analog; input_kind says which it is."
+                "as analog; input_kind says which it is, and temporal whether equal frames are a series."
             )
         if not any(layer.weighted for layer in outline.layers):
             warn("No convolution or matrix product met the data. What runs outside PyTorch is not counted.")
@@ -211,13 +224,6 @@ class LiveTotals:
                     f"{path} calls {operation} on {size}. "
                     "There is no counting rule for it, so it is in no total."
                 )
-        if self.untraced:
-            paths = ", ".join(dict.fromkeys(path for path, _ in self.untraced))
-            warn(
-                f"The weights of {paths} met values that "
-                "no PyTorch call made from the data, and are in no total. That is right for constants, and "
-                "too low after NumPy or a custom kernel, such as a neuron's CuPy backend."
-            )
 
 
 def _paths(layers: Iterable[LayerCounts]) -> str:

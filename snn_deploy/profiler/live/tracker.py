@@ -17,6 +17,7 @@ from snn_deploy.profiler.live.batch_axis import BatchDims
 from snn_deploy.profiler.live.records import LayerRecord, LayerSite, ModelCall
 from snn_deploy.profiler.live.tag_table import TagTable
 from snn_deploy.profiler.live.tags import TensorTag
+from snn_deploy.profiler.live.unseen import UnseenWrites
 from snn_deploy.watch.aten import operator_of
 from snn_deploy.watch.carrying import Site, StateFollower
 from snn_deploy.watch.compiled import script_lines
@@ -31,7 +32,7 @@ class TagTracker:
     def __init__(self, follows_state: bool) -> None:
         self.state = StateFollower(self._where) if follows_state else None
         self.tags = TagTable()
-        self.call = ModelCall(0)
+        self.call, self.unseen = ModelCall(0), UnseenWrites()
         self.paths: list[str] = []  # of the running modules, the innermost last
         self.last_weights = 0  # the hash of their site
         self.outermost: FrameType | None = None  # the frame that called the model

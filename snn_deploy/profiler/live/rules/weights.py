@@ -252,6 +252,8 @@ def _nonzero_biases(call: TaggedCall, bias: Tensor) -> int:
 def _record_constant_input(call: TaggedCall, site: LayerSite, x: Tensor, may_be_data: bool) -> LayerRecord:
     """An input without a tag is an initial state, or data that has been outside PyTorch."""
     _tag_if_dependent(call)
+    if may_be_data and call.tracker.unseen.reach(x):
+        call.tracker.call.behind_kernels.add(site.path)
     samples = call.tracker.call.samples
     # In [B * T, ...], the samples are only a divisor of the rows.
     has_samples = x.ndim > 1 and any(size and size % len(x) == 0 for size in samples)
