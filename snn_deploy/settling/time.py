@@ -275,7 +275,8 @@ class TimeSearch:
         steps = self._length if self._temporal else self._steps
         if self._contrary and not (steps == 1 and self._timeless):
             self._refuse(self._contrary[0])
-        if self._temporal and self._steps not in (None, self._length):
+        # One that is written for a single sample has yet to show how many steps it takes for a frame.
+        if self._temporal and self._steps not in (None, self._length) and not self.across_samples:
             raise self._other_length()
         ranked = sorted(self._timeless, key=lambda each: (not each.keeps_samples_apart, not each.returns))
         if not ranked or (self.across_samples and steps != 1 and self._layout is None):
@@ -326,7 +327,7 @@ class TimeSearch:
         layout = "" if own > 1 else ". If forward does take a time axis, give --layout"
         raise DeployError(
             f"the model runs {counted(own, 'time step')} by itself, not {given}; {cure}, or change the "
-            f"model's own setting with --set or --arg{layout}"
+            f"model's own setting with --set, --arg or --call{layout}"
         )
 
 

@@ -270,3 +270,13 @@ def test_events_stay_a_series_behind_a_filter_that_looks_ahead(steps):
     result = profile(model, x)
     assert result.total["spikes"] and result.reading.time_axis.value == 1
     assert (result.total["ac"], result.total["mac"]) == (additions, 0)
+
+
+def test_the_given_steps_of_a_batch_of_one_with_several_a_frame():
+    def run(layers, x):
+        frames = layers[0](x).view(1, -1, 8).transpose(0, 1)
+        return layers[1](Lif()(frames.repeat_interleave(3, 0))).mean(0)
+
+    model, x = exact(Calls(run)), events(5, 8)
+    result = profile(model, x, steps=15, temporal=True)
+    assert (result.timesteps, result.total) == (15, in_own_loop(model, *x).total) and result.total["spikes"]
