@@ -31,7 +31,8 @@ class Reading:
     """The parts are in the order in which they apply to the data.
 
     `stored_as` is the data's type. `time_axis` counts the samples as axis 0, and is None for static data.
-    `shape` is that of one sample as the model takes it, with any time first.
+    `shape` is that of one sample as the model takes it, with any time first. `output` is the entry that is
+    taken, if the model returns a tuple or a dict.
     """
 
     stored_as: Part[str | None]
@@ -43,6 +44,7 @@ class Reading:
     input_kind: Part[str | None]
     layout: Part[str | None]
     steps: Part[int | None]
+    output: Part[str] | None = None
     scoring: Part[str | None] | None = None
 
     def parts(self) -> dict[str, Part[object]]:

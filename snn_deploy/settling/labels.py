@@ -82,3 +82,7 @@ def is_clearly_better(right: np.ndarray, other: np.ndarray) -> bool:
     """McNemar's test, on which samples each of two readings gets right."""
     gained, lost = np.count_nonzero(right & ~other), np.count_nonzero(other & ~right)
     return bool(gained - lost > CLEAR * sqrt(gained + lost))
+
+
+def halves_errors(right: np.ndarray, other: np.ndarray) -> bool:
+    return is_clearly_better(right, other) and bool(2 * np.sum(~right) <= np.sum(~other))

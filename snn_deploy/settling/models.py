@@ -12,10 +12,13 @@ from snn_deploy.ir import Layout, Shape, Signal
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.reading import Ambiguous, Choice, Evidence, Part, Reading
 from snn_deploy.settling.batch_sizes import fixed_batches, holds_at_its_own_size
-from snn_deploy.settling.labels import Rival, best_by_labels
-from snn_deploy.settling.outputs import SampleAxis
+from snn_deploy.settling.draws import refuse_draws_that_matter
+from snn_deploy.settling.entries import entry_by_labels
+from snn_deploy.settling.labels import AT_A_TIME, Rival, best_by_labels
+from snn_deploy.settling.outputs import SampleAxis, sample_axis
 from snn_deploy.settling.said import Said
 from snn_deploy.settling.scale import divisor_of, signal_of
+from snn_deploy.settling.scores import Output, Runnable
 from snn_deploy.settling.time import NoWay, TimeSearch, example_of
 from snn_deploy.settling.trials import Trial
 from snn_deploy.watch.batch_size import FixedBatch
@@ -25,6 +28,7 @@ from snn_deploy.watch.harness import Harness
 from snn_deploy.watch.steps import Carrier
 
 EXACT_IN_FLOAT32 = 2**24
+MOST_ENTRIES = 8
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,45 @@ def settle(model: nn.Module, samples: Samples, said: Said, shape: Shape | None =
     best = best_by_labels(samples, [each.rival for each in found], not search.doubt) if found[1:] else None
     if best is None and search.doubt:
         raise Ambiguous("the model runs on this data in two ways", [each.choice for each in found])
-    return found[best or 0].settled(Evidence.LABELS if best else Evidence.MODEL)
+    settled = found[best or 0].settled(Evidence.LABELS if best else Evidence.MODEL)
+    if said.output is not None or (entry := _other_entry(settled)) is None:
+        return settled
+    settled = settle(model, samples, replace(said, output=entry), shape)
+    output = Part(entry, Evidence.LABELS, "it fits them, and the first entry does not")
+    return replace(settled, reading=replace(settled.reading, output=output))
+
+
+def _other_entry(settled: Settled) -> str | None:
+    harness, samples = settled.harness, settled.samples
+    others = harness.picker.passed_over[:MOST_ENTRIES]
+    if not others or harness.returned_state or not samples.labelled or samples.predict:
+        return None
+    first = harness.picker.taken, settled.returns and _runnable(settled, harness, settled.returns)
+    return entry_by_labels(samples, first, ((key, _entry(settled, key)) for key in others))
+
+
+def _entry(settled: Settled, key: str) -> Runnable | None:
+    harness, (example, feeding) = settled.harness.apart(key), settled.way
+    with suppress(DeployError):
+        if harness.fixed_batch == FixedBatch(1):
+            single = harness.run(feeding, example.batch[:1])
+            return _runnable(settled, harness, SampleAxis.of_single(single.shape, feeding.layout))
+        batches = (example.batch[np.arange(count) % len(example.batch)] for count in (2, 3))
+        few, more = (harness.run(feeding, each) for each in batches)
+        returns = sample_axis(few, more, 2, feeding.layout)
+        return returns and _runnable(settled, harness, returns)
+    return None
+
+
+def _runnable(settled: Settled, harness: Harness, returns: SampleAxis) -> Runnable:
+    (example, feeding), size = settled.way, 1 if harness.fixed_batch == FixedBatch(1) else AT_A_TIME
+
+    def run(x: np.ndarray) -> np.ndarray:
+        parts = np.split(x, range(size, len(x), size))
+        return np.concatenate([returns.first(harness.run(feeding, part), len(part)) for part in parts])
+
+    shape = run(example.batch[:1].repeat(2, axis=0)).shape[1:]
+    return Runnable(Output.guessed(shape, feeding.model_steps, feeding.layout), settled.batches, run)
 
 
 def _search(search: TimeSearch, harness: Harness, samples: Samples) -> list[Trial]:
@@ -176,6 +218,7 @@ class _Found:
     def settled(self, source: Evidence) -> Settled:
         trial, said, feeding, samples = self._trial, self._said, self._feeding, self._samples
         _refuse_doubtful_state(trial)
+        refuse_draws_that_matter(trial)
         # Bytes that the model steps through may be the rows of an image, unless they are few events a bin.
         holds_events = (
             feeding.temporal and samples.dtype == np.uint8 and samples.values.signal is Signal.SPIKES
@@ -203,6 +246,9 @@ class _Found:
             steps=Part(feeding.model_steps, Evidence.GIVEN)
             if steps_given
             else Part(feeding.model_steps, source, why),
+            output=Part(taken, Evidence.CONVENTION if said.output is None else Evidence.GIVEN)
+            if (taken := trial.harness.picker.taken)
+            else None,
         )
         if trial.harness.squeezes and trial.samples > 1:  # several samples show what `squeeze()` is to drop
             trial.harness.run(feeding, example.batch[:1].repeat(2, axis=0))

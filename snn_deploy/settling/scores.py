@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod, sqrt
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,11 +23,12 @@ from snn_deploy.engine.fastest import fastest_engine
 from snn_deploy.messages.diagnostics import warn
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.reading import Ambiguous, Choice, Evidence
-from snn_deploy.settling.labels import CLEAR, SCORES_WELL, beats_commonest, is_clearly_better
+from snn_deploy.settling.labels import CLEAR, SCORES_WELL, beats_commonest, halves_errors, is_clearly_better
 
 FEWEST_SAMPLES, USUAL_SAMPLES, MOST_SAMPLES, VALUES_HELD = 8, 128, 1024, 2**26
 SAMPLES_A_NAME = 8  # to show whether the model has its classes in another order
 UNLIKELY = 1e-3
+NEAR = 0.25  # of the targets' variance: a smaller squared error is a hit
 WAYS_OUT = "--output picks another of the model's outputs, and --predict turns this one into class scores"
 
 
@@ -90,7 +92,7 @@ def scoring_of(network: ir.Graph | Runnable, samples: Samples | None, *, needed:
     network = network if isinstance(network, Runnable) else Runnable.of(network)
     if samples is None:
         return Scoring(shape=network.output.shape, step_axes=network.output.step_axes()[0])
-    trial = _LabelTrial(network, samples)
+    trial = LabelTrial(network, samples)
     try:
         scoring = trial.scoring()
     except Ambiguous as open_question:
@@ -102,13 +104,29 @@ def scoring_of(network: ir.Graph | Runnable, samples: Samples | None, *, needed:
     return scoring
 
 
-class _LabelTrial:
-    """The labels of a few samples and, if there is a choice to make, the network's output for them."""
+class Hits(NamedTuple):
+    """Which labels the network gets `right`, and which the best constant answer does."""
 
-    def __init__(self, network: Runnable, samples: Samples) -> None:
-        self._network, self._samples, self._form = network, samples, network.output
+    right: np.ndarray
+    by_guessing: np.ndarray
+
+
+class LabelTrial:
+    """The labels of a few samples and, if there is a choice to make, the network's output for them.
+
+    It takes at `most` so many samples, or those of the trial that it stands `beside`.
+    """
+
+    def __init__(
+        self,
+        network: Runnable,
+        samples: Samples,
+        most: int = MOST_SAMPLES,
+        beside: "LabelTrial | None" = None,
+    ) -> None:
+        self._network, self._samples, self._form, self._beside = network, samples, network.output, beside
         names = samples.class_names.filled if samples.class_names else ()
-        wanted = min(max(SAMPLES_A_NAME * len(names), USUAL_SAMPLES), MOST_SAMPLES)
+        wanted = min(max(SAMPLES_A_NAME * len(names), USUAL_SAMPLES), most)
         self._count = min(max(VALUES_HELD // prod(samples.sample_shape), FEWEST_SAMPLES), wanted)
         predict = samples.predict
         if predict:
@@ -157,9 +175,25 @@ class _LabelTrial:
             "give one class number for each sample or each step. Store a regression's targets as floats"
         )
 
+    def hits(self) -> Hits | None:
+        """None if the output cannot be scored."""
+        scoring = self.scoring()
+        if scoring.labels is Labels.UNFIT:
+            return None
+        wanted = scoring.wanted(self._y)
+        if scoring.labels is Labels.CLASSES:
+            return Hits(self._right(scoring), wanted == np.bincount(wanted).argmax())
+        errors, of_guess = (
+            np.square(each - wanted).reshape(len(self._y), -1).mean(1)
+            for each in (scoring.scores(self._output), wanted.mean(0))
+        )
+        return Hits(errors < NEAR * of_guess.mean(), of_guess < NEAR * of_guess.mean())
+
     @cached_property
     def _batch(self) -> Batch:
         """The first samples, unless they may lack classes that the others have, as sorted ones do."""
+        if self._beside:
+            return self._beside._batch
         if not self._samples.class_names:
             first = next(self._network.batches(self._samples, self._count))
             assert first.y is not None
@@ -225,11 +259,12 @@ class _LabelTrial:
             best = max(candidates, key=lambda each: self._right(each).sum())
             usual = max(_same_view(candidates, chosen), key=lambda each: self._right(each).sum())
             chosen = usual
-            if _halves_errors(self._right(best), self._right(usual)) and self._beats_guessing(best):
+            if halves_errors(self._right(best), self._right(usual)) and self._beats_guessing(best):
                 chosen = replace(best, evidence=Evidence.LABELS, why="it scores clearly best")
         if names:
             chosen = self._numbered(chosen, _same_view(candidates, chosen), names)
-        if reason := self._why_no_scores(chosen, is_usual=chosen.step_axes == views[0].step_axes):
+        is_usual = chosen.step_axes == views[0].step_axes
+        if reason := self._why_shifted(chosen) or self._why_no_scores(chosen, is_usual):
             return replace(self.usual, labels=Labels.UNFIT, evidence=Evidence.LABELS, why=reason)
         return chosen
 
@@ -245,7 +280,7 @@ class _LabelTrial:
             return False
         right = hits(self._output)
         scores_well = right.mean() >= SCORES_WELL and beats_commonest(right, scoring.wanted(self._y))
-        return scores_well and _halves_errors(right, self._right(scoring))
+        return scores_well and halves_errors(right, self._right(scoring))
 
     def _numbered(self, chosen: Scoring, rivals: list[Scoring], names: ClassNames) -> Scoring:
         """`chosen`, if it scores clearly better than any other numbering of the names."""
@@ -270,7 +305,27 @@ class _LabelTrial:
         for half in (odd, ~odd):
             for each in np.unique(found[half]):
                 meant[~half & (found == each)] = np.bincount(wanted[half & (found == each)]).argmax()
-        return _halves_errors(meant == wanted, found == wanted) and beats_commonest(meant == wanted, wanted)
+        return halves_errors(meant == wanted, found == wanted) and beats_commonest(meant == wanted, wanted)
+
+    def _why_shifted(self, scoring: Scoring) -> str | None:
+        """Labels that lack a class may have been numbered without it. They then keep their order."""
+        wanted = scoring.wanted(self._y)
+        labels = np.unique(wanted)
+        is_numbered = scoring.numbering or scoring.predict or self._samples.classes
+        if is_numbered or not 1 < len(labels) < scoring.classes or len(wanted) < 2 * len(labels):
+            return None
+        found = scoring.predictions(self._output).ravel()
+        classes = np.array([np.bincount(found[wanted == each]).argmax() for each in labels])
+        right = found == classes[np.searchsorted(labels, wanted)]
+        if (np.diff(classes) <= 0).any() or right.mean() < SCORES_WELL:
+            return None
+        if not halves_errors(right, found == wanted):
+            return None
+        first = np.flatnonzero(classes != labels)[0]
+        return (
+            f"label {labels[first]} seems to be the model's class {classes[first]}, as when labels count "
+            "from 1, or were numbered without a class that the data lacks; renumber them"
+        )
 
     def _why_no_scores(self, scoring: Scoring, is_usual: bool) -> str | None:
         """An output may have more values than the labels have classes, if the data only lacks some."""
@@ -288,7 +343,7 @@ class _LabelTrial:
                 scores.reshape(len(scores), classes, -1).sum(2),
                 scores.reshape(len(scores), -1, classes).sum(1),
             )
-            if any(_halves_errors(each.argmax(1) == wanted, found == wanted) for each in groups):
+            if any(halves_errors(each.argmax(1) == wanted, found == wanted) for each in groups):
                 return f"{gives}, and it seems to have {scoring.classes // classes} for each class"
         if not _is_above_chance(found, wanted):
             return f"{gives}, and the largest of them is the label no more often than by chance"
@@ -325,10 +380,6 @@ def _long(shape: ir.Shape) -> ir.Shape:
 def _falls_short(labels: np.ndarray, classes: int) -> bool:
     """Whether so many labels of so many classes would hardly all lie so low."""
     return bool(min(max(labels.max() + 1, 0) / classes, 1) ** len(labels) < UNLIKELY)
-
-
-def _halves_errors(right: np.ndarray, other: np.ndarray) -> bool:
-    return is_clearly_better(right, other) and bool(2 * np.sum(~right) <= np.sum(~other))
 
 
 def _is_above_chance(found: np.ndarray, wanted: np.ndarray) -> bool:

@@ -2,7 +2,7 @@
 
 import sys
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
@@ -281,10 +281,12 @@ class Trial(Watcher):
 
     def reads_doubtful_state(self) -> bool:
         """Whether the values that it held matter. Many a model overwrites them, or only logs there."""
-        if not self.harness.start.doubtful:
-            return False
+        return bool(self.harness.start.doubtful) and self.depends_on(self.harness.start.clear_doubtful)
+
+    def depends_on(self, change: Callable[[nn.Module], object]) -> bool:
+        """Whether the run is another after this change to a fresh copy."""
         model = self.harness.fresh(len(self._x))
-        self.harness.start.clear_doubtful(model)
+        change(model)
         try:
             output = self._watch(model, self._x, _Following(self._run.digests))
         except (_Differs, DeployError):

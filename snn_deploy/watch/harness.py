@@ -67,10 +67,10 @@ class Harness:
         set_attributes(self.pristine, settings or {})
         self.forget_state()
 
-    def apart(self) -> Self:
-        """For another way of feeding the model, which leaves what this one has learnt alone."""
+    def apart(self, pick: str | None = None) -> Self:
+        """For another way of feeding the model, or another `pick`. What this one has learnt is left alone."""
         other = copy(self)
-        other.picker = OutputPicker(self.picker.pick)
+        other.picker = OutputPicker(pick or self.picker.pick)
         return other
 
     @property

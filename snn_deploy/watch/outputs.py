@@ -26,10 +26,12 @@ class OutputPicker:
         self.lists_are_steps = True
         self.stacked: int | None = None  # the length of the list that was last taken for the steps
         self.passed_over: list[str] = []  # the other picks that the last result offered
+        self.taken = ""  # the pick that names what was taken of it
 
     def output(self, result: object, one_step: bool = False) -> Tensor:
         self.stacked, self.passed_over = None, []
         path = self._path(result)
+        self.taken = ".".join(path)
         for key in path:
             result = self._entry(result, key)
         while not isinstance(result, Tensor):
@@ -45,6 +47,7 @@ class OutputPicker:
             first, *others = entries
             self.passed_over += [".".join([*path, key]) for key in others if _holds_tensors(entries[key])]
             result, path = entries[first], [*path, first]
+            self.taken = ".".join(path)
         if not result.numel():
             raise NoTensor("the model returns an empty tensor; --output N or --output KEY picks another")
         return result

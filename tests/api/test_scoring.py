@@ -106,6 +106,40 @@ def test_data_that_only_lacks_the_last_classes_is_scored():
     assert snn_deploy.simulate(graph, (SPIKES[kept], output.argmax(1)[kept])).accuracy == 1
 
 
+@pytest.mark.parametrize("labels", [(0, 1, -1, 2, 3), (1, 2, 3, 4, -1)])
+def test_labels_that_were_numbered_otherwise_get_no_accuracy(labels):
+    graph, output = on_spikes(mean, outputs=5)
+    y = np.array(labels)[output.argmax(1)]
+    result = snn_deploy.simulate(graph, (SPIKES[y >= 0], y[y >= 0]))
+    assert result.accuracy is None and any("renumber" in text for text in result.warnings)
+
+
+@pytest.mark.parametrize(
+    ("readout", "key"),
+    [
+        (lambda y: ((y > 99).float(), y), "1"),  # neurons that never fire, and their potentials
+        (lambda y: {"aux": mean(y).flip(1), "logits": mean(y)}, "logits"),
+        (lambda y: (y.mean(), mean(y)), "1"),
+        (lambda y: (mean(y), y), "0"),
+    ],
+)
+def test_the_labels_pick_among_several_outputs(readout, key):
+    model = Net(torch.tensor(SPIKES), 4, mean)
+    scores, model.readout = model(torch.tensor(SPIKES)), readout
+    result = snn_deploy.profile(model, (SPIKES, scores.argmax(1)), live=True)
+    assert (result.accuracy, result.reading.output.value) == (1, key)
+    assert snn_deploy.simulate(model, (SPIKES, scores)).r2 == pytest.approx(1)
+
+
+def test_a_first_output_that_fits_less_well_is_asked_about():
+    model = Net(torch.tensor(SPIKES), 4, lambda y: (mean(y[:, :3]), mean(y)))
+    first, second = (each.argmax(1) for each in model(torch.tensor(SPIKES)))
+    with pytest.raises(Ambiguous, match="output='1'"):
+        snn_deploy.profile(model, (SPIKES, second))
+    accuracy = snn_deploy.profile(model, (SPIKES, second), output=0).accuracy
+    assert accuracy == (first == second).double().mean()
+
+
 def test_one_class_alone_is_no_evidence_for_another_readout():
     graph, output = on_spikes(lambda y: y + torch.eye(STEPS, 4).flip(0) * 9 + torch.tensor([0, 2, 0, 0]))
     assert (output[:, -1].argmax(1) == 0).all()

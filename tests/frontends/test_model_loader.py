@@ -1,4 +1,5 @@
 import argparse
+import runpy
 import sys
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from torch import nn
 from torch.ao import quantization
 from torch.nn.utils import prune
 
+import snn_deploy
 from snn_deploy.files.user_code import user_error
 from snn_deploy.frontends.model_loader import build_model
 from snn_deploy.frontends.weights import load_weights
@@ -284,6 +286,43 @@ def test_weights_that_are_not_random_need_no_flag(ways, name, caplog):
 def test_weights_from_a_seed_of_the_models_own_are_the_same_at_each_build(ways, caplog):
     first, second = (build_model(f"{ways}:seeded") for _ in range(2))
     assert torch.equal(first[0].weight, second[0].weight) and "built with" in caplog.text
+
+
+DRAWING = """
+import torch
+{seed}
+class Net(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(8, 8)
+        self.order, self.turned, self.example = torch.arange(8), self.weight.t(), torch.rand(1, 8)
+        {line}
+
+    def forward(self, x):
+        return x[:, self.order] @ self.turned
+"""
+
+
+@pytest.mark.parametrize(
+    ("seed", "line", "is_lost"),
+    [
+        ("", "", False),
+        ("", "self.order = torch.randperm(8)", True),
+        ("", "del self.order; self.register_buffer('order', torch.randperm(8), persistent=False)", True),
+        ("torch.manual_seed(1)", "self.order = torch.randperm(8)", False),
+    ],
+)
+def test_a_draw_that_no_checkpoint_holds(tmp_path, seed, line, is_lost):
+    (path := tmp_path / "drawing.py").write_text(DRAWING.format(seed=seed, line=line))
+    trained, x = runpy.run_path(str(path))["Net"](), torch.rand(4, 8)
+    torch.save(trained.state_dict(), weights := tmp_path / "drawing.pt")
+    model = build_model(f"{path}:Net", weights=weights)
+    if is_lost:
+        with pytest.raises(DeployError, match="draws order at random"):
+            snn_deploy.profile(model, x)
+        model = build_model(f"{path}:Net", weights=weights, untrained=True)
+    else:
+        assert torch.equal(model(x), trained(x))
+    assert snn_deploy.profile(model, x, live=True).per_sample.mac == 64
 
 
 def test_ignored_keys_leave_no_random_weights_unasked(ways):
