@@ -107,13 +107,11 @@ class TimeSearch:
             return self._mixing[:1]
         if self._is_plain_network():
             return self._timeless[:1]
-        if first := self._first_confirmed(series):
+        if first := self._first_confirmed(series) or self._with_several_steps_a_frame():
             return self._beside_series(first, repeated)
-        first = self._first_confirmed(repeated)
-        has_the_given_steps = first and first.time.steps == self._steps
-        if not has_the_given_steps and (faster := self._with_several_steps_a_frame()):
-            return self._beside_series(faster, repeated)
-        return [first] if first else self._mixing[:1] or [self._without_state()]
+        if first := self._first_confirmed(repeated):
+            return [first]
+        return self._mixing[:1] or [self._without_state()]
 
     def _with_several_steps_a_frame(self) -> Trial | None:
         """The series, if the model takes just the given steps for it."""
