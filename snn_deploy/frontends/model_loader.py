@@ -1,10 +1,11 @@
 """Build the model that `file.py:name` or `package.module:name` names."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -13,11 +14,17 @@ from snn_deploy.files.user_code import resolve, running
 from snn_deploy.frontends.weights import listed, load_weights
 from snn_deploy.messages.diagnostics import warn
 from snn_deploy.messages.errors import DeployError
-from snn_deploy.settling.draws import Draw, note_draws
-from snn_deploy.watch.aten import WatchingMode, is_dense
+from snn_deploy.settling.draws import (
+    Draw,
+    attributes_of,
+    note_draws,
+    numbers_in,
+    same_numbers,
+    unsaved_numbers,
+)
+from snn_deploy.watch.aten import WatchingMode
 from snn_deploy.watch.devices import OnCpu
 from snn_deploy.watch.settings import Settings, literal, parse_settings, set_attributes
-from snn_deploy.watch.sites import modules_of
 
 
 def build_model(
@@ -41,7 +48,7 @@ def build_model(
     with _noting_training() as updates:
         model = _built(spec, keywords)
     as_built = list(_weights_of(model))
-    unsaved = {} if untrained or updates else {key: x.detach().clone() for key, x in _unsaved(model).items()}
+    unsaved = {} if untrained or updates else unsaved_numbers(model)
     if weights is not None:
         patterns = [ignore_keys] if isinstance(ignore_keys, str) else ignore_keys
         left = load_weights(model, Path(weights), weights_key, patterns)
@@ -59,40 +66,26 @@ def build_model(
         which = "its weights" if len(as_built) == len(_weights_of(model)) else listed(as_built)
         warn(f"No checkpoint gave {spec} {which}, so they are those that it was built with.")
     set_attributes(model, attributes)
-    now = _unsaved(model)
-    kept = {key: x for key, x in unsaved.items() if key in now and not _differ(x, now[key])}
-    if draws := _drawn(kept, spec, keywords):
-        note_draws(model, draws)
+    now = unsaved_numbers(model) if unsaved else {}
+    kept = {key: x for key, x in unsaved.items() if same_numbers(x, now.get(key))}
+    with suppress(DeployError):  # a file that can be run only once shows no draws
+        if draws := _drawn(kept, spec, keywords):
+            note_draws(model, draws)
     return model
 
 
-def _unsaved(model: nn.Module) -> dict[str, Tensor]:
-    """Its tensors that no state dict holds, unless all their values are equal or they are views of others."""
-    saved = model.state_dict(keep_vars=True).values()
-    shared = {x.untyped_storage().data_ptr() for x in saved if _is_plain(x)}
-    return {
-        key: x
-        for key, x in _held(model).items()
-        if _is_plain(x) and x.untyped_storage().data_ptr() not in shared and (x != x.flatten()[:1]).any()
-    }
-
-
-def _is_plain(value: object) -> bool:
-    return (
-        isinstance(value, Tensor) and not nn.parameter.is_lazy(value) and is_dense(value) and value.ndim > 0
-    )
-
-
-def _drawn(tensors: dict[str, Tensor], spec: str, keywords: dict[str, Any]) -> list[Draw]:
+def _drawn(numbers: dict[str, np.ndarray], spec: str, keywords: dict[str, Any]) -> list[Draw]:
     """Those that differ when the model is built again, also after a seed that its file sets."""
     draws: list[Draw] = []
-    for anew in (False, True):
-        if tensors:
+    for anew in (True,) if numbers and isinstance(resolve(spec), nn.Module) else (False, True):
+        if numbers:
             with torch.random.fork_rng(devices=[]):
-                model = _built(spec, keywords, anew)
-            again, is_new = _held(model), anew or resolve(spec) is not model
-            draws = [Draw(key, x, again[key]) for key, x in tensors.items() if _differ(x, again.get(key, x))]
-            tensors = {each.key: each.values for each in draws} if is_new else tensors
+                again = attributes_of(_built(spec, keywords, anew))
+            others = ((key, x, again[key]) for key, x in numbers.items() if key in again)
+            draws = [
+                Draw(key, x, other) for key, x, other in others if not same_numbers(x, numbers_in(other))
+            ]
+            numbers = {each.key: each.numbers for each in draws}
     return draws
 
 
@@ -139,17 +132,8 @@ def _weights_of(model: nn.Module) -> dict[str, Tensor]:
     """Its parameters. A model that has none may keep its weights in buffers, or in plain attributes."""
     if parameters := dict(nn.Module.named_parameters(model, remove_duplicate=False)):
         return dict(parameters)
-    return {key: value for key, value in _held(model).items() if value.is_floating_point()}
-
-
-def _held(model: nn.Module) -> dict[str, Tensor]:
-    """Its buffers, and the tensors that are plain attributes."""
-    return {
-        f"{path}.{name}".lstrip("."): value
-        for path, module in modules_of(model).items()
-        for name, value in (vars(module) | dict(module._buffers.items())).items()
-        if isinstance(value, Tensor)
-    }
+    held = attributes_of(model).items()
+    return {key: value for key, value in held if isinstance(value, Tensor) and value.is_floating_point()}
 
 
 def _differ(first: Tensor, second: Tensor) -> bool:

@@ -308,6 +308,8 @@ class Net(torch.nn.Linear):
         ("", "", False),
         ("", "self.order = torch.randperm(8)", True),
         ("", "del self.order; self.register_buffer('order', torch.randperm(8), persistent=False)", True),
+        ("import numpy", "self.order = numpy.random.permutation(8)", True),
+        ("", "self.order = torch.randperm(8).tolist()", True),
         ("torch.manual_seed(1)", "self.order = torch.randperm(8)", False),
     ],
 )
