@@ -9,20 +9,20 @@ from torch import nn
 
 from snn_deploy import ir
 from snn_deploy.api.capturing import capture
+from snn_deploy.api.source_models import read_with
 from snn_deploy.data import Samples, open_samples
 from snn_deploy.deployment.preparation import Prepared, prepare
 from snn_deploy.deployment.request import LOIHI, Request, target_request
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.messages.validation import described
 from snn_deploy.plugins.registry import applicable, refuse_taken_names
-from snn_deploy.settling.graphs import with_reading
 from snn_deploy.targets import load_target
 
 
 def graph_of(given: ir.Graph | nn.Module, samples: Samples | None) -> ir.Graph:
     """A model is captured as it shows itself; `capture` takes the options for one that needs them."""
     if isinstance(given, ir.Graph):
-        return with_reading(given, samples)
+        return read_with(given, samples)
     if isinstance(given, str | Path):
         raise DeployError(f"expected a model or a graph, not the name {given}; open it with snn_deploy.load")
     if not isinstance(given, nn.Module):

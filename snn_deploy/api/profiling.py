@@ -17,15 +17,15 @@ from snn_deploy.api.capturing import captured
 from snn_deploy.api.live_profiling import count_live
 from snn_deploy.api.meters import meter_for
 from snn_deploy.api.pricing import Pricing, ProfileRequest, samples_to_count
+from snn_deploy.api.source_models import model_on, read_with, source_of
 from snn_deploy.data import Samples, distributed, open_samples
 from snn_deploy.data.classes import Classes
-from snn_deploy.data.feeding import as_read, checked_batches
+from snn_deploy.data.feeding import checked_batches
 from snn_deploy.data.scoring import Labels, OverSteps, Predict, Scoring
 from snn_deploy.deployment.model_check import ModelCheck, Verify
 from snn_deploy.engine.batching import default_batch_size, kernel_batch_size
 from snn_deploy.engine.sequence import choose_device
 from snn_deploy.engine.torch_settings import torch_defaults
-from snn_deploy.frontends.pytorch.source import InBatches, TorchSource
 from snn_deploy.messages.diagnostics import apart, collecting, warn
 from snn_deploy.messages.errors import DeployError, Refusal, VerificationError
 from snn_deploy.messages.keywords import public
@@ -37,11 +37,9 @@ from snn_deploy.profiler.model_size import ModelSize
 from snn_deploy.profiler.result import Profile
 from snn_deploy.profiler.structure import Structure
 from snn_deploy.profiler.tally import COLUMNS, Tally
-from snn_deploy.settling.graphs import with_reading
 from snn_deploy.settling.models import Settled, settle
 from snn_deploy.settling.said import Said
 from snn_deploy.settling.scores import scoring_of
-from snn_deploy.watch.feeding import Example, Way
 from snn_deploy.watch.settings import Settings
 from snn_energy import DEFAULT_TABLE, CostTable
 
@@ -131,7 +129,7 @@ def profile(
             else:
                 for warning in () if integers else graph.float_warnings:
                     warn(warning)
-                graph = with_reading(graph, samples)
+                graph = read_with(graph, samples)
                 result = _count_source(graph, request) if live else _count_graph(graph, request)
         for each in result.unpriced if pricing.rates else ():
             warn(f"{each.path} calls {each.operation}, which has no counting rule and is in no total.")
@@ -180,7 +178,7 @@ def _count_graph(graph: ir.Graph, request: ProfileRequest) -> Profile:
             f"profile the model itself{instead}"
         )
     meter = meter_for(graph, audit.structure if audit else Structure(graph), request)
-    structure, scoring, source = meter.structure, scoring_of(graph, request.samples), _source_of(graph)
+    structure, scoring, source = meter.structure, scoring_of(graph, request.samples), source_of(graph)
     tally = _run(graph, scoring, meter, request, model_check)
     try:
         checked = model_check.finish()
@@ -254,7 +252,7 @@ def _right_answers(graph: ir.Graph, scoring: Scoring, outputs: Tensor, labels: n
 
 def _count_source(graph: ir.Graph, request: ProfileRequest, why: str | None = None) -> Profile:
     """Count the model that `graph` was captured from."""
-    if (settled := _model_on(graph, request.samples)) is None:
+    if (settled := model_on(graph, request.samples)) is None:
         raise DeployError("only a PyTorch model can be counted live, and this network came from a file")
     pricing = request.pricing
     prices_an_export = pricing.table.target and pricing.convention == "events" and not pricing.rates
@@ -268,22 +266,5 @@ def _count_source(graph: ir.Graph, request: ProfileRequest, why: str | None = No
 
 
 def _audit(graph: ir.Graph, samples: Samples) -> GraphAudit | None:
-    settled = _model_on(graph, samples)
+    settled = model_on(graph, samples)
     return GraphAudit(graph, settled.harness, settled.way) if settled else None
-
-
-def _model_on(graph: ir.Graph, samples: Samples) -> Settled | None:
-    """The model that `graph` was captured from, with these samples in place of those."""
-    if (source := _source_of(graph)) is None:
-        return None
-    batch = next(checked_batches(graph, samples, 2)).x
-    if graph.input.empty_steps:
-        batch = batch[:, : -graph.input.empty_steps]
-    way = Way(Example(batch, graph.temporal, graph.input.signal), source.feeding)
-    reading = graph.reading or source.settled.reading
-    return replace(source.settled, way=way, samples=as_read(graph, samples), reading=reading)
-
-
-def _source_of(graph: ir.Graph) -> TorchSource | None:
-    source = graph.source.source if isinstance(graph.source, InBatches) else graph.source
-    return source if isinstance(source, TorchSource) else None

@@ -39,6 +39,7 @@ class Labels(StrEnum):
 
 class OverSteps(StrEnum):
     MEAN = "mean"
+    SUM = "sum"
     LAST = "last"
     MAX = "maximum"
     EACH = "each"  # there is a label or a target for each step
@@ -97,6 +98,8 @@ class Scoring:
         match self.over_steps:
             case OverSteps.MEAN:
                 return steps.mean(1)
+            case OverSteps.SUM:
+                return steps.sum(1)
             case OverSteps.LAST:
                 return steps[:, -1]
             case OverSteps.MAX:

@@ -61,14 +61,15 @@ def settle(model: nn.Module, samples: Samples, said: Said, shape: Shape | None =
     if best is None and search.doubt:
         raise Ambiguous("the model runs on this data in two ways", [each.choice for each in found])
     settled = found[best or 0].settled(Evidence.LABELS if best else Evidence.MODEL)
-    if said.output is not None or (entry := _other_entry(settled)) is None:
+    if said.output is not None or (entry := other_entry(settled)) is None:
         return settled
     settled = settle(model, samples, replace(said, output=entry), shape)
     output = Part(entry, Evidence.LABELS, "it fits them, and the first entry does not")
     return replace(settled, reading=replace(settled.reading, output=output))
 
 
-def _other_entry(settled: Settled) -> str | None:
+def other_entry(settled: Settled) -> str | None:
+    """Of those that the model returns, the one that the labels prefer to the first."""
     harness, samples = settled.harness, settled.samples
     others = harness.picker.passed_over[:MOST_ENTRIES]
     if not others or harness.returned_state or not samples.labelled or samples.predict:

@@ -197,7 +197,7 @@ class LabelTrial:
         if not self._samples.class_names:
             first = next(self._network.batches(self._samples, self._count))
             assert first.y is not None
-            if first.y.dtype.kind == "f" or not _falls_short(first.y, self.usual.classes):
+            if first.y.dtype.kind == "f" or not _lacks_classes(first.y, self.usual.classes):
                 return first
         return next(self._network.batches(self._samples.unlimited().spread(self._count), self._count))
 
@@ -233,12 +233,23 @@ class LabelTrial:
     def _best_fit(self, fitting: list[Scoring]) -> Scoring:
         """Square targets may have time on either axis."""
         usual = fitting[0]
+        if usual.step_axes and usual.over_steps is OverSteps.MEAN:
+            return self._best_readout(usual)
         turned = replace(usual, as_output=False)
         if turned == usual or turned not in fitting:
             return usual
         errors = [score(each, self._output, self._y).mse or 0 for each in (usual, turned)]
         chosen, how = (turned, "first") if errors[1] < errors[0] else (usual, "last")
         return replace(chosen, evidence=Evidence.LABELS, why=f"the targets fit better with time {how}")
+
+    def _best_readout(self, mean: Scoring) -> Scoring:
+        """One row of targets may be meant for the steps' sum, their last or their maximum."""
+        others = [replace(mean, over_steps=each) for each in (OverSteps.SUM, OverSteps.LAST, OverSteps.MAX)]
+        fits = [(score(each, self._output, self._y), each) for each in (mean, *others)]
+        (usual, _), (fit, best) = fits[0], min(fits, key=lambda each: each[0].mse or 0)
+        if len(self._y) >= FEWEST_SAMPLES and 2 * (fit.mse or 0) < (usual.mse or 0) and (fit.r2 or 0) > 0:
+            return replace(best, evidence=Evidence.LABELS, why="the targets fit it clearly best")
+        return mean
 
     def _classes(self, views: list[Scoring]) -> Scoring:
         names = self._samples.class_names
@@ -259,7 +270,8 @@ class LabelTrial:
             best = max(candidates, key=lambda each: self._right(each).sum())
             usual = max(_same_view(candidates, chosen), key=lambda each: self._right(each).sum())
             chosen = usual
-            if halves_errors(self._right(best), self._right(usual)) and self._beats_guessing(best):
+            beats = is_clearly_better if best.step_axes == usual.step_axes else halves_errors
+            if beats(self._right(best), self._right(usual)) and self._beats_guessing(best):
                 chosen = replace(best, evidence=Evidence.LABELS, why="it scores clearly best")
         if names:
             chosen = self._numbered(chosen, _same_view(candidates, chosen), names)
@@ -380,6 +392,12 @@ def _long(shape: ir.Shape) -> ir.Shape:
 def _falls_short(labels: np.ndarray, classes: int) -> bool:
     """Whether so many labels of so many classes would hardly all lie so low."""
     return bool(min(max(labels.max() + 1, 0) / classes, 1) ** len(labels) < UNLIKELY)
+
+
+def _lacks_classes(labels: np.ndarray, classes: int) -> bool:
+    """As the first labels of sorted data do, in either order."""
+    expected = min(classes, len(labels) // SAMPLES_A_NAME)
+    return _falls_short(labels, classes) or 2 * len(np.unique(labels)) <= expected
 
 
 def _is_above_chance(found: np.ndarray, wanted: np.ndarray) -> bool:

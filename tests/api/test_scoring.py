@@ -131,6 +131,28 @@ def test_the_labels_pick_among_several_outputs(readout, key):
     assert snn_deploy.simulate(model, (SPIKES, scores)).r2 == pytest.approx(1)
 
 
+def test_labels_refute_the_output_of_a_graph_that_was_captured_without():
+    graph, (_, scores) = on_spikes(lambda y: (mean(y).flip(1), mean(y)))
+    for run in (snn_deploy.simulate, snn_deploy.profile):
+        with pytest.raises(Ambiguous, match="entry 1: output='1'"):
+            run(graph, (SPIKES, scores.argmax(1)))
+    assert snn_deploy.simulate(graph, (SPIKES, scores.flip(1).argmax(1))).accuracy == 1
+
+
+def test_the_last_step_of_a_fair_model_on_data_that_starts_with_its_last_class():
+    model, x = Net(torch.tensor(SPIKES), 4, lambda y: y), np.concatenate([SPIKES] * 6)
+    found = model(torch.tensor(x))[:, -1].argmax(1).numpy()
+    y = np.where(np.arange(len(x)) % 7 < 2, (found + 1) % 4, found)
+    order = np.argsort(-y, kind="stable")
+    assert snn_deploy.simulate(model, (x[order], y[order])).accuracy == np.mean(found == y)
+
+
+@pytest.mark.parametrize("readout", [lambda y: y[:, -1], lambda y: y.sum(1), mean])
+def test_one_row_of_targets_for_a_model_that_returns_each_step(readout):
+    graph, output = on_spikes(lambda y: y)
+    assert snn_deploy.simulate(graph, (SPIKES, readout(output))).r2 == pytest.approx(1)
+
+
 def test_a_first_output_that_fits_less_well_is_asked_about():
     model = Net(torch.tensor(SPIKES), 4, lambda y: (mean(y[:, :3]), mean(y)))
     first, second = (each.argmax(1) for each in model(torch.tensor(SPIKES)))
