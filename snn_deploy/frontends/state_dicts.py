@@ -67,6 +67,12 @@ def chosen_state(saved: Any, expected: State, path: Path, key: str | None) -> Sa
     return chosen
 
 
+def keys_in(saved: Any, expected: State) -> set[str]:
+    """The keys of every network in a checkpoint, as the model would spell them."""
+    states = _states(saved, (), expected)
+    return {key for found in states for each in _networks(*found, expected, None) for key in each.tensors}
+
+
 def _best(found: list[SavedState], expected: State) -> list[SavedState]:
     """Where no key is the model's, its own loader may still rename them, so the largest comes first."""
     fits = [_fit(each, expected) for each in found]

@@ -3,9 +3,10 @@
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +14,10 @@ from torch import Tensor, nn
 from snn_deploy.files.torch_files import load_torch_file
 from snn_deploy.files.user_code import running
 from snn_deploy.frontends.checkpoint import read_safetensors
-from snn_deploy.frontends.state_dicts import State, chosen_state
+from snn_deploy.frontends.state_dicts import State, chosen_state, keys_in
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.messages.progress import log
+from snn_deploy.watch.copying import Copier
 
 _COUNTERS = ("total_ops", "total_params")  # what thop leaves in each module that it has measured
 _KEYS_LISTED = 20
@@ -28,19 +30,26 @@ def load_weights(
 
     `key` says where the network lies in the file. `ignored` are patterns of keys to pass over.
     """
-    expected = model.state_dict(keep_vars=True)
-    found = chosen_state(_read(path), expected, path, key)
+    saved, expected = _read(path), model.state_dict()
+    has_own_loader = getattr(model.load_state_dict, "__func__", None) is not nn.Module.load_state_dict
+    if has_own_loader and key is None and not ignored:
+        # It may read the whole file: a threshold beside the weights, say, or their average.
+        left = _left_by_whole_file(model, saved)
+        if left is not None and keys_in(saved, expected).isdisjoint(left) and _takes(model, saved):
+            _check_values(_numbers_of(model), model, path)
+            return left
+    found = chosen_state(saved, expected, path, key)
     state = _without(found.tensors, ignored)
-    _check_values(state, expected, path)
+    _check_values(state, model, path)
     as_saved = _without(found.as_saved or state, ignored)
     unnamed = {name: _copy(value) for name, value in expected.items() if name not in as_saved}
 
     def unchanged() -> list[str]:
-        now = model.state_dict(keep_vars=True)
+        now = model.state_dict()
         return [name for name, value in unnamed.items() if _equal(value, now.get(name))]
 
     # A lenient loader takes any keys, so it must also have set what they do not name.
-    taken = _takes(model, as_saved, getattr(found.as_saved, "_metadata", None))
+    taken = _takes(model, _with_versions(as_saved, getattr(found.as_saved, "_metadata", None)))
     if not taken or state.keys() & unchanged():
         versions = getattr(expected, "_metadata", None)
         _load_or_list_misfits(model, _repaired(model, state, ignored), versions, path)
@@ -67,8 +76,12 @@ def _matches(key: str, patterns: Sequence[str]) -> bool:
     return any(fnmatchcase(key, each) or fnmatchcase(key, f"{each}.*") for each in patterns)
 
 
+def _has_values(value: object) -> TypeGuard[Tensor]:
+    return isinstance(value, Tensor) and not nn.parameter.is_lazy(value) and not value.is_meta
+
+
 def _copy(value: object) -> Tensor | None:
-    return value.detach().clone() if isinstance(value, Tensor) and not nn.parameter.is_lazy(value) else None
+    return value.detach().clone() if _has_values(value) else None
 
 
 def _equal(value: Tensor | None, other: object) -> bool:
@@ -85,12 +98,32 @@ def _with_versions(state: State, versions: object) -> State:
     return copy
 
 
-def _takes(model: nn.Module, state: State, versions: object) -> bool:
+def _takes(model: nn.Module, state: Any) -> bool:
     """A module may rename keys or resize its buffers as it loads, as torch's quantisers do."""
     with suppress(DeployError), running("load the weights"):
-        model.load_state_dict(_with_versions(state, versions))
+        model.load_state_dict(state)
         return True
     return False
+
+
+def _left_by_whole_file(model: nn.Module, saved: Any) -> list[str] | None:
+    """What stays NaN in a copy that was all NaN, and has loaded it. None if nothing was loaded."""
+    with suppress(DeployError), running("load the weights"):
+        trial = Copier().whole(model)
+        for value in _numbers_of(trial).values():
+            value.data.fill_(torch.nan)
+        trial.load_state_dict(deepcopy(saved))
+        numbers = _numbers_of(trial)
+        left = [name for name, value in numbers.items() if value.isnan().any()]
+        return left if len(left) < len(numbers) else None
+    return None
+
+
+def _numbers_of(model: nn.Module) -> dict[str, Tensor]:
+    """Its parameters and buffers that can hold NaN."""
+    tables = nn.Module.named_parameters, nn.Module.named_buffers
+    held = (each for table in tables for each in table(model, remove_duplicate=False))
+    return {name: x for name, x in held if _has_values(x) and x.is_floating_point() and x.numel()}
 
 
 def _repaired(model: nn.Module, state: State, ignored: Sequence[str]) -> State:
@@ -110,7 +143,7 @@ def _repaired(model: nn.Module, state: State, ignored: Sequence[str]) -> State:
 
 
 def _is_number(value: object) -> bool:
-    return isinstance(value, Tensor) and not nn.parameter.is_lazy(value) and value.numel() == 1
+    return _has_values(value) and value.numel() == 1
 
 
 def _is_last_batch(saved: Tensor, buffer: Tensor) -> bool:
@@ -137,7 +170,7 @@ def _misfits(state: State, expected: State) -> list[str]:
     reshaped = [
         f"{key} is {tuple(state[key].shape)} in the file and {tuple(own.shape)} in the model"
         for key, own in expected.items()
-        if isinstance(state.get(key), Tensor) and _copy(own) is not None and state[key].shape != own.shape
+        if isinstance(state.get(key), Tensor) and _has_values(own) and state[key].shape != own.shape
     ]
     faults = {
         "missing from the file": [key for key in expected if key not in state],
@@ -147,13 +180,15 @@ def _misfits(state: State, expected: State) -> list[str]:
     return [f"  {len(keys)} {fault}: {listed(keys)}" for fault, keys in faults.items() if keys]
 
 
-def _check_values(state: State, expected: State, path: Path) -> None:
-    if broken := [key for key, value in state.items() if _is_broken(value, expected.get(key))]:
+def _check_values(state: State, model: nn.Module, path: Path) -> None:
+    weights = dict(nn.Module.named_parameters(model, remove_duplicate=False))
+    if broken := [key for key, value in state.items() if _is_broken(value, key in weights)]:
         raise DeployError(f"{path} holds NaN or infinite values in {listed(broken)}")
 
 
-def _is_broken(saved: Any, own: Any) -> bool:
+def _is_broken(saved: Any, is_weight: bool) -> bool:
     """A buffer may be infinite on purpose, as a mask or a bound is."""
-    if not isinstance(saved, Tensor) or not saved.is_floating_point():
+    if not _has_values(saved) or not saved.is_floating_point():
         return False
-    return bool(saved.isnan().any() or (isinstance(own, nn.Parameter) and saved.isinf().any()))
+    values = saved.to_dense().float()  # sparse tensors and 8-bit floats lack these tests
+    return bool(values.isnan().any() or (is_weight and values.isinf().any()))

@@ -388,6 +388,65 @@ def test_a_loader_of_the_models_own_may_rename_keys_but_not_skip_them(tmp_path):
     assert "0.weight" in load_weights(Renaming(*network(1)), tmp_path / "other.pth")
 
 
+def with_loader(load):
+    class Own(nn.Sequential):
+        load_state_dict, threshold = load, 1.0
+
+        def state_dict(self):
+            return super().state_dict()
+
+    return Own(*network(1))
+
+
+def with_its_threshold(model, saved):
+    model.threshold = saved.pop("threshold", 1.0)
+    nn.Module.load_state_dict(model, saved.get("state_dict", saved))
+
+
+def test_a_loader_of_the_models_own_reads_what_lies_beside_the_weights(tmp_path):
+    saved = {"state_dict": network(0).state_dict(), "threshold": 0.5}
+    assert_trained(model := loaded(saved, tmp_path, with_loader(with_its_threshold)))
+    assert model.threshold == 0.5
+    saved["state_dict"]["0.bias"][0] = torch.nan
+    with pytest.raises(DeployError, match="NaN"):
+        loaded(saved, tmp_path, with_loader(with_its_threshold))
+
+
+OWN_FORMS = {
+    "the average": (
+        lambda state: {"model": network(2).state_dict(), "ema": state},
+        lambda saved: saved.get("ema", saved),
+    ),
+    "a list": (lambda state: [*state.values()], lambda saved: dict(zip(network(0).state_dict(), saved))),  # noqa: B905
+    "arrays": (
+        lambda state: {key: x.numpy() for key, x in state.items()},
+        lambda saved: {key: torch.tensor(x) for key, x in saved.items()},
+    ),
+    "sparse": (
+        lambda state: {"model": {key: x.to_sparse_csr() if x.ndim > 1 else x for key, x in state.items()}},
+        lambda saved: {key: x.to_dense() for key, x in saved.items()},
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("form", OWN_FORMS)
+def test_a_file_that_only_the_models_loader_understands(tmp_path, form):
+    write, read = OWN_FORMS[form]
+    model = with_loader(lambda model, saved: nn.Module.load_state_dict(model, read(saved)))
+    assert_trained(loaded(write(network(0).state_dict()), tmp_path, model))
+
+
+def test_a_lenient_loader_that_changes_every_weight_still_gets_them(tmp_path):
+    def negating(model, saved):
+        nn.Module.load_state_dict(model, saved, strict=False)
+        for weight in model.parameters():
+            weight.data.neg_()
+
+    model = loaded({"model": network(0).state_dict()}, tmp_path, with_loader(negating))
+    assert torch.equal(model[0].weight, -network(0)[0].weight)
+
+
 def test_a_damaged_tensor_fails_its_checksum(tmp_path):
     torch.save(network(0).state_dict(), path := tmp_path / "w.pth")
     weights = network(0)[0].weight.detach().numpy().tobytes()
