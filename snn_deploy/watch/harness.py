@@ -3,7 +3,7 @@
 import inspect
 import random
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from copy import copy
 from typing import Any, Self
 
@@ -229,10 +229,11 @@ def _to_eval_mode(model: nn.Module) -> None:
     modules = modules_of(model).values()
     methods = [model.eval, *(module.train for module in modules if type(module).train is not nn.Module.train)]
     if all(set(inspect.signature(method).parameters) <= {"mode"} for method in methods):
-        model.eval()
-    else:
-        for module in modules:
-            module.training = False
+        with suppress(NotImplementedError):  # a program of torch.export has its mode built in
+            model.eval()
+            return
+    for module in modules:
+        module.training = False
 
 
 def _random_state() -> tuple[object, ...]:

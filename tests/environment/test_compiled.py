@@ -161,3 +161,12 @@ def test_a_loop_that_torch_fx_has_unrolled(static):
     for result in in_own_loop(unrolled, x), snn_deploy.profile(unrolled, x):
         assert result.timesteps == STEPS
         assert all(result.total[name] == expected.total[name] for name in ("ac", "mac", "spikes"))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_program_of_torch_export():
+    x, (additions, spikes) = frames(), brute_force(chain(), frames())
+    model = torch.export.export(chain().eval(), (x,), dynamic_shapes=[{0: torch.export.Dim.AUTO}]).module()
+    for result in in_own_loop(model, x), snn_deploy.profile(model, x):
+        assert (counted(result)[0], result.total["spikes"]) == (additions, sum(spikes))
