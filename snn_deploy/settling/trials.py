@@ -105,7 +105,8 @@ class _Following(FollowingMode):
             return self.call_in_parts(func, args, kwargs)
         if operator.custom:
             return self.call_custom(func, args, kwargs)
-        outputs = func(*args, **kwargs)
+        self.see_arguments(operator, args, kwargs)
+        outputs = self.call_plain(func, args, kwargs)
         if self._running and self.follower.see(operator, args, kwargs, outputs):
             number = self.follower.calls
             digest = self.digests[number] = _digest(filter(self.follower.holds_data, args))

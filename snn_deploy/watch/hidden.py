@@ -2,7 +2,8 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from snn_deploy.ir.signals import MOST_SPIKES
 from snn_deploy.watch.aten import (
     Arguments,
+    Operator,
     WatchingMode,
     can_open,
     is_dense,
@@ -19,12 +21,29 @@ from snn_deploy.watch.aten import (
     tensors_in,
     written_by_numpy,
 )
+from snn_deploy.watch.storage import StorageView, storage_view
 
 KERNEL = "kernel"  # the name of hidden work that is no operator
+
+_BUFFER_MAKERS = frozenset({"empty_like", "zeros_like", "clone"})
+_GLANCE = 64  # values of a copy that are kept, to see whether it has changed
+
+
+class _Unused(NamedTuple):
+    """A tensor that was made like the data in `source`, and that no call has used yet."""
+
+    source: Tensor
+    view: StorageView
+    dtype: torch.dtype
+    first_values: Tensor | None  # of a copy
 
 
 class FollowingMode(WatchingMode):
     """A mode that knows which tensors depend on the data, and keeps knowing it behind hidden work."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._buffers = WeakKeyDictionary[torch.UntypedStorage, _Unused]()
 
     @abstractmethod
     def holds_data(self, value: object) -> bool: ...
@@ -37,9 +56,39 @@ class FollowingMode(WatchingMode):
     def see_copy(self, target: Tensor, source: Tensor) -> None:
         """As if `target.copy_(source)` had run."""
 
+    def call_plain(self, func: Any, args: Sequence[Any], kwargs: Arguments) -> Any:
+        """Make an ATen call, and note a result that a kernel may go on to fill through its pointer."""
+        result = func(*args, **kwargs)
+        name = operator_of(func).name
+        if name in _BUFFER_MAKERS and self.holds_data(args[0]) and is_dense(result) and result.numel():
+            kept = _first_values(result).clone() if name == "clone" else None
+            self._buffers[result.untyped_storage()] = _Unused(
+                args[0], storage_view(result), result.dtype, kept
+            )
+        return result
+
+    def see_arguments(self, operator: Operator, args: Sequence[Any], kwargs: Arguments) -> None:
+        """Before a call. A buffer that holds spikes at its first use got them from hidden work."""
+        if self._buffers and not operator.view and not operator.fills:
+            self._see_filled(tensors_in(kwargs), overwritten=True)
+            self._see_filled(tensors_in(args[:1]), overwritten=operator.in_place)
+            self._see_filled(tensors_in(args[1:]))
+
+    def _see_filled(self, tensors: Sequence[Tensor], overwritten: bool = False) -> None:
+        for x in filter(is_dense, tensors):
+            buffer = self._buffers.pop(x.untyped_storage(), None)
+            if buffer is None or overwritten or x.dtype != buffer.dtype:
+                continue
+            whole, kept = x.as_strided(*buffer.view), buffer.first_values
+            unchanged = not whole.any() if kept is None else torch.equal(kept, _first_values(whole))
+            if not unchanged and _spike_size(whole):
+                self._follow_spikes(KERNEL, [buffer.source], [whole])
+
     def call_custom(self, func: Any, args: Sequence[Any], kwargs: Arguments) -> Any:
         given = tree_leaves((args, kwargs))
         reads_data, on_cpu = any(map(self.holds_data, given)), all(x.is_cpu for x in tensors_in(given))
+        if not on_cpu:  # the copies below read what the kernel has yet to fill
+            self._see_filled(results_of(func, args, kwargs, None), overwritten=True)
         twins = [] if on_cpu or not reads_data else self._on_the_cpu(func, args, kwargs)
         outputs = self.call_opened(func, args, kwargs) if on_cpu else func(*args, **kwargs)
         results = results_of(func, args, kwargs, outputs)
@@ -52,6 +101,8 @@ class FollowingMode(WatchingMode):
             hidden = hidden_results(func, args, kwargs, outputs, self.holds_data)
         else:
             hidden = [] if any(map(self.holds_data, twins)) else results
+        self._see_filled(hidden, overwritten=True)
+        self._see_filled(results)
         if reads_data and hidden:
             self._follow_spikes(operator_of(func).name, given, hidden)
         return outputs
@@ -71,6 +122,9 @@ class FollowingMode(WatchingMode):
     def see_module(self, args: object, output: object) -> None:
         """A module has returned. Did it make spikes of its input with no operator at all, as by CuPy?"""
         first = output[0] if isinstance(output, tuple) and output else output
+        if self._buffers and isinstance(first, Tensor):
+            with _disable_current_modes():
+                self._see_filled([first])
         if not isinstance(first, Tensor) or self.holds_data(first) or not is_dense(first):
             return
         given = [x for x in tensors_in(args) if x.shape == first.shape and self.holds_data(x)]
@@ -112,6 +166,10 @@ def hidden_results(
     if not any(map(holds_data, returned or results)):
         return results
     return [x for x in results if written_by_numpy(x) and (holds_data(x) or any(x is y for y in returned))]
+
+
+def _first_values(x: Tensor) -> Tensor:
+    return x.as_strided((min(x.numel(), _GLANCE),), (1,))
 
 
 def _on_cpu(x: Tensor) -> Tensor:

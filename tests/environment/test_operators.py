@@ -36,6 +36,13 @@ def through_a_pointer(x):
     return spikes
 
 
+def into_a_copy(x):
+    spikes = x.clone()
+    with torch.utils._python_dispatch._disable_current_modes():
+        spikes.copy_(Neurons().forward(x))
+    return spikes
+
+
 def overwriting(x):
     spikes = x.clone()
     spikes.numpy()[:] = in_numpy(x.numpy())
@@ -57,6 +64,7 @@ for schema, kernel in {
     "writing(Tensor x, Tensor(a!) spikes) -> ()": writing,
     "numpy(Tensor x) -> Tensor": lambda x: torch.from_numpy(in_numpy(x.numpy())),
     "pointer(Tensor x) -> Tensor": through_a_pointer,
+    "copy(Tensor x) -> Tensor": into_a_copy,
     "overwriting(Tensor x) -> Tensor": overwriting,
     "scaled(Tensor x) -> Tensor": lambda x: through_a_pointer(x) * 0.75,
     "step(Tensor x, Tensor v) -> (Tensor, Tensor)": one_step,
@@ -96,7 +104,9 @@ def test_an_opened_operator_keeps_its_gradient():
 
 
 HIDDEN = {
-    **{name: getattr(OPERATORS, name) for name in ("numpy", "pointer", "overwriting", "scaled")},
+    **{name: getattr(OPERATORS, name) for name in ("numpy", "pointer", "copy", "overwriting", "scaled")},
+    "a copy and no operator": into_a_copy,
+    "used before its module returns": lambda x: through_a_pointer(x).flip(1).flip(1),
     "no operator": through_a_pointer,
     "NumPy and no operator": lambda x: torch.from_numpy(in_numpy(x.numpy())),
 }

@@ -66,6 +66,7 @@ class TaggingMode(FollowingMode):
         super().__exit__(*error)
         if not self._tracker.paths:
             self._last_detached = self._detached_weights = None
+            self._buffers.clear()  # the caller may write to them between calls
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -82,9 +83,10 @@ class TaggingMode(FollowingMode):
             return self.call_in_parts(func, args, kwargs)
         if handling.custom:
             return self.call_custom(func, args, kwargs)
+        self.see_arguments(operator_of(func), args, kwargs)
         values = self._tagged(args) if handling.rule else []
         if not values and name not in WEIGHT_RULES:  # weights are recorded even if they meet a constant
-            outputs = func(*args, **kwargs)
+            outputs = self.call_plain(func, args, kwargs)
             self._note(handling, args, outputs)
             if not operator_of(func).view:
                 read = tensors_in(args) if handling.rule else []
@@ -94,7 +96,7 @@ class TaggingMode(FollowingMode):
         call = TaggedCall(tracker, func, name, args, kwargs, values, handling.in_place)
         if handling.in_place:
             _keep_target(call)
-        outputs = call.outputs = func(*args, **kwargs)
+        outputs = call.outputs = self.call_plain(func, args, kwargs)
         tracker.follow(func, args, kwargs, outputs)
         result = outputs[0] if isinstance(outputs, _SEQUENCES) and outputs else outputs
         if not isinstance(result, Tensor):
