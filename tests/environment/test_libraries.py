@@ -15,7 +15,7 @@ from tests.environment.networks import (
     frames,
     in_own_loop,
 )
-from tests.support.models import refusal
+from tests.support.models import Apply, refusal
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -65,6 +65,25 @@ def test_quantised_spikes_are_spikes():
     model = aware(CONFIGS["fused"](), nn.Sequential(*layers[:2], quantization.QuantStub(), *layers[2:]))
     additions, spikes = brute_force(model, frames(), rounded_weights)
     for result in in_own_loop(model, frames()), snn_deploy.profile(model, frames(), temporal=True):
+        assert counted(result) == (additions, spikes[::2])
+
+
+MOVES = {
+    "max pool": lambda s: nn.functional.max_pool1d(s, 3, 1, 1),
+    "stack": lambda s: torch.stack(s.unbind(1), 1),
+    "pad": lambda s: nn.functional.pad(s[..., 1:], (0, 1)),
+}
+
+
+@pytest.mark.parametrize("move", MOVES)
+def test_spikes_stay_spikes_between_quantisers(move):
+    def quantised(x):
+        return torch.fake_quantize_per_tensor_affine(x, 0.013, 0, 0, 255)
+
+    layers = chain()
+    model = nn.Sequential(*layers[:2], Apply(lambda s: quantised(MOVES[move](quantised(s)))), *layers[2:])
+    additions, spikes = brute_force(model, frames())
+    for result in in_own_loop(model, frames()), snn_deploy.profile(model, frames()):
         assert counted(result) == (additions, spikes[::2])
 
 
@@ -165,3 +184,25 @@ def test_lightning(precision, tmp_path):
     with snn_deploy.Profiler(task) as profiler:
         trainer.test(task, torch.utils.data.DataLoader(x, batch_size=3), verbose=False)
     assert counted(profiler.result(len(x))) == counted(task.inside) == brute_force(task.network, x)
+
+
+@pytest.mark.slow
+def test_norses_refractory_neurons():
+    norse = pytest.importorskip("norse.torch")
+
+    class Refractory(nn.Module):
+        def __init__(self):
+            super().__init__()
+            plain = norse.LIFParameters(v_th=torch.tensor(0.11))
+            self.cell = norse.LIFRefracCell(norse.LIFRefracParameters(plain, torch.tensor(2.0)))
+
+        def forward(self, x):
+            state, spikes = None, []
+            for current in x.unbind(1):
+                fired, state = self.cell(current, state)
+                spikes.append(fired)
+            return torch.stack(spikes, 1)
+
+    model, x = chain(Refractory), frames()
+    for result in in_own_loop(model, x), snn_deploy.profile(model, x):
+        assert counted(result) == brute_force(model, x)

@@ -102,3 +102,43 @@ def test_neurons_whose_potential_is_read_are_updated_once(name):
     model, x = exact(ReadsItsPotential(STEPS_OF_A_NEURON[name])), events(6, 8)
     result = assert_equal_counts(model, x)
     assert result.total["spikes"] and result.per_sample.neuron_updates == 6 * 10
+
+
+GATES = {
+    "and": lambda v, pause: ((pause <= 0) & (v > 1)).float(),
+    "product": lambda v, pause: (v > 1).float() * (pause < 1),
+    "where": lambda v, pause: torch.where(pause > 0, 0.0, (v > 1).float()),
+}
+
+
+@pytest.mark.parametrize("gate", GATES)
+def test_a_threshold_and_its_refractory_gate_are_one_layer(gate):
+    def refractory(currents):
+        v, pause, spikes = 0, torch.zeros(len(currents), 10), []
+        for current in currents.unbind(1):
+            v = 0.5 * v + current
+            spikes.append(GATES[gate](v, pause))
+            v, pause = v * (1 - spikes[-1]), torch.where(spikes[-1] > 0, 2.0, pause - 1)
+        return torch.stack(spikes, 1)
+
+    model, x = exact(nn.Sequential(nn.Linear(8, 10), Apply(refractory), nn.Linear(10, 3))), events(6, 8)
+    result = assert_equal_counts(model, x)
+    assert result.total["spikes"] == model[:2](x).sum() > 0
+    assert result.per_sample.neuron_updates == 6 * 10
+
+
+def test_a_neuron_that_rests_for_a_step_after_a_spike():
+    class Resting(nn.Sequential):
+        def forward(self, x):
+            v, spikes, total, self.fired = 0, torch.zeros(len(x), 10), 0, []
+            for frame in x.unbind(1):
+                v = 0.5 * v + self[0](frame)
+                spikes = (v > 1).float() * (1 - spikes)
+                v, total = v * (1 - spikes), total + self[1](spikes)
+                self.fired.append(spikes)
+            return total
+
+    model, x = exact(Resting(nn.Linear(8, 10), nn.Linear(10, 3))), events(6, 8)
+    model(x)
+    for live in False, True:
+        assert snn_deploy.profile(model, x, live=live).total["spikes"] == sum(model.fired).sum() > 0

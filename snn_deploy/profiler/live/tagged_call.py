@@ -108,8 +108,13 @@ class TaggedCall:
         self.store(tag)
         return tag
 
-    def store_firing(self, binary: bool, below_threshold: bool = False, encodes: bool = False) -> None:
-        """The result is whole numbers from a threshold. If it `encodes` the data, they count as the input."""
+    def store_firing(
+        self, binary: bool, below_threshold: bool = False, encodes: bool = False, joins: Sequence[Spikes] = ()
+    ) -> None:
+        """The result is whole numbers from a threshold, or from the conditions that it `joins`.
+
+        If it `encodes` the data, they count as the input.
+        """
         spikes = Spikes(whole=True, counts_itself=binary, binary=binary, holds_events=encodes)
         lineage = Lineage(made_of_spikes=True)
         for value in self.values:  # as in `v * (s == 0)`
@@ -119,7 +124,27 @@ class TaggedCall:
             spikes.sources = self.own_train()
         else:
             self.add_candidate(spikes, self.result, below_threshold)
+            if len(joins) > 1:
+                self._continue_layer(spikes, joins)
         self.store(TensorTag(lineage, spikes))
+
+    def _continue_layer(self, joined: Spikes, conditions: Sequence[Spikes]) -> None:
+        """In `(v > 1) & (pause <= 0)` the gate is a constant at step 0, so `v > 1` fires alone.
+
+        The later steps are the same layer, so their spikes and that condition trade sites.
+        """
+        unjoined, fired_alone, alone = self.tracker.unjoined, self.tracker.fired_alone, {}
+        for condition in conditions:
+            record, *others = (each.record for each in condition.origins)
+            if not others and unjoined.get(record.site) is record:
+                del unjoined[record.site]
+                if record.site in fired_alone:
+                    alone[fired_alone[record.site]] = condition, record
+        if alone:
+            (condition, record), [own] = alone[min(alone)], [each.record for each in joined.origins]
+            own.site, record.site, own.potential = record.site, own.site, record.potential
+            joined.sources, condition.sources = condition.sources, joined.sources
+            unjoined[own.site] = own
 
     def store_rounding(self, site: LayerSite | None = None, limit: float = inf) -> None:
         """The result is whole numbers from a rounding, or from a `limit` on those of the one at `site`.
@@ -140,6 +165,9 @@ class TaggedCall:
     def add_candidate(self, spikes: Spikes, fired: Tensor, below_threshold: bool = False) -> LayerRecord:
         """Make this call the origin of new `spikes`. What was `fired` has the result's shape."""
         record = self.tracker.firings(self.tracker.site("neuron"), fired, self.broadcast_batch_dims())
+        if record.site in self.tracker.unjoined:
+            self.tracker.fired_alone.setdefault(record.site, len(self.tracker.fired_alone))
+        self.tracker.unjoined[record.site] = record
         record.used, record.below_threshold = False, below_threshold
         record.potential = self.values[0].potential()
         self.tracker.call.comparisons.append((len(self.tracker.call.records), record))
@@ -148,10 +176,16 @@ class TaggedCall:
         spikes.sources = {record.site._replace(fed_by=record.fed_by): 1}
         return record
 
-    def own_train(self, made_from: Sequence[Spikes] = (), batch_dims: BatchDims | None = None) -> Sources:
+    def own_train(
+        self,
+        made_from: Sequence[Spikes] = (),
+        batch_dims: BatchDims | None = None,
+        fired: Tensor | None = None,
+    ) -> Sources:
         """The result is spikes at a rate of their own, though no neuron fired them."""
         call, site = self.tracker.call, self.tracker.site("train")
-        call.trains.append(self.tracker.firings(site, self.result, batch_dims or self.broadcast_batch_dims()))
+        fired = self.result if fired is None else fired
+        call.trains.append(self.tracker.firings(site, fired, batch_dims or self.broadcast_batch_dims()))
         if made_from:
             call.made_from[site] = mean_shares([spikes.sources for spikes in made_from])
         return {site: 1}

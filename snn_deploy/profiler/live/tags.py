@@ -103,6 +103,7 @@ class Spikes:
     decays: Decays = NO_DECAYS
     feedback: Feedback | None = None
     scaled_only: bool = False  # each value is one spike or none, times a constant
+    zeroed: bool = False  # that constant is 0, as in `(1 - s) * v + s * v_reset`
 
     @classmethod
     def mixed(cls, parts: Sequence["Spikes"], sizes: Sequence[int] = ()) -> "Spikes":
@@ -238,7 +239,11 @@ def analog(tags: Iterable[TensorTag]) -> TensorTag:
 def mixture(tags: Sequence[TensorTag], sizes: Sequence[int] = ()) -> TensorTag:
     """The tag of a tensor whose every element is zero, or comes from a tensor with one of these tags."""
     parts = [tag.spikes for tag in tags if tag.spikes]
-    return TensorTag(Lineage.of(tags), Spikes.mixed(parts, sizes) if len(parts) == len(tags) else None)
+    if len(parts) < len(tags):
+        return analog(tags)
+    spikes = Spikes.mixed(parts, sizes)
+    spikes.scaled_only = not spikes.binary and all(part.binary or part.scaled_only for part in parts)
+    return TensorTag(Lineage.of(tags), spikes)
 
 
 def opaque(values: Iterable["TaggedTensor"]) -> TensorTag:

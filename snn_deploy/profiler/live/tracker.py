@@ -34,6 +34,8 @@ class TagTracker:
         self.tags = TagTable()
         self.call, self.unseen = ModelCall(0), UnseenWrites()
         self.paths: list[str] = []  # of the running modules, the innermost last
+        self.unjoined: dict[LayerSite, LayerRecord] = {}  # each threshold's latest, until a gate joins it
+        self.fired_alone: dict[LayerSite, int] = {}  # those that no gate joined at some step, numbered
         self.last_weights = 0  # the hash of their site
         self.outermost: FrameType | None = None  # the frame that called the model
         # Those of the model, and its constant buffers, by address. Holding one keeps that address its own.

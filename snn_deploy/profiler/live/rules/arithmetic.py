@@ -215,7 +215,8 @@ def _analog_sum(call: TaggedCall, parts: list[tuple[TaggedTensor, float]]) -> No
             hidden = earlier._replace(sign=earlier.sign * int(sign), sums_left=earlier.sums_left - 1)
         elif spikes and not spikes.is_sum:
             hidden = StraightThrough(value.held, value.tag, int(sign), 1)
-            if call.name == "add" and sign == 1 and spikes.binary:  # a shortcut; a reset subtracts
+            is_reset = call.name != "add" or sign != 1 or spikes.zeroed
+            if spikes.binary and not is_reset:  # a shortcut
                 call.tracker.confirm_spikes(value.tag)
     if hidden and hidden.sign == 1 and _agree(result, hidden.spikes):
         recovered = mixture([hidden.tag])
@@ -281,6 +282,7 @@ def _scale(call: TaggedCall, value: TaggedTensor, factor: Any, begins_a_sum: boo
         terms = [spike_sums.mapped(partial(torch.mul, other=factor != 0), term) for term in terms]
     elif scale.all(0):
         terms = [spike_sums.zeros(call.result)]
+    new.zeroed = scale.all(0)
     if isinstance(factor, Tensor) and len(paths) > 1:
         parent = paths[-2]
         if any(each.record.site.path == parent for each in old.origins):
@@ -322,13 +324,23 @@ def _whole(call: TaggedCall, binary: bool = True, limit: float = inf) -> None:
     binary &= all(part.binary for part in parts) and call.name not in ("sub", "rsub")
     if call.tracker.call.drew_noise and any(map(_is_encoded, tags)):
         return call.store_firing(binary, encodes=True)  # a random encoder's sign
-    if all(part.fresh for part in parts):
+    if all(part.fresh for part in parts) or _pauses_after_a_spike(own):
         rounded = len(parts) == 1 and parts[0].roundings
-        return call.store_rounding(min(parts[0].roundings), limit) if rounded else call.store_firing(binary)
+        if rounded:
+            return call.store_rounding(min(parts[0].roundings), limit)
+        return call.store_firing(binary, joins=parts)
     spikes = Spikes.mixed(parts)
     spikes.sources, spikes.addends = call.own_train(parts), 1
     spikes.is_sum, spikes.binary, spikes.counts_itself = False, binary, binary
     return call.store(TensorTag(Lineage.of(tags), spikes))
+
+
+def _pauses_after_a_spike(tags: list[TensorTag]) -> bool:
+    """`(v > 1) * (1 - s)`, where `s` is what that threshold fired a step ago."""
+    new = [tag.spikes for tag in tags if tag.spikes and tag.spikes.fresh]
+    old = [tag.pattern.tag.spikes for tag in tags if isinstance(tag.pattern, Complement)]
+    sites = [{each.record.site for each in spikes.origins} for spikes in (*new, *old) if spikes]
+    return len(new) == len(old) == 1 and len(tags) == len(sites) and sites[0] == sites[1]
 
 
 def _is_encoded(tag: TensorTag) -> bool:

@@ -69,7 +69,7 @@ def _store_sums(
     tag = mixture([value.tag])
     if not (total := tag.spikes):
         return call.store(tag, batch_dims=batch_dims)
-    total.is_sum, total.binary = True, False
+    total.is_sum, total.binary, total.scaled_only = True, False, False
     total.summed_lengths |= frozenset(lengths)
     total.whole &= not averages
     total.counts_itself &= not averages
@@ -78,12 +78,20 @@ def _store_sums(
 
 
 def _store_extremes(call: TaggedCall, value: TaggedTensor, batch_dims: BatchDims) -> None:
-    tag = mixture([value.tag]) if value.tag.whole else analog([value.tag])
+    resized = not value.tag.whole and _is_spikes_of_one_size(value)
+    tag = mixture([value.tag]) if value.tag.whole or resized else analog([value.tag])
+    fired = call.result != 0 if resized else call.result
     if tag.spikes:
-        tag.spikes.sources = call.own_train([tag.spikes], batch_dims)
-        tag.spikes.is_sum, tag.spikes.addends = False, 1
-    call.store(tag, batch_dims=batch_dims)
+        tag.spikes.sources = call.own_train([tag.spikes], batch_dims, fired)
+        tag.spikes.is_sum, tag.spikes.addends = resized, 1
+    call.store(tag, [spike_sums.fresh(call.result, fired.float())] if resized else (), batch_dims)
     _tag_the_rest(call)
+
+
+def _is_spikes_of_one_size(value: TaggedTensor) -> bool:
+    """As a quantiser leaves them. The largest of several is then such a spike too."""
+    spikes, x = value.tag.spikes, value.tensor
+    return bool(spikes and spikes.scaled_only and ((x == 0) | (x == x.max())).all())
 
 
 def pool(call: TaggedCall) -> None:
