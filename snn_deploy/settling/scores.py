@@ -263,7 +263,7 @@ class LabelTrial:
             if not candidates:
                 views[0].wanted(self._y)  # it names the label that has no class
         chosen = candidates[0]
-        if self._smallest_is_the_class(chosen):
+        if self._smallest_is_the_class(chosen, candidates):
             why = "the smallest of the model's values is the label, as the earliest of spike times is"
             return replace(self.usual, labels=Labels.UNFIT, evidence=Evidence.LABELS, why=why)
         if len(candidates) > 1:
@@ -280,7 +280,7 @@ class LabelTrial:
             return replace(self.usual, labels=Labels.UNFIT, evidence=Evidence.LABELS, why=reason)
         return chosen
 
-    def _smallest_is_the_class(self, scoring: Scoring) -> bool:
+    def _smallest_is_the_class(self, scoring: Scoring, rivals: list[Scoring]) -> bool:
         """Of two classes, a model that is merely wrong looks the same. A few samples rule out most others."""
         if scoring.classes < 3 or scoring.predict or scoring.over_steps is OverSteps.EACH:
             return False
@@ -292,7 +292,7 @@ class LabelTrial:
             return False
         right = hits(self._output)
         scores_well = right.mean() >= SCORES_WELL and beats_commonest(right, scoring.wanted(self._y))
-        return scores_well and halves_errors(right, self._right(scoring))
+        return scores_well and all(halves_errors(right, self._right(each)) for each in rivals)
 
     def _numbered(self, chosen: Scoring, rivals: list[Scoring], names: ClassNames) -> Scoring:
         """`chosen`, if it scores clearly better than any other numbering of the names."""
