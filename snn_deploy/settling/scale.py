@@ -11,7 +11,7 @@ from snn_deploy.ir import Signal
 from snn_deploy.reading import Ambiguous, Choice, Evidence, Part
 from snn_deploy.settling.labels import Rival, best_by_labels
 
-WORD = 2**16 - 1
+FULL_SCALES = {"int8": 2**7, "int16": 2**15, "uint16": 2**16 - 1}
 RAW_STATISTIC = 2  # a mean or a deviation above this is not that of pixels from 0 to 1
 
 
@@ -21,8 +21,8 @@ def divisor_of(samples: Samples, network: Rival, said_temporal: bool, takes_raw_
         return Part(samples.divide_by, Evidence.GIVEN)
     if samples.sound and samples.sound.full_scale > 1:
         return _divisor_of_sound(samples, samples.sound.full_scale, network, takes_raw_values)
-    if samples.dtype == np.uint16 and samples.values.high > BYTE and not takes_raw_values:
-        return _divisor_of_words(samples, network)
+    if (full_scale := _full_scale(samples)) and not takes_raw_values:
+        return _divisor_of_readings(samples, full_scale, network)
     is_byte = samples.dtype == np.uint8 and not samples.temporal
     if not is_byte and (samples.temporal or said_temporal or not samples.values.fills_a_byte):
         return Part(1, Evidence.CONVENTION)
@@ -58,11 +58,18 @@ def _divisor_of_sound(
     return Part(full_scale, Evidence.CONVENTION, "sound lies from -1 to 1")
 
 
-def _divisor_of_words(samples: Samples, network: Rival) -> Part[float]:
+def _full_scale(samples: Samples) -> int | None:
+    """That of the stored type, if the values use over half of its bits, and are no 8-bit pixels."""
+    if (full_scale := FULL_SCALES.get(samples.dtype.name)) is None or samples.values.fills_a_byte:
+        return None
+    return full_scale if max(-samples.values.low, samples.values.high) ** 2 > full_scale else None
+
+
+def _divisor_of_readings(samples: Samples, full_scale: int, network: Rival) -> Part[float]:
     """They may be a sensor's readings, ids, or the pixels of a 16-bit image."""
-    rivals = [Rival(partial(_divided, network.batches, each), network.output) for each in (1, WORD)]
+    rivals = [Rival(partial(_divided, network.batches, each), network.output) for each in (1, full_scale)]
     if best_by_labels(samples, rivals, first_is_usual=True) == 1:
-        return Part(WORD, Evidence.LABELS, "dividing by 1 scores no better")
+        return Part(full_scale, Evidence.LABELS, "dividing by 1 scores no better")
     return Part(1, Evidence.CONVENTION)
 
 

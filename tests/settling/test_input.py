@@ -32,6 +32,8 @@ def own_labels(model, x):
         (PIXELS.astype("i8"), 255, "labels"),
         (PIXELS.astype("f4"), 255, "labels"),
         (PIXELS.astype("u2") * 257, 65535, "labels"),
+        (PIXELS.view("i1"), 128, "labels"),
+        (PIXELS.view("i1").astype("i2") * 256, 32768, "labels"),
     ],
 )
 def test_the_divisor(stored, divisor, source):
