@@ -36,10 +36,7 @@ def best_by_labels(samples: Samples, rivals: Sequence[Rival], first_is_usual: bo
     try:
         for batches in islice(rounds, MOST_SAMPLES // AT_A_TIME):
             outputs = [rival.output(batch.x) for rival, batch in zip(rivals, batches, strict=True)]
-            # Outputs that are alike for all samples show a silent network, and nothing of the reading.
-            same &= (
-                all(np.array_equal(outputs[0], each) for each in outputs) and np.ptp(outputs[0], axis=0).any()
-            )
+            same &= all(np.array_equal(outputs[0], each) for each in outputs) and _mostly_differ(outputs[0])
             right = [_right(output, batch.y) for output, batch in zip(outputs, batches, strict=True)]
             if any(each is None for each in right):
                 break
@@ -56,6 +53,11 @@ def best_by_labels(samples: Samples, rivals: Sequence[Rival], first_is_usual: bo
     except DeployError:  # the run itself will report it
         return None
     return 0 if same else None
+
+
+def _mostly_differ(output: np.ndarray) -> bool:
+    """A silent or saturated network gives many samples one output, whatever its first layers did."""
+    return len({sample.tobytes() for sample in output}) > len(output) / 2
 
 
 def _right(output: np.ndarray, y: np.ndarray | None) -> np.ndarray | None:

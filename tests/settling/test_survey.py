@@ -10,7 +10,8 @@ from tests.settling.survey import judge
     [
         [*range(8), 14, 70, 1064, 20012, 20063],
         pytest.param(
-            [*range(15, 60), 2026, 2040, 3030, 3083, 5005, 40091, 40406, 40989], marks=pytest.mark.slow
+            [*range(15, 60), 2026, 2040, 3030, 3083, 5005, 40091, 40406, 40989, 41668, 48522],
+            marks=pytest.mark.slow,
         ),
     ],
     ids=["few", "many"],
