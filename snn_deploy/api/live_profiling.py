@@ -28,8 +28,9 @@ from snn_deploy.profiler.live.totals import LiveTotals
 from snn_deploy.profiler.model_size import ModelSize
 from snn_deploy.profiler.result import Profile
 from snn_deploy.settling.models import Settled
+from snn_deploy.settling.runnables import Output, Runnable
 from snn_deploy.settling.said import Said
-from snn_deploy.settling.scores import Output, Runnable, scoring_of
+from snn_deploy.settling.scores import scoring_of
 from snn_deploy.watch.compiled import unwrapped
 from snn_energy import DEFAULT_TABLE, CostTable
 

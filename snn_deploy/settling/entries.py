@@ -7,7 +7,8 @@ from snn_deploy.data import Samples
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.reading import Ambiguous, Choice
 from snn_deploy.settling.labels import AT_A_TIME, SCORES_WELL, halves_errors, is_clearly_better
-from snn_deploy.settling.scores import Hits, LabelTrial, Runnable
+from snn_deploy.settling.runnables import Runnable
+from snn_deploy.settling.scores import Hits, LabelTrial
 
 Entry = tuple[str, Runnable | None]  # its key; one without an axis of samples cannot be scored
 

@@ -8,8 +8,8 @@ from snn_deploy.data.feeding import as_read
 from snn_deploy.ir.graph import StoredInput
 from snn_deploy.reading import Evidence, Part, Reading
 from snn_deploy.settling.labels import Rival
+from snn_deploy.settling.runnables import Runnable
 from snn_deploy.settling.scale import divisor_of
-from snn_deploy.settling.scores import Runnable
 
 
 def with_reading(graph: ir.Graph, samples: Samples | None) -> ir.Graph:

@@ -16,9 +16,9 @@ from snn_deploy.settling.draws import refuse_draws_that_matter
 from snn_deploy.settling.entries import entry_by_labels
 from snn_deploy.settling.labels import AT_A_TIME, Rival, best_by_labels
 from snn_deploy.settling.outputs import SampleAxis, sample_axis
+from snn_deploy.settling.runnables import Output, Runnable
 from snn_deploy.settling.said import Said
 from snn_deploy.settling.scale import divisor_of, signal_of
-from snn_deploy.settling.scores import Output, Runnable
 from snn_deploy.settling.time import NoWay, TimeSearch, example_of
 from snn_deploy.settling.trials import Trial
 from snn_deploy.watch.batch_size import FixedBatch

@@ -4,8 +4,8 @@ The usual reading stands unless the labels clearly speak for another. An output 
 the class gets no accuracy, and the reason.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from math import prod, sqrt
 from typing import NamedTuple
@@ -15,76 +15,19 @@ import numpy as np
 from snn_deploy import ir
 from snn_deploy.data import Batch, Samples
 from snn_deploy.data.classes import TEXT, ClassNames
-from snn_deploy.data.feeding import checked_batches
 from snn_deploy.data.labels import is_one_hot
 from snn_deploy.data.scoring import Labels, OverSteps, Scoring, predicted, score
-from snn_deploy.engine.batching import default_batch_size
-from snn_deploy.engine.fastest import fastest_engine
 from snn_deploy.messages.diagnostics import warn
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.reading import Ambiguous, Choice, Evidence
 from snn_deploy.settling.labels import CLEAR, SCORES_WELL, beats_commonest, halves_errors, is_clearly_better
+from snn_deploy.settling.runnables import Output, Runnable
 
 FEWEST_SAMPLES, USUAL_SAMPLES, MOST_SAMPLES, VALUES_HELD = 8, 128, 1024, 2**26
 SAMPLES_A_NAME = 8  # to show whether the model has its classes in another order
 UNLIKELY = 1e-3
 NEAR = 0.25  # of the targets' variance: a smaller squared error is a hit
 WAYS_OUT = "--output picks another of the model's outputs, and --predict turns this one into class scores"
-
-
-@dataclass(frozen=True)
-class Output:
-    """One sample's output, and what the model shows of its time. `time_is_known` also if it has none."""
-
-    shape: ir.Shape
-    time_axis: int | None = None
-    time_is_known: bool = False
-    time_last: bool = False  # in the model's input
-
-    @classmethod
-    def guessed(cls, shape: ir.Shape, steps: int, layout: ir.Layout) -> "Output":
-        """An axis as long as the steps is taken for them."""
-        time_last = layout is ir.Layout.TIME_LAST
-        ends = ((len(shape) - 1, 0) if time_last else (0, len(shape) - 1)) if len(shape) > 1 else ()
-        return cls(shape, next((axis for axis in ends if shape[axis] == steps), None), time_last=time_last)
-
-    @classmethod
-    def of(cls, graph: ir.Graph) -> "Output":
-        shape = graph.output_shape
-        if graph.head:
-            return cls.guessed(shape, graph.steps, graph.layout)
-        if graph.readout is not ir.Readout.STEPS:
-            return cls(shape, None, True)
-        return cls(shape, len(shape) - 1 if graph.output_layout is ir.Layout.TIME_LAST else 0, True)
-
-    def step_axes(self) -> list[tuple[int, ...]]:
-        """Each set of axes that may be the steps, the usual one first. The others hold the values."""
-        long = [axis for axis, size in enumerate(self.shape) if size > 1]
-        time = () if self.time_axis is None else (self.time_axis,)
-        class_axes = [axis for axis in long if not (self.time_is_known and axis in time)]
-        class_axes = class_axes if self.time_last else class_axes[::-1]
-        one_holds_classes = [tuple(other for other in long if other != axis) for axis in class_axes]
-        is_series_of_rows = len(long) == 2 and not time and not self.time_is_known  # as after a warm-up
-        found = [*one_holds_classes, time] if is_series_of_rows else [time, *one_holds_classes]
-        found += [] if self.time_is_known else [()]
-        return list(dict.fromkeys(tuple(axis for axis in axes if axis in long) for axes in found))
-
-
-@dataclass(frozen=True)
-class Runnable:
-    """`batches` reads data as the network takes it, and `run` gives its output, sample axis first."""
-
-    output: Output
-    batches: Callable[[Samples, int], Iterator[Batch]]
-    run: Callable[[np.ndarray], np.ndarray]
-
-    @classmethod
-    def of(cls, graph: ir.Graph) -> "Runnable":
-        def run(x: np.ndarray) -> np.ndarray:
-            engine, size = fastest_engine(graph), default_batch_size(graph)
-            return np.concatenate([engine.trace(x[at : at + size]).output for at in range(0, len(x), size)])
-
-        return cls(Output.of(graph), lambda samples, size: checked_batches(graph, samples, size), run)
 
 
 def scoring_of(network: ir.Graph | Runnable, samples: Samples | None, *, needed: bool = True) -> Scoring:
@@ -263,6 +206,8 @@ class LabelTrial:
             if not candidates:
                 views[0].wanted(self._y)  # it names the label that has no class
         chosen = candidates[0]
+        if self._form.time_fits_both_axes:
+            chosen = self._on_the_better_axis(chosen, candidates)
         if self._smallest_is_the_class(chosen, candidates):
             why = "the smallest of the model's values is the label, as the earliest of spike times is"
             return replace(self.usual, labels=Labels.UNFIT, evidence=Evidence.LABELS, why=why)
@@ -276,9 +221,15 @@ class LabelTrial:
         if names:
             chosen = self._numbered(chosen, _same_view(candidates, chosen), names)
         is_usual = chosen.step_axes == views[0].step_axes
+        if not is_usual and chosen.evidence is Evidence.CONVENTION:
+            chosen = replace(chosen, evidence=Evidence.LABELS, why="it scores better")
         if reason := self._why_shifted(chosen) or self._why_no_scores(chosen, is_usual):
             return replace(self.usual, labels=Labels.UNFIT, evidence=Evidence.LABELS, why=reason)
         return chosen
+
+    def _on_the_better_axis(self, first: Scoring, candidates: list[Scoring]) -> Scoring:
+        alike = (each for each in candidates if each.step_axes and each.over_steps is first.over_steps)
+        return max(alike, key=lambda each: self._right(each).sum(), default=first)
 
     def _smallest_is_the_class(self, scoring: Scoring, rivals: list[Scoring]) -> bool:
         """Of two classes, a model that is merely wrong looks the same. A few samples rule out most others."""

@@ -18,8 +18,9 @@ from snn_deploy.messages.errors import DeployError
 from snn_deploy.nn import zoo
 from snn_deploy.nn.zoo.network import Network
 from snn_deploy.settling.models import Settled, settle
+from snn_deploy.settling.runnables import Output, Runnable
 from snn_deploy.settling.said import Said
-from snn_deploy.settling.scores import Output, Runnable, scoring_of
+from snn_deploy.settling.scores import scoring_of
 from snn_deploy.tuning.aliases import Aliases
 from snn_deploy.tuning.runner import Runner
 from snn_deploy.watch.settings import parse_settings
