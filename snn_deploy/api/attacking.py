@@ -19,7 +19,7 @@ from snn_deploy.data.feeding import as_read, checked_batches, preprocessing_for
 from snn_deploy.data.scoring import Labels, OverSteps, Scoring
 from snn_deploy.deployment.counting import TargetMeter
 from snn_deploy.deployment.model_check import ModelCheck
-from snn_deploy.deployment.preparation import job_for_counting
+from snn_deploy.deployment.preparation import job_for_counting, warn_of_floats
 from snn_deploy.deployment.request import Request
 from snn_deploy.engine.batching import default_batch_size, samples_to_keep
 from snn_deploy.engine.fastest import fastest_engine
@@ -93,8 +93,7 @@ def attack(
         raw = normalised.unnormalised(for_good=True)
     size = samples_to_keep(graph, default_batch_size(graph)) if batch_size is None else batch_size
     with collecting(graph.warnings) as warnings:
-        for warning in graph.float_warnings:
-            warn(warning)
+        warn_of_floats(graph)
         scoring = scoring_of(graph, normalised)
         _require_classes(scoring)
         asked = {

@@ -23,6 +23,7 @@ from snn_deploy.data.classes import Classes
 from snn_deploy.data.feeding import checked_batches
 from snn_deploy.data.scoring import Labels, OverSteps, Predict, Scoring
 from snn_deploy.deployment.model_check import ModelCheck, Verify
+from snn_deploy.deployment.preparation import warn_of_floats
 from snn_deploy.engine.batching import default_batch_size, kernel_batch_size
 from snn_deploy.engine.sequence import choose_device
 from snn_deploy.engine.torch_settings import torch_defaults
@@ -127,8 +128,8 @@ def profile(
                     "a graph has its own"
                 )
             else:
-                for warning in () if integers else graph.float_warnings:
-                    warn(warning)
+                if not integers:
+                    warn_of_floats(graph)
                 graph = read_with(graph, samples)
                 result = _count_source(graph, request) if live else _count_graph(graph, request)
         for each in result.unpriced if pricing.rates else ():

@@ -86,7 +86,7 @@ def prepare(
     if target and batch and precision != "float":
         log.info("Calibrating on %s", counted(len(batch.x), "sample"))
         network = target.quantise(given, batch.x, precision)
-    _warn_of_floats(graph, network)
+    warn_of_floats(graph, network)
     job = Job(
         graph=given,
         examples=examples,
@@ -110,11 +110,11 @@ def job_for_counting(graph: ir.Graph, request: Request, samples: Samples, calibr
         calibration = calibration.scored_by(calibration.classes or samples.classes)
     batch = calibration_batch(graph, calibration or samples)
     network = request.target.quantise(given, batch.x, request.precision)
-    _warn_of_floats(graph, network)
+    warn_of_floats(graph, network)
     return Job(graph=given, examples=examples, fixed=network)
 
 
-def _warn_of_floats(graph: ir.Graph, network: IntegerNetwork | None) -> None:
+def warn_of_floats(graph: ir.Graph, network: IntegerNetwork | None = None) -> None:
     for warning in () if network and network.original else graph.float_warnings:
         warn(warning)
 

@@ -57,7 +57,8 @@ def _both(before: Any, after: Any, words: Callable[[Any], str]) -> str:
 
 def _change(before: Any, after: Any, words: Callable[[Any], str]) -> str:
     """What stayed as it was is given once."""
-    return ARROW.join(dict.fromkeys(_both(before, after, words).split(ARROW)))
+    stayed = before is not None and after is not None and words(before) == words(after)
+    return words(before) if stayed else _both(before, after, words)
 
 
 def _measured(costs: Costs) -> list[Resource]:

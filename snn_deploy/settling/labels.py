@@ -76,8 +76,12 @@ def _right(output: np.ndarray, y: np.ndarray | None) -> np.ndarray | None:
 
 def beats_commonest(right: np.ndarray, wanted: np.ndarray) -> bool:
     """A reading that only hits on the commonest label is no evidence."""
+    return is_clearly_better(right, is_commonest(wanted))
+
+
+def is_commonest(wanted: np.ndarray) -> np.ndarray:
     labels, counts = np.unique(wanted, return_counts=True)
-    return is_clearly_better(right, wanted == labels[counts.argmax()])
+    return np.asarray(wanted == labels[counts.argmax()])
 
 
 def is_clearly_better(right: np.ndarray, other: np.ndarray) -> bool:

@@ -20,7 +20,14 @@ from snn_deploy.data.scoring import Labels, OverSteps, Scoring, predicted, score
 from snn_deploy.messages.diagnostics import warn
 from snn_deploy.messages.errors import DeployError
 from snn_deploy.reading import Ambiguous, Choice, Evidence
-from snn_deploy.settling.labels import CLEAR, SCORES_WELL, beats_commonest, halves_errors, is_clearly_better
+from snn_deploy.settling.labels import (
+    CLEAR,
+    SCORES_WELL,
+    beats_commonest,
+    halves_errors,
+    is_clearly_better,
+    is_commonest,
+)
 from snn_deploy.settling.runnables import Output, Runnable
 
 FEWEST_SAMPLES, USUAL_SAMPLES, MOST_SAMPLES, VALUES_HELD = 8, 128, 1024, 2**26
@@ -125,7 +132,7 @@ class LabelTrial:
             return None
         wanted = scoring.wanted(self._y)
         if scoring.labels is Labels.CLASSES:
-            return Hits(self._right(scoring), wanted == np.bincount(wanted).argmax())
+            return Hits(self._right(scoring), is_commonest(wanted))
         errors, of_guess = (
             np.square(each - wanted).reshape(len(self._y), -1).mean(1)
             for each in (scoring.scores(self._output), wanted.mean(0))

@@ -85,7 +85,7 @@ class TimeSearch:
 
     def run(self, harness: Harness, whole: bool = False) -> list[Trial]:
         """The trial whose way holds. With `doubt`, the rivals that follow it are as likely."""
-        self._harness, self._whole, self.doubt = harness, whole, False
+        self._harness, self.doubt = harness, False
         self.crashes: list[Crash] = []
         self.across_samples = False  # in some way, its state went from one sample to the next
         self._timeless: list[Trial] = []
@@ -107,20 +107,19 @@ class TimeSearch:
             return self._mixing[:1]
         if self._is_plain_network():
             return self._timeless[:1]
-        if first := self._first_confirmed(series) or self._with_several_steps_a_frame():
+        if first := self._first_confirmed(series) or self._with_several_steps_a_frame(whole):
             return self._beside_series(first, repeated)
         if first := self._first_confirmed(repeated):
             return [first]
         return self._mixing[:1] or [self._without_state()]
 
-    def _with_several_steps_a_frame(self) -> Trial | None:
+    def _with_several_steps_a_frame(self, whole: bool) -> Trial | None:
         """The series, if the model takes just the given steps for it."""
         steps, length = self._steps or 0, self._length
         if self._temporal is None and 1 < length < steps and steps % length == 0:
+            search = TimeSearch(self._samples, steps, self._layout, True, self._shape)
             with suppress(DeployError):
-                first, *_ = TimeSearch(self._samples, steps, self._layout, True, self._shape).run(
-                    self._harness, self._whole
-                )
+                first, *_ = search.run(self._harness, whole)
                 return first if (first.time.steps, first.time_axis) == (steps, 1) else None
         return None
 
