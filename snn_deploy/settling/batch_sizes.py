@@ -39,7 +39,7 @@ def holds_at_its_own_size(trial: Trial) -> bool:
     assert harness.fixed_batch
     if (size := harness.fixed_batch.size) == 1 or returns is None:
         return size == 1
-    own = harness.run(feeding, example.batch[np.arange(size) % len(example.batch)])
+    own = harness.run(feeding, example.batch_of(size))
     if own.numel() * trial.samples != trial.output.numel() * size:
         return False
     theirs, ours = returns.first(own, size)[0], returns.first(trial.output, trial.samples)[0]

@@ -84,8 +84,7 @@ def _entry(settled: Settled, key: str) -> Runnable | None:
         if harness.fixed_batch == FixedBatch(1):
             single = harness.run(feeding, example.batch[:1])
             return _runnable(settled, harness, SampleAxis.of_single(single.shape, feeding.layout))
-        batches = (example.batch[np.arange(count) % len(example.batch)] for count in (2, 3))
-        few, more = (harness.run(feeding, each) for each in batches)
+        few, more = (harness.run(feeding, example.batch_of(count)) for count in (2, 3))
         returns = sample_axis(few, more, 2, feeding.layout)
         return returns and _runnable(settled, harness, returns)
     return None

@@ -137,7 +137,7 @@ class Trial(Watcher):
             self._start()
 
     def _start(self) -> None:
-        batch = self._batch(self.samples)
+        batch = self.way.example.batch_of(self.samples)
         try:
             self.keeps_data = self.run_from_clean_start(batch)
         except Crash as crash:
@@ -149,10 +149,6 @@ class Trial(Watcher):
             if not self.harness.start.needed or self.try_once(batch):
                 raise
         self.time = time_of(self._run.seen)
-
-    def _batch(self, samples: int) -> np.ndarray:
-        examples = self.way.example.batch
-        return examples[np.arange(samples) % len(examples)]
 
     def try_once(self, batch: np.ndarray) -> Crash | None:
         self._x, self._run = self.way.feeding.tensor(batch), _Following({})
@@ -254,7 +250,7 @@ class Trial(Watcher):
         return None if run.differs_at is None else moments.index(run.differs_at)
 
     def _steps_change(self, samples: int, frames: int | None = None, axis: int = 1) -> bool:
-        run, x = _Following({}), self.way.feeding.tensor(self._batch(samples))
+        run, x = _Following({}), self.way.feeding.tensor(self.way.example.batch_of(samples))
         with suppress(DeployError):
             self._watch(self.harness.fresh(samples), x.narrow(axis, 0, frames) if frames else x, run)
             return time_of(run.seen).steps != self.time.steps
@@ -271,7 +267,7 @@ class Trial(Watcher):
         if self.samples == 1:
             return SampleAxis.of_single(self.output.shape, self.way.feeding.layout)
         try:
-            more = self.harness.run(self.way.feeding, self._batch(self.samples + 1))
+            more = self.harness.run(self.way.feeding, self.way.example.batch_of(self.samples + 1))
         except DeployError as error:
             raise Crash(error, self.way, self._run.follower) from error
         return sample_axis(self.output, more, self.samples, self.way.feeding.layout)

@@ -38,6 +38,10 @@ class Example:
         """Of one sample at one step."""
         return self.batch.shape[2:] if self.temporal else self.batch.shape[1:]
 
+    def batch_of(self, samples: int) -> np.ndarray:
+        """They are used again where there are too few."""
+        return self.batch[np.arange(samples) % len(self.batch)]
+
 
 @dataclass(frozen=True)
 class Feeding:

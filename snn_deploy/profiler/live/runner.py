@@ -40,8 +40,8 @@ class LiveRunner:
         return TimedRun(list(self._calls), self._spec), output
 
     def first_run(self) -> tuple[TimedRun, Tensor]:
-        examples, samples = self._example.batch, 1 if self._harness.fixed_batch == FixedBatch(1) else 2
-        return self.run(examples[np.arange(samples) % len(examples)])
+        samples = 1 if self._harness.fixed_batch == FixedBatch(1) else 2
+        return self.run(self._example.batch_of(samples))
 
 
 def batch_size_for(run: TimedRun) -> int:
